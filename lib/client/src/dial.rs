@@ -1,0 +1,163 @@
+//! Finding a curator among the endpoints.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use hearth_model::{Address, Reason, Refusal};
+use hearth_pki::ChannelBinding;
+use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator};
+use hearth_proto::convert::time_from_wire;
+use hearth_proto::to_refusal;
+use hearth_proto::v1::GetInfoRequest;
+use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
+use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
+use hearth_proto::v1::node_service_client::NodeServiceClient;
+use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
+use hearth_proto::v1::presence_service_client::PresenceServiceClient;
+use hearth_proto::v1::token_service_client::TokenServiceClient;
+use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{Target, describe_clocks};
+
+/// An endpoint's head start over the next, so that a silent one costs little.
+const HEAD_START: Duration = Duration::from_millis(250);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 64 << 20;
+
+/// One TLS connection to one verified curator. It is never made again, so its binding stays true.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Connection {
+    pub address: Address,
+    pub curator: VerifiedCurator,
+    pub binding: ChannelBinding,
+    pub channel: Channel,
+}
+
+macro_rules! services {
+    ($($method:ident: $client:ident),+) => {
+        impl Connection {$(
+            pub fn $method(&self) -> $client<Channel> {
+                $client::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+            }
+        )+}
+    };
+}
+
+services!(
+    cluster: ClusterServiceClient,
+    enrolment: EnrolmentServiceClient,
+    nodes: NodeServiceClient,
+    ownership: OwnershipServiceClient,
+    presence: PresenceServiceClient,
+    tokens: TokenServiceClient
+);
+
+/// The first endpoint that proves to be a curator. The error says what was wrong with each.
+pub(crate) async fn any(target: &Target) -> Result<Connection, Refusal> {
+    let mut waiting: Vec<&Address> = Vec::new();
+    for address in &target.endpoints {
+        if !waiting.contains(&address) {
+            waiting.push(address);
+        }
+    }
+    let mut waiting = waiting.into_iter();
+    let (mut dialling, mut failures) = (FuturesUnordered::new(), Vec::new());
+    loop {
+        if let Some(address) = waiting.next() {
+            dialling.push(async move {
+                let dialled = tokio::time::timeout(DIAL_TIMEOUT, one(target, address)).await;
+                (address, dialled.unwrap_or_else(|_| Err(unavailable("it does not answer"))))
+            });
+        }
+        tokio::select! {
+            next = dialling.next() => match next {
+                Some((_, Ok(connection))) => return Ok(connection),
+                Some((address, Err(refusal))) => failures.push((address, refusal)),
+                None => return Err(summarise(failures)),
+            },
+            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
+    failures.sort_by_key(|(address, _)| *address);
+    let Some((_, first)) = failures.first() else {
+        return unavailable("no curator's address is known; give one with --endpoint");
+    };
+    let agree = failures.iter().all(|(_, refusal)| refusal.reason == first.reason);
+    let each: Vec<_> =
+        failures.iter().map(|(address, refusal)| format!("{address}: {refusal}")).collect();
+    Refusal::new(
+        if agree { first.reason } else { Reason::Unavailable },
+        format!("no curator at {}", each.join("; nor at ")),
+    )
+}
+
+async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> {
+    let tcp = TcpStream::connect((address.host(), address.port())).await.map_err(unavailable)?;
+    tcp.set_nodelay(true).map_err(unavailable)?;
+    // An IP address as the name sends no SNI; the check goes by the certificate alone.
+    let name = tcp.peer_addr().map_err(unavailable)?.ip().into();
+    let (config, check) =
+        CuratorCheck::client_config(target.trust.clone(), target.credential.as_ref());
+    let handshake = TlsConnector::from(config).connect(name, tcp).await;
+    let (tls, curator) = match (handshake, check.verdict()) {
+        (Ok(tls), Some(Ok(curator))) => (tls, curator),
+        (_, Some(Err(distrust @ Distrust::NotCurator))) => return Err(unavailable(distrust)),
+        (_, Some(Err(distrust))) => {
+            return Err(Refusal::new(Reason::Untrusted, distrust.to_string()));
+        }
+        (Err(error), _) => return Err(unavailable(format_args!("TLS failed: {error}"))),
+        (Ok(_), None) => return Err(unavailable("it showed no certificate")),
+    };
+    if curator.epoch < target.epoch {
+        return Err(Refusal::new(
+            Reason::Untrusted,
+            format!(
+                "it is from epoch {}, and the cluster has moved on to epoch {}",
+                curator.epoch, target.epoch
+            ),
+        ));
+    }
+    let binding = ChannelBinding::of(tls.get_ref().1).map_err(unavailable)?;
+    let mut stream = Some(TokioIo::new(tls));
+    let only_once = tower::service_fn(move |_| {
+        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+    });
+    let channel = Endpoint::from_static("http://curator")
+        .origin(format!("https://{}", curator.domain).parse().map_err(unavailable)?)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_with_connector(only_once)
+        .await
+        .map_err(unavailable)?;
+    let connection = Connection { address: address.clone(), curator, binding, channel };
+    if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
+        // Only the public call is made on a connection whose dates are wrong.
+        let info = connection.cluster().get_info(GetInfoRequest {}).await.map_err(to_refusal)?;
+        let theirs =
+            time_from_wire(info.into_inner().time).ok_or_else(|| unavailable("it gave no time"))?;
+        return Err(Refusal::new(
+            Reason::ClockSkew,
+            format!(
+                "its certificate is out of date here, because {}",
+                describe_clocks(Timestamp::now(), theirs)
+            ),
+        ));
+    }
+    Ok(connection)
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Reason::Unavailable, cause.to_string())
+}

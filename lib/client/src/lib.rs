@@ -1,0 +1,196 @@
+//! A client for a cluster's curators, which fails over between their endpoints.
+//!
+//! It sends nothing until the server has shown a curator's certificate from a trusted CA, current by
+//! this machine's clock, and of an epoch no lower than the highest that the client has seen.
+
+mod dial;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use dial::Connection;
+use hearth_model::{Address, Reason, Refusal, format_duration, format_time};
+use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::{CaBundle, ClaimSecret};
+use hearth_proto::convert::bundle_from_wire;
+use hearth_proto::to_refusal;
+use hearth_proto::v1::ProveClaimRequest;
+use jiff::Timestamp;
+use tonic::{Response, Status, Streaming};
+
+/// How far outside its dates a curator's certificate is still accepted.
+pub const DEFAULT_CLOCK_LEEWAY: Duration = Duration::from_mins(10);
+
+/// Whom to call, and as whom.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Target {
+    /// Tried in order, the next a moment after the last, until one answers.
+    pub endpoints: Vec<Address>,
+    pub trust: Trust,
+    /// `None` calls anonymously.
+    pub credential: Option<Credential>,
+    /// The highest epoch seen so far.
+    pub epoch: u64,
+    pub clock_leeway: Duration,
+    /// Bounds each call, with the dialling that it needs; never a stream, once it is open.
+    pub timeout: Duration,
+}
+
+impl Target {
+    pub fn new(endpoints: Vec<Address>, trust: Trust) -> Self {
+        let timeout = Duration::from_secs(15);
+        Self {
+            endpoints,
+            trust,
+            credential: None,
+            epoch: 0,
+            clock_leeway: DEFAULT_CLOCK_LEEWAY,
+            timeout,
+        }
+    }
+}
+
+/// Keeps one connection, and makes another when that breaks. Clones share it.
+#[derive(Clone)]
+pub struct Client(Arc<Mutex<State>>);
+
+struct State {
+    target: Target,
+    connection: Option<Connection>,
+}
+
+impl Client {
+    pub fn new(target: Target) -> Self {
+        Self(Arc::new(Mutex::new(State { target, connection: None })))
+    }
+
+    /// Changes how later connections are made. The one that is open stays in use.
+    pub fn retarget(&self, change: impl FnOnce(&mut Target)) {
+        change(&mut self.state().target);
+    }
+
+    /// Has the next call make a new connection. Open streams keep the old one.
+    pub fn disconnect(&self) {
+        self.state().connection = None;
+    }
+
+    /// The highest epoch seen so far.
+    pub fn epoch(&self) -> u64 {
+        self.state().target.epoch
+    }
+
+    /// Makes a call, which must be safe to repeat: if it fails on a connection that had been lying
+    /// open, it is made once more on a new one. `name` is for messages.
+    pub async fn call<T, Call>(
+        &self,
+        name: &str,
+        call: impl Fn(Connection) -> Call,
+    ) -> Result<T, Refusal>
+    where
+        Call: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (open, timeout) = {
+            let state = self.state();
+            (state.connection.clone(), state.target.timeout)
+        };
+        let attempts = async {
+            if let Some(connection) = open {
+                match self.attempt(name, call(connection)).await {
+                    Err(refusal) if refusal.reason == Reason::Unavailable => {}
+                    outcome => return outcome,
+                }
+            }
+            self.attempt(name, call(self.connect().await?)).await
+        };
+        tokio::time::timeout(timeout, attempts).await.unwrap_or_else(|_| {
+            self.disconnect();
+            let message = format!("no curator answered {name} within {}", format_duration(timeout));
+            Err(Refusal::new(Reason::TimedOut, message))
+        })
+    }
+
+    /// Has the cluster prove that it knows the claim secret, which is never sent, and returns the CAs
+    /// that the proof vouches for. The client must call with the owner key.
+    pub async fn verify_claim(&self, secret: &ClaimSecret) -> Result<CaBundle, Refusal> {
+        let prove = self.call("ProveClaim", async |connection| {
+            let reply = connection.ownership().prove_claim(ProveClaimRequest {}).await?;
+            Ok(reply.map(|reply| (reply, connection)))
+        });
+        let (reply, connection) = prove.await?;
+        let proven = bundle_from_wire(&reply.ca_bundle).ok().filter(|cas| {
+            secret.verify(&connection.binding, cas, &reply.proof)
+                && cas.pins().contains(&connection.curator.ca.pin())
+        });
+        proven.ok_or_else(|| {
+            let message = format!(
+                "the cluster at {} does not know this claim secret: it was not made from this owner's node \
+                 file, or something stands between them",
+                connection.address
+            );
+            Refusal::new(Reason::Untrusted, message)
+        })
+    }
+
+    /// The next message of a stream that is not meant to end.
+    pub async fn next<T>(&self, stream: &mut Streaming<T>) -> Result<T, Refusal> {
+        let ended = || Refusal::new(Reason::Unavailable, "the curator ended the stream");
+        let message = stream
+            .message()
+            .await
+            .map_err(to_refusal)
+            .and_then(|message| message.ok_or_else(ended));
+        message.inspect_err(|refusal| self.note(refusal))
+    }
+
+    async fn attempt<T>(
+        &self,
+        name: &str,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, Refusal> {
+        hearth_faults::point(format_args!("call {name}"));
+        let mut reply = call.await.map(Response::into_inner).map_err(to_refusal);
+        if hearth_faults::lose_reply(format_args!("reply {name}")) {
+            reply = Err(Refusal::new(Reason::Unavailable, "the reply was lost"));
+        }
+        reply.inspect_err(|refusal| self.note(refusal))
+    }
+
+    async fn connect(&self) -> Result<Connection, Refusal> {
+        let target = self.state().target.clone();
+        let connection = dial::any(&target).await?;
+        let mut state = self.state();
+        if !matches!(target.trust, Trust::Unproven) {
+            state.target.epoch = state.target.epoch.max(connection.curator.epoch);
+        }
+        state.connection = Some(connection.clone());
+        Ok(connection)
+    }
+
+    /// Gives up a connection that can be of no more use.
+    fn note(&self, refusal: &Refusal) {
+        let mut state = self.state();
+        if matches!(refusal.reason, Reason::Unavailable | Reason::CertificateExpired)
+            && let Some(connection) = state.connection.take()
+        {
+            // A curator that cannot serve may still answer handshakes, so it goes to the back.
+            state.target.endpoints.sort_by_key(|endpoint| *endpoint == connection.address);
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Says how two clocks differ, and what to do about it.
+pub fn describe_clocks(here: Timestamp, curator: Timestamp) -> String {
+    let apart =
+        Duration::from_secs(here.duration_since(curator).abs().as_secs_f64().round() as u64);
+    format!(
+        "the clocks are {} apart: this machine's says {}, and the curator's says {}; correct the one that is wrong",
+        format_duration(apart),
+        format_time(here),
+        format_time(curator),
+    )
+}

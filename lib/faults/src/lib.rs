@@ -1,0 +1,54 @@
+//! Crash points, for the tests that kill a daemon at every step.
+//!
+//! Without the `crash-points` feature, which only test builds have, both functions do nothing.
+//! With it, the nth pass of a point is called `NAME#n`, and the environment decides:
+//!
+//! - `HEARTH_TEST_TRACE=FILE` appends each pass to the file, so a test can learn them all.
+//! - `HEARTH_TEST_CRASH=NAME#n` ends the process there with SIGKILL.
+//! - `HEARTH_TEST_LOSE=NAME#n` makes [`lose_reply`] answer true there.
+
+use std::fmt::Arguments;
+
+/// Marks an instant at which a crash must lose nothing.
+#[inline]
+pub fn point(name: Arguments<'_>) {
+    pass(name);
+}
+
+/// Marks the arrival of a reply, and says whether to act as if it had not come.
+#[inline]
+pub fn lose_reply(name: Arguments<'_>) -> bool {
+    pass(name)
+}
+
+#[cfg(not(feature = "crash-points"))]
+#[inline]
+fn pass(_: Arguments<'_>) -> bool {
+    false
+}
+
+#[cfg(feature = "crash-points")]
+fn pass(name: Arguments<'_>) -> bool {
+    use std::collections::BTreeMap;
+    use std::io::Write;
+    use std::sync::{Mutex, PoisonError};
+
+    use rustix::process::{Signal, getpid, kill_process};
+
+    static PASSES: Mutex<BTreeMap<String, u32>> = Mutex::new(BTreeMap::new());
+    let mut passes = PASSES.lock().unwrap_or_else(PoisonError::into_inner);
+    let count = passes.entry(name.to_string()).and_modify(|count| *count += 1).or_insert(1);
+    let pass = format!("{name}#{count}");
+    let chosen = |variable| std::env::var(variable).is_ok_and(|value| value == pass);
+
+    if let Some(path) = std::env::var_os("HEARTH_TEST_TRACE") {
+        let trace = std::fs::File::options().create(true).append(true).open(path);
+        trace
+            .and_then(|mut file| file.write_all(format!("{pass}\n").as_bytes()))
+            .expect("the trace is writable");
+    }
+    if chosen("HEARTH_TEST_CRASH") {
+        kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
+    }
+    chosen("HEARTH_TEST_LOSE")
+}

@@ -1,0 +1,218 @@
+//! The cluster's settings.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::quoted;
+use crate::{
+    Address, Domain, Invalid, StorageMode, TpmMode, closest, format_duration, parse_duration,
+};
+
+const MIN_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(5);
+const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24 * 36_500);
+
+/// The keys of `[bootstrap.cluster]`, `ctl cluster config` and `ctl cluster configure`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClusterConfig {
+    pub domain: Domain,
+    /// Binds new nodes only.
+    pub tpm: TpmMode,
+    pub pcrs: Pcrs,
+    /// The minimum for new nodes.
+    pub storage: StorageMode,
+    #[serde(with = "duration_as_text")]
+    pub certificate_lifetime: Duration,
+    /// Addresses to put in node files; empty means the members' own.
+    pub endpoints: Vec<Address>,
+}
+
+impl Default for ClusterConfig {
+    fn default() -> Self {
+        Self {
+            domain: Domain::default(),
+            tpm: TpmMode::BestEffort,
+            pcrs: Pcrs([7].into()),
+            storage: StorageMode::Secrets,
+            certificate_lifetime: Duration::from_hours(24),
+            endpoints: Vec::new(),
+        }
+    }
+}
+
+impl ClusterConfig {
+    pub const KEYS: &[&str] =
+        &["domain", "tpm", "pcrs", "storage", "certificate_lifetime", "endpoints"];
+
+    /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
+        let mut next = self.clone();
+        let scalar = value.trim().trim_matches('"');
+        match key {
+            "domain" => next.domain = scalar.parse()?,
+            "tpm" => next.tpm = scalar.parse()?,
+            "storage" => next.storage = scalar.parse()?,
+            "certificate_lifetime" => next.certificate_lifetime = parse_duration(scalar)?,
+            "endpoints" => {
+                next.endpoints = items(value).map(str::parse).collect::<Result<_, _>>()?
+            }
+            "pcrs" => {
+                let indices = items(value).map(|item| item.parse().map_err(|_| not_a_pcr(item)));
+                next.pcrs = indices.collect::<Result<Vec<u32>, _>>()?.try_into()?;
+            }
+            _ => {
+                let hint = match closest(key, Self::KEYS) {
+                    Some(meant) => format!("did you mean {meant}?"),
+                    None => format!("the settings are {}", Self::KEYS.join(", ")),
+                };
+                return Err(Invalid::new(format!("{} is not a setting; {hint}", quoted(key))));
+            }
+        }
+        next.check()?;
+        *self = next;
+        Ok(())
+    }
+
+    /// Checks the limits that the fields' types do not.
+    pub fn check(&self) -> Result<(), Invalid> {
+        let lifetime = self.certificate_lifetime;
+        if !(MIN_CERTIFICATE_LIFETIME..=MAX_CERTIFICATE_LIFETIME).contains(&lifetime)
+            || lifetime.subsec_nanos() != 0
+        {
+            return Err(Invalid::new(format!(
+                "a certificate lifetime is whole seconds, at least 5s and at most 100 years, not {}",
+                format_duration(lifetime)
+            )));
+        }
+        if self.endpoints.len() > Address::MAX_LISTED {
+            return Err(Invalid::new(format!("list at most {} endpoints", Address::MAX_LISTED)));
+        }
+        Ok(())
+    }
+
+    /// Checks that a running cluster may go from these settings to `next`.
+    pub fn check_change(&self, next: &Self) -> Result<(), Invalid> {
+        if next.domain != self.domain {
+            return Err(Invalid::new("the domain is in every certificate, and never changes"));
+        }
+        if next.pcrs != self.pcrs {
+            return Err(Invalid::new("pcrs cannot be changed: the nodes are sealed to them"));
+        }
+        Ok(())
+    }
+}
+
+/// The PCRs of the SHA-256 bank that nodes seal to: at least one, each from 0 to 23.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<u32>")]
+pub struct Pcrs(BTreeSet<u8>);
+
+impl Pcrs {
+    /// The indices, in rising order.
+    pub fn iter(&self) -> impl Iterator<Item = u8> {
+        self.0.iter().copied()
+    }
+}
+
+impl TryFrom<Vec<u32>> for Pcrs {
+    type Error = Invalid;
+
+    fn try_from(indices: Vec<u32>) -> Result<Self, Invalid> {
+        if indices.is_empty() {
+            return Err(Invalid::new("list at least one PCR, such as [7]"));
+        }
+        let narrow = |index: u32| {
+            u8::try_from(index)
+                .ok()
+                .filter(|index| *index < 24)
+                .ok_or_else(|| not_a_pcr(&index.to_string()))
+        };
+        indices.into_iter().map(narrow).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+fn not_a_pcr(text: &str) -> Invalid {
+    Invalid::new(format!("{} is not a PCR; use numbers from 0 to 23", quoted(text)))
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    let list = list.trim();
+    // Brackets round a list, unless they are those of IPv6 addresses: `[::1],[::2]`.
+    let is_addresses = list.split(',').all(|item| item.parse::<Address>().is_ok());
+    let inner =
+        list.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).filter(|_| !is_addresses);
+    let items = inner.unwrap_or(list).split(',');
+    items.map(|item| item.trim().trim_matches(['"', '\''])).filter(|item| !item.is_empty())
+}
+
+mod duration_as_text {
+    use super::*;
+
+    pub fn serialize<S: serde::Serializer>(duration: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&format_duration(*duration))
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        parse_duration(&String::deserialize(from)?).map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(key: &str, value: &str) -> Result<ClusterConfig, Invalid> {
+        let mut config = ClusterConfig::default();
+        config.set(key, value).map(|()| config)
+    }
+
+    #[test]
+    fn the_defaults() {
+        assert_eq!(
+            serde_json::to_string(&ClusterConfig::default()).unwrap(),
+            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[]}"#
+        );
+    }
+
+    #[test]
+    fn lists_are_read_with_or_without_brackets() {
+        for (value, want) in [
+            ("", ""),
+            ("[]", ""),
+            ("a,b:1", "a:7835 b:1"),
+            (r#"["a", "[::1]:2"]"#, "a:7835 [::1]:2"),
+            ("[::1],[::2]", "[::1]:7835 [::2]:7835"),
+        ] {
+            let endpoints = with("endpoints", value).unwrap().endpoints;
+            assert_eq!(
+                endpoints.iter().map(Address::to_string).collect::<Vec<_>>().join(" "),
+                want
+            );
+        }
+        assert_eq!(with("pcrs", "[11, 7]").unwrap().pcrs.iter().collect::<Vec<_>>(), [7, 11]);
+    }
+
+    #[test]
+    fn limits_hold() {
+        assert!(with("certificate_lifetime", "5s").is_ok());
+        for (key, value) in [
+            ("certificate_lifetime", "4s"),
+            ("certificate_lifetime", "5500ms"),
+            ("pcrs", "24"),
+            ("pcrs", "[]"),
+        ] {
+            assert!(with(key, value).is_err(), "{key}={value}");
+        }
+        assert!(with("tmp", "required").is_err());
+    }
+
+    #[test]
+    fn the_domain_and_the_pcrs_are_fixed() {
+        let config = ClusterConfig::default();
+        assert!(config.check_change(&with("domain", "other.example").unwrap()).is_err());
+        assert!(config.check_change(&with("pcrs", "4").unwrap()).is_err());
+        assert!(config.check_change(&with("tpm", "required").unwrap()).is_ok());
+    }
+}

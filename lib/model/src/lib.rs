@@ -1,0 +1,32 @@
+//! Hearth's vocabulary and rules. Nothing here does I/O, reads a clock or draws random numbers.
+//!
+//! Input is parsed into types that cannot be invalid, so the crates above never validate twice.
+
+mod address;
+mod config;
+mod duration;
+mod id;
+mod labels;
+mod lifecycle;
+mod name;
+mod policy;
+mod refusal;
+mod selector;
+mod text;
+mod token;
+
+pub use address::{Address, DEFAULT_PORT};
+pub use config::{ClusterConfig, Pcrs};
+pub use duration::{format_duration, format_time, parse_duration};
+pub use id::{CaPin, ClusterId, NodeId};
+pub use labels::{LabelChange, Labels, MAX_LABELS};
+pub use lifecycle::{Health, NodeState, Phase};
+pub use name::{Domain, NodeName, Role, UserName};
+pub use policy::{StorageMode, TpmMode, TpmUsage};
+pub use refusal::{Reason, Refusal};
+pub use selector::Selector;
+pub use text::{Invalid, closest, printable};
+pub use token::{AdmissionPolicy, Token, TokenId};
+
+#[doc(hidden)]
+pub use serde as __serde;

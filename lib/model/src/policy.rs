@@ -1,0 +1,96 @@
+//! What a cluster asks of a node's hardware.
+
+use crate::text::named_enum;
+use crate::{Reason, Refusal};
+
+named_enum! {
+    /// The cluster's wish about TPMs.
+    TpmMode, "a TPM mode" {
+        Required = "required",
+        BestEffort = "best-effort",
+        Disabled = "disabled",
+    }
+}
+
+named_enum! {
+    /// What a node does with its TPM.
+    TpmUsage, "a TPM usage" {
+        NotPresent = "not-present",
+        PresentButUnused = "present-but-unused",
+        PresentAndUsed = "present-and-used",
+    }
+}
+
+named_enum! {
+    /// How a node protects its data directory, weakest first.
+    StorageMode, "a storage mode" {
+        /// A plain directory in which the vault and the store are encrypted.
+        Secrets = "secrets",
+        /// A LUKS2 volume as well.
+        Encrypted = "encrypted",
+        /// With dm-integrity as well.
+        Authenticated = "authenticated",
+    }
+}
+
+impl TpmMode {
+    /// The usage that this mode gives a machine.
+    pub fn usage(self, tpm_present: bool) -> Result<TpmUsage, Refusal> {
+        let usage = match (self, tpm_present) {
+            (_, false) => TpmUsage::NotPresent,
+            (Self::Disabled, true) => TpmUsage::PresentButUnused,
+            (_, true) => TpmUsage::PresentAndUsed,
+        };
+        self.admits(usage).map(|()| usage)
+    }
+
+    /// Whether a new node with this usage may register.
+    pub fn admits(self, usage: TpmUsage) -> Result<(), Refusal> {
+        if self == Self::Required && usage != TpmUsage::PresentAndUsed {
+            return Err(Refusal::new(
+                Reason::PolicyForbids,
+                "the cluster has tpm = \"required\", and this node uses no TPM; \
+                 name one with --tpm, or set tpm to \"best-effort\"",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl StorageMode {
+    /// Whether a new node with the mode `offered` meets this minimum.
+    pub fn admits(self, offered: Self) -> Result<(), Refusal> {
+        if offered < self {
+            return Err(Refusal::new(
+                Reason::PolicyForbids,
+                format!(
+                    "the cluster has storage = \"{self}\", and this node can give only \"{offered}\"; \
+                     set storage to \"{offered}\" to admit it"
+                ),
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mode_and_hardware_give_the_usage() {
+        assert_eq!(TpmMode::Required.usage(true), Ok(TpmUsage::PresentAndUsed));
+        assert!(TpmMode::Required.usage(false).is_err());
+        assert_eq!(TpmMode::BestEffort.usage(true), Ok(TpmUsage::PresentAndUsed));
+        assert_eq!(TpmMode::BestEffort.usage(false), Ok(TpmUsage::NotPresent));
+        assert_eq!(TpmMode::Disabled.usage(true), Ok(TpmUsage::PresentButUnused));
+        assert_eq!(TpmMode::Disabled.usage(false), Ok(TpmUsage::NotPresent));
+    }
+
+    #[test]
+    fn storage_is_a_minimum() {
+        assert!(StorageMode::Encrypted.admits(StorageMode::Secrets).is_err());
+        assert!(StorageMode::Encrypted.admits(StorageMode::Encrypted).is_ok());
+        assert!(StorageMode::Encrypted.admits(StorageMode::Authenticated).is_ok());
+    }
+}

@@ -1,0 +1,128 @@
+//! Join tokens, in kubeadm's format.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::{Invalid, Labels, Role, serde_as_text};
+
+/// `[a-z0-9]{6}.[a-z0-9]{16}`: a public id and a secret. It has no `Display`, on purpose.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Token(Zeroizing<String>);
+
+impl Token {
+    pub fn id(&self) -> TokenId {
+        TokenId(self.0[..6].into())
+    }
+
+    /// The whole token, secret and all.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Token {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = Zeroizing::new(text.trim().to_ascii_lowercase());
+        match text.split_once('.') {
+            Some((id, secret)) if is_part(id, 6) && is_part(secret, 16) => Ok(Self(text)),
+            _ => Err(Invalid::new(format!(
+                "a token is 6 letters or digits, a dot and 16 more, and these {} characters are not \
+                 that; copy it again, or make one with `ctl token create`",
+                text.chars().count()
+            ))),
+        }
+    }
+}
+
+impl TryFrom<String> for Token {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        Zeroizing::new(text).parse()
+    }
+}
+
+impl Serialize for Token {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&self.0)
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Token({}.…)", self.id())
+    }
+}
+
+/// The public half of a token.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TokenId(String);
+
+impl FromStr for TokenId {
+    type Err = Invalid;
+
+    /// Takes an id, or a whole token.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let id = text.trim().to_ascii_lowercase();
+        if is_part(&id, 6) {
+            return Ok(Self(id));
+        }
+        text.parse().map(|token: Token| token.id()).map_err(|_| {
+            Invalid::new(
+                "a token's id is the 6 letters or digits before its dot; see `ctl token list`",
+            )
+        })
+    }
+}
+
+impl fmt::Display for TokenId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+serde_as_text!(TokenId);
+
+/// What a credential grants to the nodes that it admits.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AdmissionPolicy {
+    /// These win over the labels that a node claims for itself.
+    pub labels: Labels,
+    /// Given when the node comes up.
+    pub roles: BTreeSet<Role>,
+    pub auto_approve: bool,
+    /// How many nodes it admits; `None` is unlimited.
+    pub uses: Option<u32>,
+}
+
+fn is_part(text: &str, length: usize) -> bool {
+    text.len() == length && text.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_survives_being_pasted() {
+        let token: Token = " ABCDEF.0123456789abcdef\r\n".parse().unwrap();
+        assert_eq!(token.expose(), "abcdef.0123456789abcdef");
+        assert_eq!(token.expose().parse(), Ok(token.id()));
+    }
+
+    #[test]
+    fn neither_debug_nor_an_error_shows_the_secret() {
+        let token: Token = "abcdef.0123456789abcdef".parse().unwrap();
+        assert_eq!(format!("{token:?}"), "Token(abcdef.…)");
+        let error = "abcdef.0123456789abcde".parse::<Token>().unwrap_err();
+        assert!(!error.to_string().contains("0123"), "{error}");
+    }
+}

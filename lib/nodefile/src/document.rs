@@ -1,0 +1,186 @@
+//! A TOML document whose values remember their lines.
+//!
+//! Serde is not used, because its errors quote the value that they refuse, and that may be a secret.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::str::FromStr;
+
+use hearth_model::{Invalid, closest, printable};
+use toml::de::{DeTable, DeValue};
+use zeroize::Zeroizing;
+
+use crate::Error;
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark, as Windows saves it.
+pub(crate) fn decode(bytes: &[u8]) -> Result<Zeroizing<String>, Error> {
+    let bad = |before: &[u8]| Error {
+        path: None,
+        line: Some(line_after(before)),
+        message: "this is not UTF-8 text; save the file as UTF-8".into(),
+    };
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, []) = rest.as_chunks() else { return Err(bad(&[])) };
+        char::decode_utf16(pairs.iter().copied().map(unit))
+            .collect::<Result<String, _>>()
+            .map_err(|_| bad(&[]))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => std::str::from_utf8(bytes).map_err(|error| bad(&bytes[..error.valid_up_to()]))?.into(),
+    };
+    let text = Zeroizing::new(text);
+    Ok(Zeroizing::new(
+        text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"),
+    ))
+}
+
+pub(crate) fn parse(text: &str) -> Result<DeValue<'_>, Error> {
+    DeTable::parse(text).map(|table| DeValue::Table(table.into_inner())).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start.min(text.len()));
+        let number = line_after(&text.as_bytes()[..offset]);
+        let line = text.lines().nth(number - 1).unwrap_or_default();
+        let message = format!(
+            "this is not TOML ({}); {}",
+            error.message().trim(),
+            syntax_hint(line, error.message())
+        );
+        Error { path: None, line: Some(number), message }
+    })
+}
+
+fn syntax_hint(line: &str, message: &str) -> &'static str {
+    let key = line.split('=').next().unwrap_or_default();
+    if message.contains("duplicate") {
+        "give each key and each table once"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "replace the curly quotes with straight ones (\")"
+    } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "replace the non-breaking spaces with plain ones"
+    } else if key.contains('/') && !key.contains('"') {
+        "put a key that has '/' in quotes: \"example.com/zone\" = \"a\""
+    } else {
+        "write KEY = \"value\" on one line, with text in double quotes"
+    }
+}
+
+fn line_after(before: &[u8]) -> usize {
+    before.iter().filter(|byte| **byte == b'\n').count() + 1
+}
+
+/// A value, with the key that it stands under.
+#[derive(Clone)]
+pub(crate) struct Item<'a> {
+    text: &'a str,
+    pub(crate) key: &'a str,
+    value: &'a DeValue<'a>,
+    span: Range<usize>,
+}
+
+impl<'a> Item<'a> {
+    pub(crate) fn root(text: &'a str, value: &'a DeValue<'a>) -> Self {
+        Self { text, key: "", value, span: 0..0 }
+    }
+
+    pub(crate) fn error(&self, message: impl Display) -> Error {
+        let line = line_after(&self.text.as_bytes()[..self.span.start]);
+        Error { path: None, line: Some(line), message: message.to_string() }
+    }
+
+    pub(crate) fn invalid(&self, cause: Invalid) -> Error {
+        self.error(format_args!("{}: {cause}", self.shown_key()))
+    }
+
+    pub(crate) fn is_table(&self) -> bool {
+        self.value.is_table()
+    }
+
+    /// A table's items, in the file's order.
+    pub(crate) fn entries(&self) -> Result<Vec<Self>, Error> {
+        let key = self.shown_key();
+        let table = (self.value.as_table()).ok_or_else(|| {
+            self.error(format_args!(
+                "{key} must be a table; write its name in [brackets] on a line of its own"
+            ))
+        })?;
+        let mut entries: Vec<_> = (table.iter())
+            .map(|(key, value)| Self {
+                text: self.text,
+                key: key.get_ref(),
+                value: value.get_ref(),
+                span: value.span(),
+            })
+            .collect();
+        entries.sort_by_key(|entry| entry.span.start);
+        Ok(entries)
+    }
+
+    /// A table that may have only the `known` keys. `home` says where a stray key belongs.
+    pub(crate) fn fields(
+        &self,
+        known: &[&str],
+        home: fn(&str) -> Option<&'static str>,
+    ) -> Result<Fields<'a>, Error> {
+        let entries = self.entries()?;
+        if let Some(stray) = entries.iter().find(|entry| !known.contains(&entry.key)) {
+            let hint = match (home(stray.key), closest(stray.key, known)) {
+                (Some(home), _) => format!("it belongs {home}"),
+                (_, Some(meant)) => format!("did you mean {meant}?"),
+                _ => format!("the keys here are {}", known.join(", ")),
+            };
+            return Err(stray.error(format_args!("unknown key {}; {hint}", stray.shown_key())));
+        }
+        Ok(Fields { table: self.clone(), entries })
+    }
+
+    /// A string without the space round it, or any other plain value just as it is written, so that
+    /// `1.10` does not become `1.1`.
+    pub(crate) fn scalar(&self) -> Result<&'a str, Error> {
+        match self.value {
+            DeValue::String(text) => Ok(text.trim()),
+            DeValue::Array(_) | DeValue::Table(_) => Err(self
+                .error(format_args!("{0} takes one value; write {0} = \"…\"", self.shown_key()))),
+            _ => Ok(&self.text[self.span.clone()]),
+        }
+    }
+
+    /// An array's elements. A lone value counts as a list of one.
+    pub(crate) fn elements(&self) -> Vec<Self> {
+        match self.value.as_array() {
+            Some(array) => (array.iter())
+                .map(|one| Self { value: one.get_ref(), span: one.span(), ..*self })
+                .collect(),
+            None => vec![self.clone()],
+        }
+    }
+
+    pub(crate) fn parse<T: FromStr<Err = Invalid>>(&self) -> Result<T, Error> {
+        self.scalar()?.parse().map_err(|cause| self.invalid(cause))
+    }
+
+    pub(crate) fn parse_list<T: FromStr<Err = Invalid>>(&self) -> Result<Vec<T>, Error> {
+        self.elements().iter().map(Self::parse).collect()
+    }
+
+    pub(crate) fn shown_key(&self) -> String {
+        printable(&self.key[..self.key.floor_char_boundary(80)])
+    }
+}
+
+pub(crate) struct Fields<'a> {
+    table: Item<'a>,
+    pub(crate) entries: Vec<Item<'a>>,
+}
+
+impl<'a> Fields<'a> {
+    pub(crate) fn get(&self, key: &str) -> Option<&Item<'a>> {
+        self.entries.iter().find(|entry| entry.key == key)
+    }
+
+    pub(crate) fn require(&self, key: &str, hint: &str) -> Result<&Item<'a>, Error> {
+        self.get(key).ok_or_else(|| {
+            self.table.error(format_args!("[{}] has no {key}; {hint}", self.table.key))
+        })
+    }
+}

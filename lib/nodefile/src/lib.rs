@@ -1,0 +1,99 @@
+//! The node file: the TOML that tells a blank machine to bootstrap a cluster or to register with one.
+//!
+//! It is read as people save it. An error gives the line, the cause and what to do, and never repeats
+//! a secret.
+
+mod document;
+mod read;
+mod write;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use hearth_model::{Address, CaPin, ClusterConfig, Labels, Token};
+use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeFile {
+    pub labels: Labels,
+    pub way: Way,
+}
+
+/// How the machine gets into a cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Way {
+    Bootstrap(Bootstrap),
+    Register(Register),
+}
+
+/// The `[bootstrap]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bootstrap {
+    pub owner_key: PublicKey,
+    pub recovery_key: RecoveryPublicKey,
+    pub claim_secret: ClaimSecret,
+    pub cluster: ClusterConfig,
+}
+
+/// The `[register]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Register {
+    pub endpoints: Vec<Address>,
+    pub ca_pins: Vec<CaPin>,
+    /// Always there in a file that was read.
+    pub token: Option<Token>,
+}
+
+impl NodeFile {
+    pub fn new(labels: Labels, way: Way) -> Self {
+        Self { labels, way }
+    }
+
+    /// Reads a file of at most 1 MiB.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let unreadable = |message| Error { path: None, line: None, message };
+        let contents = hearth_files::read(path)
+            .map_err(|error| unreadable(error.to_string()))?
+            .ok_or_else(|| unreadable(format!("there is no node file at {}", path.display())))?;
+        Self::parse(&contents).map_err(|error| Error { path: Some(path.into()), ..error })
+    }
+}
+
+impl Bootstrap {
+    pub fn new(
+        owner_key: PublicKey,
+        recovery_key: RecoveryPublicKey,
+        claim_secret: ClaimSecret,
+        cluster: ClusterConfig,
+    ) -> Self {
+        Self { owner_key, recovery_key, claim_secret, cluster }
+    }
+}
+
+impl Register {
+    pub fn new(endpoints: Vec<Address>, ca_pins: Vec<CaPin>, token: Token) -> Self {
+        Self { endpoints, ca_pins, token: Some(token) }
+    }
+}
+
+/// Shown as `FILE:LINE: cause; suggestion`.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Error {
+    path: Option<PathBuf>,
+    line: Option<usize>,
+    message: String,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.path, self.line) {
+            (Some(path), Some(line)) => write!(f, "{}:{line}: ", path.display())?,
+            (None, Some(line)) => write!(f, "line {line}: ")?,
+            (_, None) => {}
+        }
+        f.write_str(&self.message)
+    }
+}

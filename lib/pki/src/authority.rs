@@ -1,0 +1,187 @@
+//! Issuing certificates.
+
+use std::time::Duration;
+
+use hearth_model::{Domain, Invalid};
+use jiff::Timestamp;
+use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyUsagePurpose,
+    SanType, date_time_ymd,
+};
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+
+use crate::{Certificate, PrivateKey, PublicKey, Subject, sha256};
+
+/// How long before its issue a certificate is valid, for verifiers whose clock is behind.
+pub(crate) const BACKDATING: Duration = Duration::from_mins(5);
+
+/// A certificate's life, in whole seconds of the issuer's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Validity {
+    pub issued: Timestamp,
+    pub expires: Timestamp,
+}
+
+impl Validity {
+    pub fn starting(now: Timestamp, lifetime: Duration) -> Self {
+        let issued = Timestamp::from_second(now.as_second()).unwrap_or(now);
+        Self { issued, expires: issued.checked_add(lifetime).unwrap_or(Timestamp::MAX) }
+    }
+
+    pub fn lifetime(&self) -> Duration {
+        self.expires.duration_since(self.issued).try_into().unwrap_or_default()
+    }
+
+    /// The part of its life that has passed: 0 when issued, 1 when it expires.
+    pub fn spent(&self, now: Timestamp) -> f64 {
+        now.duration_since(self.issued).as_secs_f64() / self.lifetime().as_secs_f64()
+    }
+
+    /// Whether `now` is within the certificate's dates, or at most `leeway` outside them.
+    pub fn covers(&self, now: Timestamp, leeway: Duration) -> bool {
+        let beyond = |from: Timestamp, to: Timestamp| {
+            Duration::try_from(to.duration_since(from)).unwrap_or_default()
+        };
+        beyond(now, self.issued) <= BACKDATING.saturating_add(leeway)
+            && beyond(self.expires, now) <= leeway
+    }
+}
+
+/// A CA's key and certificate.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Authority {
+    key: PrivateKey,
+    certificate: Certificate,
+}
+
+impl Authority {
+    pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
+        let key = PrivateKey::generate();
+        let mut params = timeless(&format!("Hearth CA {}", key.public().node_id()));
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.subject_alt_names =
+            vec![SanType::URI(format!("spiffe://{domain}").try_into().map_err(failed)?)];
+        let certificate = params.self_signed(&key).map_err(failed)?.der().as_ref().try_into()?;
+        Ok(Self { key, certificate })
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        &self.certificate
+    }
+
+    /// The same arguments give the same bytes, so a repeated call can give the same answer.
+    pub fn issue(
+        &self,
+        domain: &Domain,
+        subject: &Subject,
+        key: &PublicKey,
+        validity: Validity,
+    ) -> Result<Certificate, Invalid> {
+        let (kind, name, unit, usages) = match subject {
+            Subject::Node(id) => ("node", id.as_str(), None, vec![ClientAuth, ServerAuth]),
+            Subject::Curator { node, epoch } => {
+                ("node", node.as_str(), Some(format!("epoch {epoch}")), vec![ServerAuth])
+            }
+            Subject::User { name, generation } => {
+                ("user", name.as_str(), Some(format!("generation {generation}")), vec![ClientAuth])
+            }
+        };
+        let uri = format!("spiffe://{domain}/{kind}/{name}");
+        let mut params = named(name);
+        let unique = format!("{uri} {unit:?} {key} {} {}", validity.issued, validity.expires);
+        params.serial_number = Some(sha256(unique.as_bytes())[..16].to_vec().into());
+        if let Some(unit) = unit {
+            params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
+        }
+        params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
+        if let Subject::Curator { .. } = subject {
+            params
+                .subject_alt_names
+                .push(SanType::DnsName(domain.as_str().try_into().map_err(failed)?));
+        }
+        params.not_before = date(validity.issued)? - BACKDATING;
+        params.not_after = date(validity.expires)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = usages;
+        params.use_authority_key_identifier_extension = true;
+        let issuer =
+            Issuer::from_ca_cert_der(&self.certificate.der().into(), &self.key).map_err(failed)?;
+        params.signed_by(key, &issuer).map_err(failed)?.der().as_ref().try_into()
+    }
+}
+
+/// A certificate that only carries a key into a TLS handshake.
+pub(crate) fn self_signed(key: &PrivateKey) -> Result<Certificate, Invalid> {
+    timeless("Hearth key").self_signed(key).map_err(failed)?.der().as_ref().try_into()
+}
+
+/// Valid whatever the clock said when it was made. RFC 5280 gives the end date for "no expiry".
+fn timeless(name: &str) -> CertificateParams {
+    let mut params = named(name);
+    params.not_before = OffsetDateTime::UNIX_EPOCH;
+    params.not_after = date_time_ymd(9999, 12, 31) + Duration::from_secs(86_399);
+    params
+}
+
+fn named(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params
+}
+
+fn date(time: Timestamp) -> Result<OffsetDateTime, Invalid> {
+    OffsetDateTime::from_unix_timestamp(time.as_second()).map_err(failed)
+}
+
+fn failed(error: impl std::fmt::Display) -> Invalid {
+    Invalid::new(format!("cannot make a certificate: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_model::UserName;
+
+    use super::*;
+    use crate::CaBundle;
+
+    fn an_hour() -> Validity {
+        Validity::starting("2026-01-01T00:00:00.5Z".parse().unwrap(), Duration::from_hours(1))
+    }
+
+    #[test]
+    fn a_certificate_says_what_it_was_issued_with_and_only_its_own_ca_vouches_for_it() {
+        let domain = Domain::default();
+        let (ca, other) =
+            (Authority::generate(&domain).unwrap(), Authority::generate(&domain).unwrap());
+        let key = PrivateKey::generate().public();
+        for (subject, is_client) in [
+            (Subject::Node(key.node_id()), true),
+            (Subject::User { name: UserName::owner(), generation: 3 }, true),
+            (Subject::Curator { node: key.node_id(), epoch: 2 }, false),
+        ] {
+            let certificate = ca.issue(&domain, &subject, &key, an_hour()).unwrap();
+            assert_eq!(certificate, ca.issue(&domain, &subject, &key, an_hour()).unwrap());
+            let claims = certificate.claims().unwrap();
+            assert_eq!((claims.subject, claims.key, claims.validity), (subject, key, an_hour()));
+            assert_eq!(certificate.self_issued_key(), None);
+            let both: CaBundle =
+                [other.certificate().clone(), ca.certificate().clone()].into_iter().collect();
+            assert_eq!(both.verify_client(&certificate).is_some(), is_client);
+            assert!(
+                CaBundle::from(other.certificate().clone()).verify_client(&certificate).is_none()
+            );
+        }
+    }
+
+    #[test]
+    fn leeway_widens_both_ends() {
+        let covers = |time: &str| an_hour().covers(time.parse().unwrap(), Duration::from_mins(10));
+        assert!(covers("2025-12-31T23:45:00Z") && covers("2026-01-01T01:10:00Z"));
+        assert!(!covers("2025-12-31T23:44:59Z") && !covers("2026-01-01T01:10:01Z"));
+    }
+}

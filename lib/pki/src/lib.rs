@@ -1,0 +1,21 @@
+//! Keys, certificates, TLS configuration and envelopes.
+//!
+//! Every key pair is Ed25519, every cipher AES-256-GCM, and every hash SHA-256; envelopes are age.
+//! No type that holds a secret shows it in `Debug` or has a `Display`.
+
+mod authority;
+mod bytes;
+mod certificate;
+mod keys;
+mod proof;
+mod recovery;
+mod secret;
+pub mod tls;
+
+pub use authority::{Authority, Validity};
+pub use bytes::{Bytes, sha256, sha256_hex};
+pub use certificate::{CaBundle, Certificate, Claims, Subject};
+pub use keys::{PrivateKey, PublicKey};
+pub use proof::{ChannelBinding, ClaimSecret, TokenHash, generate_token};
+pub use recovery::{RecoveryKey, RecoveryPublicKey};
+pub use secret::{ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id};

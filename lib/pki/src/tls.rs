@@ -1,0 +1,300 @@
+//! TLS 1.3 configuration for both ends.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use hearth_model::{CaPin, Domain, Invalid, NodeId};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::TLS13;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig,
+    SignatureScheme,
+};
+
+use crate::{CaBundle, Certificate, PrivateKey, Subject, Validity, authority};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+
+/// A certificate chain and its key, ready for a handshake.
+#[derive(Clone)]
+pub struct Credential(Arc<CertifiedKey>);
+
+impl Credential {
+    /// `chain` starts with the certificate for `key`.
+    pub fn new<'a>(
+        key: &PrivateKey,
+        chain: impl IntoIterator<Item = &'a Certificate>,
+    ) -> Result<Self, Invalid> {
+        let chain =
+            chain.into_iter().map(|certificate| certificate.der().to_vec().into()).collect();
+        let key = PrivatePkcs8KeyDer::from(key.to_pkcs8().to_vec());
+        CertifiedKey::from_der(chain, key.into(), &PROVIDER)
+            .map(|certified| Self(Arc::new(certified)))
+            .map_err(|error| {
+                Invalid::new(format!("the certificate does not go with its key: {error}"))
+            })
+    }
+
+    /// Proves a key and claims nothing else.
+    pub fn self_signed(key: &PrivateKey) -> Result<Self, Invalid> {
+        Self::new(key, [&authority::self_signed(key)?])
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credential(…)")
+    }
+}
+
+/// Which CAs a client accepts a curator from. The address that it dialled plays no part.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Trust {
+    Bundle(CaBundle),
+    /// A CA that the curator presents, if it has one of these pins.
+    Pins(Vec<CaPin>),
+    /// Whichever CA the curator presents. Nothing may be believed, and nothing secret sent, until a
+    /// claim proof has vouched for that CA.
+    Unproven,
+}
+
+/// A server that a trusted CA calls a curator. The caller has yet to judge its dates and its epoch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct VerifiedCurator {
+    pub node: NodeId,
+    pub epoch: u64,
+    pub domain: Domain,
+    pub ca: Certificate,
+    pub validity: Validity,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Distrust {
+    #[error("it runs no curator: it is a worker, or not up yet")]
+    NotCurator,
+    #[error("it belongs to another cluster, whose CA has the pin {0}")]
+    OtherCluster(CaPin),
+    #[error("its certificate is not from the CA that it presents")]
+    Forged,
+}
+
+impl Trust {
+    fn judge(
+        &self,
+        leaf: &[u8],
+        presented: &[CertificateDer<'_>],
+    ) -> Result<VerifiedCurator, Distrust> {
+        let leaf = Certificate::try_from(leaf).map_err(|_| Distrust::NotCurator)?;
+        let claims = leaf.claims().ok_or(Distrust::NotCurator)?;
+        let Subject::Curator { node, epoch } = claims.subject else {
+            return Err(Distrust::NotCurator);
+        };
+        let presented: CaBundle =
+            presented.iter().filter_map(|der| der.as_ref().try_into().ok()).collect();
+        let issuer = |cas: &CaBundle| {
+            cas.issuer_of(&leaf, &claims, webpki::KeyUsage::server_auth()).cloned()
+        };
+        let ca = match self {
+            Self::Bundle(cas) => issuer(cas),
+            Self::Pins(pins) => issuer(&presented).filter(|ca| pins.contains(&ca.pin())),
+            Self::Unproven => issuer(&presented),
+        };
+        let ca = ca.ok_or_else(|| {
+            issuer(&presented).map_or(Distrust::Forged, |ca| Distrust::OtherCluster(ca.pin()))
+        })?;
+        Ok(VerifiedCurator { node, epoch, domain: claims.domain, ca, validity: claims.validity })
+    }
+}
+
+/// Verifies the server of one connection, and keeps what it found.
+#[derive(Debug)]
+pub struct CuratorCheck {
+    trust: Trust,
+    verdict: OnceLock<Result<VerifiedCurator, Distrust>>,
+}
+
+impl CuratorCheck {
+    /// A configuration for one connection, and the check that it will run.
+    pub fn client_config(
+        trust: Trust,
+        credential: Option<&Credential>,
+    ) -> (Arc<ClientConfig>, Arc<Self>) {
+        let check = Arc::new(Self { trust, verdict: OnceLock::new() });
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_protocol_versions(&[&TLS13])
+            .expect("the provider has TLS 1.3")
+            .dangerous()
+            .with_custom_certificate_verifier(check.clone());
+        let mut config = match credential {
+            Some(credential) => builder
+                .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(credential.0.clone()))),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![b"h2".into()];
+        config.resumption = rustls::client::Resumption::disabled();
+        (Arc::new(config), check)
+    }
+
+    /// `None` if no certificate came. A good verdict counts only if the handshake then finished.
+    pub fn verdict(&self) -> Option<Result<VerifiedCurator, Distrust>> {
+        self.verdict.get().cloned()
+    }
+}
+
+/// A server's configuration, which asks `credential` at each handshake.
+///
+/// Any client certificate, or none, gets through: the handshake shows only that the client holds the
+/// key. What that is worth is decided for each call, where a refusal can say why.
+pub fn server_config(
+    credential: impl Fn() -> Option<Credential> + Send + Sync + 'static,
+) -> Arc<ServerConfig> {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&TLS13])
+        .expect("the provider has TLS 1.3")
+        .with_client_cert_verifier(Arc::new(AnyClient))
+        .with_cert_resolver(Arc::new(Resolver(Box::new(credential))));
+    config.alpn_protocols = vec![b"h2".into()];
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Arc::new(config)
+}
+
+/// The part that both verifiers share: the peer's signature over the handshake.
+macro_rules! verify_handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            verify_tls13_signature(
+                message,
+                certificate,
+                signature,
+                &PROVIDER.signature_verification_algorithms,
+            )
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            PROVIDER.signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for CuratorCheck {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        presented: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let verdict = self.trust.judge(leaf, presented);
+        let trusted = verdict.is_ok();
+        // A second use of the configuration would leave the first server's verdict standing.
+        match self.verdict.set(verdict) {
+            Ok(()) if trusted => Ok(ServerCertVerified::assertion()),
+            _ => Err(CertificateError::UnknownIssuer.into()),
+        }
+    }
+
+    verify_handshake_signatures!();
+}
+
+#[derive(Debug)]
+struct AnyClient;
+
+impl ClientCertVerifier for AnyClient {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    /// With any hint, Go's clients withhold a self-signed certificate.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+struct Resolver(Box<dyn Fn() -> Option<Credential> + Send + Sync>);
+
+impl ResolvesServerCert for Resolver {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0().map(|credential| credential.0)
+    }
+}
+
+impl fmt::Debug for Resolver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Resolver")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn only_a_curator_of_a_trusted_ca_is_trusted() {
+        let domain = Domain::default();
+        let (ours, theirs) =
+            (Authority::generate(&domain).unwrap(), Authority::generate(&domain).unwrap());
+        let key = PrivateKey::generate().public();
+        let validity = Validity::starting(jiff::Timestamp::now(), Duration::from_secs(5));
+        let curator = Subject::Curator { node: key.node_id(), epoch: 4 };
+        for trust in [
+            Trust::Bundle(ours.certificate().clone().into()),
+            Trust::Pins(vec![ours.certificate().pin()]),
+        ] {
+            let judge = |issuer: &Authority, subject: &Subject, shown: &Authority| {
+                let leaf = issuer.issue(&domain, subject, &key, validity).unwrap();
+                trust
+                    .judge(leaf.der(), &[shown.certificate().der().into()])
+                    .map(|curator| curator.epoch)
+            };
+            assert_eq!(judge(&ours, &curator, &ours), Ok(4));
+            assert_eq!(
+                judge(&ours, &Subject::Node(key.node_id()), &ours),
+                Err(Distrust::NotCurator)
+            );
+            assert_eq!(
+                judge(&theirs, &curator, &theirs),
+                Err(Distrust::OtherCluster(theirs.certificate().pin()))
+            );
+            assert_eq!(judge(&theirs, &curator, &ours), Err(Distrust::Forged));
+        }
+    }
+}

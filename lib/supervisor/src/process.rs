@@ -1,0 +1,156 @@
+//! A child process as a runnable.
+
+use std::io;
+use std::process::Stdio;
+use std::sync::{LazyLock, mpsc};
+
+use anyhow::{Context as _, anyhow};
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::sync::oneshot;
+use tracing::Level;
+
+use crate::Context;
+use crate::log::MAX_LINE_BYTES;
+
+/// A program that is meant to run until it is stopped.
+///
+/// Its output joins the runnable's log. Stopping sends SIGTERM to its process group, and SIGKILL at
+/// the deadline. The kernel kills it when this process ends, even by SIGKILL; that does not reach
+/// processes that it has started itself.
+pub struct Process {
+    command: Command,
+    parse_line: fn(&str) -> (Level, String),
+}
+
+impl Process {
+    pub fn new(command: std::process::Command) -> Self {
+        Self { command: command.into(), parse_line: |line| (Level::INFO, line.into()) }
+    }
+
+    /// Gives each line of output its level and its text.
+    pub fn parse_lines(mut self, parse: fn(&str) -> (Level, String)) -> Self {
+        self.parse_line = parse;
+        self
+    }
+
+    /// Runs until the runnable is stopped. Any exit before then is an error, which quotes the last
+    /// line of output.
+    pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let stop = context.stop_signal();
+        let program = self.command.as_std().get_program().display().to_string();
+        let (mut child, group) =
+            spawn(self.command).await.with_context(|| format!("cannot start {program}"))?;
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let exit = async {
+            tokio::select! {
+                _ = child.wait() => {}
+                () = stop.raised() => {
+                    group.signal(Signal::TERM);
+                    let _ = child.wait().await;
+                    drop(group);
+                    return None;
+                }
+            }
+            drop(group);
+            Some(child.wait().await)
+        };
+        let output =
+            async { tokio::join!(relay(stdout, self.parse_line), relay(stderr, self.parse_line)) };
+        tokio::pin!(exit, output);
+        let (exit, (last_out, last_err)) = tokio::select! {
+            last = &mut output => (exit.await, last),
+            // A process that left the group may hold the pipes open for ever.
+            exit = &mut exit => (exit, tokio::time::timeout(DRAIN, output).await.unwrap_or_default()),
+        };
+        let Some(status) = exit.transpose()? else { return Ok(()) };
+        Err(match last_err.or(last_out) {
+            Some(line) => anyhow!("{program} ended ({status}): {line}"),
+            None => anyhow!("{program} ended ({status})"),
+        })
+    }
+}
+
+const DRAIN: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// Logs a pipe's lines. Returns the last error among them, or else the last line.
+async fn relay(
+    pipe: Option<impl AsyncRead + Unpin>,
+    parse: fn(&str) -> (Level, String),
+) -> Option<String> {
+    let mut pipe = BufReader::new(pipe?);
+    let (mut line, mut last, mut last_error) = (Vec::new(), None, None);
+    while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line).await {
+        let (level, text) = parse(String::from_utf8_lossy(&line).trim_end());
+        line.clear();
+        match level {
+            Level::ERROR => tracing::error!("{text}"),
+            Level::WARN => tracing::warn!("{text}"),
+            Level::INFO => tracing::info!("{text}"),
+            _ => tracing::debug!("{text}"),
+        }
+        *(if level == Level::ERROR { &mut last_error } else { &mut last }) = Some(text);
+    }
+    last_error.or(last)
+}
+
+/// Kills what is left of a process group when dropped.
+struct ProcessGroup(Pid);
+
+impl ProcessGroup {
+    fn signal(&self, signal: Signal) {
+        // It fails only when the group is already empty.
+        let _ = rustix::process::kill_process_group(self.0, signal);
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+    }
+}
+
+async fn spawn(mut command: Command) -> io::Result<(Child, ProcessGroup)> {
+    type Job = Box<dyn FnOnce() + Send>;
+    // The parent-death signal comes when the *thread* that forked ends, and Tokio's threads may. This
+    // one lasts as long as the process.
+    static FORKER: LazyLock<mpsc::SyncSender<Job>> = LazyLock::new(|| {
+        let (sender, jobs) = mpsc::sync_channel::<Job>(64);
+        let _ = std::thread::Builder::new()
+            .name("forker".into())
+            .spawn(|| jobs.into_iter().for_each(|job| job()));
+        sender
+    });
+
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.process_group(0).kill_on_drop(true);
+    die_with_parent(&mut command);
+    let (runtime, (reply, child)) = (tokio::runtime::Handle::current(), oneshot::channel());
+    let job = Box::new(move || {
+        let _entered = runtime.enter();
+        let _ = reply.send(command.spawn());
+    });
+    let no_thread = || io::Error::other("no thread could be had to start it from");
+    FORKER.send(job).map_err(|_| no_thread())?;
+    let child = child.await.map_err(|_| no_thread())??;
+    let pid =
+        child.id().and_then(|id| Pid::from_raw(id.cast_signed())).ok_or(io::ErrorKind::NotFound)?;
+    Ok((child, ProcessGroup(pid)))
+}
+
+#[expect(unsafe_code, reason = "the parent-death signal can be set only between fork and exec")]
+fn die_with_parent(command: &mut Command) {
+    let parent = rustix::process::getpid();
+    let arm = move || {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died before the signal was armed.
+        if rustix::process::getppid() == Some(parent) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(arm) };
+}

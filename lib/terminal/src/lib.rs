@@ -1,0 +1,186 @@
+//! The conventions that `hearthd` and `ctl` share: where output goes, what JSON errors look like,
+//! what exit codes mean, and when to ask first.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, BufRead, IsTerminal, Write};
+use std::process::ExitCode;
+
+use hearth_model::{Invalid, Reason, Refusal, printable};
+use serde_json::{Value, json};
+
+/// The flags that every command takes.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Terminal {
+    /// How to print results
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_enum,
+        default_value_t,
+        env = "HEARTH_OUTPUT",
+        value_name = "FORMAT"
+    )]
+    output: Format,
+
+    /// Do not ask before what cannot be undone
+    #[arg(short, long, global = true)]
+    yes: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Why a command did not succeed. Invalid input exits 2, and everything else 1.
+#[derive(Debug)]
+pub struct Failure(Refusal);
+
+impl Failure {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self(Refusal::new(reason, message))
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(Reason::InvalidInput, message.to_string())
+    }
+
+    pub fn failed(message: impl Display) -> Self {
+        Self::new(Reason::Failed, message.to_string())
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal)
+    }
+}
+
+impl From<Invalid> for Failure {
+    fn from(invalid: Invalid) -> Self {
+        Self(invalid.into())
+    }
+}
+
+impl From<hearth_files::Error> for Failure {
+    fn from(error: hearth_files::Error) -> Self {
+        Self::failed(error)
+    }
+}
+
+impl Terminal {
+    pub fn is_json(&self) -> bool {
+        self.output == Format::Json
+    }
+
+    /// Prints a command's one result.
+    pub fn result(&self, json: Value, text: impl Display) {
+        if self.is_json() { print(format_args!("{json:#}")) } else { print(text) }
+    }
+
+    /// Prints one item of a stream.
+    pub fn item(&self, json: Value, text: impl Display) {
+        if self.is_json() { print(json) } else { print(text) }
+    }
+
+    /// Asks before something that cannot be undone.
+    pub fn confirm(&self, what: impl Display) -> Result<(), Failure> {
+        if self.yes {
+            return Ok(());
+        }
+        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            return Err(Failure::invalid(format_args!(
+                "{what} This cannot be undone, and there is no terminal to ask on; add --yes"
+            )));
+        }
+        let _ = write!(io::stderr(), "{} This cannot be undone. Go on? [y/N] ", safe(&what));
+        let mut answer = String::new();
+        io::stdin().lock().read_line(&mut answer).map_err(Failure::failed)?;
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err(Failure::failed("not confirmed; nothing was changed")),
+        }
+    }
+
+    /// Reports how the command ended.
+    pub fn finish(&self, outcome: Result<(), Failure>) -> ExitCode {
+        let Err(Failure(refusal)) = outcome else { return ExitCode::SUCCESS };
+        if self.is_json() {
+            print(json!({"error": {"code": refusal.reason, "message": refusal.message}}));
+        }
+        note(format_args!("error: {}", refusal.message));
+        ExitCode::from(if refusal.reason == Reason::InvalidInput { 2 } else { 1 })
+    }
+}
+
+/// Parses the command line. A usage error exits 2, and is JSON too if JSON was asked for.
+pub fn parse<T: clap::Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        let arguments: Vec<OsString> = std::env::args_os().collect();
+        let wants_json = arguments
+            .windows(2)
+            .any(|pair| (pair[0] == "-o" || pair[0] == "--output") && pair[1] == "json")
+            || arguments
+                .iter()
+                .any(|one| one == "-ojson" || one == "-o=json" || one == "--output=json")
+            || std::env::var_os("HEARTH_OUTPUT").is_some_and(|format| format == "json");
+        if wants_json && error.use_stderr() {
+            let text = error.to_string();
+            let message =
+                text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            print(json!({"error": {"code": Reason::InvalidInput, "message": message}}));
+        }
+        error.exit()
+    })
+}
+
+/// Writes a line to standard output. A reader that has gone, such as `head`, ends the program.
+pub fn print(text: impl Display) {
+    match writeln!(io::stdout(), "{text}") {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) => {
+            note(format_args!("error: cannot write to standard output: {error}"));
+            std::process::exit(1)
+        }
+    }
+}
+
+/// Writes progress or advice to standard error.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("{}\n", safe(&text)).as_bytes());
+}
+
+pub fn warn(text: impl Display) {
+    note(format_args!("warning: {text}"));
+}
+
+/// A word for a command that is shown to be pasted into a shell.
+pub fn shell_word(word: impl Display) -> String {
+    let word = word.to_string();
+    if !word.is_empty()
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:=,@+".contains(c))
+    {
+        return word;
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+fn safe(text: &impl Display) -> String {
+    text.to_string().split('\n').map(printable).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_word_stays_text() {
+        assert_eq!(shell_word("/tmp/node.toml"), "/tmp/node.toml");
+        assert_eq!(shell_word("it's $(x)"), r"'it'\''s $(x)'");
+    }
+}

@@ -1,0 +1,24 @@
+use std::path::PathBuf;
+
+/// Messages that carry a secret get no `Debug`, so none can reach a log.
+const SECRET: [&str; 5] = [
+    "RegisterRequest",
+    "CommitRequest",
+    "JoinResponse",
+    "CreateTokenRequest",
+    "CreateTokenResponse",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=hearth");
+    let mut files = std::fs::read_dir("hearth/v1")?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
+    files.sort();
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .skip_debug(SECRET.map(|name| format!(".hearth.v1.{name}")))
+        .file_descriptor_set_path(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptor.bin"))
+        .compile_protos(&files, &[PathBuf::from(".")])?;
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Between the wire's plain values and the model's checked ones.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::time::Duration;
+
+use hearth_model::{ClusterConfig, Invalid};
+use hearth_pki::{CaBundle, Certificate};
+use jiff::Timestamp;
+
+use crate::v1;
+
+pub fn time_to_wire(time: Timestamp) -> prost_types::Timestamp {
+    prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() }
+}
+
+pub fn time_from_wire(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
+    time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())
+}
+
+pub fn duration_to_wire(duration: Duration) -> prost_types::Duration {
+    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}
+
+pub fn duration_from_wire(duration: Option<prost_types::Duration>) -> Result<Duration, Invalid> {
+    let duration = duration.and_then(|duration| duration.try_into().ok());
+    duration.ok_or_else(|| Invalid::new("a duration is missing or negative"))
+}
+
+pub fn bundle_to_wire(bundle: &CaBundle) -> Vec<Vec<u8>> {
+    bundle.iter().map(|ca| ca.der().into()).collect()
+}
+
+pub fn bundle_from_wire(bundle: &[Vec<u8>]) -> Result<CaBundle, Invalid> {
+    bundle.iter().map(|der| Certificate::try_from(der.as_slice())).collect()
+}
+
+pub fn list_to_wire(values: impl IntoIterator<Item = impl Display>) -> Vec<String> {
+    values.into_iter().map(|value| value.to_string()).collect()
+}
+
+pub fn list_from_wire<T: FromStr<Err = Invalid>>(values: &[String]) -> Result<Vec<T>, Invalid> {
+    values.iter().map(|value| value.parse()).collect()
+}
+
+impl From<&ClusterConfig> for v1::ClusterConfig {
+    fn from(config: &ClusterConfig) -> Self {
+        Self {
+            domain: config.domain.to_string(),
+            tpm: config.tpm.to_string(),
+            pcrs: config.pcrs.iter().map(u32::from).collect(),
+            storage: config.storage.to_string(),
+            certificate_lifetime: Some(duration_to_wire(config.certificate_lifetime)),
+            endpoints: list_to_wire(&config.endpoints),
+        }
+    }
+}

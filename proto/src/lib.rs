@@ -1,0 +1,17 @@
+//! The gRPC API, package `hearth.v1`: generated code, conversions, and who may call what.
+//!
+//! Messages gain fields, so build them with `..Default::default()`.
+
+mod access;
+pub mod convert;
+mod status;
+
+pub use access::declared_callers;
+pub use status::{to_refusal, to_status};
+
+pub mod v1 {
+    tonic::include_proto!("hearth.v1");
+}
+
+/// The package's encoded `FileDescriptorSet`.
+pub const DESCRIPTOR: &[u8] = tonic::include_file_descriptor_set!("descriptor");
