@@ -1,0 +1,110 @@
+use hearth_model::Refusal;
+use hearth_pki::{ClusterUnlockKey, PublicKey};
+use hearth_proto::convert::duration_to_wire;
+use hearth_proto::v1::enrolment_service_server::EnrolmentService;
+use hearth_proto::v1::*;
+use jiff::Timestamp;
+use tonic::Request;
+
+use super::{Handlers, Replies, Reply, reply};
+use crate::caller::{Caller, not_allowed};
+use crate::gate::Authorized;
+use crate::records::{NodeRecord, OwnerRecord};
+use crate::rules::certificates::Grant;
+use crate::rules::enrolment::{self, Applicant};
+
+#[tonic::async_trait]
+impl EnrolmentService for Handlers {
+    async fn register(&self, request: Request<RegisterRequest>) -> Reply<RegisterResponse> {
+        reply(async {
+            let who = Authorized::of(&request)?;
+            let applicant = applicant(&who, request.into_inner())?;
+            let state = self.store().transact(|txn| enrolment::register(txn, &applicant, Timestamp::now())).await?;
+            let id = who.node()?;
+            tracing::info!("node {id} ({}) registers from {}, and is {state}", applicant.name, who.peer().address);
+            Ok(RegisterResponse { node_id: id.to_string(), state: state.to_string() })
+        })
+        .await
+    }
+
+    type WatchApprovalStream = Replies<WatchApprovalResponse>;
+
+    async fn watch_approval(&self, request: Request<WatchApprovalRequest>) -> Reply<Self::WatchApprovalStream> {
+        reply(async {
+            let who = Authorized::of(&request)?;
+            let id = who.node()?;
+            Ok(self.stream(who, async move |curator, outbox| {
+                let (mut subscription, mut sent) = (curator.store().changes().subscribe(Some(id)), None);
+                loop {
+                    let state = curator.store().cached().get::<NodeRecord>(&id).map(|node| node.state);
+                    if let Some(state) = state.filter(|state| sent.replace(*state) != Some(*state)) {
+                        outbox.send(WatchApprovalResponse { state: state.to_string() }).await?;
+                    }
+                    subscription.changed().await;
+                }
+            }))
+        })
+        .await
+    }
+
+    async fn commit(&self, request: Request<CommitRequest>) -> Reply<CommitResponse> {
+        reply(async {
+            let id = Authorized::of(&request)?.node()?;
+            let key = ClusterUnlockKey(request.get_ref().cluster_unlock_key.as_slice().try_into()?);
+            let grant = self.store().transact(|txn| enrolment::commit(txn, id, &key, Timestamp::now())).await?;
+            tracing::info!("node {id} is up");
+            let recovery_key = self.store().cached().single::<OwnerRecord>()?.recovery_key.to_string();
+            Ok(CommitResponse { certificate: Some(self.certify(&grant)?), recovery_key })
+        })
+        .await
+    }
+
+    async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
+        reply(async {
+            let who = Authorized::of(&request)?;
+            let id = who.node()?;
+            let (key, grant) = self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+            tracing::info!("node {id} joins from {}", who.peer().address);
+            Ok(JoinResponse { cluster_unlock_key: key.0.expose().into(), certificate: Some(self.certify(&grant)?) })
+        })
+        .await
+    }
+
+    async fn renew_certificate(&self, request: Request<RenewCertificateRequest>) -> Reply<RenewCertificateResponse> {
+        reply(async {
+            let id = Authorized::of(&request)?.node()?;
+            let (_, grant) = self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+            Ok(RenewCertificateResponse { certificate: Some(self.certify(&grant)?) })
+        })
+        .await
+    }
+}
+
+impl Handlers {
+    fn certify(&self, grant: &Grant) -> Result<NodeCertificate, Refusal> {
+        Ok(NodeCertificate {
+            der: grant.sign(&self.store().cached())?.der().into(),
+            renew_after: Some(duration_to_wire(grant.until_half_life(Timestamp::now()))),
+        })
+    }
+}
+
+fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Refusal> {
+    let (Caller::NewKey(join_key) | Caller::JoinKey(join_key)) = who.caller() else {
+        return Err(not_allowed("the caller has proved no join key"));
+    };
+    let node_key = PublicKey::try_from(request.node_key.as_slice())?;
+    if !who.peer().binding.verify_key(&node_key, &request.node_key_proof) {
+        return Err(not_allowed("the caller has not proved its node key on this connection"));
+    }
+    Ok(Applicant {
+        join_key,
+        node_key,
+        token: request.token.parse().ok(),
+        name: request.name.parse()?,
+        address: request.address.parse()?,
+        labels: request.labels.try_into()?,
+        tpm_usage: request.tpm_usage.parse()?,
+        storage: request.storage.parse()?,
+    })
+}

@@ -1,0 +1,78 @@
+//! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
+
+mod cluster;
+mod enrolment;
+mod node_view;
+mod nodes;
+mod ownership;
+mod presence;
+mod tokens;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use hearth_model::{Reason, Refusal};
+use hearth_proto::{to_status, v1};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::Routes;
+use tonic::{Response, Status};
+
+use crate::Curator;
+use crate::gate::Authorized;
+
+/// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
+const PAGE: usize = 32;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
+    let handlers = || Handlers(curator.clone());
+    routes
+        .add_service(v1::cluster_service_server::ClusterServiceServer::new(handlers()))
+        .add_service(v1::enrolment_service_server::EnrolmentServiceServer::new(handlers()))
+        .add_service(v1::node_service_server::NodeServiceServer::new(handlers()))
+        .add_service(v1::ownership_service_server::OwnershipServiceServer::new(handlers()))
+        .add_service(v1::presence_service_server::PresenceServiceServer::new(handlers()))
+        .add_service(v1::token_service_server::TokenServiceServer::new(handlers()))
+}
+
+/// Keeps the services' methods off the public [`Curator`], so that none can be called past the gate.
+struct Handlers(Curator);
+
+async fn reply<T>(answer: impl Future<Output = Result<T, Refusal>>) -> Reply<T> {
+    answer.await.map(Response::new).map_err(to_status)
+}
+
+/// Where a stream's messages go. Sending waits for the reader.
+struct Outbox<T>(mpsc::Sender<T>);
+
+impl<T> Outbox<T> {
+    async fn send(&self, message: T) -> Result<(), Refusal> {
+        self.0.send(message).await.map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
+    }
+}
+
+impl Handlers {
+    fn store(&self) -> &crate::store::Store {
+        self.0.store()
+    }
+
+    /// Streams what `produce` sends, until it returns, the reader goes, or the caller is revoked.
+    fn stream<T, Work>(&self, who: Authorized, produce: impl FnOnce(Curator, Outbox<T>) -> Work) -> Replies<T>
+    where
+        T: Send + 'static,
+        Work: Future<Output = Result<(), Refusal>> + Send + 'static,
+    {
+        let (sender, messages) = mpsc::channel(1);
+        let (store, work) = (self.store().clone(), produce(self.0.clone(), Outbox(sender)));
+        let end = async move {
+            tokio::select! {
+                biased;
+                refusal = who.peer().revoked(&store, who.caller()) => Some(refusal),
+                outcome = work => outcome.err(),
+            }
+        };
+        let end = stream::once(end).filter_map(async |refusal| Some(Err(to_status(refusal?))));
+        stream::select(ReceiverStream::new(messages).map(Ok), end).boxed()
+    }
+}

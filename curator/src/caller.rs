@@ -1,0 +1,142 @@
+//! Who is calling.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use hearth_model::{NodeId, Reason, Refusal, UserName, format_time};
+use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, Subject};
+use hearth_proto::v1;
+use jiff::Timestamp;
+
+use crate::records::{AuthorityRecord, OwnerRecord};
+use crate::rules::enrolment::{standing, unknown};
+use crate::store::{State, Store};
+
+/// The other end of one connection: what its handshake proved.
+pub struct Peer {
+    pub(crate) address: SocketAddr,
+    pub(crate) binding: ChannelBinding,
+    proof: Proof,
+    connected: Timestamp,
+}
+
+enum Proof {
+    Nothing,
+    Key(PublicKey),
+    Certificate(Claims),
+    ForeignCertificate,
+}
+
+/// What a peer is to the cluster at one moment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Caller {
+    Anonymous,
+    NewKey(PublicKey),
+    JoinKey(PublicKey),
+    OwnerKey,
+    Node { id: NodeId, until: Timestamp },
+    User { until: Timestamp },
+}
+
+impl Peer {
+    pub(crate) fn new(state: Option<&State>, address: SocketAddr, binding: ChannelBinding, certificate: Option<&[u8]>) -> Self {
+        let cas = state.and_then(|state| state.single::<AuthorityRecord>().ok()).map(|authority| &authority.bundle);
+        let proof = certificate.map_or(Proof::Nothing, |der| {
+            let proof = Certificate::try_from(der).ok().and_then(|certificate| {
+                let certified = || cas?.verify_client(&certificate).map(Proof::Certificate);
+                certificate.self_issued_key().map(Proof::Key).or_else(certified)
+            });
+            proof.unwrap_or(Proof::ForeignCertificate)
+        });
+        Self { address, binding, proof, connected: Timestamp::now() }
+    }
+
+    /// Checks the peer against its record.
+    pub(crate) fn identify(&self, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
+        match &self.proof {
+            Proof::Nothing => Ok(Caller::Anonymous),
+            Proof::ForeignCertificate => Err(not_allowed("the caller's certificate is not from this cluster")),
+            Proof::Key(key) if *key == state.single::<OwnerRecord>()?.key => Ok(Caller::OwnerKey),
+            Proof::Key(key) => match standing(state, key.node_id())? {
+                Some(node) if node.join_key == *key => Ok(Caller::JoinKey(*key)),
+                Some(_) => Err(not_allowed("this is not the node's join key")),
+                None => Ok(Caller::NewKey(*key)),
+            },
+            Proof::Certificate(claims) => self.identify_certified(claims, state, now),
+        }
+    }
+
+    /// Resolves once the peer is no longer who it was, such as when it is decommissioned.
+    pub(crate) async fn revoked(&self, store: &Store, was: Caller) -> Refusal {
+        let mut subscription = store.changes().subscribe(was.node());
+        loop {
+            let now = Timestamp::now();
+            let caller = self.identify(&store.cached(), now);
+            let left = match caller {
+                Err(refusal) => return refusal,
+                Ok(caller) if caller.kind() != was.kind() => return not_allowed("the caller's key is no longer known"),
+                Ok(Caller::Node { until, .. } | Caller::User { until }) => {
+                    Duration::try_from(until.duration_since(now)).unwrap_or_default() + Duration::from_millis(1)
+                }
+                Ok(_) => Duration::MAX,
+            };
+            let _ = tokio::time::timeout(left, subscription.changed()).await;
+        }
+    }
+
+    fn identify_certified(&self, claims: &Claims, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
+        let (caller, until) = match &claims.subject {
+            Subject::Node(id) => {
+                let node = standing(state, *id)?.ok_or_else(|| unknown(*id))?;
+                if node.node_key != claims.key {
+                    return Err(not_allowed("this is not the node's key"));
+                }
+                // A connection made in good time lasts for as long as the node keeps renewing.
+                let until = claims.validity.expires.max(node.certificate.map_or(Timestamp::MIN, |latest| latest.expires));
+                (Caller::Node { id: *id, until }, until)
+            }
+            Subject::User { name, generation }
+                if *name == UserName::owner() && *generation == state.single::<OwnerRecord>()?.generation =>
+            {
+                (Caller::User { until: claims.validity.expires }, claims.validity.expires)
+            }
+            _ => return Err(not_allowed("the cluster does not know the holder of this certificate")),
+        };
+        if !claims.validity.covers(self.connected, Duration::ZERO) || now > until {
+            let message = format!(
+                "the caller's certificate is out of date: it is for {} to {}, and the curator's clock says {}",
+                format_time(claims.validity.issued),
+                format_time(claims.validity.expires),
+                format_time(now)
+            );
+            return Err(Refusal::new(Reason::CertificateExpired, message));
+        }
+        Ok(caller)
+    }
+}
+
+impl Caller {
+    pub(crate) fn kind(&self) -> v1::Caller {
+        match self {
+            Self::Anonymous => v1::Caller::Anyone,
+            Self::NewKey(_) => v1::Caller::NewKey,
+            Self::JoinKey(_) => v1::Caller::JoinKey,
+            Self::OwnerKey => v1::Caller::OwnerKey,
+            Self::Node { .. } => v1::Caller::Node,
+            Self::User { .. } => v1::Caller::User,
+        }
+    }
+
+    /// The node that the caller is, or would be. No request names the node that it is about.
+    pub(crate) fn node(&self) -> Option<NodeId> {
+        match self {
+            Self::NewKey(key) | Self::JoinKey(key) => Some(key.node_id()),
+            Self::Node { id, .. } => Some(*id),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) fn not_allowed(message: impl Into<String>) -> Refusal {
+    Refusal::new(Reason::NotAllowed, message)
+}

@@ -1,0 +1,104 @@
+//! The one transaction that makes a cluster.
+
+use anyhow::ensure;
+use hearth_model::{Address, ClusterConfig, ClusterId, Labels, NodeName, NodeState, Refusal, Role, StorageMode, TpmUsage};
+use hearth_pki::{
+    Authority, CaBundle, Certificate, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
+};
+use jiff::Timestamp;
+
+use crate::records::*;
+use crate::rules::certificates;
+use crate::store::{self, Txn};
+use crate::{Etcd, StoreKeys};
+
+/// A cluster that is to be made. This is `hearth-node`'s way in; programs use its `BootstrapData`.
+#[doc(hidden)]
+pub struct Founding {
+    pub id: ClusterId,
+    pub config: ClusterConfig,
+    pub owner_key: PublicKey,
+    pub recovery_key: RecoveryPublicKey,
+    pub claim_secret: ClaimSecret,
+    pub node: FirstNode,
+}
+
+#[doc(hidden)]
+pub struct FirstNode {
+    pub name: NodeName,
+    pub address: Address,
+    pub join_key: PublicKey,
+    pub node_key: PublicKey,
+    pub cluster_unlock_key: ClusterUnlockKey,
+    pub labels: Labels,
+    pub tpm_usage: TpmUsage,
+    pub storage: StorageMode,
+}
+
+/// What the first node takes from the founding.
+#[doc(hidden)]
+pub struct Founded {
+    pub ca_bundle: CaBundle,
+    pub certificate: Certificate,
+}
+
+impl Founding {
+    /// Writes the cluster's first records, unless an earlier try has. The answer is the same either way.
+    pub async fn found(&self, etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<Founded> {
+        let mut state = store::load(etcd, keys).await?;
+        if state.get::<ClusterRecord>(&Only).is_none() {
+            let mut txn = Txn::new(&state);
+            self.write(&mut txn, Timestamp::now())?;
+            etcd.commit(txn.into_plan(), keys).await?;
+            state = store::load(etcd, keys).await?;
+        }
+        let (found, id) = (state.single::<ClusterRecord>()?.id, self.node.join_key.node_id());
+        ensure!(found == self.id, "etcd's data is that of another cluster, {found}, and is left as it is");
+        let node = state.get::<NodeRecord>(&id).and_then(|node| Some((node.node_key, node.certificate?)));
+        let (key, validity) = node.ok_or_else(|| anyhow::anyhow!("the store has lost the first node's record"))?;
+        Ok(Founded {
+            ca_bundle: state.single::<AuthorityRecord>()?.bundle.clone(),
+            certificate: certificates::sign(&state, &hearth_pki::Subject::Node(id), &key, validity)?,
+        })
+    }
+
+    pub(crate) fn write(&self, txn: &mut Txn, now: Timestamp) -> Result<(), Refusal> {
+        let (node, id) = (&self.node, self.node.join_key.node_id());
+        let signer = Authority::generate(&self.config.domain)?;
+        txn.put(&Only, &FormatRecord { level: FORMAT_LEVEL });
+        txn.put(&Only, &ClusterRecord { id: self.id, epoch: 1, roster_generation: 1, created: now, config: self.config.clone() });
+        txn.put(&Only, &AuthorityRecord { bundle: signer.certificate().clone().into(), signer });
+        txn.put(
+            &Only,
+            &OwnerRecord {
+                key: self.owner_key,
+                generation: 1,
+                claim_secret: self.claim_secret.clone(),
+                recovery_key: self.recovery_key.clone(),
+            },
+        );
+        txn.put(
+            &id,
+            &NodeRecord {
+                name: node.name.clone(),
+                state: NodeState::Up,
+                suspended: false,
+                join_key: node.join_key,
+                node_key: node.node_key,
+                cluster_unlock_key: Some(node.cluster_unlock_key.clone()),
+                labels: node.labels.clone(),
+                // They come from the owner's own file.
+                claimed_labels: Default::default(),
+                roles: [Role::consensus()].into(),
+                tpm_usage: node.tpm_usage,
+                storage: node.storage,
+                token: None,
+                registered: now,
+                certificate: Some(Validity::starting(now, self.config.certificate_lifetime)),
+            },
+        );
+        txn.put(&id, &StatusRecord { address: node.address.clone(), version: None, reason: None, last_seen: now });
+        txn.put(&id, &MemberRecord { roster_confirmed: 1, format_level: FORMAT_LEVEL });
+        Ok(())
+    }
+}

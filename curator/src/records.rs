@@ -1,0 +1,170 @@
+//! What the store holds. `docs/formats.md` describes it, and `golden/store-1.json` pins it.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use hearth_model::{
+    Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, Role,
+    StorageMode, TokenId, TpmUsage,
+};
+use hearth_pki::{Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, TokenHash, Validity};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// The highest format level that this release can serve.
+pub(crate) const FORMAT_LEVEL: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FormatRecord {
+    pub level: u32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ClusterRecord {
+    pub id: ClusterId,
+    /// Rises with each restore.
+    pub epoch: u64,
+    /// Rises with each change of members.
+    pub roster_generation: u64,
+    pub created: Timestamp,
+    pub config: ClusterConfig,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AuthorityRecord {
+    pub signer: Authority,
+    /// Starts with the signer's certificate.
+    pub bundle: CaBundle,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct OwnerRecord {
+    pub key: PublicKey,
+    /// The owner's certificates are good only if they carry this.
+    pub generation: u64,
+    pub claim_secret: ClaimSecret,
+    pub recovery_key: RecoveryPublicKey,
+}
+
+/// What the cluster has decided about a node.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct NodeRecord {
+    pub name: NodeName,
+    pub state: NodeState,
+    pub suspended: bool,
+    pub join_key: PublicKey,
+    pub node_key: PublicKey,
+    /// There exactly while the node is up.
+    pub cluster_unlock_key: Option<ClusterUnlockKey>,
+    pub labels: Labels,
+    /// The keys of the labels that no token or user has granted.
+    pub claimed_labels: BTreeSet<String>,
+    /// They take effect once the node is up.
+    pub roles: BTreeSet<Role>,
+    pub tpm_usage: TpmUsage,
+    pub storage: StorageMode,
+    /// The token that it spent a use of.
+    pub token: Option<TokenId>,
+    pub registered: Timestamp,
+    /// The dates of its latest certificate, from which that certificate can be made again.
+    pub certificate: Option<Validity>,
+}
+
+/// What a node has said of itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StatusRecord {
+    pub address: Address,
+    pub version: Option<String>,
+    pub reason: Option<String>,
+    /// When it last came or went; a heartbeat writes nothing.
+    pub last_seen: Timestamp,
+}
+
+/// A node that is in etcd's membership, as against one that only has the role.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MemberRecord {
+    /// The roster generation that it has on disk.
+    pub roster_confirmed: u64,
+    /// The highest format level that its release can serve.
+    pub format_level: u32,
+}
+
+/// What is left of a deleted node, so that its join key stays refused.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TombstoneRecord {
+    pub name: NodeName,
+    pub deleted: Timestamp,
+}
+
+/// A token, or its tombstone once it has ended.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TokenRecord {
+    pub hash: TokenHash,
+    pub description: String,
+    pub policy: AdmissionPolicy,
+    /// Not counted for an unlimited token.
+    pub used: u32,
+    pub created: Timestamp,
+    pub expires: Option<Timestamp>,
+    /// Expiry is not written here: it follows from the time.
+    pub ended: Option<TokenEnd>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct TokenEnd {
+    pub cause: EndCause,
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum EndCause {
+    Expired,
+    Spent,
+    Revoked,
+}
+
+/// A node is connected to a curator. It is held by that curator's lease.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PresenceRecord {}
+
+/// `NODE/CURATOR`. A curator is always present to itself.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Attendance {
+    pub node: NodeId,
+    pub curator: NodeId,
+}
+
+impl fmt::Display for Attendance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.node, self.curator)
+    }
+}
+
+impl FromStr for Attendance {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (node, curator) = text.split_once('/').unwrap_or((text, ""));
+        Ok(Self { node: node.parse()?, curator: curator.parse()? })
+    }
+}
+
+/// The id of a record of which there is one. It is empty.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Only;
+
+impl fmt::Display for Only {
+    fn fmt(&self, _: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ok(())
+    }
+}
+
+impl FromStr for Only {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.is_empty() { Ok(Self) } else { Err(Invalid::new("this kind of record has no id")) }
+    }
+}

@@ -1,0 +1,113 @@
+//! Register, commit, join and renew. Each gives the same answer when it is repeated.
+
+use hearth_model::{Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage, format_time};
+use hearth_pki::{ClusterUnlockKey, PublicKey};
+use jiff::Timestamp;
+
+use super::certificates::{Grant, grant_node};
+use super::tokens;
+use crate::records::{ClusterRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use crate::store::{State, Txn};
+
+/// A machine that has proved both of its keys.
+pub(crate) struct Applicant {
+    pub join_key: PublicKey,
+    pub node_key: PublicKey,
+    pub token: Option<Token>,
+    pub name: NodeName,
+    pub address: Address,
+    pub labels: Labels,
+    pub tpm_usage: TpmUsage,
+    pub storage: StorageMode,
+}
+
+/// A node's record, if the node may be served. `None` means that the cluster has never known it.
+pub(crate) fn standing(state: &State, id: NodeId) -> Result<Option<&NodeRecord>, Refusal> {
+    let gone = |what: String| {
+        let message = format!("this node {what}; to use the machine again, wipe it with `hearthd reset` and register it anew");
+        Err(Refusal::new(Reason::Decommissioned, message))
+    };
+    match (state.get::<NodeRecord>(&id), state.get::<TombstoneRecord>(&id)) {
+        (Some(node), _) if node.state == NodeState::Decommissioned => {
+            gone("is decommissioned, and the cluster has destroyed its unlock key".into())
+        }
+        (Some(node), _) if node.suspended => {
+            Err(Refusal::new(Reason::Suspended, format!("this node is suspended; `ctl node resume {id}` lets it run again")))
+        }
+        (None, Some(tombstone)) => {
+            gone(format!("is decommissioned: its record was deleted at {}", format_time(tombstone.deleted)))
+        }
+        (node, _) => Ok(node),
+    }
+}
+
+pub(crate) fn register(txn: &mut Txn, applicant: &Applicant, now: Timestamp) -> Result<NodeState, Refusal> {
+    let id = applicant.join_key.node_id();
+    if let Some(node) = guarded_standing(txn, id)? {
+        if node.node_key != applicant.node_key {
+            return Err(conflict("this join key is already registered with another node key"));
+        }
+        return Ok(node.state);
+    }
+    let (token, policy) = tokens::spend(txn, applicant.token.as_ref(), now)?;
+    let config = &txn.single::<ClusterRecord>()?.config;
+    config.tpm.admits(applicant.tpm_usage)?;
+    config.storage.admits(applicant.storage)?;
+    let claimed = applicant.labels.iter().filter(|(key, _)| policy.labels.get(key).is_none());
+    let node = NodeRecord {
+        name: applicant.name.clone(),
+        state: if policy.auto_approve { NodeState::Standby } else { NodeState::New },
+        suspended: false,
+        join_key: applicant.join_key,
+        node_key: applicant.node_key,
+        cluster_unlock_key: None,
+        labels: applicant.labels.overlaid(&policy.labels)?,
+        claimed_labels: claimed.map(|(key, _)| key.into()).collect(),
+        roles: policy.roles.clone(),
+        tpm_usage: applicant.tpm_usage,
+        storage: applicant.storage,
+        token: Some(token),
+        registered: now,
+        certificate: None,
+    };
+    txn.put(&id, &node);
+    txn.put(&id, &StatusRecord { address: applicant.address.clone(), version: None, reason: None, last_seen: now });
+    Ok(node.state)
+}
+
+pub(crate) fn commit(txn: &mut Txn, id: NodeId, key: &ClusterUnlockKey, now: Timestamp) -> Result<Grant, Refusal> {
+    let mut node = known(txn, id)?.clone();
+    node.state = node.state.committed().ok_or_else(|| conflict("this node has not been approved yet"))?;
+    // The disk is encrypted under the first one.
+    if node.cluster_unlock_key.get_or_insert_with(|| key.clone()) != key {
+        return Err(conflict("this node has already committed another unlock key"));
+    }
+    grant_node(txn, id, node, now)
+}
+
+pub(crate) fn join(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<(ClusterUnlockKey, Grant), Refusal> {
+    let node = known(txn, id)?;
+    let key = node.cluster_unlock_key.clone().ok_or_else(|| conflict(&format!("this node is {}, not up", node.state)))?;
+    Ok((key, grant_node(txn, id, node.clone(), now)?))
+}
+
+pub(crate) fn known<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {
+    guarded_standing(txn, id)?.ok_or_else(|| unknown(id))
+}
+
+pub(crate) fn unknown(id: NodeId) -> Refusal {
+    Refusal::new(
+        Reason::UnknownKey,
+        format!("the cluster has no record of node {id}; if its data was put back from an older copy, find a newer one"),
+    )
+}
+
+fn guarded_standing<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<Option<&'a NodeRecord>, Refusal> {
+    txn.get::<NodeRecord>(&id);
+    txn.get::<TombstoneRecord>(&id);
+    standing(txn.unguarded(), id)
+}
+
+fn conflict(message: &str) -> Refusal {
+    Refusal::new(Reason::Conflict, message)
+}

@@ -1,0 +1,120 @@
+//! What users do to nodes. Each rule returns whether it changed anything.
+
+use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, printable};
+use jiff::Timestamp;
+
+use crate::records::{MemberRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use crate::store::{State, Txn};
+
+const CANDIDATES_LISTED: usize = 10;
+
+/// Finds the node that an id, a name or a unique prefix of an id stands for, in that order.
+pub(crate) fn resolve(state: &State, reference: &str) -> Result<NodeId, Refusal> {
+    if reference.is_empty() {
+        return Err(Refusal::new(Reason::InvalidInput, "a node's id or name cannot be empty"));
+    }
+    if let Ok(id) = reference.parse()
+        && state.get::<NodeRecord>(&id).is_some()
+    {
+        return Ok(id);
+    }
+    let matching = |test: &dyn Fn(&NodeId, &NodeRecord) -> bool| {
+        let found: Vec<_> = state.all::<NodeRecord>().filter(|(id, node)| test(id, node)).collect();
+        Some(found).filter(|found| !found.is_empty())
+    };
+    let found = matching(&|_, node| node.name.as_str() == reference && node.state != NodeState::Decommissioned)
+        .or_else(|| matching(&|_, node| node.name.as_str() == reference))
+        .or_else(|| matching(&|id, _| id.as_str().starts_with(reference)))
+        .unwrap_or_default();
+    let reference = printable(reference);
+    match found.as_slice() {
+        [(id, _)] => Ok(**id),
+        [] => Err(Refusal::new(Reason::NotFound, format!("there is no node {reference}; see `ctl node list`"))),
+        _ => {
+            let listed = found.iter().take(CANDIDATES_LISTED).map(|(id, node)| format!("{id} ({}, {})", node.name, node.state));
+            let message = format!(
+                "{reference} could be any of {} nodes; give the id of one: {}",
+                found.len(),
+                listed.collect::<Vec<_>>().join(", ")
+            );
+            Err(Refusal::new(Reason::Ambiguous, message))
+        }
+    }
+}
+
+pub(crate) fn approve(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
+    let node = find(txn, id)?;
+    let state = node.state.approved().ok_or_else(|| is_final(id, node))?;
+    Ok(txn.put(&id, &NodeRecord { state, ..node.clone() }))
+}
+
+pub(crate) fn suspend(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
+    spare_members(txn, id, "suspended")?;
+    set_suspended(txn, id, true)
+}
+
+pub(crate) fn resume(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
+    set_suspended(txn, id, false)
+}
+
+pub(crate) fn decommission(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
+    spare_members(txn, id, "decommissioned")?;
+    let node = NodeRecord {
+        state: NodeState::Decommissioned,
+        suspended: false,
+        cluster_unlock_key: None,
+        certificate: None,
+        ..find(txn, id)?.clone()
+    };
+    Ok(txn.put(&id, &node))
+}
+
+pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, Refusal> {
+    if txn.get::<TombstoneRecord>(&id).is_some() {
+        return Ok(false);
+    }
+    let node = find(txn, id)?;
+    if !node.state.is_deletable() {
+        let message = format!(
+            "{} is {}, and only new and decommissioned nodes can be deleted; run `ctl node decommission {id}` first",
+            node.name, node.state
+        );
+        return Err(Refusal::new(Reason::Conflict, message));
+    }
+    txn.delete::<NodeRecord>(&id);
+    txn.delete::<StatusRecord>(&id);
+    Ok(txn.put(&id, &TombstoneRecord { name: node.name.clone(), deleted: now }))
+}
+
+pub(crate) fn label(txn: &mut Txn, id: NodeId, change: &LabelChange) -> Result<bool, Refusal> {
+    let mut node = find(txn, id)?.clone();
+    node.labels = change.apply(&node.labels)?;
+    node.claimed_labels.retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
+    Ok(txn.put(&id, &node))
+}
+
+fn set_suspended(txn: &mut Txn, id: NodeId, suspended: bool) -> Result<bool, Refusal> {
+    let node = find(txn, id)?;
+    if node.state == NodeState::Decommissioned {
+        return Err(is_final(id, node));
+    }
+    Ok(txn.put(&id, &NodeRecord { suspended, ..node.clone() }))
+}
+
+/// A cluster has one member, and nothing is left without it.
+fn spare_members(txn: &mut Txn, id: NodeId, fate: &str) -> Result<(), Refusal> {
+    if txn.get::<MemberRecord>(&id).is_none() {
+        return Ok(());
+    }
+    let name = &find(txn, id)?.name;
+    let message = format!("{name} is the last consensus member, and cannot be {fate}: the cluster would go with it");
+    Err(Refusal::new(Reason::Conflict, message))
+}
+
+fn find<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {
+    txn.get(&id).ok_or_else(|| Refusal::new(Reason::NotFound, format!("there is no node {id}")))
+}
+
+fn is_final(id: NodeId, node: &NodeRecord) -> Refusal {
+    Refusal::new(Reason::Conflict, format!("{} ({id}) is decommissioned, which is final", node.name))
+}

@@ -1,0 +1,51 @@
+use hearth_model::Invalid;
+use hearth_pki::SecretKey;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+const VERSION: u8 = 1;
+
+/// The keys to the store's values. A value is its version (1 byte), its key's id (8 bytes) and its
+/// ciphertext, which is bound to those nine bytes and to its path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoreKeys {
+    current: SecretKey,
+    /// Only for reading, so that the key can be replaced without a new format.
+    earlier: Vec<SecretKey>,
+}
+
+impl StoreKeys {
+    pub fn generate() -> Self {
+        Self { current: SecretKey::generate(), earlier: Vec::new() }
+    }
+
+    pub(crate) fn encrypt(&self, path: &str, plaintext: &[u8]) -> Vec<u8> {
+        let header = [&[VERSION], &self.current.id()[..]].concat();
+        let ciphertext = self.current.encrypt(plaintext, &[&header, path.as_bytes()].concat());
+        [header, ciphertext].concat()
+    }
+
+    pub(crate) fn decrypt(&self, path: &str, value: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        let Some((header @ [VERSION, key_id @ ..], ciphertext)) = value.split_first_chunk::<9>() else {
+            return Err(Invalid::new("it is damaged, or from a newer release"));
+        };
+        let key = std::iter::once(&self.current).chain(&self.earlier).find(|key| key.id() == *key_id);
+        let key = key.ok_or_else(|| Invalid::new("it is under a store key that this member does not have"))?;
+        key.decrypt(ciphertext, &[header, path.as_bytes()].concat()).map_err(|_| Invalid::new("it is damaged"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_opens_only_at_its_path_and_after_its_key_is_replaced() {
+        let old = StoreKeys::generate();
+        let value = old.encrypt("/hearth/nodes/a", b"record");
+        assert!(old.decrypt("/hearth/nodes/b", &value).is_err());
+        assert!(StoreKeys::generate().decrypt("/hearth/nodes/a", &value).is_err());
+        let new = StoreKeys { current: SecretKey::generate(), earlier: vec![old.current] };
+        assert_eq!(**new.decrypt("/hearth/nodes/a", &value).unwrap(), *b"record");
+    }
+}

@@ -1,0 +1,211 @@
+//! The records in etcd, encrypted, behind a cache that one watch keeps current.
+
+mod changes;
+mod cipher;
+mod etcd;
+mod state;
+mod txn;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use anyhow::{Context as _, bail};
+use changes::Changes;
+pub use cipher::StoreKeys;
+pub use etcd::Etcd;
+use etcd_client::{EventType, KeyValue, WatchStream};
+use hearth_model::{Reason, Refusal};
+use state::Concern;
+pub(crate) use state::{Record, State};
+use tokio::sync::watch;
+pub(crate) use txn::Txn;
+
+use crate::records::{FORMAT_LEVEL, FormatRecord, Only};
+
+/// How often a rule may lose a race before its caller is told to come back.
+const MAX_ATTEMPTS: usize = 64;
+
+#[derive(Clone)]
+pub(crate) struct Store(Arc<Shared>);
+
+struct Shared {
+    etcd: Etcd,
+    keys: StoreKeys,
+    state: RwLock<State>,
+    /// Closed once the follower has gone.
+    revision: watch::Receiver<i64>,
+    changes: Arc<Changes>,
+    /// Rules that have lost a race try again one at a time, or n callers would make n² tries.
+    retry_turn: tokio::sync::Mutex<()>,
+}
+
+/// The task that keeps a store's cache current.
+pub(crate) struct Follower {
+    store: Store,
+    watch: WatchStream,
+    revision: watch::Sender<i64>,
+}
+
+impl Store {
+    pub async fn open(etcd: Etcd, keys: StoreKeys) -> anyhow::Result<(Self, Follower)> {
+        let state = load(&etcd, &keys).await?;
+        state.single::<FormatRecord>()?;
+        let watch = etcd.watch_after(state.revision).await?;
+        let (sender, revision) = watch::channel(state.revision);
+        let (state, changes, retry_turn) = (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
+        let store = Self(Arc::new(Shared { etcd, keys, state, revision, changes, retry_turn }));
+        Ok((store.clone(), Follower { store, watch, revision: sender }))
+    }
+
+    /// The records, perhaps a moment old. Not to be held across an await.
+    pub fn cached(&self) -> RwLockReadGuard<'_, State> {
+        self.0.state.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits until the cache has every change made, by any curator, before this call.
+    pub async fn sync(&self) -> Result<(), Refusal> {
+        self.reach(self.0.etcd.revision().await?).await
+    }
+
+    /// Runs a rule, as often as it takes, and commits what it writes.
+    ///
+    /// The answer never rests on a stale cache: a write is confirmed by its transaction, and an
+    /// answer with no write, a refusal too, is worked out again after a linearizable read.
+    pub async fn transact<T>(&self, rule: impl Fn(&mut Txn) -> Result<T, Refusal>) -> Result<T, Refusal> {
+        let (mut current, mut turn) = (false, None);
+        for _ in 0..MAX_ATTEMPTS {
+            let (outcome, plan) = {
+                let state = self.cached();
+                let mut txn = Txn::new(&state);
+                (rule(&mut txn), txn.into_plan())
+            };
+            if outcome.is_err() || plan.writes.is_empty() {
+                if current {
+                    return outcome;
+                }
+                self.sync().await?;
+            } else {
+                let (committed, revision) = self.0.etcd.commit(plan, &self.0.keys).await?;
+                self.reach(revision).await?;
+                if committed {
+                    return outcome;
+                }
+                if turn.is_none() {
+                    turn = Some(self.0.retry_turn.lock().await);
+                }
+            }
+            current = true;
+        }
+        Err(Refusal::new(Reason::Unavailable, "too many others are changing the same records; try again"))
+    }
+
+    pub fn changes(&self) -> &Arc<Changes> {
+        &self.0.changes
+    }
+
+    pub fn etcd(&self) -> &Etcd {
+        &self.0.etcd
+    }
+
+    async fn reach(&self, revision: i64) -> Result<(), Refusal> {
+        let mut cached = self.0.revision.clone();
+        let reached = etcd::in_time(cached.wait_for(|cached| *cached >= revision)).await?;
+        reached.map(drop).map_err(|_| Refusal::new(Reason::Unavailable, "the curator is stopping"))
+    }
+}
+
+impl Follower {
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let shared = &self.store.0;
+        loop {
+            let batch = self.watch.message().await.map_err(etcd::describe)?.context("etcd ended the watch")?;
+            if batch.canceled() {
+                bail!("etcd cancelled the watch: {}", batch.cancel_reason());
+            }
+            let mut state = shared.state.write().unwrap_or_else(PoisonError::into_inner);
+            let mut concerns = BTreeSet::new();
+            for event in batch.events() {
+                let entry = event.kv().context("etcd sent an event with no key")?;
+                let concern = take_in(&mut state, &shared.keys, entry, event.event_type())?;
+                // A member's address is in everyone's directory.
+                if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some()) {
+                    concerns.insert(Concern::Everyone);
+                }
+                concerns.insert(concern);
+                state.revision = entry.mod_revision();
+            }
+            let revision = state.revision;
+            drop(state);
+            self.revision.send_replace(revision);
+            concerns.into_iter().for_each(|concern| shared.changes.announce(concern));
+        }
+    }
+}
+
+/// Reads the whole store once.
+pub(crate) async fn load(etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<State> {
+    let (revision, mut entries) = etcd.read_all().await?;
+    let mut state = State::default();
+    state.revision = revision;
+    // The level first: records of a higher one would only look damaged.
+    let level = FormatRecord::path(&Only);
+    entries.sort_by_key(|entry| entry.key() != level.as_bytes());
+    for entry in &entries {
+        take_in(&mut state, keys, entry, EventType::Put)?;
+    }
+    Ok(state)
+}
+
+fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventType) -> anyhow::Result<Concern> {
+    let Some(path) = entry.key_str().ok().filter(|path| path.starts_with("/hearth/")) else {
+        return Ok(Concern::NoOne);
+    };
+    let json = (event == EventType::Put).then(|| keys.decrypt(path, entry.value())).transpose();
+    let concern = json
+        .and_then(|json| state.apply(path, entry.mod_revision(), json.as_ref().map(|json| json.as_slice())))
+        .with_context(|| format!("cannot read {path} in the store"))?;
+    check_level(state)?;
+    Ok(concern)
+}
+
+fn check_level(state: &State) -> anyhow::Result<()> {
+    match state.get::<FormatRecord>(&Only) {
+        Some(FormatRecord { level }) if *level > FORMAT_LEVEL => {
+            bail!("the store is at format level {level}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd")
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_pki::Bytes;
+    use serde_json::{Map, Value};
+
+    use super::*;
+
+    /// A store as level 1 wrote it. The file never changes: a later level gets one of its own.
+    #[test]
+    fn a_level_one_store_opens_whole() {
+        #[derive(serde::Deserialize)]
+        struct Golden {
+            keys: StoreKeys,
+            values: std::collections::BTreeMap<String, Bytes>,
+            records: Map<String, Value>,
+        }
+        let golden: Golden = serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
+        let mut state = State::default();
+        for (path, value) in &golden.values {
+            state.apply(path, 1, Some(&golden.keys.decrypt(path, &value.0).unwrap())).unwrap();
+        }
+        assert_eq!(state.dump(), golden.records);
+        check_level(&state).unwrap();
+    }
+
+    #[test]
+    fn a_higher_level_is_refused() {
+        let mut state = State::default();
+        state.apply("/hearth/format", 1, Some(br#"{"level":2}"#)).unwrap();
+        assert!(check_level(&state).unwrap_err().to_string().contains("upgrade hearthd"));
+    }
+}

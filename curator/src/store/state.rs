@@ -1,0 +1,141 @@
+//! The cache: every record, decrypted, as of one revision.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use hearth_model::{Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, TokenId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::records::*;
+
+/// A kind of record, kept at `/hearth/KIND/ID`, or at `/hearth/KIND` if there is only one.
+pub(crate) trait Record: Clone + Serialize + DeserializeOwned + 'static {
+    type Id: Ord + Clone + Display + FromStr<Err = Invalid>;
+    const KIND: &str;
+
+    fn table(state: &State) -> &Table<Self>;
+
+    fn path(id: &Self::Id) -> String {
+        format!("/hearth/{}/{id}", Self::KIND).trim_end_matches('/').into()
+    }
+}
+
+/// Records by id, each with the revision that last changed it.
+pub(crate) type Table<T> = BTreeMap<<T as Record>::Id, (i64, T)>;
+
+/// Who must look again after a change.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Concern {
+    Node(NodeId),
+    Everyone,
+    NoOne,
+}
+
+macro_rules! tables {
+    ($($field:ident: $record:ty [$id:ty] at $kind:literal concerns $concern:expr;)+) => {
+        #[derive(Default)]
+        pub(crate) struct State {
+            pub revision: i64,
+            $($field: Table<$record>,)+
+        }
+
+        $(impl Record for $record {
+            type Id = $id;
+            const KIND: &str = $kind;
+
+            fn table(state: &State) -> &Table<Self> {
+                &state.$field
+            }
+        })+
+
+        impl State {
+            /// Takes in one put, or with `None` one deletion.
+            pub fn apply(&mut self, path: &str, revision: i64, json: Option<&[u8]>) -> Result<Concern, Invalid> {
+                let rest = path.strip_prefix("/hearth/").unwrap_or_default();
+                let (kind, id) = rest.split_once('/').unwrap_or((rest, ""));
+                match kind {
+                    $($kind => {
+                        let id: $id = id.parse()?;
+                        let concern: fn(&$id) -> Concern = $concern;
+                        let concern = concern(&id);
+                        match json {
+                            Some(json) => self.$field.insert(id, (revision, decode(json)?)),
+                            None => self.$field.remove(&id),
+                        };
+                        Ok(concern)
+                    })+
+                    // A later release may add kinds without raising the format level.
+                    _ => Ok(Concern::NoOne),
+                }
+            }
+
+            #[cfg(test)]
+            pub fn dump(&self) -> serde_json::Map<String, serde_json::Value> {
+                let mut all = serde_json::Map::new();
+                $(for (id, record) in self.all::<$record>() {
+                    all.insert(<$record>::path(id), serde_json::to_value(record).unwrap());
+                })+
+                all
+            }
+        }
+    };
+}
+
+tables! {
+    format: FormatRecord [Only] at "format" concerns |_| Concern::NoOne;
+    cluster: ClusterRecord [Only] at "cluster" concerns |_| Concern::Everyone;
+    authority: AuthorityRecord [Only] at "authority" concerns |_| Concern::Everyone;
+    owner: OwnerRecord [Only] at "owner" concerns |_| Concern::Everyone;
+    members: MemberRecord [NodeId] at "members" concerns |_| Concern::Everyone;
+    nodes: NodeRecord [NodeId] at "nodes" concerns |id| Concern::Node(*id);
+    status: StatusRecord [NodeId] at "status" concerns |id| Concern::Node(*id);
+    tombstones: TombstoneRecord [NodeId] at "tombstones" concerns |id| Concern::Node(*id);
+    presence: PresenceRecord [Attendance] at "presence" concerns |id| Concern::Node(id.node);
+    tokens: TokenRecord [TokenId] at "tokens" concerns |_| Concern::NoOne;
+}
+
+impl State {
+    pub fn get<T: Record>(&self, id: &T::Id) -> Option<&T> {
+        T::table(self).get(id).map(|(_, record)| record)
+    }
+
+    pub fn all<T: Record>(&self) -> impl Iterator<Item = (&T::Id, &T)> {
+        T::table(self).iter().map(|(id, (_, record))| (id, record))
+    }
+
+    pub fn single<T: Record<Id = Only>>(&self) -> Result<&T, Refusal> {
+        self.get(&Only).ok_or_else(|| {
+            let message = format!(
+                "the store has no {}: etcd's data is lost or damaged, and a new cluster is never made in \
+                 its place; put the data back",
+                T::path(&Only)
+            );
+            Refusal::new(Reason::Failed, message)
+        })
+    }
+
+    /// Whether any curator has the node connected.
+    pub fn is_present(&self, node: NodeId) -> bool {
+        self.members.keys().any(|curator| self.presence.contains_key(&Attendance { node, curator: *curator }))
+    }
+
+    pub fn health(&self, id: NodeId, node: &NodeRecord) -> Health {
+        match node.state {
+            NodeState::Up if !node.suspended && self.is_present(id) => Health::Healthy,
+            NodeState::Up => Health::Unreachable,
+            _ => Health::Unknown,
+        }
+    }
+
+    pub fn member_addresses(&self) -> impl Iterator<Item = &Address> {
+        self.members.keys().filter_map(|id| self.get::<StatusRecord>(id)).map(|status| &status.address)
+    }
+}
+
+/// Serde's message may quote the value, and records hold keys.
+fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, Invalid> {
+    serde_json::from_slice(json)
+        .map_err(|error| Invalid::new(format!("it is not a valid record, at byte {}", error.column())))
+}

@@ -1,0 +1,78 @@
+use std::collections::BTreeMap;
+
+use hearth_model::Refusal;
+use zeroize::Zeroizing;
+
+use super::{Record, State};
+use crate::records::Only;
+
+/// A rule's view of the records. It notes what is read and what is to be written; the writes happen
+/// only if nothing that was read or written has changed meanwhile. Reads do not see its own writes.
+pub(crate) struct Txn<'a> {
+    state: &'a State,
+    plan: Plan,
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    /// The revision that each path must still have; 0 for absent.
+    pub expected: BTreeMap<String, i64>,
+    /// `None` deletes.
+    pub writes: BTreeMap<String, Option<Put>>,
+}
+
+pub(crate) struct Put {
+    pub json: Zeroizing<Vec<u8>>,
+    /// 0 for none.
+    pub lease: i64,
+}
+
+impl<'a> Txn<'a> {
+    pub fn new(state: &'a State) -> Self {
+        Self { state, plan: Plan::default() }
+    }
+
+    /// For searching. What is found here is not guarded until it is read with [`Self::get`].
+    pub fn unguarded(&self) -> &'a State {
+        self.state
+    }
+
+    pub fn get<T: Record>(&mut self, id: &T::Id) -> Option<&'a T> {
+        let entry = T::table(self.state).get(id);
+        self.plan.expected.insert(T::path(id), entry.map_or(0, |(revision, _)| *revision));
+        entry.map(|(_, record)| record)
+    }
+
+    pub fn single<T: Record<Id = Only>>(&mut self) -> Result<&'a T, Refusal> {
+        self.get::<T>(&Only);
+        self.state.single()
+    }
+
+    /// Writes a record unless it is already so. Returns whether that is a change.
+    pub fn put<T: Record>(&mut self, id: &T::Id, record: &T) -> bool {
+        let changed = self.get::<T>(id).is_none_or(|old| encode(old) != encode(record));
+        if changed {
+            self.put_leased(id, record, 0);
+        }
+        changed
+    }
+
+    pub fn put_leased<T: Record>(&mut self, id: &T::Id, record: &T, lease: i64) {
+        self.get::<T>(id);
+        self.plan.writes.insert(T::path(id), Some(Put { json: encode(record), lease }));
+    }
+
+    pub fn delete<T: Record>(&mut self, id: &T::Id) {
+        if self.get::<T>(id).is_some() {
+            self.plan.writes.insert(T::path(id), None);
+        }
+    }
+
+    pub fn into_plan(self) -> Plan {
+        self.plan
+    }
+}
+
+fn encode(record: &impl Record) -> Zeroizing<Vec<u8>> {
+    Zeroizing::new(serde_json::to_vec(record).expect("records have only string keys"))
+}

@@ -1,0 +1,204 @@
+//! The state directory. `docs/formats.md` describes its files, and `golden/` pins them.
+
+mod directory;
+mod frame;
+#[cfg(test)]
+mod golden;
+mod sealed;
+mod storage;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use directory::Directory;
+pub(crate) use frame::FileError;
+pub(crate) use sealed::{Configuration, Identity, Intent, Roster, Sealed, SealedFile, Way};
+pub(crate) use storage::{Storage, StoreAccess, Vault};
+use tokio::sync::Mutex;
+
+use crate::Error;
+
+/// A daemon that was just killed, or a child that it had forked, may hold the lock a moment longer.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Where things are.
+#[derive(Clone)]
+pub(crate) struct Layout(PathBuf);
+
+impl Layout {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(state_dir.into())
+    }
+
+    /// Readable before unlock.
+    pub fn boot(&self) -> PathBuf {
+        self.0.join("boot")
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.0.join("data")
+    }
+
+    /// Sockets; nothing that must be kept.
+    pub fn run(&self) -> PathBuf {
+        self.0.join("run")
+    }
+
+    pub fn node_file(&self) -> PathBuf {
+        self.boot().join("node.toml")
+    }
+
+    pub fn sealed(&self) -> PathBuf {
+        self.boot().join("sealed")
+    }
+
+    pub fn envelope(&self) -> PathBuf {
+        self.boot().join("recovery.age")
+    }
+
+    pub fn directory(&self) -> PathBuf {
+        self.boot().join("directory")
+    }
+
+    pub fn damaged_directory(&self) -> PathBuf {
+        self.boot().join("directory.damaged")
+    }
+
+    pub fn vault(&self) -> PathBuf {
+        self.data().join("vault")
+    }
+
+    pub fn etcd(&self) -> PathBuf {
+        self.data().join("etcd")
+    }
+
+    /// What is in `data/`, less what an empty file system or a cut-off write has.
+    pub fn data_entries(&self) -> Result<Vec<PathBuf>, hearth_files::Error> {
+        let mut entries = hearth_files::list(&self.data())?;
+        entries.retain(|path| !hearth_files::is_temporary(path) && !path.ends_with("lost+found"));
+        Ok(entries)
+    }
+
+    /// Something that shows that this is not a blank machine, if there is anything.
+    pub fn sign_of_life(&self) -> Result<Option<PathBuf>, hearth_files::Error> {
+        let envelope =
+            hearth_files::list(&self.boot())?.into_iter().find(|path| *path == self.envelope());
+        Ok(self.data_entries()?.into_iter().next().or(envelope))
+    }
+
+    /// Whether etcd has a log to start from. Without one it would quietly make a new, empty store.
+    pub fn has_etcd_log(&self) -> Result<bool, hearth_files::Error> {
+        let files = hearth_files::list(&self.etcd().join("member/wal"))?;
+        Ok(files.iter().any(|file| file.extension().is_some_and(|extension| extension == "wal")))
+    }
+
+    /// Removes what cut-off writes have left.
+    pub fn sweep(&self) -> Result<(), hearth_files::Error> {
+        let entries =
+            [hearth_files::list(&self.boot())?, hearth_files::list(&self.data())?].concat();
+        entries
+            .iter()
+            .filter(|path| hearth_files::is_temporary(path))
+            .try_for_each(|path| hearth_files::remove(path).map(drop))
+    }
+}
+
+/// A state directory that this process has locked.
+#[derive(Clone)]
+pub(crate) struct Disk {
+    layout: Layout,
+    lock: Arc<Mutex<File>>,
+}
+
+impl Disk {
+    pub fn open(state_dir: &Path) -> Result<Self, Error> {
+        // etcd runs in another directory.
+        let root =
+            std::path::absolute(state_dir).map_err(hearth_files::Error::at("find", state_dir))?;
+        hearth_files::create_dir(&root)?;
+        let (lock, layout) = (lock(&root)?, Layout(root));
+        hearth_files::create_dir(&layout.run())?;
+        Ok(Self { layout, lock: Arc::new(Mutex::new(lock)) })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Does blocking work on the files, one piece at a time. Work that has begun is finished even if
+    /// its runnable is stopped, and before the next begins, so an old write never lands on a newer one.
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Layout) -> T + Send + 'static,
+    ) -> T {
+        let (turn, layout) = (self.lock.clone().lock_owned().await, self.layout.clone());
+        let done = tokio::task::spawn_blocking(move || (work(&layout), turn).0).await;
+        match done.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok(value) => value,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this task.
+            Err(Err(_)) => std::future::pending().await,
+        }
+    }
+}
+
+/// Wipes a stopped node's keys and data, and returns whether there were any. A node file stays, and
+/// so does everything in a directory that shows no sign of being a node's.
+pub fn reset(state_dir: &Path) -> Result<bool, Error> {
+    if !state_dir.try_exists().map_err(hearth_files::Error::at("find", state_dir))? {
+        return Ok(false);
+    }
+    let (_lock, layout) = (lock(state_dir)?, Layout::new(state_dir));
+    // The sealed file goes last: a reset that is cut off leaves a locked node, and can be repeated.
+    let own = [
+        layout.vault(),
+        layout.directory(),
+        layout.damaged_directory(),
+        layout.envelope(),
+        layout.sealed(),
+    ];
+    if !own
+        .iter()
+        .chain([&layout.etcd().join("member")])
+        .any(|path| path.symlink_metadata().is_ok())
+    {
+        return Ok(false);
+    }
+    layout.sweep()?;
+    for path in layout.data_entries()?.iter().chain(&own) {
+        hearth_files::remove(path)?;
+    }
+    Ok(true)
+}
+
+fn lock(state_dir: &Path) -> Result<File, Error> {
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match hearth_files::try_lock(state_dir)? {
+            Some(lock) => return Ok(lock),
+            None if Instant::now() > deadline => return Err(Error::InUse(state_dir.into())),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+/// A short name for a Unix socket, whose own path may be over the limit of 107 bytes. It is good for as
+/// long as this value lives.
+pub(crate) struct SocketPath {
+    dir: File,
+    name: &'static str,
+}
+
+impl SocketPath {
+    pub fn new(dir: &Path, name: &'static str) -> io::Result<Self> {
+        Ok(Self { dir: File::open(dir)?, name })
+    }
+
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/{}", self.dir.as_raw_fd(), self.name).into()
+    }
+}

@@ -1,0 +1,195 @@
+//! A blank machine makes its keys, and seals them with its intent before it does anything else.
+
+use std::fmt::Display;
+
+use hearth_client::{Client, Target};
+use hearth_model::{Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode, TpmUsage};
+use hearth_nodefile::{Bootstrap, Register};
+use hearth_pki::PrivateKey;
+use hearth_pki::tls::{Credential, Trust};
+use hearth_proto::convert::bundle_from_wire;
+use hearth_proto::v1::{GetInfoRequest, GetInfoResponse};
+
+use super::{Enrolment, Setback};
+use crate::disk::{Configuration, Identity, Intent, Roster, Sealed, Way};
+use crate::{BootstrapCluster, BootstrapData, BootstrapNode};
+
+/// The only mode that a plain directory gives.
+const STORAGE: StorageMode = StorageMode::Secrets;
+
+impl Enrolment {
+    pub(super) async fn first_boot(&mut self) -> Result<Sealed, Setback> {
+        if let Some(data) = self.daemon.options.bootstrap.clone() {
+            return self.begin_bootstrap(data).await;
+        }
+        let file = self.node_file().await.map_err(|error| match self.daemon.options.node_file {
+            None if !self.daemon.disk.layout().node_file().exists() => unusable(format_args!(
+                "this machine is blank, and {error}; give one with --config, from `ctl init --out` for a \
+                 cluster's first node or from `ctl token create --out` for the others"
+            )),
+            _ => unusable(error),
+        })?;
+        let labels = file.labels.overlaid(&self.daemon.options.labels).map_err(unusable)?;
+        match file.way {
+            hearth_nodefile::Way::Bootstrap(Bootstrap {
+                owner_key,
+                recovery_key,
+                claim_secret,
+                cluster,
+                ..
+            }) => {
+                let usage = cluster.tpm.usage(self.has_tpm()).map_err(unusable)?;
+                let cluster = BootstrapCluster::new(owner_key, recovery_key, claim_secret, cluster);
+                self.begin_bootstrap(BootstrapData::new(
+                    BootstrapNode::generate(usage, labels),
+                    cluster,
+                ))
+                .await
+            }
+            hearth_nodefile::Way::Register(table) => self.begin_registration(table, labels).await,
+        }
+    }
+
+    async fn begin_bootstrap(
+        &self,
+        BootstrapData { node, cluster }: BootstrapData,
+    ) -> Result<Sealed, Setback> {
+        let config = cluster.configuration.clone();
+        config.check().map_err(unusable)?;
+        config.storage.admits(STORAGE).map_err(unusable)?;
+        let usage = config.tpm.usage(self.has_tpm()).map_err(unusable)?;
+        if usage != node.tpm_usage {
+            let (mode, given) = (config.tpm, node.tpm_usage);
+            return Err(unusable(format_args!(
+                "with tpm = \"{mode}\" this machine's TPM usage is {usage}, not {given}"
+            )));
+        }
+        if cluster.initial_owner_key == node.join_key.public() {
+            return Err(unusable("the join key must not be the owner key"));
+        }
+        let identity = Identity {
+            node_id: node.join_key.public().node_id(),
+            cluster_id: hearth_pki::generate_cluster_id(),
+            domain: config.domain,
+            ca_bundle: Default::default(),
+        };
+        let configuration = Configuration {
+            recovery_key: Some(cluster.recovery_public_key.clone()),
+            roster: Some(Roster::sole(node.join_key.public(), node.cluster_unlock_key.clone())),
+            ..intend(identity, node, Way::Bootstrap(Box::new(cluster)))
+        };
+        self.seal_intent(configuration, &config.pcrs, Phase::Bootstrapping).await
+    }
+
+    async fn begin_registration(
+        &mut self,
+        table: Register,
+        labels: Labels,
+    ) -> Result<Sealed, Setback> {
+        const PHASE: Phase = Phase::Registering;
+        self.daemon.status.attempt(PHASE);
+        let join_key = PrivateKey::generate();
+        let endpoints = [self.daemon.options.endpoints.clone(), table.endpoints.clone()].concat();
+        let mut target = Target::new(endpoints, Trust::Pins(table.ca_pins));
+        target.credential =
+            Some(Credential::self_signed(&join_key).map_err(Setback::stuck(PHASE))?);
+        target.clock_leeway = self.daemon.options.clock_leeway;
+        let client = Client::new(target);
+        let info = client
+            .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
+        let info = info.await.map_err(Setback::refused(PHASE))?;
+        let (identity, policy) = parse(info, &join_key).map_err(Setback::stuck(PHASE))?;
+
+        policy.storage.admits(STORAGE).map_err(Setback::refused(PHASE))?;
+        let usage = policy.tpm.usage(self.has_tpm()).map_err(Setback::refused(PHASE))?;
+        let node = BootstrapNode { join_key, ..BootstrapNode::generate(usage, labels) };
+        let configuration = Configuration {
+            endpoints: table.endpoints,
+            ..intend(identity, node, Way::Register { token: table.token })
+        };
+        let sealed = self.seal_intent(configuration, &policy.pcrs, PHASE).await?;
+        self.client = Some(client);
+        Ok(sealed)
+    }
+
+    async fn seal_intent(
+        &self,
+        mut configuration: Configuration,
+        pcrs: &Pcrs,
+        phase: Phase,
+    ) -> Result<Sealed, Setback> {
+        // A node that cannot have its port stays blank.
+        self.daemon.bound.wait().await;
+        self.daemon.status.attempt(phase);
+        let seal = async {
+            let sealed = match (configuration.tpm_usage, self.daemon.options.tpm.find()) {
+                (TpmUsage::NotPresent, _) => Sealed::plain(configuration),
+                (_, None) => anyhow::bail!("the TPM has gone"),
+                (TpmUsage::PresentButUnused, Some(tpm)) => {
+                    tpm.probe().await.map(|()| Sealed::plain(configuration))?
+                }
+                (_, Some(tpm)) => {
+                    // An endorsement hierarchy with a password does not stop sealing.
+                    let endorsement_key = tpm.endorsement_key().await;
+                    configuration.endorsement_key =
+                        endorsement_key.inspect_err(|error| tracing::debug!("{error}")).ok();
+                    Sealed::to_tpm(configuration, tpm, pcrs).await?
+                }
+            };
+            self.daemon.disk.with(move |layout| Ok(sealed.write(layout).map(|()| sealed)?)).await
+        };
+        seal.await.map_err(Setback::stuck(phase))
+    }
+
+    fn has_tpm(&self) -> bool {
+        self.daemon.options.tpm.find().is_some()
+    }
+}
+
+/// What a cluster asks of new nodes.
+struct Policy {
+    tpm: TpmMode,
+    pcrs: Pcrs,
+    storage: StorageMode,
+}
+
+fn parse(info: GetInfoResponse, join_key: &PrivateKey) -> Result<(Identity, Policy), Invalid> {
+    let identity = Identity {
+        node_id: join_key.public().node_id(),
+        cluster_id: info.cluster_id.parse()?,
+        domain: info.domain.parse()?,
+        ca_bundle: bundle_from_wire(&info.ca_bundle)?,
+    };
+    Ok((
+        identity,
+        Policy {
+            tpm: info.tpm.parse()?,
+            pcrs: info.pcrs.try_into()?,
+            storage: info.storage.parse()?,
+        },
+    ))
+}
+
+fn intend(identity: Identity, node: BootstrapNode, way: Way) -> Configuration {
+    Configuration {
+        identity,
+        join_key: node.join_key,
+        node_unlock_key: node.node_unlock_key,
+        storage: STORAGE,
+        tpm_usage: node.tpm_usage,
+        endorsement_key: None,
+        recovery_key: None,
+        endpoints: Vec::new(),
+        roster: None,
+        intent: Some(Intent {
+            node_key: node.private_key,
+            cluster_unlock_key: node.cluster_unlock_key,
+            labels: node.labels,
+            way,
+        }),
+    }
+}
+
+fn unusable(cause: impl Display) -> Setback {
+    Setback::Unusable(Invalid::new(cause.to_string()))
+}

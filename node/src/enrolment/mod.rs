@@ -1,0 +1,174 @@
+//! The three ways into a cluster: bootstrap, register and join.
+//!
+//! Each step is tried until it works, and can be repeated after a crash. While one does not work, the
+//! status says why.
+
+mod first_boot;
+mod register;
+mod unlock;
+
+use std::time::Duration;
+
+use hearth_client::Client;
+use hearth_model::{Invalid, Phase, Reason, Refusal};
+use hearth_nodefile::NodeFile;
+use hearth_supervisor::{Backoff, Context};
+
+use crate::Daemon;
+use crate::disk::{Layout, Sealed, SealedFile};
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_RETRY: Duration = Duration::from_secs(4);
+
+/// Why a step did not work.
+enum Setback {
+    /// Wait in this phase, and try again.
+    Stuck(Phase, String),
+    /// A blank machine that cannot start at all.
+    Unusable(Invalid),
+}
+
+impl Setback {
+    /// For `map_err`.
+    fn stuck<E: Into<anyhow::Error>>(phase: Phase) -> impl Fn(E) -> Self {
+        move |error| Self::Stuck(phase, format!("{:#}", error.into()))
+    }
+
+    /// For `map_err`, on a call to the cluster. Only a curator's own word decommissions a node.
+    fn refused(phase: Phase) -> impl Fn(Refusal) -> Self {
+        move |refusal| match refusal.reason {
+            Reason::Decommissioned => Self::Stuck(Phase::Decommissioned, refusal.message),
+            _ => Self::Stuck(phase, refusal.message),
+        }
+    }
+}
+
+struct Enrolment {
+    daemon: Daemon,
+    /// The node file as it was last read.
+    file: Option<NodeFile>,
+    /// Calls with the join key. It is kept between tries, to spare the curator handshakes.
+    client: Option<Client>,
+    backoff: Backoff,
+}
+
+/// Reads `bound`; writes `unlocked`.
+pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    let backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
+    let mut enrolment = Enrolment { daemon: daemon.clone(), file: None, client: None, backoff };
+    let mut sealed = loop {
+        match enrolment.open_configuration().await {
+            Ok(sealed) => break sealed,
+            Err(setback) => enrolment.wait(setback).await,
+        }
+    };
+    daemon.status.identify(sealed.configuration.identity.node_id);
+    daemon.status.enter(sealed.phase(), None);
+    context.healthy();
+    enrolment.backoff.reset();
+    loop {
+        let unlocked = match enrolment.unlock(&sealed).await {
+            Ok(unlocked) => unlocked,
+            Err(setback) => {
+                enrolment.wait(setback).await;
+                continue;
+            }
+        };
+        enrolment.client = None;
+        daemon.status.enter(unlocked.storage.sealed().phase(), None);
+        let published = daemon.unlocked.publish(unlocked.clone());
+        let refusal = unlocked.dismissal().await;
+        drop(published);
+        sealed = unlocked.storage.sealed();
+        drop(unlocked);
+        enrolment.backoff.reset();
+        enrolment.wait(Setback::refused(Phase::Joining)(refusal)).await;
+    }
+}
+
+impl Enrolment {
+    /// Unseals the configuration or, on a blank machine, makes it.
+    async fn open_configuration(&mut self) -> Result<Sealed, Setback> {
+        let daemon = self.daemon.clone();
+        let find = |layout: &Layout| match SealedFile::read(layout)? {
+            None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
+                "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
+                 file back, or wipe the node with `hearthd reset`",
+                layout.sealed().display(),
+                sign.display()
+            ),
+            file => Ok(file),
+        };
+        let Some(file) =
+            daemon.disk.with(find).await.map_err(Setback::stuck::<anyhow::Error>(Phase::Locked))?
+        else {
+            return self.first_boot().await;
+        };
+        daemon.status.identify(file.node_id());
+        let sealed = file
+            .open(daemon.disk.layout(), &daemon.options.tpm)
+            .await
+            .map_err(Setback::stuck(Phase::Locked))?;
+        if daemon.options.node_file.is_some() {
+            tracing::info!(
+                "this node already has a cluster, {}; no node file changes that",
+                sealed.configuration.identity.cluster_id
+            );
+        }
+        Ok(sealed)
+    }
+
+    /// Reads the node file, afresh if it can, so that a mended one takes effect with no restart.
+    async fn node_file(&mut self) -> Result<NodeFile, hearth_nodefile::Error> {
+        let path = self.node_file_path();
+        match &self.file {
+            // A pipe can be read only once.
+            Some(known) if !path.is_file() => Ok(known.clone()),
+            known => {
+                let read = self.daemon.disk.with(move |_| NodeFile::load(&path)).await;
+                let file = read.or_else(|error| {
+                    let known = known.clone();
+                    known
+                        .inspect(|_| tracing::warn!("keeping the node file as it was: {error}"))
+                        .ok_or(error)
+                })?;
+                Ok(self.file.insert(file).clone())
+            }
+        }
+    }
+
+    fn node_file_path(&self) -> std::path::PathBuf {
+        self.daemon
+            .options
+            .node_file
+            .clone()
+            .unwrap_or_else(|| self.daemon.disk.layout().node_file())
+    }
+
+    /// Shows the setback, and returns when it is time for another try.
+    async fn wait(&mut self, setback: Setback) {
+        match setback {
+            Setback::Stuck(phase, reason) => {
+                self.daemon.status.enter(phase, Some(reason));
+                if phase != Phase::Decommissioned {
+                    return tokio::time::sleep(self.backoff.next_delay()).await;
+                }
+            }
+            Setback::Unusable(cause) => drop(self.daemon.unusable.set(cause)),
+        }
+        self.client = None;
+        std::future::pending().await
+    }
+}
+
+impl Sealed {
+    /// The phase of a node that has this configuration, and is not running yet.
+    fn phase(&self) -> Phase {
+        match (self.configuration.intent.is_some(), self.configuration.roster.is_some()) {
+            (true, true) => Phase::Bootstrapping,
+            (true, false) => Phase::Registering,
+            (false, true) => Phase::Starting,
+            (false, false) => Phase::Joining,
+        }
+    }
+}

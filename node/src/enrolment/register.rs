@@ -1,0 +1,93 @@
+//! Register, wait for approval, commit.
+
+use hearth_client::Client;
+use hearth_model::{NodeId, NodeState, Phase, Refusal, Token};
+use hearth_pki::RecoveryPublicKey;
+use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
+
+use super::{Enrolment, Setback};
+use crate::disk::{Intent, Sealed, Storage, Vault};
+use crate::roles::HeldCertificate;
+
+const PHASE: Phase = Phase::Registering;
+
+impl Enrolment {
+    pub(super) async fn register(
+        &mut self,
+        client: &Client,
+        sealed: &Sealed,
+        intent: &Intent,
+        token: Option<&Token>,
+    ) -> Result<(Storage, HeldCertificate), Setback> {
+        let (daemon, configuration) = (self.daemon.clone(), &sealed.configuration);
+        // The file as it is now wins over the intent, so that a token that has ended can be replaced.
+        let (labels, token) = match self.file_for(configuration).await {
+            Some((labels, table)) => (labels, table.token),
+            None => (intent.labels.clone(), token.cloned()),
+        };
+        let request = RegisterRequest {
+            token: token.as_ref().map(Token::expose).unwrap_or_default().into(),
+            node_key: intent.node_key.public().as_bytes().into(),
+            node_key_proof: Vec::new(),
+            name: daemon.options.name_to_enrol().to_string(),
+            labels: labels.overlaid(&daemon.options.labels).map_err(Setback::stuck(PHASE))?.into(),
+            tpm_usage: configuration.tpm_usage.to_string(),
+            storage: configuration.storage.to_string(),
+            address: daemon.options.advertised(daemon.bound.wait().await).to_string(),
+        };
+        let registered = client.call("Register", |curator| {
+            let request = RegisterRequest {
+                node_key_proof: curator.binding.prove_key(&intent.node_key),
+                ..request.clone()
+            };
+            async move { curator.enrolment().register(request).await }
+        });
+        if registered.await.map_err(Setback::refused(PHASE))?.state == NodeState::New.as_str() {
+            self.backoff.reset();
+            self.await_approval(client, configuration.identity.node_id)
+                .await
+                .map_err(Setback::refused(Phase::AwaitingApproval))?;
+        }
+        daemon.status.attempt(PHASE);
+
+        let committed = client.call("Commit", |curator| {
+            let request =
+                CommitRequest { cluster_unlock_key: intent.cluster_unlock_key.0.expose().into() };
+            async move { curator.enrolment().commit(request).await }
+        });
+        let committed = committed.await.map_err(Setback::refused(PHASE))?;
+        let save = async {
+            let held = HeldCertificate::receive(committed.certificate, &intent.node_key)?;
+            let recovery_key: RecoveryPublicKey = committed.recovery_key.parse()?;
+            let vault = Vault {
+                node_key: intent.node_key.clone(),
+                certificate: Some(held.certificate.clone()),
+                store: None,
+            };
+            let storage =
+                Storage::open(&daemon.disk, sealed, &intent.cluster_unlock_key, Some(vault))
+                    .await?;
+            storage
+                .finish_enrolment(|configuration| configuration.recovery_key = Some(recovery_key))
+                .await?;
+            anyhow::Ok((storage, held))
+        };
+        save.await.map_err(Setback::stuck(PHASE))
+    }
+
+    async fn await_approval(&self, client: &Client, id: NodeId) -> Result<(), Refusal> {
+        let watch = client.call("WatchApproval", async |curator| {
+            curator.enrolment().watch_approval(WatchApprovalRequest {}).await
+        });
+        let mut states = watch.await?;
+        while client.next(&mut states).await?.state == NodeState::New.as_str() {
+            self.daemon.status.enter(
+                Phase::AwaitingApproval,
+                Some(format!("waiting for `ctl node approve {id}`")),
+            );
+            hearth_faults::point(format_args!("awaiting approval"));
+        }
+        self.daemon.status.enter(PHASE, None);
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! A Hearth node: boot, enrolment, sealing, storage and roles, as one supervision tree.
+//!
+//! ```text
+//! root.status                   answers `hearthd status`
+//! root.listener                 the node's one port
+//! root.enrolment                bootstraps, registers or joins, and opens storage
+//! root.roles                    the role server; runs the rest while storage is open
+//! root.roles.consensus.etcd     on a member
+//! root.roles.consensus.curator  on a member
+//! root.roles.presence           the standing connection to a curator; renews the certificate
+//! ```
+//!
+//! `examples/bootstrap.rs` makes a cluster from a [`BootstrapData`].
+
+mod bootstrap;
+mod disk;
+mod enrolment;
+mod listener;
+mod options;
+mod roles;
+mod status;
+mod tpm;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub use bootstrap::{BootstrapCluster, BootstrapData, BootstrapNode};
+pub use disk::reset;
+use hearth_curator::Curator;
+use hearth_model::Invalid;
+use hearth_pki::tls::Credential;
+use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
+pub use options::Options;
+pub use status::{Status, StatusBoard, StatusStream};
+use tokio::sync::SetOnce;
+pub use tpm::TpmSource;
+
+use crate::disk::Disk;
+
+/// Why a node ends by itself. For anything else it stays alive, keeps trying, and says why.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A blank machine has no usable node file, or that file's policy forbids the machine.
+    #[error(transparent)]
+    FirstBoot(Invalid),
+    #[error("another hearthd is using {}; stop it, or choose another --state-dir", .0.display())]
+    InUse(std::path::PathBuf),
+    #[error(transparent)]
+    Disk(#[from] hearth_files::Error),
+}
+
+/// A node that has its state directory to itself, and has not started yet.
+pub struct Node {
+    daemon: Daemon,
+    supervisor: Supervisor,
+}
+
+/// What the runnables share. Each value has one writer, named here.
+struct Shared {
+    options: Options,
+    disk: Disk,
+    status: StatusBoard,
+    /// `listener`: where the port is bound.
+    bound: Latest<SocketAddr>,
+    /// `enrolment`: there while storage is open.
+    unlocked: Latest<roles::Unlocked>,
+    /// `enrolment`: ends the daemon.
+    unusable: SetOnce<Invalid>,
+    /// `roles.consensus.curator`.
+    curator: Latest<Curator>,
+    /// `roles.presence`: the node's certificate.
+    credential: Latest<Credential>,
+}
+
+type Daemon = Arc<Shared>;
+
+impl Node {
+    /// Makes the state directory if need be, and locks it.
+    pub fn new(options: Options) -> Result<Self, Error> {
+        let supervisor = Supervisor::new();
+        let daemon = Arc::new(Shared {
+            disk: Disk::open(&options.state_dir)?,
+            options,
+            status: StatusBoard::new(supervisor.tree()),
+            bound: Latest::default(),
+            unlocked: Latest::default(),
+            unusable: SetOnce::new(),
+            curator: Latest::default(),
+            credential: Latest::default(),
+        });
+        Ok(Self { daemon, supervisor })
+    }
+
+    pub fn status(&self) -> StatusBoard {
+        self.daemon.status.clone()
+    }
+
+    /// Resolves to where the node listens, once it does.
+    pub fn address(&self) -> impl Future<Output = SocketAddr> + use<> {
+        let bound = self.daemon.bound.clone();
+        async move { bound.wait().await }
+    }
+
+    pub fn tree(&self) -> Tree {
+        self.supervisor.tree()
+    }
+
+    /// Runs until `shutdown` resolves, and then stops the tree.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let end = async {
+            tokio::select! {
+                () = shutdown => Ok(()),
+                cause = self.daemon.unusable.wait() => Err(Error::FirstBoot(cause.clone())),
+            }
+        };
+        self.supervisor.run(runnable(&self.daemon, root), end).await
+    }
+}
+
+async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    context.spawn("status", runnable(&daemon, status::serve))?;
+    context.spawn("listener", runnable(&daemon, listener::run))?;
+    context.spawn("enrolment", runnable(&daemon, enrolment::run))?;
+    context.spawn("roles", runnable(&daemon, roles::run))?;
+    Ok(())
+}

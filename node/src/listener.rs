@@ -1,0 +1,152 @@
+//! The node's one port, open in every phase.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use hearth_curator::{Api, Curator};
+use hearth_pki::tls::{Credential, server_config};
+use hearth_pki::{ChannelBinding, PrivateKey};
+use hearth_supervisor::Context;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+
+use crate::Daemon;
+
+const BACKLOG: i32 = 4096;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Together, the longest that a silent node counts as present.
+const PING_INTERVAL: Duration = Duration::from_secs(4);
+const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// A pause for when `accept` fails, which it does at once while there are no file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Reads `curator` and `credential`; writes `bound`.
+pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    let address = daemon.options.listen;
+    let listener = bind(address).map_err(|error| {
+        let advice = match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                "stop whatever has the port, or choose another with --listen"
+            }
+            _ => "choose another address with --listen",
+        };
+        anyhow!("cannot listen on {address}: {error}; {advice}")
+    })?;
+    let _bound = daemon.bound.publish(listener.local_addr()?);
+    tracing::info!("listening on {}", listener.local_addr()?);
+    context.healthy();
+
+    let placeholder = Credential::self_signed(&PrivateKey::generate())?;
+    let (mut curators, mut credentials) =
+        (daemon.curator.subscribe(), daemon.credential.subscribe());
+    loop {
+        let curator = curators.borrow_and_update().clone();
+        let (is_member, is_running) = (curator.is_some(), credentials.borrow().is_some());
+        let api = Api::new(curator.clone(), is_member || is_running).await?;
+        let acceptor = acceptor(&daemon, curator, &placeholder);
+        // What the node serves has changed, so its connections end: their callers must look again.
+        tokio::select! {
+            never = accept(&listener, &acceptor, &api, &context) => match never {},
+            _ = curators.changed() => {}
+            _ = credentials.wait_for(|credential| credential.is_some() != is_running), if !is_member => {}
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        // A kernel without IPv6.
+        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
+            return bind((Ipv4Addr::UNSPECIFIED, address.port()).into());
+        }
+        socket => socket?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn acceptor(daemon: &Daemon, curator: Option<Curator>, placeholder: &Credential) -> TlsAcceptor {
+    let (own, placeholder) = (daemon.credential.clone(), placeholder.clone());
+    TlsAcceptor::from(server_config(move || match &curator {
+        Some(curator) => {
+            curator.credential().inspect_err(|refusal| tracing::error!("{refusal}")).ok()
+        }
+        None => own.get().or_else(|| Some(placeholder.clone())),
+    }))
+}
+
+async fn accept(
+    listener: &TcpListener,
+    acceptor: &TlsAcceptor,
+    api: &Api,
+    context: &Context,
+) -> Infallible {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((tcp, peer)) => {
+                    let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+                    let served = serve(tcp, peer, acceptor.clone(), api.clone(), Executor(context.clone()));
+                    connections.spawn(context.attribute(async move {
+                        if let Err(error) = served.await {
+                            tracing::debug!("the connection from {peer} ended: {error:#}");
+                        }
+                    }));
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            },
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+async fn serve(
+    tcp: TcpStream,
+    address: SocketAddr,
+    acceptor: TlsAcceptor,
+    api: Api,
+    executor: Executor,
+) -> anyhow::Result<()> {
+    tcp.set_nodelay(true)?;
+    let tls = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await??;
+    let session = tls.get_ref().1;
+    let certificate = session.peer_certificates().and_then(|chain| chain.first());
+    let peer = api.peer(address, ChannelBinding::of(session)?, certificate.map(|der| der.as_ref()));
+    let service = hyper::service::service_fn(move |request: http::Request<_>| {
+        let response = api.clone().handle(peer.clone(), request.map(tonic::body::Body::new));
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    hyper::server::conn::http2::Builder::new(executor)
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .serve_connection(TokioIo::new(tls), service)
+        .await?;
+    Ok(())
+}
+
+/// Runs each call as a task whose log lines are the listener's. It ends when its connection does.
+#[derive(Clone)]
+struct Executor(Context);
+
+impl<F: Future<Output: Send + 'static> + Send + 'static> hyper::rt::Executor<F> for Executor {
+    fn execute(&self, call: F) {
+        tokio::spawn(self.0.attribute(call));
+    }
+}

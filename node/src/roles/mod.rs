@@ -1,0 +1,100 @@
+//! The role server: what a node runs while its storage is open.
+
+mod certificate;
+mod consensus;
+mod etcd;
+mod presence;
+
+use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use certificate::HeldCertificate;
+pub(crate) use etcd::lost_store;
+use hearth_model::{Address, Refusal};
+use hearth_supervisor::{Context, runnable};
+use tokio::sync::SetOnce;
+
+use crate::disk::{Directory, Layout, Storage};
+use crate::{BootstrapData, Daemon};
+
+/// What enrolment hands to the role server.
+pub(crate) struct Unlocking {
+    pub storage: Storage,
+    /// Given when the cluster has yet to be made, or its making was cut off.
+    pub bootstrap: Option<BootstrapData>,
+    /// Given if one came with the unlock key.
+    pub certificate: Option<HeldCertificate>,
+    pub directory: Directory,
+    /// The directory as it is on disk.
+    pub saved_directory: Directory,
+    /// The addresses to try when the directory's fail.
+    pub fallback: Vec<Address>,
+}
+
+/// One spell of open storage. It lasts until the cluster dismisses the node.
+#[derive(Clone)]
+pub(crate) struct Unlocked(Arc<(Unlocking, SetOnce<Refusal>)>);
+
+impl Unlocked {
+    pub fn new(unlocking: Unlocking) -> Self {
+        Self(Arc::new((unlocking, SetOnce::new())))
+    }
+
+    /// Resolves when a curator has said that the node is suspended or decommissioned.
+    pub async fn dismissal(&self) -> Refusal {
+        self.0.1.wait().await.clone()
+    }
+
+    fn dismiss(&self, refusal: Refusal) {
+        // The first dismissal is the one that counts.
+        let _ = self.0.1.set(refusal);
+    }
+}
+
+impl Deref for Unlocked {
+    type Target = Unlocking;
+
+    fn deref(&self) -> &Unlocking {
+        &self.0.0
+    }
+}
+
+/// Reads `unlocked`.
+pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    context.healthy();
+    let mut changes = daemon.unlocked.subscribe();
+    loop {
+        if let Some(unlocked) = changes.borrow_and_update().clone() {
+            if unlocked.storage.vault().store.is_some() {
+                context.spawn(
+                    "consensus",
+                    runnable(&(daemon.clone(), unlocked.clone()), consensus::run),
+                )?;
+            }
+            context.spawn(
+                "presence",
+                runnable(&presence::Presence::new(&daemon, unlocked), presence::run),
+            )?;
+        }
+        changes.changed().await?;
+        context.stop_child("presence").await;
+        context.stop_child("consensus").await;
+        daemon.status.clear_notes();
+    }
+}
+
+/// Clears up once the node is up: its own node file, and what crashes have left.
+async fn tidy(daemon: &Daemon, storage: &Storage) -> anyhow::Result<()> {
+    let (given, storage) = (daemon.options.node_file.clone(), storage.clone());
+    let tidy = move |layout: &Layout| {
+        let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        if given.is_none_or(|given| inode(&given) != inode(&layout.node_file())) {
+            hearth_files::remove(&layout.node_file())?;
+        }
+        layout.sweep()?;
+        storage.restore_envelope(layout)
+    };
+    daemon.disk.with(tidy).await
+}

@@ -1,0 +1,207 @@
+//! What the node is doing and why, and the local socket that tells it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use anyhow::Context as _;
+use hearth_model::{NodeId, Phase};
+use hearth_supervisor::{Context, State, Tree};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::Daemon;
+use crate::disk::{Layout, SocketPath};
+
+const SOCKET: &str = "status.sock";
+const MAX_READERS: usize = 64;
+
+/// When several runnables are failing, those that the others depend on come first.
+const CAUSES_FIRST: [&str; 4] =
+    ["root.listener", "root.roles.consensus.etcd", "root.roles.consensus", "root"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    pub phase: Phase,
+    pub node_id: Option<NodeId>,
+    /// What it waits for, or what is wrong.
+    pub reason: Option<String>,
+}
+
+/// A running node's status.
+#[derive(Clone)]
+pub struct StatusBoard {
+    notes: watch::Sender<Notes>,
+    tree: Tree,
+}
+
+#[derive(Clone, PartialEq)]
+struct Notes {
+    phase: Phase,
+    node_id: Option<NodeId>,
+    reasons: BTreeMap<Topic, String>,
+}
+
+/// What a reason is about, the most pressing first. Each has one writer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Topic {
+    Enrolment,
+    Etcd,
+    Vault,
+    Directory,
+    Clock,
+}
+
+impl StatusBoard {
+    pub fn current(&self) -> Status {
+        let runnables = self.tree.snapshot();
+        let failing = CAUSES_FIRST.iter().find_map(|path| {
+            runnables.iter().find(|one| {
+                one.failing && one.state != State::Stopped && one.path.starts_with(path)
+            })
+        });
+        let notes = self.notes.borrow();
+        let reason =
+            failing.and_then(|one| one.last_error.as_ref()).or(notes.reasons.values().next());
+        Status { phase: notes.phase, node_id: notes.node_id, reason: reason.cloned() }
+    }
+
+    /// The first status that meets a condition.
+    pub async fn wait_for(&self, condition: impl Fn(&Status) -> bool) -> Status {
+        let mut notes = self.notes.subscribe();
+        loop {
+            let status = self.current();
+            if condition(&status) {
+                return status;
+            }
+            tokio::select! {
+                _ = notes.changed() => {}
+                () = self.tree.wait_for(|_| self.current() != status) => {}
+            }
+        }
+    }
+
+    pub(crate) fn new(tree: Tree) -> Self {
+        Self {
+            notes: watch::Sender::new(Notes {
+                phase: Phase::Starting,
+                node_id: None,
+                reasons: BTreeMap::new(),
+            }),
+            tree,
+        }
+    }
+
+    pub(crate) fn identify(&self, id: NodeId) {
+        self.change(|notes| notes.node_id = Some(id));
+    }
+
+    /// Moves to a phase, with what holds the node there if anything does.
+    pub(crate) fn enter(&self, phase: Phase, reason: Option<String>) {
+        let changed = self.change(|notes| {
+            notes.phase = phase;
+            notes.set(Topic::Enrolment, reason.clone());
+        });
+        match reason {
+            Some(reason) if changed => tracing::warn!("{phase}: {reason}"),
+            None if changed => tracing::info!("{phase}"),
+            _ => {}
+        }
+    }
+
+    /// Shows a phase that is being tried, unless the last try has left a reason: that stands until
+    /// there is news, so that it does not flicker.
+    pub(crate) fn attempt(&self, phase: Phase) {
+        let is_held = self.notes.borrow().reasons.contains_key(&Topic::Enrolment);
+        if !is_held {
+            self.enter(phase, None);
+        }
+    }
+
+    /// Raises or clears a problem that does not stop the node.
+    pub(crate) fn note(&self, topic: Topic, reason: Option<String>) {
+        let is_new = !self.notes.borrow().reasons.contains_key(&topic);
+        if let Some(reason) = reason.as_ref().filter(|_| is_new) {
+            tracing::warn!("{reason}");
+        }
+        self.change(|notes| notes.set(topic, reason));
+    }
+
+    /// The most pressing problem that does not stop the node.
+    pub(crate) fn standing_note(&self) -> Option<String> {
+        self.notes.borrow().reasons.range(Topic::Vault..).next().map(|(_, reason)| reason.clone())
+    }
+
+    /// Forgets the problems of a node that is no longer running.
+    pub(crate) fn clear_notes(&self) {
+        self.change(|notes| notes.reasons.retain(|topic, _| *topic == Topic::Enrolment));
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Notes)) -> bool {
+        self.notes.send_if_modified(|notes| {
+            let before = notes.clone();
+            change(notes);
+            *notes != before
+        })
+    }
+}
+
+impl Notes {
+    fn set(&mut self, topic: Topic, reason: Option<String>) {
+        match reason {
+            Some(reason) => self.reasons.insert(topic, reason),
+            None => self.reasons.remove(&topic),
+        };
+    }
+}
+
+/// Sends each reader the status as a line of JSON, and another at each change.
+pub(crate) async fn serve(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    let run_dir = daemon.disk.layout().run();
+    // The state directory's lock shows that whoever made an old socket is gone.
+    hearth_files::remove(&run_dir.join(SOCKET))?;
+    let listener = (SocketPath::new(&run_dir, SOCKET)
+        .and_then(|socket| UnixListener::bind(socket.path())))
+    .with_context(|| format!("cannot listen on {}", run_dir.join(SOCKET).display()))?;
+    context.healthy();
+    let mut readers = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if readers.len() < MAX_READERS => {
+                readers.spawn(tell(daemon.status.clone(), accepted?.0));
+            }
+            Some(_) = readers.join_next() => {}
+        }
+    }
+}
+
+async fn tell(board: StatusBoard, mut reader: UnixStream) -> io::Result<()> {
+    let mut status = board.current();
+    loop {
+        reader.write_all(format!("{}\n", serde_json::to_string(&status)?).as_bytes()).await?;
+        status = tokio::select! {
+            next = board.wait_for(|next| *next != status) => next,
+            _ = reader.read_u8() => return Ok(()),
+        };
+    }
+}
+
+/// The status of the daemon that has a state directory, from outside it.
+pub struct StatusStream(Lines<BufReader<UnixStream>>);
+
+impl StatusStream {
+    pub async fn connect(state_dir: &Path) -> io::Result<Self> {
+        let socket = SocketPath::new(&Layout::new(state_dir).run(), SOCKET)?;
+        Ok(Self(BufReader::new(UnixStream::connect(socket.path()).await?).lines()))
+    }
+
+    /// The status now, on the first call; after that, its next change.
+    pub async fn next(&mut self) -> io::Result<Status> {
+        let line = self.0.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(serde_json::from_str(&line)?)
+    }
+}
