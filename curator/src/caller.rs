@@ -39,8 +39,15 @@ pub(crate) enum Caller {
 }
 
 impl Peer {
-    pub(crate) fn new(state: Option<&State>, address: SocketAddr, binding: ChannelBinding, certificate: Option<&[u8]>) -> Self {
-        let cas = state.and_then(|state| state.single::<AuthorityRecord>().ok()).map(|authority| &authority.bundle);
+    pub(crate) fn new(
+        state: Option<&State>,
+        address: SocketAddr,
+        binding: ChannelBinding,
+        certificate: Option<&[u8]>,
+    ) -> Self {
+        let cas = state
+            .and_then(|state| state.single::<AuthorityRecord>().ok())
+            .map(|authority| &authority.bundle);
         let proof = certificate.map_or(Proof::Nothing, |der| {
             let proof = Certificate::try_from(der).ok().and_then(|certificate| {
                 let certified = || cas?.verify_client(&certificate).map(Proof::Certificate);
@@ -55,7 +62,9 @@ impl Peer {
     pub(crate) fn identify(&self, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
         match &self.proof {
             Proof::Nothing => Ok(Caller::Anonymous),
-            Proof::ForeignCertificate => Err(not_allowed("the caller's certificate is not from this cluster")),
+            Proof::ForeignCertificate => {
+                Err(not_allowed("the caller's certificate is not from this cluster"))
+            }
             Proof::Key(key) if *key == state.single::<OwnerRecord>()?.key => Ok(Caller::OwnerKey),
             Proof::Key(key) => match standing(state, key.node_id())? {
                 Some(node) if node.join_key == *key => Ok(Caller::JoinKey(*key)),
@@ -74,9 +83,12 @@ impl Peer {
             let caller = self.identify(&store.cached(), now);
             let left = match caller {
                 Err(refusal) => return refusal,
-                Ok(caller) if caller.kind() != was.kind() => return not_allowed("the caller's key is no longer known"),
+                Ok(caller) if caller.kind() != was.kind() => {
+                    return not_allowed("the caller's key is no longer known");
+                }
                 Ok(Caller::Node { until, .. } | Caller::User { until }) => {
-                    Duration::try_from(until.duration_since(now)).unwrap_or_default() + Duration::from_millis(1)
+                    Duration::try_from(until.duration_since(now)).unwrap_or_default()
+                        + Duration::from_millis(1)
                 }
                 Ok(_) => Duration::MAX,
             };
@@ -84,7 +96,12 @@ impl Peer {
         }
     }
 
-    fn identify_certified(&self, claims: &Claims, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
+    fn identify_certified(
+        &self,
+        claims: &Claims,
+        state: &State,
+        now: Timestamp,
+    ) -> Result<Caller, Refusal> {
         let (caller, until) = match &claims.subject {
             Subject::Node(id) => {
                 let node = standing(state, *id)?.ok_or_else(|| unknown(*id))?;
@@ -92,15 +109,21 @@ impl Peer {
                     return Err(not_allowed("this is not the node's key"));
                 }
                 // A connection made in good time lasts for as long as the node keeps renewing.
-                let until = claims.validity.expires.max(node.certificate.map_or(Timestamp::MIN, |latest| latest.expires));
+                let until = claims
+                    .validity
+                    .expires
+                    .max(node.certificate.map_or(Timestamp::MIN, |latest| latest.expires));
                 (Caller::Node { id: *id, until }, until)
             }
             Subject::User { name, generation }
-                if *name == UserName::owner() && *generation == state.single::<OwnerRecord>()?.generation =>
+                if *name == UserName::owner()
+                    && *generation == state.single::<OwnerRecord>()?.generation =>
             {
                 (Caller::User { until: claims.validity.expires }, claims.validity.expires)
             }
-            _ => return Err(not_allowed("the cluster does not know the holder of this certificate")),
+            _ => {
+                return Err(not_allowed("the cluster does not know the holder of this certificate"));
+            }
         };
         if !claims.validity.covers(self.connected, Duration::ZERO) || now > until {
             let message = format!(

@@ -1,9 +1,13 @@
 //! The one transaction that makes a cluster.
 
 use anyhow::ensure;
-use hearth_model::{Address, ClusterConfig, ClusterId, Labels, NodeName, NodeState, Refusal, Role, StorageMode, TpmUsage};
+use hearth_model::{
+    Address, ClusterConfig, ClusterId, Labels, NodeName, NodeState, Refusal, Role, StorageMode,
+    TpmUsage,
+};
 use hearth_pki::{
-    Authority, CaBundle, Certificate, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
+    Authority, CaBundle, Certificate, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey,
+    Validity,
 };
 use jiff::Timestamp;
 
@@ -53,12 +57,22 @@ impl Founding {
             state = store::load(etcd, keys).await?;
         }
         let (found, id) = (state.single::<ClusterRecord>()?.id, self.node.join_key.node_id());
-        ensure!(found == self.id, "etcd's data is that of another cluster, {found}, and is left as it is");
-        let node = state.get::<NodeRecord>(&id).and_then(|node| Some((node.node_key, node.certificate?)));
-        let (key, validity) = node.ok_or_else(|| anyhow::anyhow!("the store has lost the first node's record"))?;
+        ensure!(
+            found == self.id,
+            "etcd's data is that of another cluster, {found}, and is left as it is"
+        );
+        let node =
+            state.get::<NodeRecord>(&id).and_then(|node| Some((node.node_key, node.certificate?)));
+        let (key, validity) =
+            node.ok_or_else(|| anyhow::anyhow!("the store has lost the first node's record"))?;
         Ok(Founded {
             ca_bundle: state.single::<AuthorityRecord>()?.bundle.clone(),
-            certificate: certificates::sign(&state, &hearth_pki::Subject::Node(id), &key, validity)?,
+            certificate: certificates::sign(
+                &state,
+                &hearth_pki::Subject::Node(id),
+                &key,
+                validity,
+            )?,
         })
     }
 
@@ -66,7 +80,16 @@ impl Founding {
         let (node, id) = (&self.node, self.node.join_key.node_id());
         let signer = Authority::generate(&self.config.domain)?;
         txn.put(&Only, &FormatRecord { level: FORMAT_LEVEL });
-        txn.put(&Only, &ClusterRecord { id: self.id, epoch: 1, roster_generation: 1, created: now, config: self.config.clone() });
+        txn.put(
+            &Only,
+            &ClusterRecord {
+                id: self.id,
+                epoch: 1,
+                roster_generation: 1,
+                created: now,
+                config: self.config.clone(),
+            },
+        );
         txn.put(&Only, &AuthorityRecord { bundle: signer.certificate().clone().into(), signer });
         txn.put(
             &Only,
@@ -97,7 +120,15 @@ impl Founding {
                 certificate: Some(Validity::starting(now, self.config.certificate_lifetime)),
             },
         );
-        txn.put(&id, &StatusRecord { address: node.address.clone(), version: None, reason: None, last_seen: now });
+        txn.put(
+            &id,
+            &StatusRecord {
+                address: node.address.clone(),
+                version: None,
+                reason: None,
+                last_seen: now,
+            },
+        );
         txn.put(&id, &MemberRecord { roster_confirmed: 1, format_level: FORMAT_LEVEL });
         Ok(())
     }

@@ -49,7 +49,11 @@ impl Api {
         let (reporter, health) = tonic_health::server::health_reporter();
         let status = |serving| if serving { Serving } else { NotServing };
         reporter.set_service_status("", status(running)).await;
-        for service in ACCESS.keys().filter_map(|path| path.split('/').nth(1)).filter(|name| name.starts_with("hearth.")) {
+        for service in ACCESS
+            .keys()
+            .filter_map(|path| path.split('/').nth(1))
+            .filter(|name| name.starts_with("hearth."))
+        {
             reporter.set_service_status(service, status(curator.is_some())).await;
         }
         let reflection = || {
@@ -57,7 +61,9 @@ impl Api {
                 .register_encoded_file_descriptor_set(hearth_proto::DESCRIPTOR)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let mut routes = Routes::new(health).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
+        let mut routes = Routes::new(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
         if let Some(curator) = &curator {
             routes = api::add_services(routes, curator);
         }
@@ -65,12 +71,21 @@ impl Api {
     }
 
     /// Takes note of a finished handshake. `certificate` is the client's own, in DER.
-    pub fn peer(&self, address: SocketAddr, binding: ChannelBinding, certificate: Option<&[u8]>) -> Arc<Peer> {
+    pub fn peer(
+        &self,
+        address: SocketAddr,
+        binding: ChannelBinding,
+        certificate: Option<&[u8]>,
+    ) -> Arc<Peer> {
         let state = self.curator.as_ref().map(|curator| curator.store().cached());
         Arc::new(Peer::new(state.as_deref(), address, binding, certificate))
     }
 
-    pub async fn handle(self, peer: Arc<Peer>, mut request: http::Request<Body>) -> http::Response<Body> {
+    pub async fn handle(
+        self,
+        peer: Arc<Peer>,
+        mut request: http::Request<Body>,
+    ) -> http::Response<Body> {
         match self.authorize(&peer, request.uri().path()).await {
             Ok(caller) => request.extensions_mut().insert(Authorized { peer, caller }),
             Err(refusal) => {
@@ -83,7 +98,8 @@ impl Api {
     }
 
     async fn authorize(&self, peer: &Peer, path: &str) -> Result<Caller, Refusal> {
-        let allowed = ACCESS.get(path).ok_or_else(|| not_allowed("this release has no such method"))?;
+        let allowed =
+            ACCESS.get(path).ok_or_else(|| not_allowed("this release has no such method"))?;
         let absent = || Refusal::new(Reason::Unavailable, "this node runs no curator");
         if allowed.contains(&v1::Caller::Anyone) {
             let served = self.curator.is_some() || !path.starts_with("/hearth.");
@@ -92,7 +108,11 @@ impl Api {
         let store = self.curator.as_ref().ok_or_else(absent)?.store();
         let check = || {
             let caller = peer.identify(&store.cached(), Timestamp::now())?;
-            if allowed.contains(&caller.kind()) { Ok(caller) } else { Err(wrong_kind(caller, allowed, path)) }
+            if allowed.contains(&caller.kind()) {
+                Ok(caller)
+            } else {
+                Err(wrong_kind(caller, allowed, path))
+            }
         };
         if let Ok(caller) = check() {
             return Ok(caller);
@@ -105,7 +125,11 @@ impl Api {
 
 impl Authorized {
     pub fn of<T>(request: &tonic::Request<T>) -> Result<Self, Refusal> {
-        request.extensions().get().cloned().ok_or_else(|| not_allowed("the call did not pass the gate"))
+        request
+            .extensions()
+            .get()
+            .cloned()
+            .ok_or_else(|| not_allowed("the call did not pass the gate"))
     }
 
     pub fn peer(&self) -> &Peer {
@@ -123,10 +147,14 @@ impl Authorized {
 
 fn wrong_kind(caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
     match caller {
-        Caller::NewKey(_) | Caller::JoinKey(_) if allowed.contains(&v1::Caller::OwnerKey) => not_allowed(
-            "this key is not the cluster's owner key; use the context in which `ctl init` made the first node's file",
-        ),
-        Caller::NewKey(key) if allowed.contains(&v1::Caller::JoinKey) => crate::rules::enrolment::unknown(key.node_id()),
+        Caller::NewKey(_) | Caller::JoinKey(_) if allowed.contains(&v1::Caller::OwnerKey) => {
+            not_allowed(
+                "this key is not the cluster's owner key; use the context in which `ctl init` made the first node's file",
+            )
+        }
+        Caller::NewKey(key) if allowed.contains(&v1::Caller::JoinKey) => {
+            crate::rules::enrolment::unknown(key.node_id())
+        }
         _ => {
             let name = |kind: &v1::Caller| match kind {
                 v1::Caller::NewKey => "a new key",
@@ -137,7 +165,11 @@ fn wrong_kind(caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
                 v1::Caller::Anyone | v1::Caller::Unspecified => "no certificate",
             };
             let needed: Vec<_> = allowed.iter().map(name).collect();
-            not_allowed(format!("{path} needs {}, and the caller has {}", needed.join(" or "), name(&caller.kind())))
+            not_allowed(format!(
+                "{path} needs {}, and the caller has {}",
+                needed.join(" or "),
+                name(&caller.kind())
+            ))
         }
     }
 }

@@ -43,7 +43,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(node_id: NodeId, node_key: PrivateKey, store_keys: StoreKeys, etcd_socket: PathBuf) -> Self {
+    pub fn new(
+        node_id: NodeId,
+        node_key: PrivateKey,
+        store_keys: StoreKeys,
+        etcd_socket: PathBuf,
+    ) -> Self {
         Self { node_id, node_key, store_keys, etcd_socket }
     }
 }
@@ -83,7 +88,8 @@ impl Curator {
     pub fn credential(&self) -> Result<Credential, Refusal> {
         let (now, mut held) = (Timestamp::now(), lock(&self.0.credential));
         let state = self.store().cached();
-        let (cluster, authority) = (state.single::<ClusterRecord>()?, state.single::<AuthorityRecord>()?);
+        let (cluster, authority) =
+            (state.single::<ClusterRecord>()?, state.single::<AuthorityRecord>()?);
         let lifetime = cluster.config.certificate_lifetime;
         if let Some((validity, credential)) = &*held
             && validity.lifetime() == lifetime
@@ -93,9 +99,15 @@ impl Curator {
         }
         let subject = Subject::Curator { node: self.0.node_id, epoch: cluster.epoch };
         let validity = Validity::starting(now, lifetime);
-        let certificate = authority.signer.issue(&cluster.config.domain, &subject, &self.0.node_key.public(), validity)?;
+        let certificate = authority.signer.issue(
+            &cluster.config.domain,
+            &subject,
+            &self.0.node_key.public(),
+            validity,
+        )?;
         // The CA goes along, for clients that have only its pin.
-        let credential = Credential::new(&self.0.node_key, [&certificate, authority.signer.certificate()])?;
+        let credential =
+            Credential::new(&self.0.node_key, [&certificate, authority.signer.certificate()])?;
         *held = Some((validity, credential.clone()));
         Ok(credential)
     }
@@ -120,7 +132,13 @@ async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let store = wiring.store.wait().await;
     let publisher = presence::Publisher::start(store.clone(), node_id).await?;
     let roll = publisher.roll();
-    let _published = (wiring.curator).publish(Curator(Arc::new(Parts { node_id, node_key, store, roll, credential: Mutex::default() })));
+    let _published = (wiring.curator).publish(Curator(Arc::new(Parts {
+        node_id,
+        node_key,
+        store,
+        roll,
+        credential: Mutex::default(),
+    })));
     tracing::info!("the curator is serving");
     context.healthy();
     publisher.run().await

@@ -12,7 +12,9 @@ use jiff::Timestamp;
 use tokio::sync::Notify;
 
 use crate::lock;
-use crate::records::{Attendance, FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceRecord, StatusRecord};
+use crate::records::{
+    Attendance, FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceRecord, StatusRecord,
+};
 use crate::store::{Store, Txn};
 
 const LEASE_TTL: Duration = Duration::from_secs(10);
@@ -102,7 +104,8 @@ impl Publisher {
         let own = Attendance { node: curator, curator };
         let start = |txn: &mut Txn| {
             let all = txn.unguarded().all::<PresenceRecord>().map(|(id, _)| id);
-            let stale: BTreeSet<_> = all.filter(|id| id.curator == curator && **id != own).take(BATCH).collect();
+            let stale: BTreeSet<_> =
+                all.filter(|id| id.curator == curator && **id != own).take(BATCH).collect();
             stale.iter().for_each(|id| txn.delete::<PresenceRecord>(id));
             txn.put_leased(&own, &PresenceRecord {}, lease);
             if let Some(member) = txn.get::<MemberRecord>(&curator) {
@@ -129,23 +132,38 @@ impl Publisher {
             // A node's record can be large, so each rename has a transaction to itself.
             for (id, _, report) in &batch {
                 if let Some(name) = report.as_ref().and_then(|report| report.name.as_ref())
-                    && self.store.cached().get::<NodeRecord>(id).is_some_and(|node| node.name != *name)
+                    && self
+                        .store
+                        .cached()
+                        .get::<NodeRecord>(id)
+                        .is_some_and(|node| node.name != *name)
                 {
                     let rename = |txn: &mut Txn| {
-                        Ok(txn.get::<NodeRecord>(id).map(|node| txn.put(id, &NodeRecord { name: name.clone(), ..node.clone() })))
+                        Ok(txn.get::<NodeRecord>(id).map(|node| {
+                            txn.put(id, &NodeRecord { name: name.clone(), ..node.clone() })
+                        }))
                     };
                     self.store.transact(rename).await?;
                 }
             }
             let write_all = |txn: &mut Txn| {
-                batch.iter().for_each(|(node, here, report)| self.write(txn, *node, *here, report.as_ref(), now));
+                batch.iter().for_each(|(node, here, report)| {
+                    self.write(txn, *node, *here, report.as_ref(), now)
+                });
                 Ok(())
             };
             self.store.transact(write_all).await?;
         }
     }
 
-    fn write(&self, txn: &mut Txn, node: NodeId, here: bool, report: Option<&Report>, now: Timestamp) {
+    fn write(
+        &self,
+        txn: &mut Txn,
+        node: NodeId,
+        here: bool,
+        report: Option<&Report>,
+        now: Timestamp,
+    ) {
         let attendance = Attendance { node, curator: self.curator };
         if here {
             txn.put_leased(&attendance, &PresenceRecord {}, self.lease);
@@ -155,7 +173,9 @@ impl Publisher {
         // A deleted node has no status, and gets none.
         if let Some(old) = txn.get::<StatusRecord>(&node) {
             let status = match report.cloned() {
-                Some(Report { address, version, reason, .. }) => StatusRecord { address, version, reason, last_seen: now },
+                Some(Report { address, version, reason, .. }) => {
+                    StatusRecord { address, version, reason, last_seen: now }
+                }
                 None => StatusRecord { last_seen: now, ..old.clone() },
             };
             txn.put(&node, &status);

@@ -5,10 +5,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use hearth_model::{
-    Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, Role,
-    StorageMode, TokenId, TpmUsage,
+    Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName,
+    NodeState, Role, StorageMode, TokenId, TpmUsage,
 };
-use hearth_pki::{Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, TokenHash, Validity};
+use hearth_pki::{
+    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, TokenHash,
+    Validity,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 

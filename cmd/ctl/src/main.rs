@@ -1,1 +1,127 @@
-fn main() {}
+//! `ctl`: Hearth's command-line client.
+
+mod commands;
+mod context;
+mod out_file;
+mod session;
+mod show;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use hearth_model::{Address, Invalid, parse_duration};
+use hearth_terminal::{Failure, Terminal};
+use serde_json::json;
+
+use crate::commands::{cluster, contexts, dev, init, node, ownership, token};
+use crate::context::ContextName;
+
+/// Makes and runs Hearth clusters
+#[derive(Parser)]
+#[command(version, after_help = "To try Hearth on this machine, run `ctl dev up`.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+
+    #[command(flatten, next_help_heading = "Global options")]
+    globals: Globals,
+}
+
+#[derive(Clone, clap::Args)]
+struct Globals {
+    /// The context to use [default: the current one]
+    #[arg(long, global = true, env = "HEARTH_CONTEXT", value_name = "NAME")]
+    context: Option<ContextName>,
+
+    /// A curator's address, in place of the context's; may be repeated
+    #[arg(long, global = true, value_name = "ADDR", value_delimiter = ',')]
+    endpoint: Vec<Address>,
+
+    /// Bounds each call or wait, never a stream
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s")]
+    #[arg(value_parser = parse_timeout)]
+    timeout: Duration,
+
+    /// How far outside its dates a curator's certificate is still accepted
+    #[arg(long, global = true, env = "HEARTH_CLOCK_LEEWAY", value_name = "DURATION")]
+    #[arg(default_value = "10m", value_parser = parse_duration)]
+    clock_leeway: Duration,
+
+    #[command(flatten)]
+    terminal: Terminal,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a cluster on this machine, to try things out
+    #[command(subcommand)]
+    Dev(dev::Command),
+    /// Make the owner's keys, and the node file for a cluster's first node
+    Init(init::Init),
+    /// Claim the cluster that was made from that file
+    Takeownership(ownership::TakeOwnership),
+    /// Choose among the clusters that you have keys for
+    #[command(subcommand)]
+    Context(contexts::Command),
+    /// Look at the cluster, and change its settings
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// List, approve, label and remove nodes
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Make and revoke the tokens that admit nodes
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, mut globals } = hearth_terminal::parse();
+    globals.endpoint = hearth_terminal::every_value::<Arguments, _>("endpoint");
+    let outcome = (tokio::runtime::Builder::new_current_thread().enable_all().build())
+        .map_err(Failure::failed)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(execute(command, &globals));
+            // A name lookup that hangs must not outlast the timeout.
+            runtime.shutdown_background();
+            outcome
+        });
+    globals.terminal.finish(outcome)
+}
+
+async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
+    match command {
+        Command::Dev(command) => command.execute(globals).await,
+        Command::Init(command) => command.execute(globals),
+        Command::Takeownership(command) => command.execute(globals).await,
+        Command::Context(command) => command.execute(globals),
+        Command::Cluster(command) => command.execute(globals).await,
+        Command::Node(command) => command.execute(globals).await,
+        Command::Token(command) => command.execute(globals).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "ctl", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            globals.terminal.result(json!({"script": script}), script.trim_end());
+            Ok(())
+        }
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, Invalid> {
+    Some(parse_duration(text)?)
+        .filter(|timeout| !timeout.is_zero())
+        .ok_or_else(|| Invalid::new("every call needs some time; give more than 0"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_well_formed() {
+        Arguments::command().debug_assert();
+    }
+}

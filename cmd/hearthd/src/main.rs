@@ -1,1 +1,85 @@
-fn main() {}
+//! `hearthd`: the node daemon, and the commands that work on its state directory.
+
+mod run;
+mod status;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use hearth_model::Reason;
+use hearth_nodefile::NodeFile;
+use hearth_terminal::{Failure, Terminal};
+use serde_json::json;
+
+/// Makes this machine a node of a Hearth cluster
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Where the node keeps its keys and data
+    #[arg(long, global = true, env = "HEARTH_STATE_DIR", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/hearth")]
+    state_dir: PathBuf,
+
+    #[command(flatten)]
+    terminal: Terminal,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the node until SIGTERM
+    Run(Box<run::Run>),
+    /// Validate a node file, and print it without its secret
+    Check { file: PathBuf },
+    /// Ask the local daemon what it is doing, and why
+    Status(status::Status),
+    /// Wipe a stopped node's keys and data
+    Reset,
+}
+
+fn main() -> ExitCode {
+    silence_tpm_library();
+    let Arguments { command, state_dir, terminal } = hearth_terminal::parse();
+    terminal.finish(match command {
+        Command::Run(run) => run.execute(state_dir),
+        Command::Check { file } => check(&terminal, &file),
+        Command::Status(status) => status.execute(&terminal, &state_dir),
+        Command::Reset => reset(&terminal, &state_dir),
+    })
+}
+
+/// libtss2 writes to standard error by itself, and at its higher levels it writes keys.
+#[allow(unsafe_code)]
+fn silence_tpm_library() {
+    // SAFETY: this is the first thing that `main` does, so no other thread reads the environment.
+    unsafe { std::env::set_var("TSS2_LOG", "all+none") };
+}
+
+fn check(terminal: &Terminal, path: &Path) -> Result<(), Failure> {
+    let file = NodeFile::load(path).map_err(Failure::invalid)?;
+    terminal.result(file.to_redacted_json(), file.to_redacted_toml().trim_end());
+    Ok(())
+}
+
+fn reset(terminal: &Terminal, state_dir: &Path) -> Result<(), Failure> {
+    let dir = state_dir.display();
+    terminal.confirm(format_args!(
+        "This wipes the node in {dir}: its identity, its keys and, on a consensus member, its \
+         copy of the cluster's records."
+    ))?;
+    let changed = hearth_node::reset(state_dir).map_err(failure)?;
+    let text = if changed { "Wiped the node in" } else { "There is no node to wipe in" };
+    terminal.result(json!({"changed": changed}), format_args!("{text} {dir}."));
+    Ok(())
+}
+
+fn failure(error: hearth_node::Error) -> Failure {
+    match error {
+        hearth_node::Error::FirstBoot(cause) => cause.into(),
+        hearth_node::Error::InUse(_) => Failure::new(Reason::Conflict, error.to_string()),
+        _ => Failure::failed(error),
+    }
+}

@@ -19,9 +19,16 @@ impl EnrolmentService for Handlers {
         reply(async {
             let who = Authorized::of(&request)?;
             let applicant = applicant(&who, request.into_inner())?;
-            let state = self.store().transact(|txn| enrolment::register(txn, &applicant, Timestamp::now())).await?;
+            let state = self
+                .store()
+                .transact(|txn| enrolment::register(txn, &applicant, Timestamp::now()))
+                .await?;
             let id = who.node()?;
-            tracing::info!("node {id} ({}) registers from {}, and is {state}", applicant.name, who.peer().address);
+            tracing::info!(
+                "node {id} ({}) registers from {}, and is {state}",
+                applicant.name,
+                who.peer().address
+            );
             Ok(RegisterResponse { node_id: id.to_string(), state: state.to_string() })
         })
         .await
@@ -29,15 +36,21 @@ impl EnrolmentService for Handlers {
 
     type WatchApprovalStream = Replies<WatchApprovalResponse>;
 
-    async fn watch_approval(&self, request: Request<WatchApprovalRequest>) -> Reply<Self::WatchApprovalStream> {
+    async fn watch_approval(
+        &self,
+        request: Request<WatchApprovalRequest>,
+    ) -> Reply<Self::WatchApprovalStream> {
         reply(async {
             let who = Authorized::of(&request)?;
             let id = who.node()?;
             Ok(self.stream(who, async move |curator, outbox| {
-                let (mut subscription, mut sent) = (curator.store().changes().subscribe(Some(id)), None);
+                let (mut subscription, mut sent) =
+                    (curator.store().changes().subscribe(Some(id)), None);
                 loop {
-                    let state = curator.store().cached().get::<NodeRecord>(&id).map(|node| node.state);
-                    if let Some(state) = state.filter(|state| sent.replace(*state) != Some(*state)) {
+                    let state =
+                        curator.store().cached().get::<NodeRecord>(&id).map(|node| node.state);
+                    if let Some(state) = state.filter(|state| sent.replace(*state) != Some(*state))
+                    {
                         outbox.send(WatchApprovalResponse { state: state.to_string() }).await?;
                     }
                     subscription.changed().await;
@@ -51,9 +64,13 @@ impl EnrolmentService for Handlers {
         reply(async {
             let id = Authorized::of(&request)?.node()?;
             let key = ClusterUnlockKey(request.get_ref().cluster_unlock_key.as_slice().try_into()?);
-            let grant = self.store().transact(|txn| enrolment::commit(txn, id, &key, Timestamp::now())).await?;
+            let grant = self
+                .store()
+                .transact(|txn| enrolment::commit(txn, id, &key, Timestamp::now()))
+                .await?;
             tracing::info!("node {id} is up");
-            let recovery_key = self.store().cached().single::<OwnerRecord>()?.recovery_key.to_string();
+            let recovery_key =
+                self.store().cached().single::<OwnerRecord>()?.recovery_key.to_string();
             Ok(CommitResponse { certificate: Some(self.certify(&grant)?), recovery_key })
         })
         .await
@@ -63,17 +80,25 @@ impl EnrolmentService for Handlers {
         reply(async {
             let who = Authorized::of(&request)?;
             let id = who.node()?;
-            let (key, grant) = self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+            let (key, grant) =
+                self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
             tracing::info!("node {id} joins from {}", who.peer().address);
-            Ok(JoinResponse { cluster_unlock_key: key.0.expose().into(), certificate: Some(self.certify(&grant)?) })
+            Ok(JoinResponse {
+                cluster_unlock_key: key.0.expose().into(),
+                certificate: Some(self.certify(&grant)?),
+            })
         })
         .await
     }
 
-    async fn renew_certificate(&self, request: Request<RenewCertificateRequest>) -> Reply<RenewCertificateResponse> {
+    async fn renew_certificate(
+        &self,
+        request: Request<RenewCertificateRequest>,
+    ) -> Reply<RenewCertificateResponse> {
         reply(async {
             let id = Authorized::of(&request)?.node()?;
-            let (_, grant) = self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+            let (_, grant) =
+                self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
             Ok(RenewCertificateResponse { certificate: Some(self.certify(&grant)?) })
         })
         .await

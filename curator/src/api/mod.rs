@@ -48,7 +48,10 @@ struct Outbox<T>(mpsc::Sender<T>);
 
 impl<T> Outbox<T> {
     async fn send(&self, message: T) -> Result<(), Refusal> {
-        self.0.send(message).await.map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
+        self.0
+            .send(message)
+            .await
+            .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
     }
 }
 
@@ -58,7 +61,11 @@ impl Handlers {
     }
 
     /// Streams what `produce` sends, until it returns, the reader goes, or the caller is revoked.
-    fn stream<T, Work>(&self, who: Authorized, produce: impl FnOnce(Curator, Outbox<T>) -> Work) -> Replies<T>
+    fn stream<T, Work>(
+        &self,
+        who: Authorized,
+        produce: impl FnOnce(Curator, Outbox<T>) -> Work,
+    ) -> Replies<T>
     where
         T: Send + 'static,
         Work: Future<Output = Result<(), Refusal>> + Send + 'static,

@@ -28,7 +28,9 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
     let last_seen = match health {
         Health::Healthy => Some(Timestamp::now()),
         // A curator that dies records no goings, and a renewal is a later sign of life.
-        _ => status.map(|status| status.last_seen).max(node.certificate.map(|validity| validity.issued)),
+        _ => status
+            .map(|status| status.last_seen)
+            .max(node.certificate.map(|validity| validity.issued)),
     };
     Some(Node {
         id: id.to_string(),

@@ -40,11 +40,16 @@ impl NodeService for Handlers {
 
     type WatchNodesStream = Replies<WatchNodesResponse>;
 
-    async fn watch_nodes(&self, request: Request<WatchNodesRequest>) -> Reply<Self::WatchNodesStream> {
+    async fn watch_nodes(
+        &self,
+        request: Request<WatchNodesRequest>,
+    ) -> Reply<Self::WatchNodesStream> {
         reply(async {
             let selector = request.get_ref().selector.parse()?;
             self.store().sync().await?;
-            Ok(self.stream(Authorized::of(&request)?, |curator, outbox| watch(curator, selector, outbox)))
+            Ok(self.stream(Authorized::of(&request)?, |curator, outbox| {
+                watch(curator, selector, outbox)
+            }))
         })
         .await
     }
@@ -53,8 +58,14 @@ impl NodeService for Handlers {
         reply(async {
             self.store().sync().await?;
             let state = self.store().cached();
-            let ids = distinct(&request.get_ref().nodes, |reference| nodes::resolve(&state, reference))?;
-            Ok(GetNodesResponse { nodes: ids.into_iter().filter_map(|id| view(&state, id, &Selector::default())).collect() })
+            let ids =
+                distinct(&request.get_ref().nodes, |reference| nodes::resolve(&state, reference))?;
+            Ok(GetNodesResponse {
+                nodes: ids
+                    .into_iter()
+                    .filter_map(|id| view(&state, id, &Selector::default()))
+                    .collect(),
+            })
         })
         .await
     }
@@ -66,29 +77,46 @@ impl NodeService for Handlers {
             self.store().sync().await?;
             let id = nodes::resolve(&self.store().cached(), &node)?;
             let changed = self.store().transact(|txn| nodes::label(txn, id, &change)).await?;
-            Ok(LabelNodeResponse { changed, node: view(&self.store().cached(), id, &Selector::default()) })
+            Ok(LabelNodeResponse {
+                changed,
+                node: view(&self.store().cached(), id, &Selector::default()),
+            })
         })
         .await
     }
 
-    async fn approve_nodes(&self, request: Request<ApproveNodesRequest>) -> Reply<ApproveNodesResponse> {
+    async fn approve_nodes(
+        &self,
+        request: Request<ApproveNodesRequest>,
+    ) -> Reply<ApproveNodesResponse> {
         let changes = self.change(&request.get_ref().nodes, "approved", nodes::approve);
         reply(async { Ok(ApproveNodesResponse { changes: changes.await? }) }).await
     }
 
-    async fn suspend_nodes(&self, request: Request<SuspendNodesRequest>) -> Reply<SuspendNodesResponse> {
+    async fn suspend_nodes(
+        &self,
+        request: Request<SuspendNodesRequest>,
+    ) -> Reply<SuspendNodesResponse> {
         let changes = self.change(&request.get_ref().nodes, "suspended", nodes::suspend);
         reply(async { Ok(SuspendNodesResponse { changes: changes.await? }) }).await
     }
 
-    async fn resume_nodes(&self, request: Request<ResumeNodesRequest>) -> Reply<ResumeNodesResponse> {
+    async fn resume_nodes(
+        &self,
+        request: Request<ResumeNodesRequest>,
+    ) -> Reply<ResumeNodesResponse> {
         let changes = self.change(&request.get_ref().nodes, "resumed", nodes::resume);
         reply(async { Ok(ResumeNodesResponse { changes: changes.await? }) }).await
     }
 
-    async fn decommission_nodes(&self, request: Request<DecommissionNodesRequest>) -> Reply<DecommissionNodesResponse> {
+    async fn decommission_nodes(
+        &self,
+        request: Request<DecommissionNodesRequest>,
+    ) -> Reply<DecommissionNodesResponse> {
         reply(async {
-            let changes = self.change(&request.get_ref().nodes, "decommissioned", nodes::decommission).await?;
+            let changes = self
+                .change(&request.get_ref().nodes, "decommissioned", nodes::decommission)
+                .await?;
             // etcd's history still has the unlock keys. If this fails, its hourly compaction drops them.
             let revision = self.store().cached().revision;
             if let Err(refusal) = self.store().etcd().compact(revision).await {
@@ -99,7 +127,10 @@ impl NodeService for Handlers {
         .await
     }
 
-    async fn delete_nodes(&self, request: Request<DeleteNodesRequest>) -> Reply<DeleteNodesResponse> {
+    async fn delete_nodes(
+        &self,
+        request: Request<DeleteNodesRequest>,
+    ) -> Reply<DeleteNodesResponse> {
         let changes = self.change(&request.get_ref().nodes, "deleted", nodes::delete);
         reply(async { Ok(DeleteNodesResponse { changes: changes.await? }) }).await
     }
@@ -107,14 +138,23 @@ impl NodeService for Handlers {
 
 impl Handlers {
     /// Tries the rule on every node, and applies it only if it refuses none.
-    async fn change(&self, references: &[String], done: &str, rule: Rule) -> Result<Vec<NodeChange>, Refusal> {
+    async fn change(
+        &self,
+        references: &[String],
+        done: &str,
+        rule: Rule,
+    ) -> Result<Vec<NodeChange>, Refusal> {
         self.store().sync().await?;
         let now = Timestamp::now();
         let ids = {
             let state = self.store().cached();
             // A deleted node's id gets as far as the rule, so that a deletion can be repeated.
-            let deleted = |reference: &str| reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some());
-            let ids = distinct(references, |reference| deleted(reference).map_or_else(|| nodes::resolve(&state, reference), Ok))?;
+            let deleted = |reference: &str| {
+                reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
+            };
+            let ids = distinct(references, |reference| {
+                deleted(reference).map_or_else(|| nodes::resolve(&state, reference), Ok)
+            })?;
             ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
             ids
         };
@@ -122,7 +162,11 @@ impl Handlers {
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
             let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
                 let one = |id: &NodeId| {
-                    Ok(NodeChange { id: id.to_string(), name: name_of(txn.unguarded(), id), changed: rule(txn, *id, now)? })
+                    Ok(NodeChange {
+                        id: id.to_string(),
+                        name: name_of(txn.unguarded(), id),
+                        changed: rule(txn, *id, now)?,
+                    })
                 };
                 batch.iter().map(one).collect()
             };
@@ -137,9 +181,14 @@ impl Handlers {
     }
 }
 
-async fn watch(curator: Curator, selector: Selector, outbox: Outbox<WatchNodesResponse>) -> Result<(), Refusal> {
+async fn watch(
+    curator: Curator,
+    selector: Selector,
+    outbox: Outbox<WatchNodesResponse>,
+) -> Result<(), Refusal> {
     let mut feed = curator.store().changes().node_feed();
-    let mut due: BTreeSet<NodeId> = curator.store().cached().all::<NodeRecord>().map(|(id, _)| *id).collect();
+    let mut due: BTreeSet<NodeId> =
+        curator.store().cached().all::<NodeRecord>().map(|(id, _)| *id).collect();
     let (mut shown, mut synced) = (HashSet::new(), false);
     loop {
         let mut page = WatchNodesResponse::default();
@@ -158,14 +207,20 @@ async fn watch(curator: Curator, selector: Selector, outbox: Outbox<WatchNodesRe
             outbox.send(page).await?;
         }
         if due.is_empty() {
-            let behind = |_| Refusal::new(Reason::Unavailable, "the reader fell too far behind; watch again");
+            let behind = |_| {
+                Refusal::new(Reason::Unavailable, "the reader fell too far behind; watch again")
+            };
             due.insert(feed.recv().await.map_err(behind)?);
         }
     }
 }
 
-fn distinct(references: &[String], resolve: impl Fn(&str) -> Result<NodeId, Refusal>) -> Result<Vec<NodeId>, Refusal> {
-    let mut ids = references.iter().map(|reference| resolve(reference)).collect::<Result<Vec<_>, _>>()?;
+fn distinct(
+    references: &[String],
+    resolve: impl Fn(&str) -> Result<NodeId, Refusal>,
+) -> Result<Vec<NodeId>, Refusal> {
+    let mut ids =
+        references.iter().map(|reference| resolve(reference)).collect::<Result<Vec<_>, _>>()?;
     let mut seen = HashSet::new();
     ids.retain(|id| seen.insert(*id));
     Ok(ids)
@@ -173,5 +228,7 @@ fn distinct(references: &[String], resolve: impl Fn(&str) -> Result<NodeId, Refu
 
 fn name_of(state: &State, id: &NodeId) -> String {
     let name = state.get::<NodeRecord>(id).map(|node| &node.name);
-    name.or(state.get::<TombstoneRecord>(id).map(|tombstone| &tombstone.name)).map(ToString::to_string).unwrap_or_default()
+    name.or(state.get::<TombstoneRecord>(id).map(|tombstone| &tombstone.name))
+        .map(ToString::to_string)
+        .unwrap_or_default()
 }

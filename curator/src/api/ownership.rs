@@ -22,12 +22,21 @@ impl OwnershipService for Handlers {
         .await
     }
 
-    async fn issue_owner_certificate(&self, request: Request<IssueOwnerCertificateRequest>) -> Reply<IssueOwnerCertificateResponse> {
+    async fn issue_owner_certificate(
+        &self,
+        request: Request<IssueOwnerCertificateRequest>,
+    ) -> Reply<IssueOwnerCertificateResponse> {
         reply(async {
             let key = PublicKey::try_from(request.get_ref().public_key.as_slice())?;
-            let grant = self.store().transact(|txn| grant_owner(txn, key, Timestamp::now())).await?;
-            tracing::info!("issued the owner a certificate, at {}", Authorized::of(&request)?.peer().address);
-            Ok(IssueOwnerCertificateResponse { certificate: grant.sign(&self.store().cached())?.der().into() })
+            let grant =
+                self.store().transact(|txn| grant_owner(txn, key, Timestamp::now())).await?;
+            tracing::info!(
+                "issued the owner a certificate, at {}",
+                Authorized::of(&request)?.peer().address
+            );
+            Ok(IssueOwnerCertificateResponse {
+                certificate: grant.sign(&self.store().cached())?.der().into(),
+            })
         })
         .await
     }

@@ -19,7 +19,10 @@ const MAX_TEXT_BYTES: usize = 1024;
 impl PresenceService for Handlers {
     type AttendStream = Replies<AttendResponse>;
 
-    async fn attend(&self, request: Request<Streaming<AttendRequest>>) -> Reply<Self::AttendStream> {
+    async fn attend(
+        &self,
+        request: Request<Streaming<AttendRequest>>,
+    ) -> Reply<Self::AttendStream> {
         reply(async move {
             let who = Authorized::of(&request)?;
             let (id, reports) = (who.node()?, request.into_inner());
@@ -34,7 +37,11 @@ impl PresenceService for Handlers {
     }
 }
 
-async fn take_reports(curator: &Curator, id: NodeId, mut reports: Streaming<AttendRequest>) -> Result<(), Refusal> {
+async fn take_reports(
+    curator: &Curator,
+    id: NodeId,
+    mut reports: Streaming<AttendRequest>,
+) -> Result<(), Refusal> {
     let mut seat = None;
     while let Some(message) = reports.message().await.map_err(to_refusal)? {
         if let Some(report) = message.report.map(parse).transpose()? {
@@ -44,7 +51,11 @@ async fn take_reports(curator: &Curator, id: NodeId, mut reports: Streaming<Atte
     Ok(())
 }
 
-async fn send_assignments(curator: &Curator, id: NodeId, outbox: Outbox<AttendResponse>) -> Result<(), Refusal> {
+async fn send_assignments(
+    curator: &Curator,
+    id: NodeId,
+    outbox: Outbox<AttendResponse>,
+) -> Result<(), Refusal> {
     let (mut subscription, mut sent) = (curator.store().changes().subscribe(Some(id)), None);
     loop {
         let current = assignment(&curator.store().cached(), id)?;
@@ -52,7 +63,12 @@ async fn send_assignments(curator: &Curator, id: NodeId, outbox: Outbox<AttendRe
             let content = Some(Assignment { revision: 0, ..current.clone() });
             if sent != content {
                 sent = content;
-                outbox.send(AttendResponse { assignment: Some(current), time: Some(time_to_wire(Timestamp::now())) }).await?;
+                outbox
+                    .send(AttendResponse {
+                        assignment: Some(current),
+                        time: Some(time_to_wire(Timestamp::now())),
+                    })
+                    .await?;
             }
         }
         subscription.changed().await;

@@ -16,19 +16,29 @@ const DEFAULT_TTL: Duration = Duration::from_hours(24);
 
 #[tonic::async_trait]
 impl TokenService for Handlers {
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+    async fn create_token(
+        &self,
+        request: Request<CreateTokenRequest>,
+    ) -> Reply<CreateTokenResponse> {
         reply(async {
             let new = parse(request.into_inner())?;
-            let record = self.store().transact(|txn| tokens::create(txn, &new, Timestamp::now())).await?;
+            let record =
+                self.store().transact(|txn| tokens::create(txn, &new, Timestamp::now())).await?;
             tracing::info!("token {} is made", new.token.id());
-            Ok(CreateTokenResponse { token: new.token.expose().into(), info: Some(view(&new.token.id(), &record)) })
+            Ok(CreateTokenResponse {
+                token: new.token.expose().into(),
+                info: Some(view(&new.token.id(), &record)),
+            })
         })
         .await
     }
 
     type ListTokensStream = Replies<ListTokensResponse>;
 
-    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<Self::ListTokensStream> {
+    async fn list_tokens(
+        &self,
+        request: Request<ListTokensRequest>,
+    ) -> Reply<Self::ListTokensStream> {
         reply(async {
             self.store().sync().await?;
             let (state, now) = (self.store().cached(), Timestamp::now());
@@ -44,10 +54,14 @@ impl TokenService for Handlers {
         .await
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+    async fn revoke_token(
+        &self,
+        request: Request<RevokeTokenRequest>,
+    ) -> Reply<RevokeTokenResponse> {
         reply(async {
             let id: TokenId = request.get_ref().id.parse()?;
-            let changed = self.store().transact(|txn| tokens::revoke(txn, &id, Timestamp::now())).await?;
+            let changed =
+                self.store().transact(|txn| tokens::revoke(txn, &id, Timestamp::now())).await?;
             tracing::info!("token {id} is revoked");
             Ok(RevokeTokenResponse { changed })
         })
@@ -62,7 +76,11 @@ fn parse(request: CreateTokenRequest) -> Result<NewToken, Refusal> {
     policy.uses = request.uses;
     let ttl = request.ttl.map_or(Ok(DEFAULT_TTL), |ttl| duration_from_wire(Some(ttl)))?;
     Ok(NewToken {
-        token: if request.token.is_empty() { hearth_pki::generate_token() } else { request.token.parse()? },
+        token: if request.token.is_empty() {
+            hearth_pki::generate_token()
+        } else {
+            request.token.parse()?
+        },
         ttl: Some(ttl).filter(|ttl| !ttl.is_zero()),
         policy,
         description: request.description,

@@ -29,9 +29,16 @@ impl Grant {
 }
 
 /// Grants a node a certificate, and saves `node` with that noted in it.
-pub(crate) fn grant_node(txn: &mut Txn, id: NodeId, mut node: NodeRecord, now: Timestamp) -> Result<Grant, Refusal> {
+pub(crate) fn grant_node(
+    txn: &mut Txn,
+    id: NodeId,
+    mut node: NodeRecord,
+    now: Timestamp,
+) -> Result<Grant, Refusal> {
     let lifetime = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
-    let fresh = |held: &Validity| held.lifetime() == lifetime && (0.0..REUSE_UNTIL).contains(&held.spent(now));
+    let fresh = |held: &Validity| {
+        held.lifetime() == lifetime && (0.0..REUSE_UNTIL).contains(&held.spent(now))
+    };
     let validity = node.certificate.filter(fresh).unwrap_or(Validity::starting(now, lifetime));
     node.certificate = Some(validity);
     txn.put(&id, &node);
@@ -39,12 +46,21 @@ pub(crate) fn grant_node(txn: &mut Txn, id: NodeId, mut node: NodeRecord, now: T
 }
 
 pub(crate) fn grant_owner(txn: &mut Txn, key: PublicKey, now: Timestamp) -> Result<Grant, Refusal> {
-    let subject = Subject::User { name: UserName::owner(), generation: txn.single::<OwnerRecord>()?.generation };
-    let validity = Validity::starting(now, txn.single::<ClusterRecord>()?.config.certificate_lifetime);
+    let subject = Subject::User {
+        name: UserName::owner(),
+        generation: txn.single::<OwnerRecord>()?.generation,
+    };
+    let validity =
+        Validity::starting(now, txn.single::<ClusterRecord>()?.config.certificate_lifetime);
     Ok(Grant { subject, key, validity })
 }
 
-pub(crate) fn sign(state: &State, subject: &Subject, key: &PublicKey, validity: Validity) -> Result<Certificate, Refusal> {
+pub(crate) fn sign(
+    state: &State,
+    subject: &Subject,
+    key: &PublicKey,
+    validity: Validity,
+) -> Result<Certificate, Refusal> {
     let domain = &state.single::<ClusterRecord>()?.config.domain;
     Ok(state.single::<AuthorityRecord>()?.signer.issue(domain, subject, key, validity)?)
 }

@@ -1,6 +1,9 @@
 //! Register, commit, join and renew. Each gives the same answer when it is repeated.
 
-use hearth_model::{Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage, format_time};
+use hearth_model::{
+    Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage,
+    format_time,
+};
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use jiff::Timestamp;
 
@@ -24,24 +27,32 @@ pub(crate) struct Applicant {
 /// A node's record, if the node may be served. `None` means that the cluster has never known it.
 pub(crate) fn standing(state: &State, id: NodeId) -> Result<Option<&NodeRecord>, Refusal> {
     let gone = |what: String| {
-        let message = format!("this node {what}; to use the machine again, wipe it with `hearthd reset` and register it anew");
+        let message = format!(
+            "this node {what}; to use the machine again, wipe it with `hearthd reset` and register it anew"
+        );
         Err(Refusal::new(Reason::Decommissioned, message))
     };
     match (state.get::<NodeRecord>(&id), state.get::<TombstoneRecord>(&id)) {
         (Some(node), _) if node.state == NodeState::Decommissioned => {
             gone("is decommissioned, and the cluster has destroyed its unlock key".into())
         }
-        (Some(node), _) if node.suspended => {
-            Err(Refusal::new(Reason::Suspended, format!("this node is suspended; `ctl node resume {id}` lets it run again")))
-        }
-        (None, Some(tombstone)) => {
-            gone(format!("is decommissioned: its record was deleted at {}", format_time(tombstone.deleted)))
-        }
+        (Some(node), _) if node.suspended => Err(Refusal::new(
+            Reason::Suspended,
+            format!("this node is suspended; `ctl node resume {id}` lets it run again"),
+        )),
+        (None, Some(tombstone)) => gone(format!(
+            "is decommissioned: its record was deleted at {}",
+            format_time(tombstone.deleted)
+        )),
         (node, _) => Ok(node),
     }
 }
 
-pub(crate) fn register(txn: &mut Txn, applicant: &Applicant, now: Timestamp) -> Result<NodeState, Refusal> {
+pub(crate) fn register(
+    txn: &mut Txn,
+    applicant: &Applicant,
+    now: Timestamp,
+) -> Result<NodeState, Refusal> {
     let id = applicant.join_key.node_id();
     if let Some(node) = guarded_standing(txn, id)? {
         if node.node_key != applicant.node_key {
@@ -71,13 +82,27 @@ pub(crate) fn register(txn: &mut Txn, applicant: &Applicant, now: Timestamp) -> 
         certificate: None,
     };
     txn.put(&id, &node);
-    txn.put(&id, &StatusRecord { address: applicant.address.clone(), version: None, reason: None, last_seen: now });
+    txn.put(
+        &id,
+        &StatusRecord {
+            address: applicant.address.clone(),
+            version: None,
+            reason: None,
+            last_seen: now,
+        },
+    );
     Ok(node.state)
 }
 
-pub(crate) fn commit(txn: &mut Txn, id: NodeId, key: &ClusterUnlockKey, now: Timestamp) -> Result<Grant, Refusal> {
+pub(crate) fn commit(
+    txn: &mut Txn,
+    id: NodeId,
+    key: &ClusterUnlockKey,
+    now: Timestamp,
+) -> Result<Grant, Refusal> {
     let mut node = known(txn, id)?.clone();
-    node.state = node.state.committed().ok_or_else(|| conflict("this node has not been approved yet"))?;
+    node.state =
+        node.state.committed().ok_or_else(|| conflict("this node has not been approved yet"))?;
     // The disk is encrypted under the first one.
     if node.cluster_unlock_key.get_or_insert_with(|| key.clone()) != key {
         return Err(conflict("this node has already committed another unlock key"));
@@ -85,9 +110,16 @@ pub(crate) fn commit(txn: &mut Txn, id: NodeId, key: &ClusterUnlockKey, now: Tim
     grant_node(txn, id, node, now)
 }
 
-pub(crate) fn join(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<(ClusterUnlockKey, Grant), Refusal> {
+pub(crate) fn join(
+    txn: &mut Txn,
+    id: NodeId,
+    now: Timestamp,
+) -> Result<(ClusterUnlockKey, Grant), Refusal> {
     let node = known(txn, id)?;
-    let key = node.cluster_unlock_key.clone().ok_or_else(|| conflict(&format!("this node is {}, not up", node.state)))?;
+    let key = node
+        .cluster_unlock_key
+        .clone()
+        .ok_or_else(|| conflict(&format!("this node is {}, not up", node.state)))?;
     Ok((key, grant_node(txn, id, node.clone(), now)?))
 }
 
@@ -98,7 +130,9 @@ pub(crate) fn known<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord,
 pub(crate) fn unknown(id: NodeId) -> Refusal {
     Refusal::new(
         Reason::UnknownKey,
-        format!("the cluster has no record of node {id}; if its data was put back from an older copy, find a newer one"),
+        format!(
+            "the cluster has no record of node {id}; if its data was put back from an older copy, find a newer one"
+        ),
     )
 }
 

@@ -22,16 +22,24 @@ pub(crate) fn resolve(state: &State, reference: &str) -> Result<NodeId, Refusal>
         let found: Vec<_> = state.all::<NodeRecord>().filter(|(id, node)| test(id, node)).collect();
         Some(found).filter(|found| !found.is_empty())
     };
-    let found = matching(&|_, node| node.name.as_str() == reference && node.state != NodeState::Decommissioned)
-        .or_else(|| matching(&|_, node| node.name.as_str() == reference))
-        .or_else(|| matching(&|id, _| id.as_str().starts_with(reference)))
-        .unwrap_or_default();
+    let found = matching(&|_, node| {
+        node.name.as_str() == reference && node.state != NodeState::Decommissioned
+    })
+    .or_else(|| matching(&|_, node| node.name.as_str() == reference))
+    .or_else(|| matching(&|id, _| id.as_str().starts_with(reference)))
+    .unwrap_or_default();
     let reference = printable(reference);
     match found.as_slice() {
         [(id, _)] => Ok(**id),
-        [] => Err(Refusal::new(Reason::NotFound, format!("there is no node {reference}; see `ctl node list`"))),
+        [] => Err(Refusal::new(
+            Reason::NotFound,
+            format!("there is no node {reference}; see `ctl node list`"),
+        )),
         _ => {
-            let listed = found.iter().take(CANDIDATES_LISTED).map(|(id, node)| format!("{id} ({}, {})", node.name, node.state));
+            let listed = found
+                .iter()
+                .take(CANDIDATES_LISTED)
+                .map(|(id, node)| format!("{id} ({}, {})", node.name, node.state));
             let message = format!(
                 "{reference} could be any of {} nodes; give the id of one: {}",
                 found.len(),
@@ -89,7 +97,8 @@ pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, 
 pub(crate) fn label(txn: &mut Txn, id: NodeId, change: &LabelChange) -> Result<bool, Refusal> {
     let mut node = find(txn, id)?.clone();
     node.labels = change.apply(&node.labels)?;
-    node.claimed_labels.retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
+    node.claimed_labels
+        .retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
     Ok(txn.put(&id, &node))
 }
 
@@ -107,7 +116,9 @@ fn spare_members(txn: &mut Txn, id: NodeId, fate: &str) -> Result<(), Refusal> {
         return Ok(());
     }
     let name = &find(txn, id)?.name;
-    let message = format!("{name} is the last consensus member, and cannot be {fate}: the cluster would go with it");
+    let message = format!(
+        "{name} is the last consensus member, and cannot be {fate}: the cluster would go with it"
+    );
     Err(Refusal::new(Reason::Conflict, message))
 }
 
@@ -116,5 +127,8 @@ fn find<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {
 }
 
 fn is_final(id: NodeId, node: &NodeRecord) -> Refusal {
-    Refusal::new(Reason::Conflict, format!("{} ({id}) is decommissioned, which is final", node.name))
+    Refusal::new(
+        Reason::Conflict,
+        format!("{} ({id}) is decommissioned, which is final", node.name),
+    )
 }

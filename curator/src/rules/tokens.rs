@@ -32,19 +32,38 @@ impl TokenRecord {
     }
 }
 
-pub(crate) fn create(txn: &mut Txn, new: &NewToken, now: Timestamp) -> Result<TokenRecord, Refusal> {
+pub(crate) fn create(
+    txn: &mut Txn,
+    new: &NewToken,
+    now: Timestamp,
+) -> Result<TokenRecord, Refusal> {
     if new.policy.uses == Some(0) {
-        return Err(Invalid::new("a token needs at least one use; leave the number out for no limit").into());
+        return Err(Invalid::new(
+            "a token needs at least one use; leave the number out for no limit",
+        )
+        .into());
     }
     if new.description.len() > MAX_DESCRIPTION_BYTES {
-        return Err(Invalid::new(format!("a description has at most {MAX_DESCRIPTION_BYTES} bytes")).into());
+        return Err(Invalid::new(format!(
+            "a description has at most {MAX_DESCRIPTION_BYTES} bytes"
+        ))
+        .into());
     }
     let id = new.token.id();
     match txn.get::<TokenRecord>(&id) {
-        Some(record) if record.hash.matches(&new.token) && record.policy == new.policy && record.ended.is_none() => {
+        Some(record)
+            if record.hash.matches(&new.token)
+                && record.policy == new.policy
+                && record.ended.is_none() =>
+        {
             return Ok(record.clone());
         }
-        Some(_) => return Err(Refusal::new(Reason::Conflict, format!("there is already a token {id}; make another"))),
+        Some(_) => {
+            return Err(Refusal::new(
+                Reason::Conflict,
+                format!("there is already a token {id}; make another"),
+            ));
+        }
         None => {}
     }
     let expires = new.ttl.map(|ttl| now.checked_add(ttl)).transpose();
@@ -54,7 +73,8 @@ pub(crate) fn create(txn: &mut Txn, new: &NewToken, now: Timestamp) -> Result<To
         policy: new.policy.clone(),
         used: 0,
         created: now,
-        expires: expires.map_err(|_| Invalid::new("the time to live is too long; use 0 for no limit"))?,
+        expires: expires
+            .map_err(|_| Invalid::new("the time to live is too long; use 0 for no limit"))?,
         ended: None,
     };
     txn.put(&id, &record);
@@ -62,21 +82,33 @@ pub(crate) fn create(txn: &mut Txn, new: &NewToken, now: Timestamp) -> Result<To
 }
 
 /// Takes one use. Only whoever has the whole token learns anything about it.
-pub(crate) fn spend<'a>(txn: &mut Txn<'a>, token: Option<&Token>, now: Timestamp) -> Result<(TokenId, &'a AdmissionPolicy), Refusal> {
-    const ADVICE: &str = "make another with `ctl token create --out FILE`, and give that file to this node";
+pub(crate) fn spend<'a>(
+    txn: &mut Txn<'a>,
+    token: Option<&Token>,
+    now: Timestamp,
+) -> Result<(TokenId, &'a AdmissionPolicy), Refusal> {
+    const ADVICE: &str =
+        "make another with `ctl token create --out FILE`, and give that file to this node";
     let held = token.and_then(|token| {
         let record = txn.get::<TokenRecord>(&token.id())?;
         record.hash.matches(token).then(|| (token.id(), record))
     });
-    let (id, record) =
-        held.ok_or_else(|| Refusal::new(Reason::TokenInvalid, format!("the cluster does not know this token; {ADVICE}")))?;
+    let (id, record) = held.ok_or_else(|| {
+        Refusal::new(
+            Reason::TokenInvalid,
+            format!("the cluster does not know this token; {ADVICE}"),
+        )
+    })?;
     if let Some(end) = record.end(now) {
         let (reason, what) = match end.cause {
             EndCause::Expired => (Reason::TokenExpired, "expired"),
             EndCause::Spent => (Reason::TokenSpent, "spent its last use"),
             EndCause::Revoked => (Reason::TokenRevoked, "was revoked"),
         };
-        return Err(Refusal::new(reason, format!("token {id} {what} at {}; {ADVICE}", format_time(end.time))));
+        return Err(Refusal::new(
+            reason,
+            format!("token {id} {what} at {}; {ADVICE}", format_time(end.time)),
+        ));
     }
     // An unlimited token's record is never written, so that a fleet does not queue on it.
     if let Some(left) = record.uses_left() {
@@ -88,17 +120,28 @@ pub(crate) fn spend<'a>(txn: &mut Txn<'a>, token: Option<&Token>, now: Timestamp
 
 /// Returns whether this is a change. An expired token is revoked too, as a clock can go back.
 pub(crate) fn revoke(txn: &mut Txn, id: &TokenId, now: Timestamp) -> Result<bool, Refusal> {
-    let missing = || Refusal::new(Reason::NotFound, format!("there is no token {id}; see `ctl token list`"));
+    let missing =
+        || Refusal::new(Reason::NotFound, format!("there is no token {id}; see `ctl token list`"));
     let record = txn.get::<TokenRecord>(id).ok_or_else(missing)?;
     if record.ended.is_some_and(|end| end.cause == EndCause::Revoked) {
         return Ok(false);
     }
-    Ok(txn.put(id, &TokenRecord { ended: Some(TokenEnd { cause: EndCause::Revoked, time: now }), ..record.clone() }))
+    Ok(txn.put(
+        id,
+        &TokenRecord {
+            ended: Some(TokenEnd { cause: EndCause::Revoked, time: now }),
+            ..record.clone()
+        },
+    ))
 }
 
 /// Deletes some old tombstones, and says how many.
 pub(crate) fn sweep(txn: &mut Txn, now: Timestamp) -> usize {
-    let is_old = |end: TokenEnd| end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now);
-    let old = txn.unguarded().all::<TokenRecord>().filter(|(_, record)| record.end(now).is_some_and(is_old));
+    let is_old =
+        |end: TokenEnd| end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now);
+    let old = txn
+        .unguarded()
+        .all::<TokenRecord>()
+        .filter(|(_, record)| record.end(now).is_some_and(is_old));
     old.take(SWEEP_BATCH).map(|(id, _)| txn.delete::<TokenRecord>(id)).count()
 }

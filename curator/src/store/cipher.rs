@@ -26,12 +26,17 @@ impl StoreKeys {
     }
 
     pub(crate) fn decrypt(&self, path: &str, value: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
-        let Some((header @ [VERSION, key_id @ ..], ciphertext)) = value.split_first_chunk::<9>() else {
+        let Some((header @ [VERSION, key_id @ ..], ciphertext)) = value.split_first_chunk::<9>()
+        else {
             return Err(Invalid::new("it is damaged, or from a newer release"));
         };
-        let key = std::iter::once(&self.current).chain(&self.earlier).find(|key| key.id() == *key_id);
-        let key = key.ok_or_else(|| Invalid::new("it is under a store key that this member does not have"))?;
-        key.decrypt(ciphertext, &[header, path.as_bytes()].concat()).map_err(|_| Invalid::new("it is damaged"))
+        let key =
+            std::iter::once(&self.current).chain(&self.earlier).find(|key| key.id() == *key_id);
+        let key = key.ok_or_else(|| {
+            Invalid::new("it is under a store key that this member does not have")
+        })?;
+        key.decrypt(ciphertext, &[header, path.as_bytes()].concat())
+            .map_err(|_| Invalid::new("it is damaged"))
     }
 }
 

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use etcd_client::{
-    Client, CompactionOptions, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp,
-    WatchOptions, WatchStream,
+    Client, CompactionOptions, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue,
+    PutOptions, Txn, TxnOp, WatchOptions, WatchStream,
 };
 use hearth_model::{Reason, Refusal};
 use hearth_supervisor::Backoff;
@@ -43,7 +43,9 @@ impl Etcd {
         let channel = Endpoint::from_static("http://etcd").connect_with_connector_lazy(dial);
         // With this, an etcd that has lost its leader ends the watch, and so the curator's streams.
         let options = ConnectOptions::new().with_require_leader(true);
-        let etcd = Self(call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?);
+        let etcd = Self(
+            call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?,
+        );
         let deadline = tokio::time::Instant::now() + START_DEADLINE;
         let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(20));
         while let Err(refusal) = etcd.revision().await {
@@ -62,7 +64,8 @@ impl Etcd {
 
     /// The latest revision, by a linearizable read.
     pub(crate) async fn revision(&self) -> Result<i64, Refusal> {
-        let reply = call(self.0.kv_client().get("/", Some(GetOptions::new().with_count_only()))).await?;
+        let reply =
+            call(self.0.kv_client().get("/", Some(GetOptions::new().with_count_only()))).await?;
         Ok(revision_of(reply.header()))
     }
 
@@ -75,12 +78,25 @@ impl Etcd {
     /// Watches every key, so that every revision brings an event.
     pub(crate) async fn watch_after(&self, revision: i64) -> Result<WatchStream, Refusal> {
         let options = WatchOptions::new().with_all_keys().with_start_revision(revision + 1);
-        call(self.0.watch_client().max_decoding_message_size(MAX_MESSAGE_BYTES).watch("", Some(options))).await
+        call(
+            self.0
+                .watch_client()
+                .max_decoding_message_size(MAX_MESSAGE_BYTES)
+                .watch("", Some(options)),
+        )
+        .await
     }
 
     /// Returns whether the plan's expectations held, and the revision that came of it.
-    pub(crate) async fn commit(&self, plan: Plan, keys: &StoreKeys) -> Result<(bool, i64), Refusal> {
-        let expected = plan.expected.into_iter().map(|(path, at)| Compare::mod_revision(path, CompareOp::Equal, at));
+    pub(crate) async fn commit(
+        &self,
+        plan: Plan,
+        keys: &StoreKeys,
+    ) -> Result<(bool, i64), Refusal> {
+        let expected = plan
+            .expected
+            .into_iter()
+            .map(|(path, at)| Compare::mod_revision(path, CompareOp::Equal, at));
         let writes = plan.writes.into_iter().map(|(path, put)| match put {
             Some(put) => {
                 let value = keys.encrypt(&path, &put.json);
@@ -88,7 +104,8 @@ impl Etcd {
             }
             None => TxnOp::delete(path, None),
         });
-        let txn = Txn::new().when(expected.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
+        let txn =
+            Txn::new().when(expected.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
         hearth_faults::point(format_args!("transaction: before"));
         let reply = call(self.0.kv_client().txn(txn)).await?;
         hearth_faults::point(format_args!("transaction: after"));
@@ -97,7 +114,9 @@ impl Etcd {
 
     /// Drops every version of every value that was replaced up to `revision`.
     pub(crate) async fn compact(&self, revision: i64) -> Result<(), Refusal> {
-        call(self.0.kv_client().compact(revision, Some(CompactionOptions::new().with_physical()))).await.map(drop)
+        call(self.0.kv_client().compact(revision, Some(CompactionOptions::new().with_physical())))
+            .await
+            .map(drop)
     }
 
     pub(crate) async fn grant_lease(&self, ttl: Duration) -> Result<i64, Refusal> {
@@ -111,14 +130,18 @@ impl Etcd {
             tokio::time::sleep(interval).await;
             call(keeper.keep_alive()).await?;
             if call(replies.message()).await?.is_none_or(|reply| reply.ttl() <= 0) {
-                return Err(Refusal::new(Reason::Unavailable, "the curator's lease in etcd has run out"));
+                return Err(Refusal::new(
+                    Reason::Unavailable,
+                    "the curator's lease in etcd has run out",
+                ));
             }
         }
     }
 
     pub(crate) async fn members(&self) -> Result<Vec<EtcdMember>, Refusal> {
         let (mut cluster, mut maintenance) = (self.0.cluster_client(), self.0.maintenance_client());
-        let (list, status) = tokio::try_join!(call(cluster.member_list()), call(maintenance.status()))?;
+        let (list, status) =
+            tokio::try_join!(call(cluster.member_list()), call(maintenance.status()))?;
         let members = list.members().iter().map(|member| EtcdMember {
             name: member.name().into(),
             voter: !member.is_learner(),
@@ -137,7 +160,9 @@ pub(crate) fn describe(error: etcd_client::Error) -> Refusal {
 }
 
 pub(crate) async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Refusal> {
-    let late = |_| Refusal::new(Reason::Unavailable, "etcd did not answer in time; is its disk full or slow?");
+    let late = |_| {
+        Refusal::new(Reason::Unavailable, "etcd did not answer in time; is its disk full or slow?")
+    };
     tokio::time::timeout(CALL_DEADLINE, work).await.map_err(late)
 }
 

@@ -52,7 +52,8 @@ impl Store {
         state.single::<FormatRecord>()?;
         let watch = etcd.watch_after(state.revision).await?;
         let (sender, revision) = watch::channel(state.revision);
-        let (state, changes, retry_turn) = (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
+        let (state, changes, retry_turn) =
+            (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
         let store = Self(Arc::new(Shared { etcd, keys, state, revision, changes, retry_turn }));
         Ok((store.clone(), Follower { store, watch, revision: sender }))
     }
@@ -71,7 +72,10 @@ impl Store {
     ///
     /// The answer never rests on a stale cache: a write is confirmed by its transaction, and an
     /// answer with no write, a refusal too, is worked out again after a linearizable read.
-    pub async fn transact<T>(&self, rule: impl Fn(&mut Txn) -> Result<T, Refusal>) -> Result<T, Refusal> {
+    pub async fn transact<T>(
+        &self,
+        rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         let (mut current, mut turn) = (false, None);
         for _ in 0..MAX_ATTEMPTS {
             let (outcome, plan) = {
@@ -96,7 +100,10 @@ impl Store {
             }
             current = true;
         }
-        Err(Refusal::new(Reason::Unavailable, "too many others are changing the same records; try again"))
+        Err(Refusal::new(
+            Reason::Unavailable,
+            "too many others are changing the same records; try again",
+        ))
     }
 
     pub fn changes(&self) -> &Arc<Changes> {
@@ -118,7 +125,12 @@ impl Follower {
     pub async fn run(mut self) -> anyhow::Result<()> {
         let shared = &self.store.0;
         loop {
-            let batch = self.watch.message().await.map_err(etcd::describe)?.context("etcd ended the watch")?;
+            let batch = self
+                .watch
+                .message()
+                .await
+                .map_err(etcd::describe)?
+                .context("etcd ended the watch")?;
             if batch.canceled() {
                 bail!("etcd cancelled the watch: {}", batch.cancel_reason());
             }
@@ -128,7 +140,8 @@ impl Follower {
                 let entry = event.kv().context("etcd sent an event with no key")?;
                 let concern = take_in(&mut state, &shared.keys, entry, event.event_type())?;
                 // A member's address is in everyone's directory.
-                if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some()) {
+                if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some())
+                {
                     concerns.insert(Concern::Everyone);
                 }
                 concerns.insert(concern);
@@ -156,13 +169,20 @@ pub(crate) async fn load(etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<State>
     Ok(state)
 }
 
-fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventType) -> anyhow::Result<Concern> {
+fn take_in(
+    state: &mut State,
+    keys: &StoreKeys,
+    entry: &KeyValue,
+    event: EventType,
+) -> anyhow::Result<Concern> {
     let Some(path) = entry.key_str().ok().filter(|path| path.starts_with("/hearth/")) else {
         return Ok(Concern::NoOne);
     };
     let json = (event == EventType::Put).then(|| keys.decrypt(path, entry.value())).transpose();
     let concern = json
-        .and_then(|json| state.apply(path, entry.mod_revision(), json.as_ref().map(|json| json.as_slice())))
+        .and_then(|json| {
+            state.apply(path, entry.mod_revision(), json.as_ref().map(|json| json.as_slice()))
+        })
         .with_context(|| format!("cannot read {path} in the store"))?;
     check_level(state)?;
     Ok(concern)
@@ -171,7 +191,9 @@ fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventTy
 fn check_level(state: &State) -> anyhow::Result<()> {
     match state.get::<FormatRecord>(&Only) {
         Some(FormatRecord { level }) if *level > FORMAT_LEVEL => {
-            bail!("the store is at format level {level}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd")
+            bail!(
+                "the store is at format level {level}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd"
+            )
         }
         _ => Ok(()),
     }
@@ -193,7 +215,8 @@ mod tests {
             values: std::collections::BTreeMap<String, Bytes>,
             records: Map<String, Value>,
         }
-        let golden: Golden = serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
+        let golden: Golden =
+            serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
         let mut state = State::default();
         for (path, value) in &golden.values {
             state.apply(path, 1, Some(&golden.keys.decrypt(path, &value.0).unwrap())).unwrap();

@@ -118,7 +118,9 @@ impl State {
 
     /// Whether any curator has the node connected.
     pub fn is_present(&self, node: NodeId) -> bool {
-        self.members.keys().any(|curator| self.presence.contains_key(&Attendance { node, curator: *curator }))
+        self.members
+            .keys()
+            .any(|curator| self.presence.contains_key(&Attendance { node, curator: *curator }))
     }
 
     pub fn health(&self, id: NodeId, node: &NodeRecord) -> Health {
@@ -130,12 +132,16 @@ impl State {
     }
 
     pub fn member_addresses(&self) -> impl Iterator<Item = &Address> {
-        self.members.keys().filter_map(|id| self.get::<StatusRecord>(id)).map(|status| &status.address)
+        self.members
+            .keys()
+            .filter_map(|id| self.get::<StatusRecord>(id))
+            .map(|status| &status.address)
     }
 }
 
 /// Serde's message may quote the value, and records hold keys.
 fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, Invalid> {
-    serde_json::from_slice(json)
-        .map_err(|error| Invalid::new(format!("it is not a valid record, at byte {}", error.column())))
+    serde_json::from_slice(json).map_err(|error| {
+        Invalid::new(format!("it is not a valid record, at byte {}", error.column()))
+    })
 }

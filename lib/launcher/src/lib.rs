@@ -1,1 +1,169 @@
+//! Simulated machines on loopback, for the demo cluster and the tests.
+//!
+//! A machine is a directory, an address of its own in 127.0.0.0/8, a swtpm and a `hearthd`. With an
+//! address each, all can use the same ports, and none has to look for a free one. Everything blocks.
 
+mod process;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+pub use process::{Service, Stop};
+
+/// Not the default port, which a real node on this machine may have on every address.
+pub const PORT: u16 = 17835;
+/// swtpm's control channel has the next one.
+pub const TPM_PORT: u16 = 12321;
+/// The host numbers that a network has for machines start at 1 and end here.
+pub const MAX_MACHINES: u8 = 250;
+
+const TPM_START: Duration = Duration::from_secs(20);
+
+/// A /24 of loopback that no other launcher takes while this value lives.
+pub struct Network {
+    base: Ipv4Addr,
+    _claim: UdpSocket,
+}
+
+impl Network {
+    pub fn claim() -> anyhow::Result<Self> {
+        let attempt = || {
+            let base = Ipv4Addr::new(127, fastrand::u8(1..=254), fastrand::u8(..), 0);
+            let claim = UdpSocket::bind((base, PORT))?;
+            TcpListener::bind((host(base, 1), PORT)).map(|_| Self { base, _claim: claim })
+        };
+        let claimed = (1..16).find_map(|_| attempt().ok()).map_or_else(attempt, Ok);
+        claimed.with_context(|| format!("cannot listen on port {PORT} of a loopback address"))
+    }
+
+    /// Its lowest address, for [`Machine::new`].
+    pub fn base(&self) -> Ipv4Addr {
+        self.base
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    name: String,
+    dir: PathBuf,
+    ip: Ipv4Addr,
+}
+
+impl Machine {
+    /// `node-NUMBER`, with a directory of that name in `parent`. Nothing is made or started.
+    pub fn new(parent: &Path, network: Ipv4Addr, number: u8) -> Self {
+        let name = format!("node-{number}");
+        Self { dir: parent.join(&name), name, ip: host(network, number) }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.join("state")
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (self.ip, PORT).into()
+    }
+
+    pub fn tcti(&self) -> String {
+        format!("swtpm:host={},port={TPM_PORT}", self.ip)
+    }
+
+    pub fn tpm(&self) -> Service {
+        Service::new(&self.dir, "swtpm")
+    }
+
+    pub fn daemon(&self) -> Service {
+        Service::new(&self.dir, "hearthd")
+    }
+
+    /// Leaves a node file where the daemon finds it, and erases it once the node is up.
+    pub fn give_node_file(&self, contents: &[u8]) -> Result<(), hearth_files::Error> {
+        let boot = self.state_dir().join("boot");
+        hearth_files::create_dir(&boot)?;
+        hearth_files::replace(&boot.join("node.toml"), contents)
+    }
+
+    /// Powers the TPM on unless it is on, and returns once it answers.
+    pub fn start_tpm(&self) -> anyhow::Result<()> {
+        if self.tpm().is_running() {
+            return Ok(());
+        }
+        let state = self.dir.join("tpm");
+        hearth_files::create_dir(&state)?;
+        let mut swtpm = Command::new(find_program("swtpm").context("there is no swtpm on PATH")?);
+        // swtpm splits its options at commas, so no path goes into one.
+        swtpm.current_dir(state).args(["socket", "--tpm2", "--tpmstate", "dir=."]);
+        swtpm.args(["--flags", "not-need-init,startup-clear"]);
+        for (channel, port) in [("--server", TPM_PORT), ("--ctrl", TPM_PORT + 1)] {
+            TcpListener::bind((self.ip, port))
+                .with_context(|| format!("swtpm cannot listen on {}:{port}", self.ip))?;
+            swtpm.arg(channel).arg(format!("type=tcp,bindaddr={},port={port}", self.ip));
+        }
+        let mut child = self.tpm().start(swtpm)?;
+        let deadline = Instant::now() + TPM_START;
+        while [TPM_PORT, TPM_PORT + 1]
+            .iter()
+            .any(|port| TcpStream::connect((self.ip, *port)).is_err())
+        {
+            if let Some(status) = child.try_wait()? {
+                bail!("swtpm ended ({status}): {}", self.tpm().last_line());
+            }
+            ensure!(Instant::now() < deadline, "swtpm does not answer on {}", self.ip);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    /// `hearthd run` for this machine. Its settings are variables, so that a flag overrides one.
+    pub fn run_command(&self, hearthd: &Path) -> Command {
+        let mut command = self.command(hearthd);
+        command.arg("run").env("HEARTH_NAME", &self.name).env("HEARTH_TPM", self.tcti());
+        command.env("HEARTH_LISTEN", self.address().to_string());
+        command
+    }
+
+    /// `hearthd` for this machine's state directory, free of the variables meant for a real node.
+    pub fn command(&self, hearthd: &Path) -> Command {
+        let mut command = Command::new(hearthd);
+        for (name, _) in std::env::vars_os() {
+            let is_shared = name == "HEARTH_ETCD" || name == "HEARTH_LOG_LEVEL";
+            if name.as_encoded_bytes().starts_with(b"HEARTH_") && !is_shared {
+                command.env_remove(name);
+            }
+        }
+        command.arg("--state-dir").arg(self.state_dir());
+        command
+    }
+
+    /// Stops the daemon and then the TPM. Returns whether either was running.
+    pub fn stop(&self, how: Stop) -> anyhow::Result<bool> {
+        Ok(self.daemon().stop(how)? | self.tpm().stop(how)?)
+    }
+}
+
+/// Looks for a program on `PATH`, as a shell does.
+pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|dir| dir.join(&name)).find(is_program)?;
+    std::path::absolute(found).ok()
+}
+
+fn host(network: Ipv4Addr, number: u8) -> Ipv4Addr {
+    let [_, second, third, _] = network.octets();
+    Ipv4Addr::new(127, second, third, number)
+}

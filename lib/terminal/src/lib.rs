@@ -45,12 +45,22 @@ impl Failure {
         Self(Refusal::new(reason, message))
     }
 
+    pub fn reason(&self) -> Reason {
+        self.0.reason
+    }
+
     pub fn invalid(message: impl Display) -> Self {
         Self::new(Reason::InvalidInput, message.to_string())
     }
 
     pub fn failed(message: impl Display) -> Self {
         Self::new(Reason::Failed, message.to_string())
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
     }
 }
 
@@ -119,7 +129,8 @@ impl Terminal {
 
 /// Parses the command line. A usage error exits 2, and is JSON too if JSON was asked for.
 pub fn parse<T: clap::Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| {
+    let matches = ignore_empty_variables(T::command()).try_get_matches();
+    matches.and_then(|matches| T::from_arg_matches(&matches)).unwrap_or_else(|error| {
         let arguments: Vec<OsString> = std::env::args_os().collect();
         let wants_json = arguments
             .windows(2)
@@ -136,6 +147,19 @@ pub fn parse<T: clap::Parser>() -> T {
         }
         error.exit()
     })
+}
+
+/// All the values of a repeatable global flag, in a command line that [`parse`] has taken. By itself,
+/// clap drops those before a subcommand when there are more after it.
+pub fn every_value<T: clap::Parser, Value: Clone + Send + Sync + 'static>(id: &str) -> Vec<Value> {
+    fn copy_down(command: clap::Command, flag: &clap::Arg) -> clap::Command {
+        command.mut_subcommands(|inner| copy_down(inner.arg(flag.clone()), flag))
+    }
+    let command = ignore_empty_variables(T::command()).mut_arg(id, |flag| flag.global(false));
+    let flag = command.get_arguments().find(|flag| flag.get_id() == id).cloned();
+    let matches = flag.and_then(|flag| copy_down(command, &flag).try_get_matches().ok());
+    let levels = std::iter::successors(matches.as_ref(), |outer| Some(outer.subcommand()?.1));
+    levels.filter_map(|level| level.get_many::<Value>(id)).flatten().cloned().collect()
 }
 
 /// Writes a line to standard output. A reader that has gone, such as `head`, ends the program.
@@ -168,6 +192,15 @@ pub fn shell_word(word: impl Display) -> String {
         return word;
     }
     format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// `HEARTH_NAME=` in an environment file means "not set".
+fn ignore_empty_variables(command: clap::Command) -> clap::Command {
+    let ignore = |argument: clap::Arg| {
+        let value = argument.get_env().and_then(std::env::var_os);
+        if value.is_some_and(|value| value.is_empty()) { argument.env(None) } else { argument }
+    };
+    command.mut_args(ignore).mut_subcommands(ignore_empty_variables)
 }
 
 fn safe(text: &impl Display) -> String {

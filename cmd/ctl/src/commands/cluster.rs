@@ -1,0 +1,172 @@
+use std::collections::BTreeMap;
+
+use hearth_client::Connection;
+use hearth_model::{ClusterConfig, format_duration};
+use hearth_proto::convert::duration_from_wire;
+use hearth_proto::v1::{self, ConfigureRequest, GetConfigRequest, GetStatusResponse};
+use hearth_terminal::Failure;
+use serde_json::{Value, json};
+
+use crate::session::{Session, Wait};
+use crate::{Globals, show};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the cluster and its consensus members
+    Status,
+    /// Show the cluster's settings
+    Config,
+    /// Change settings: all of those given, or none
+    Configure {
+        /// tpm, storage, certificate_lifetime or endpoints; a list is a,b
+        #[arg(long, value_name = "KEY=VALUE", required = true, num_args = 1..)]
+        set: Vec<String>,
+    },
+    /// Wait until the cluster answers, and has grown or shrunk as asked
+    Wait(Goal),
+}
+
+#[derive(clap::Args)]
+pub struct Goal {
+    /// At least N nodes are up and healthy
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+
+    /// Exactly N members vote, all are healthy, and no change is pending
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    voters: Option<u32>,
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let (json, text) = match self {
+            Self::Status => {
+                let status = Session::open(globals).await?.status().await?;
+                (status_json(&status), status_text(&status))
+            }
+            Self::Wait(goal) => {
+                let status = goal.wait(globals).await?;
+                (status_json(&status), status_text(&status))
+            }
+            Self::Config => {
+                let session = Session::open(globals).await?;
+                let get = async |curator: Connection| {
+                    curator.cluster().get_config(GetConfigRequest {}).await
+                };
+                show_config(session.call("GetConfig", get).await?.config)?
+            }
+            Self::Configure { set } => {
+                let request = ConfigureRequest { settings: settings(&set)? };
+                let session = Session::open(globals).await?;
+                let configure =
+                    async |curator: Connection| curator.cluster().configure(request.clone()).await;
+                let reply = session.call("Configure", configure).await?;
+                let (mut json, text) = show_config(reply.config)?;
+                json["changed"] = reply.changed.into();
+                (json, text)
+            }
+        };
+        globals.terminal.result(json, text);
+        Ok(())
+    }
+}
+
+impl Goal {
+    async fn wait(&self, globals: &Globals) -> Result<GetStatusResponse, Failure> {
+        let mut wait = Wait::new(globals.timeout);
+        let session = Session::open(globals).await?;
+        let mut status = session.status().await?;
+        while let Some(lack) = self.lack(&status) {
+            wait.pause(&lack).await;
+            status = wait.within(session.status()).await.ok_or_else(|| wait.timed_out(&lack))??;
+        }
+        Ok(status)
+    }
+
+    /// What keeps the cluster from the goal, if anything does.
+    fn lack(&self, status: &GetStatusResponse) -> Option<String> {
+        if let Some(wanted) = self.nodes.filter(|wanted| status.healthy_nodes < *wanted) {
+            return Some(format!("{} of {wanted} nodes are up and healthy", status.healthy_nodes));
+        }
+        let wanted = self.voters? as usize;
+        let voters: Vec<_> = status.members.iter().filter(|member| member.voter).collect();
+        if voters.len() != wanted {
+            return Some(format!("the number of voters is {}, not {wanted}", voters.len()));
+        }
+        if let Some(member) = voters.iter().find(|member| !member.healthy) {
+            return Some(format!("member {} is not healthy", member.name));
+        }
+        (!status.settled).then(|| "a change of members is pending".into())
+    }
+}
+
+pub fn status_json(status: &GetStatusResponse) -> Value {
+    let members = status.members.iter().map(|member| {
+        json!({
+            "node_id": member.node_id,
+            "name": member.name,
+            "voter": member.voter,
+            "healthy": member.healthy,
+            "leader": member.leader,
+        })
+    });
+    json!({
+        "id": status.cluster_id,
+        "domain": status.domain,
+        "epoch": status.epoch,
+        "ca_pin": status.ca_pins.first(),
+        "members": members.collect::<Value>(),
+        "endpoints": status.endpoints,
+        "healthy_nodes": status.healthy_nodes,
+    })
+}
+
+pub fn status_text(status: &GetStatusResponse) -> String {
+    let fields = show::fields([
+        ("Cluster", status.cluster_id.clone()),
+        ("Domain", status.domain.clone()),
+        ("Epoch", status.epoch.to_string()),
+        ("CA pin", status.ca_pins.join(", ")),
+        ("Endpoints", status.endpoints.join(", ")),
+        ("Healthy nodes", status.healthy_nodes.to_string()),
+    ]);
+    let members = status.members.iter().map(|member| {
+        let [voter, healthy, leader] =
+            [member.voter, member.healthy, member.leader].map(show::yes_or_no);
+        [member.name.clone(), member.node_id.clone(), voter, healthy, leader]
+    });
+    format!("{fields}\n\n{}", show::table(["MEMBER", "ID", "VOTER", "HEALTHY", "LEADER"], members))
+}
+
+/// As text, it is the body of a node file's `[bootstrap.cluster]`.
+fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Failure> {
+    let config = config.unwrap_or_default();
+    let json = json!({
+        "domain": config.domain,
+        "tpm": config.tpm,
+        "pcrs": config.pcrs,
+        "storage": config.storage,
+        "certificate_lifetime": format_duration(duration_from_wire(config.certificate_lifetime)?),
+        "endpoints": config.endpoints,
+    });
+    let lines =
+        json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));
+    let text = lines.collect::<Vec<_>>().join("\n");
+    Ok((json, text))
+}
+
+fn settings(arguments: &[String]) -> Result<BTreeMap<String, String>, Failure> {
+    let mut settings = BTreeMap::new();
+    for argument in arguments {
+        let (key, value) = (argument.split_once('=')).ok_or_else(|| {
+            Failure::invalid(format_args!("{argument} has no value; write KEY=VALUE"))
+        })?;
+        let key = key.trim();
+        ClusterConfig::default().set(key, value)?;
+        if settings.insert(key.to_owned(), value.to_owned()).is_some_and(|earlier| earlier != value)
+        {
+            return Err(Failure::invalid(format_args!("{key} is given two values")));
+        }
+    }
+    Ok(settings)
+}

@@ -1,0 +1,128 @@
+//! `ctl dev`: a cluster of real daemons on loopback, each with a swtpm. Its context is always `dev`.
+
+mod site;
+mod up;
+
+use std::path::{Path, PathBuf};
+
+use hearth_launcher::{MAX_MACHINES, Machine, Stop, find_program};
+use hearth_model::Reason;
+use hearth_terminal::Failure;
+use serde_json::{Value, json};
+use site::Site;
+
+use crate::{Globals, show};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start the cluster, making it first if there is none
+    Up {
+        /// How many nodes to have [default: as before, or 3]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_MACHINES)))]
+        nodes: Option<u8>,
+
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Stop all that `up` started, and keep its state
+    Down {
+        /// Also remove the state, and the context dev
+        #[arg(long)]
+        purge: bool,
+
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Show each node's process, phase and log file
+    Status {
+        #[command(flatten)]
+        place: Place,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Place {
+    /// Where the nodes keep their state [default: as before, or ~/.local/state/hearth/dev]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let (Self::Up { place, .. } | Self::Down { place, .. } | Self::Status { place }) = &self;
+        let site = Site::find(place.dir.as_deref())?;
+        match self {
+            Self::Up { nodes, .. } => up::up(site, nodes, globals).await,
+            Self::Down { purge, .. } => down(&site, purge, globals),
+            Self::Status { .. } => status(&site, globals),
+        }
+    }
+}
+
+fn down(site: &Site, purge: bool, globals: &Globals) -> Result<(), Failure> {
+    let machines = site.plan()?.map(|plan| site.machines(&plan)).unwrap_or_default();
+    let _lock = machines.first().map(|_| site.lock()).transpose()?;
+    // One that will not stop does not keep the others running.
+    let stops: Vec<_> = machines.iter().rev().map(|machine| machine.stop(Stop::Gently)).collect();
+    let stopped = stops.into_iter().collect::<Result<Vec<_>, _>>().map_err(failed)?.contains(&true);
+    let purged = purge && site.purge()?;
+    let text = match (stopped, purged) {
+        (_, true) => "The demo cluster and its context are removed.",
+        (true, _) => "The demo cluster is stopped. `ctl dev up` brings it back.",
+        _ => "No demo cluster is running.",
+    };
+    globals.terminal.result(json!({"changed": stopped || purged}), text);
+    Ok(())
+}
+
+fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
+    let plan = (site.plan()?).ok_or_else(|| {
+        Failure::new(Reason::NotFound, "there is no demo cluster; `ctl dev up` makes one")
+    })?;
+    let hearthd = find_hearthd()?;
+    let describe = |machine: &Machine| {
+        let status = local_status(machine, &hearthd).unwrap_or_default();
+        json!({
+            "name": machine.name(),
+            "running": machine.daemon().is_running(),
+            "pid": machine.daemon().pid().map(|pid| pid.as_raw_pid()),
+            "phase": status["phase"],
+            "node_id": status["node_id"],
+            "reason": status["reason"],
+            "address": machine.address(),
+            "tpm": machine.tcti(),
+            "state_dir": machine.state_dir().display().to_string(),
+            "log": machine.daemon().log_file().display().to_string(),
+        })
+    };
+    let nodes: Vec<_> = site.machines(&plan).iter().map(describe).collect();
+    let rows = nodes.iter().map(|node| {
+        ["name", "pid", "phase", "address", "log", "reason"].map(|key| match &node[key] {
+            Value::Null if key == "phase" && node["running"] == false => "stopped".into(),
+            Value::Null => String::new(),
+            value => value.as_str().map_or_else(|| value.to_string(), String::from),
+        })
+    });
+    let table = show::table(["NAME", "PID", "PHASE", "ADDRESS", "LOG", "REASON"], rows);
+    globals.terminal.result(json!({"dir": site.dir.display().to_string(), "nodes": nodes}), table);
+    Ok(())
+}
+
+/// The one beside this program, which is of the same build, or else the one on `PATH`.
+fn find_hearthd() -> Result<PathBuf, Failure> {
+    let beside = std::env::current_exe().ok().map(|own| own.with_file_name("hearthd"));
+    (beside.filter(|path| path.is_file()).or_else(|| find_program("hearthd"))).ok_or_else(|| {
+        Failure::failed("there is no hearthd beside ctl or on PATH; build or install it")
+    })
+}
+
+/// What `hearthd status -o json` says, if the daemon answers.
+fn local_status(machine: &Machine, hearthd: &Path) -> Option<Value> {
+    let output =
+        machine.command(hearthd).args(["status", "-o", "json", "--timeout", "2s"]).output().ok()?;
+    serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())
+}
+
+fn failed(error: anyhow::Error) -> Failure {
+    Failure::failed(format_args!("{error:#}"))
+}

@@ -1,0 +1,168 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hearth_launcher::{Machine, find_program};
+use hearth_model::{ClusterConfig, Health, Labels, NodeState, Selector};
+use hearth_nodefile::{NodeFile, Way};
+use hearth_proto::convert::duration_to_wire;
+use hearth_proto::v1::{CreateTokenRequest, Node};
+use hearth_terminal::{Failure, note, shell_word, warn};
+use serde_json::json;
+
+use super::site::Site;
+use super::{failed, find_hearthd, local_status};
+use crate::Globals;
+use crate::commands::{init, node, node_view, ownership, token};
+use crate::context::path_variable;
+use crate::session::{Session, Wait};
+
+const DEFAULT_MACHINES: u8 = 3;
+const TOKEN_LIFE: Duration = Duration::from_mins(10);
+
+pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result<(), Failure> {
+    let hearthd = find_hearthd()?;
+    let etcd = path_variable("HEARTH_ETCD").unwrap_or("etcd".into());
+    for (program, package) in [(etcd, "etcd-server"), ("swtpm".into(), "swtpm")] {
+        if find_program(&program).is_none() && !program.is_file() {
+            let program = program.display();
+            return Err(Failure::failed(format!(
+                "there is no {program} on PATH; install it (in Debian, {package})"
+            )));
+        }
+    }
+    let (mut plan, _lock) = site.claim()?;
+    if wanted.is_some_and(|wanted| wanted < plan.machines) {
+        warn(format_args!(
+            "the cluster keeps its {} nodes; `ctl dev down --purge` starts over",
+            plan.machines
+        ));
+    }
+    plan.machines =
+        plan.machines.max(wanted.unwrap_or(if plan.machines == 0 { DEFAULT_MACHINES } else { 0 }));
+    site.save(&plan)?;
+    let machines = site.machines(&plan);
+    let (old, new) = machines.split_at(usize::from(plan.enrolled).clamp(1, machines.len()));
+    note(format_args!("Starting {} nodes in {}", machines.len(), site.dir.display()));
+
+    if site.context.cas()?.is_none() {
+        let table = init::bootstrap_table(&site.context, ClusterConfig::default(), None)?;
+        let file = NodeFile::new(Labels::default(), Way::Bootstrap(table));
+        old[0].give_node_file(file.to_toml().as_bytes())?;
+    }
+    let mut changed = start(old, &hearthd)?;
+    let mut globals = globals.clone();
+    globals.endpoint = old.iter().map(|machine| machine.address().into()).collect();
+    let explain = |failure: Failure| explain(failure, &machines, &hearthd);
+    let session = ownership::take(site.context.clone(), None, &globals).await.map_err(explain)?;
+    let status = session.status().await?;
+    if !new.is_empty() {
+        let request = CreateTokenRequest {
+            ttl: Some(duration_to_wire(TOKEN_LIFE.max(globals.timeout))),
+            uses: new.len().try_into().ok(),
+            auto_approve: true,
+            description: "ctl dev up".into(),
+            ..Default::default()
+        };
+        let file = token::node_file(&status, &token::create(&session, request).await?.0)?.to_toml();
+        new.iter().try_for_each(|machine| machine.give_node_file(file.as_bytes()))?;
+        changed |= start(new, &hearthd)?;
+    }
+    let nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
+    plan.enrolled = plan.machines;
+    site.save(&plan)?;
+    site.contexts.make_current(&site.context.name)?;
+
+    let json = json!({
+        "changed": changed,
+        "context": site.context.name.to_string(),
+        "dir": site.dir.display().to_string(),
+        "nodes": nodes.iter().map(node_view::json).collect::<Vec<_>>(),
+    });
+    globals.terminal.result(json, node_view::table(&nodes));
+    note(next_steps(&site, &globals, machines.last().map_or("node-1", Machine::name)));
+    Ok(())
+}
+
+/// Returns whether any was not running.
+fn start(machines: &[Machine], hearthd: &Path) -> Result<bool, Failure> {
+    let mut started = false;
+    for machine in machines {
+        machine.start_tpm().map_err(failed)?;
+        if !machine.daemon().is_running() {
+            // It is meant to outlive this process, so no one here waits for it.
+            drop(machine.daemon().start(machine.run_command(hearthd)).map_err(failed)?);
+            started = true;
+        }
+    }
+    Ok(started)
+}
+
+/// Waits for every machine that is meant to run: not for one that has been suspended or removed.
+async fn settle(
+    session: &Session,
+    old: &[Machine],
+    new: &[Machine],
+    timeout: Duration,
+) -> Result<Vec<Node>, Failure> {
+    let mut wait = Wait::new(timeout);
+    loop {
+        let nodes = node::list(session, &Selector::default()).await?;
+        let named = |machine: &Machine| nodes.iter().any(|node| node.name == machine.name());
+        let is_awaited = |machine: &&Machine| {
+            nodes.iter().filter(|node| node.name == machine.name()).any(|node| {
+                let is_out = node.suspended || node.state == NodeState::Decommissioned.as_str();
+                !is_out && node.health != Health::Healthy.as_str()
+            })
+        };
+        let unknown = new.iter().filter(|machine| !named(machine));
+        let Some(machine) = old.iter().chain(new).filter(is_awaited).chain(unknown).next() else {
+            return Ok(nodes);
+        };
+        let cause = format!("{} is not up and healthy", machine.name());
+        wait.pause(&cause).await;
+        if !machine.daemon().is_running() {
+            return Err(Failure::failed(cause));
+        }
+        wait.within(async {}).await.ok_or_else(|| wait.timed_out(&cause))?;
+    }
+}
+
+/// Adds what the machines themselves say is wrong.
+fn explain(failure: Failure, machines: &[Machine], hearthd: &Path) -> Failure {
+    let mut message = failure.to_string();
+    for machine in machines.iter().filter(|machine| machine.daemon().log_file().exists()) {
+        let reason = match local_status(machine, hearthd) {
+            Some(status) => status["reason"].as_str().map(String::from),
+            None => Some(machine.daemon().last_line()),
+        };
+        if let Some(reason) = reason {
+            message += &format!(
+                "\n{}: {reason} (log: {})",
+                machine.name(),
+                machine.daemon().log_file().display()
+            );
+        }
+    }
+    Failure::new(failure.reason(), message + "\n`ctl dev down` stops what has started")
+}
+
+fn next_steps(site: &Site, globals: &Globals, node: &str) -> String {
+    let mut lines =
+        vec![format!("\nThe cluster is yours, as context {}. Try:\n", site.context.name)];
+    let own = std::env::current_exe().ok();
+    if find_program("ctl").and_then(|found| found.canonicalize().ok()) != own
+        && let Some(dir) = own.as_deref().and_then(Path::parent).map(PathBuf::from)
+    {
+        lines.push(format!("  export PATH={}:\"$PATH\"", shell_word(dir.display())));
+    }
+    if globals.context.as_ref().is_some_and(|chosen| *chosen != site.context.name) {
+        lines.push(format!("  export HEARTH_CONTEXT={}", site.context.name));
+    }
+    lines.extend([
+        "  ctl cluster status".into(),
+        format!("  ctl node label {node} zone=edge && ctl node list -l zone=edge"),
+        format!("  ctl node describe {node}"),
+        "  ctl dev down".into(),
+    ]);
+    lines.join("\n")
+}

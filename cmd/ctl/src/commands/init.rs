@@ -1,0 +1,111 @@
+use std::path::PathBuf;
+
+use hearth_model::{ClusterConfig, Domain, Labels, StorageMode, TpmMode};
+use hearth_nodefile::{Bootstrap, NodeFile, Way};
+use hearth_pki::RecoveryPublicKey;
+use hearth_terminal::{Failure, note, shell_word, warn};
+use serde_json::json;
+
+use crate::Globals;
+use crate::context::{Context, Contexts, RECOVERY_KEY};
+use crate::out_file::OutFile;
+
+#[derive(clap::Args)]
+pub struct Init {
+    /// Where to write the first node's file
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+
+    /// Replace FILE if it exists; a context's keys are never replaced
+    #[arg(long)]
+    force: bool,
+
+    /// The name in the cluster's certificates; it need not resolve, and never changes
+    #[arg(long, default_value_t)]
+    domain: Domain,
+
+    /// A label for the first node
+    #[arg(long, value_name = "K=V")]
+    label: Vec<String>,
+
+    /// required, best-effort or disabled
+    #[arg(long, value_name = "MODE", default_value_t = ClusterConfig::default().tpm)]
+    tpm_mode: TpmMode,
+
+    /// The least that a node's storage must give: secrets, encrypted or authenticated
+    #[arg(long, value_name = "MODE", default_value_t = ClusterConfig::default().storage)]
+    storage: StorageMode,
+
+    /// How long nodes' and users' certificates last
+    #[arg(long, value_name = "DURATION", default_value = "24h")]
+    certificate_lifetime: String,
+
+    /// An age public key of your own for recovery, so that none is made here
+    #[arg(long, value_name = "age1…")]
+    recovery_recipient: Option<String>,
+}
+
+impl Init {
+    pub fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let labels = Labels::from_arguments(&self.label)?;
+        let mut config = ClusterConfig::default();
+        (config.domain, config.tpm, config.storage) = (self.domain, self.tpm_mode, self.storage);
+        config.set("certificate_lifetime", &self.certificate_lifetime)?;
+        // Parsed here because clap repeats what it refuses, and this may be a private key by mistake.
+        let recipient = self.recovery_recipient.map(|text| text.parse()).transpose()?;
+        let out = OutFile::check(&self.out, self.force)?;
+
+        let contexts = Contexts::find()?;
+        let context = contexts.get(globals.context.clone().unwrap_or_default());
+        if context.cas()?.is_some() {
+            warn(format_args!(
+                "context {} already has a cluster, and will refuse another that is made from this \
+                 file; for a second cluster, run `ctl init` with --context NAME",
+                context.name
+            ));
+        }
+        let table = bootstrap_table(&context, config, recipient)?;
+        let result = json!({
+            "changed": true,
+            "context": context.name.to_string(),
+            "out": self.out.display().to_string(),
+            "owner_key": table.owner_key.to_string(),
+            "recovery_key": table.recovery_key,
+        });
+        out.write(NodeFile::new(labels, Way::Bootstrap(table)).to_toml().as_bytes())?;
+        if globals.context.is_none() || !contexts.chosen(None).is_ok_and(|current| current.exists())
+        {
+            contexts.make_current(&context.name)?;
+        }
+
+        let (file, dir) = (self.out.display(), context.dir.display());
+        globals.terminal.result(result, format_args!("Wrote {file}. The keys are in {dir}."));
+        if context.path(RECOVERY_KEY).exists() {
+            note(format_args!("{RECOVERY_KEY} there opens every node; move it somewhere offline."));
+        }
+        let flag = globals.context.as_ref().map(|name| format!(" --context {name}"));
+        note(format_args!(
+            "\nOn the first machine:  hearthd run --config {}\n\
+             Then here:             ctl takeownership{} --endpoint ITS_ADDRESS",
+            shell_word(file),
+            flag.unwrap_or_default()
+        ));
+        Ok(())
+    }
+}
+
+/// The `[bootstrap]` table for a context's keys, which are made if it has none.
+pub fn bootstrap_table(
+    context: &Context,
+    config: ClusterConfig,
+    recipient: Option<RecoveryPublicKey>,
+) -> Result<Bootstrap, Failure> {
+    let noted = context.notes()?.recovery_recipient;
+    let (owner_key, claim_secret) = (context.owner_key_or_new()?, context.claim_secret_or_new()?);
+    let recipient = match recipient.or(context.recovery_key()?.map(|key| key.public())).or(noted) {
+        Some(recipient) => recipient,
+        None => context.recovery_key_or_new()?.public(),
+    };
+    context.change_notes(|notes| notes.recovery_recipient = Some(recipient.clone()))?;
+    Ok(Bootstrap::new(owner_key.public(), recipient, claim_secret, config))
+}

@@ -1,0 +1,53 @@
+//! The file that `--out` names.
+
+use std::path::{Path, PathBuf};
+
+use hearth_model::Reason;
+use hearth_terminal::Failure;
+
+use crate::context::Contexts;
+
+/// A place that was found fit for writing before anything else was changed.
+pub struct OutFile {
+    path: PathBuf,
+    force: bool,
+}
+
+impl OutFile {
+    pub fn check(path: &Path, force: bool) -> Result<Self, Failure> {
+        let mut path = path.to_owned();
+        if path == Path::new("-") {
+            return Err(Failure::invalid("--out takes a file, since what it writes is secret"));
+        }
+        if path.symlink_metadata().is_ok() {
+            // A link is followed, and a device or a pipe is never replaced by a file.
+            let file = path.canonicalize().ok().filter(|file| file.is_file());
+            let file = file.ok_or_else(|| refuse(&path, "is not a regular file"))?;
+            if !force {
+                return Err(exists(&path));
+            }
+            if Contexts::find()?.owns(&file)? {
+                return Err(refuse(&path, "belongs to a context, and is never replaced"));
+            }
+            path = file;
+        }
+        hearth_files::check_writable(&path)?;
+        Ok(Self { path, force })
+    }
+
+    /// Writes it whole or not at all, mode 0600.
+    pub fn write(&self, contents: &[u8]) -> Result<(), Failure> {
+        if self.force {
+            return Ok(hearth_files::replace(&self.path, contents)?);
+        }
+        hearth_files::create(&self.path, contents)?.then_some(()).ok_or_else(|| exists(&self.path))
+    }
+}
+
+fn exists(path: &Path) -> Failure {
+    refuse(path, "exists; add --force to replace it")
+}
+
+fn refuse(path: &Path, why: &str) -> Failure {
+    Failure::new(Reason::Conflict, format!("{} {why}", path.display()))
+}

@@ -1,0 +1,223 @@
+//! Calling a context's cluster as its user, with a certificate that renews itself.
+
+use std::time::Duration;
+
+use hearth_client::{Client, Connection, Target};
+use hearth_model::{Address, Reason, Refusal, format_duration};
+use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::{CaBundle, Certificate, PrivateKey};
+use hearth_proto::convert::list_from_wire;
+use hearth_proto::v1::{GetStatusRequest, GetStatusResponse, IssueOwnerCertificateRequest};
+use hearth_terminal::{Failure, note, warn};
+use jiff::Timestamp;
+use tokio::time::Instant;
+use tonic::{Response, Status, Streaming};
+
+use crate::Globals;
+use crate::context::{Context, Contexts, Notes, OWNER_KEY};
+
+/// A wait that is longer than this is explained.
+const QUIET: Duration = Duration::from_secs(2);
+
+pub struct Session {
+    context: Context,
+    target: Target,
+    client: Client,
+    client_key: PrivateKey,
+}
+
+impl Session {
+    pub async fn open(globals: &Globals) -> Result<Self, Failure> {
+        Self::of(Contexts::find()?.chosen(globals.context.as_ref())?, globals).await
+    }
+
+    pub async fn of(context: Context, globals: &Globals) -> Result<Self, Failure> {
+        let cas = context.cas()?.ok_or_else(|| context.not_ready())?;
+        let session = Self::without_certificate(context, &cas, globals)?;
+        let held = session.context.client_certificate()?.and_then(|certificate| {
+            let claims = cas.verify_client(&certificate)?;
+            let spent = claims.validity.spent(Timestamp::now());
+            (claims.key == session.client_key.public()).then_some((certificate, spent))
+        });
+        match held {
+            Some((certificate, spent)) if spent < 0.5 || session.context.owner_key()?.is_none() => {
+                session.present(&certificate)?
+            }
+            _ => session.renew().await?,
+        }
+        Ok(session)
+    }
+
+    /// For [`Self::renew`] to be called on.
+    pub fn without_certificate(
+        context: Context,
+        cas: &CaBundle,
+        globals: &Globals,
+    ) -> Result<Self, Failure> {
+        let target = target(globals, &context.notes()?, Trust::Bundle(cas.clone()));
+        let client_key = context.client_key_or_new()?;
+        Ok(Self { context, client: Client::new(target.clone()), target, client_key })
+    }
+
+    /// Gets a new certificate by proving the owner key.
+    pub async fn renew(&self) -> Result<(), Failure> {
+        let owner_key = self.context.owner_key()?.ok_or_else(|| {
+            let message = format!(
+                "context {} has no current certificate, and no {} to get one with; put the key back",
+                self.context.name,
+                self.context.path(OWNER_KEY).display()
+            );
+            Failure::new(Reason::CertificateExpired, message)
+        })?;
+        let owner = as_owner(self.target.clone(), &owner_key)?;
+        let public_key = self.client_key.public().as_bytes().to_vec();
+        let issue = async || {
+            let call = owner.call("IssueOwnerCertificate", |curator| {
+                let request = IssueOwnerCertificateRequest { public_key: public_key.clone() };
+                async move { curator.ownership().issue_owner_certificate(request).await }
+            });
+            call.await
+        };
+        let issued = patiently(self.target.timeout, issue).await?;
+        let certificate = Certificate::try_from(issued.certificate.as_slice())?;
+        self.present(&certificate)?;
+        self.remember(self.context.save_client_certificate(&certificate));
+        Ok(())
+    }
+
+    /// Makes a call that is safe to repeat, until a curator answers it or the timeout has passed.
+    pub async fn call<T, Call>(
+        &self,
+        name: &str,
+        call: impl Fn(Connection) -> Call,
+    ) -> Result<T, Failure>
+    where
+        Call: Future<Output = Result<Response<T>, Status>>,
+    {
+        let attempt = async || self.client.call(name, &call).await;
+        let outcome = match patiently(self.target.timeout, attempt).await {
+            // The curator's clock is the one that counts.
+            Err(refusal) if refusal.reason == Reason::CertificateExpired => {
+                self.renew().await?;
+                patiently(self.target.timeout, attempt).await
+            }
+            outcome => outcome,
+        };
+        let epoch = self.client.epoch();
+        if epoch > self.target.epoch {
+            self.remember(self.context.change_notes(|notes| notes.epoch = notes.epoch.max(epoch)));
+        }
+        Ok(outcome?)
+    }
+
+    /// The next message of a stream that is not meant to end.
+    pub async fn next<T>(&self, stream: &mut Streaming<T>) -> Result<T, Refusal> {
+        self.client.next(stream).await
+    }
+
+    /// The cluster's status, from which the context also learns where the curators are.
+    pub async fn status(&self) -> Result<GetStatusResponse, Failure> {
+        let get =
+            async |curator: Connection| curator.cluster().get_status(GetStatusRequest {}).await;
+        let status = self.call("GetStatus", get).await?;
+        let (id, curators) = (status.cluster_id.parse()?, list_from_wire(&status.endpoints)?);
+        self.remember(self.context.change_notes(|notes| {
+            notes.cluster_id = Some(id);
+            notes.curators = curators;
+        }));
+        Ok(status)
+    }
+
+    fn present(&self, certificate: &Certificate) -> Result<(), Failure> {
+        let credential = Credential::new(&self.client_key, [certificate])?;
+        self.client.retarget(|target| target.credential = Some(credential));
+        self.client.disconnect();
+        Ok(())
+    }
+
+    /// A context that cannot be written to, such as a mounted secret, can still be used.
+    fn remember(&self, saved: Result<(), Failure>) {
+        if let Err(failure) = saved {
+            warn(failure);
+        }
+    }
+}
+
+/// Whom to call: the addresses on the command line, or else those that the context knows.
+pub fn target(globals: &Globals, notes: &Notes, trust: Trust) -> Target {
+    let endpoints: Vec<Address> = match globals.endpoint.as_slice() {
+        // An owner often reaches the cluster by another address than its nodes do.
+        [] => [notes.endpoints.as_slice(), &notes.curators].concat(),
+        given => given.into(),
+    };
+    let mut target = Target::new(endpoints, trust);
+    target.epoch = notes.epoch;
+    target.timeout = globals.timeout;
+    target.clock_leeway = globals.clock_leeway;
+    target
+}
+
+pub fn as_owner(mut target: Target, owner_key: &PrivateKey) -> Result<Client, Failure> {
+    target.credential = Some(Credential::self_signed(owner_key)?);
+    Ok(Client::new(target))
+}
+
+/// All the messages of a stream that ends, so that a listing that breaks off is repeated whole.
+pub async fn pages<T>(reply: Response<Streaming<T>>) -> Result<Response<Vec<T>>, Status> {
+    let (mut stream, mut pages) = (reply.into_inner(), Vec::new());
+    while let Some(page) = stream.message().await? {
+        pages.push(page);
+    }
+    Ok(Response::new(pages))
+}
+
+/// Tries again for as long as the cluster is only unavailable, and there is time.
+pub async fn patiently<T>(
+    timeout: Duration,
+    attempt: impl AsyncFn() -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    let mut wait = Wait::new(timeout);
+    let mut cause = "no curator answers".to_owned();
+    while let Some(outcome) = wait.within(attempt()).await {
+        match outcome {
+            Err(refusal) if refusal.reason == Reason::Unavailable => cause = refusal.message,
+            Err(refusal) if refusal.reason == Reason::TimedOut => break,
+            outcome => return outcome,
+        }
+        wait.pause(&cause).await;
+    }
+    Err(wait.timed_out(&cause))
+}
+
+/// A wait that looks again and again: quickly at first, and less often as it goes on.
+pub struct Wait {
+    start: Instant,
+    timeout: Duration,
+    is_explained: bool,
+}
+
+impl Wait {
+    pub fn new(timeout: Duration) -> Self {
+        Self { start: Instant::now(), timeout, is_explained: false }
+    }
+
+    /// `None` once the time is up.
+    pub async fn within<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let left = self.timeout.checked_sub(self.start.elapsed())?;
+        tokio::time::timeout(left, work).await.ok()
+    }
+
+    pub async fn pause(&mut self, cause: &str) {
+        let waited = self.start.elapsed();
+        if waited > QUIET && !std::mem::replace(&mut self.is_explained, true) {
+            note(format_args!("Waiting up to {}: {cause}", format_duration(self.timeout)));
+        }
+        let pause = (waited / 20).clamp(Duration::from_millis(5), Duration::from_millis(500));
+        self.within(tokio::time::sleep(pause)).await;
+    }
+
+    pub fn timed_out(&self, cause: &str) -> Refusal {
+        let message = format!("gave up after {}: {cause}", format_duration(self.timeout));
+        Refusal::new(Reason::TimedOut, message)
+    }
+}
