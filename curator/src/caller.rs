@@ -122,7 +122,9 @@ impl Peer {
                 (Caller::User { until: claims.validity.expires }, claims.validity.expires)
             }
             _ => {
-                return Err(not_allowed("the cluster does not know the holder of this certificate"));
+                return Err(not_allowed(
+                    "the cluster does not know the holder of this certificate",
+                ));
             }
         };
         if !claims.validity.covers(self.connected, Duration::ZERO) || now > until {

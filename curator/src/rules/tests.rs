@@ -1,1 +1,115 @@
+//! The rules against an in-process cache, with random histories.
 
+use hearth_model::{
+    AdmissionPolicy, NodeId, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage,
+};
+use hearth_pki::{ClusterUnlockKey, PrivateKey, SecretKey};
+use jiff::{SignedDuration, Timestamp};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::{enrolment, nodes, tokens};
+use crate::records::{NodeRecord, TokenRecord};
+use crate::store::{State, Txn};
+
+const USES: u32 = 3;
+const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+/// Runs a rule, and applies what it writes.
+fn apply<T>(
+    state: &mut State,
+    rule: impl FnOnce(&mut Txn) -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    let mut txn = Txn::new(state);
+    let outcome = rule(&mut txn)?;
+    for (path, put) in txn.into_plan().writes {
+        state.apply(&path, 1, put.as_ref().map(|put| put.json.as_slice())).unwrap();
+    }
+    Ok(outcome)
+}
+
+/// The golden store, with one more token that lasts an hour.
+fn cluster() -> (State, Token) {
+    let (mut state, mut policy) = (crate::store::golden().0, AdmissionPolicy::default());
+    policy.uses = Some(USES);
+    let ttl = Some(std::time::Duration::from_hours(1));
+    let new = tokens::NewToken {
+        token: hearth_pki::generate_token(),
+        ttl,
+        policy,
+        description: String::new(),
+    };
+    apply(&mut state, |txn| tokens::create(txn, &new, START)).unwrap();
+    (state, new.token)
+}
+
+fn applicant(number: u8, token: &Token) -> enrolment::Applicant {
+    enrolment::Applicant {
+        join_key: PrivateKey::from_seed(&[number; 32]).public(),
+        node_key: PrivateKey::from_seed(&[!number; 32]).public(),
+        token: Some(token.clone()),
+        name: "node".parse().unwrap(),
+        address: "10.0.0.1".parse().unwrap(),
+        labels: Default::default(),
+        tpm_usage: TpmUsage::NotPresent,
+        storage: StorageMode::Secrets,
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn every_history_keeps_the_promises(steps in prop::collection::vec((0..5u8, 0..12u8), 0..80)) {
+        let (mut state, token) = cluster();
+        let key = ClusterUnlockKey(SecretKey::generate());
+        let (mut registered, mut approved, mut ended) = (Vec::<NodeId>::new(), Vec::new(), Vec::new());
+        for (number, action) in steps {
+            let applicant = applicant(number, &token);
+            let id = applicant.join_key.node_id();
+            let step = |txn: &mut Txn| match action {
+                0..=2 => enrolment::register(txn, &applicant, START).map(drop),
+                3..=4 => nodes::approve(txn, id, START).map(drop),
+                5..=6 => enrolment::commit(txn, id, &key, START).map(drop),
+                7 => nodes::suspend(txn, id, START).map(drop),
+                8..=9 => nodes::resume(txn, id, START).map(drop),
+                10 => nodes::decommission(txn, id, START).map(drop),
+                _ => nodes::delete(txn, id, START).map(drop),
+            };
+            let outcome = apply(&mut state, step);
+            let after = state.dump();
+            prop_assert_eq!(&apply(&mut state, step), &outcome, "a repeated call has the same answer");
+            prop_assert_eq!(state.dump(), after, "and changes nothing");
+            match (action, outcome) {
+                (0..=2, Ok(())) if !registered.contains(&id) => registered.push(id),
+                (3..=4, Ok(())) => approved.push(id),
+                (10.., Ok(())) => ended.push(id),
+                _ => {}
+            }
+
+            let used = state.get::<TokenRecord>(&token.id()).unwrap().used;
+            prop_assert!(used as usize == registered.len() && used <= USES);
+            let node = state.get::<NodeRecord>(&id).cloned();
+            let is_up = node.as_ref().is_some_and(|node| node.state == NodeState::Up);
+            prop_assert_eq!(node.as_ref().is_some_and(|node| node.cluster_unlock_key.is_some()), is_up);
+            prop_assert!(!is_up || approved.contains(&id) && !ended.contains(&id));
+            let released = apply(&mut state, |txn| enrolment::join(txn, id, START)).is_ok();
+            prop_assert_eq!(released, is_up && node.is_some_and(|node| !node.suspended));
+        }
+    }
+}
+
+#[test]
+fn an_expired_token_says_so_for_thirty_days() {
+    let (mut state, token) = cluster();
+    for (hours, reason) in [
+        (1, Reason::TokenExpired),
+        (30 * 24, Reason::TokenExpired),
+        (30 * 24 + 1, Reason::TokenInvalid),
+    ] {
+        let now = START + SignedDuration::from_hours(hours);
+        apply(&mut state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
+        let refusal = apply(&mut state, |txn| enrolment::register(txn, &applicant(1, &token), now));
+        assert_eq!(refusal.unwrap_err().reason, reason, "{hours}");
+    }
+}

@@ -199,29 +199,32 @@ fn check_level(state: &State) -> anyhow::Result<()> {
     }
 }
 
+/// A store as level 1 wrote it, and its records in the clear. The file never changes: a later level
+/// gets one of its own.
+#[cfg(test)]
+pub(crate) fn golden() -> (State, serde_json::Map<String, serde_json::Value>) {
+    #[derive(serde::Deserialize)]
+    struct Golden {
+        keys: StoreKeys,
+        values: std::collections::BTreeMap<String, hearth_pki::Bytes>,
+        records: serde_json::Map<String, serde_json::Value>,
+    }
+    let golden: Golden = serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
+    let mut state = State::default();
+    for (path, value) in &golden.values {
+        state.apply(path, 1, Some(&golden.keys.decrypt(path, &value.0).unwrap())).unwrap();
+    }
+    (state, golden.records)
+}
+
 #[cfg(test)]
 mod tests {
-    use hearth_pki::Bytes;
-    use serde_json::{Map, Value};
-
     use super::*;
 
-    /// A store as level 1 wrote it. The file never changes: a later level gets one of its own.
     #[test]
     fn a_level_one_store_opens_whole() {
-        #[derive(serde::Deserialize)]
-        struct Golden {
-            keys: StoreKeys,
-            values: std::collections::BTreeMap<String, Bytes>,
-            records: Map<String, Value>,
-        }
-        let golden: Golden =
-            serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
-        let mut state = State::default();
-        for (path, value) in &golden.values {
-            state.apply(path, 1, Some(&golden.keys.decrypt(path, &value.0).unwrap())).unwrap();
-        }
-        assert_eq!(state.dump(), golden.records);
+        let (state, records) = golden();
+        assert_eq!(state.dump(), records);
         check_level(&state).unwrap();
     }
 

@@ -1,1 +1,62 @@
+//! `golden/state-1` is a first node's state as version 1 wrote it. Its files never change: a later
+//! version gets a folder of its own.
 
+use std::path::{Path, PathBuf};
+
+use hearth_pki::RecoveryKey;
+
+use super::frame::{self, Format};
+use super::storage::{Envelope, VaultFile};
+use super::*;
+
+fn golden(file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/state-1").join(file)
+}
+
+/// Reads a file's contents, and checks that they would be written again as the same bytes.
+fn pinned<T: Format>(contents: &[u8]) -> T {
+    let value = frame::decode(Path::new(T::KIND), contents).unwrap();
+    assert_eq!(String::from_utf8_lossy(&frame::encode(&value)), String::from_utf8_lossy(contents));
+    value
+}
+
+fn read(file: &str) -> Vec<u8> {
+    std::fs::read(golden(file)).unwrap()
+}
+
+#[test]
+fn every_file_is_read_and_written_as_it_was() {
+    for file in ["boot/sealed", "intent-bootstrap", "intent-register"] {
+        pinned::<SealedFile>(&read(file));
+    }
+    assert_eq!(pinned::<Directory>(&read("boot/directory")).epoch, 1);
+    pinned::<VaultFile>(&read("data/vault"));
+}
+
+#[tokio::test]
+async fn the_envelope_opens_the_vault() {
+    let recovery_key = RecoveryKey::from_file(&read("recovery.key")).unwrap();
+    let envelope: Envelope = pinned(&recovery_key.decrypt(&read("boot/recovery.age")).unwrap());
+    let dir = tempfile::tempdir().unwrap();
+    let disk = Disk::open(dir.path()).unwrap();
+    std::fs::create_dir(disk.layout().data()).unwrap();
+    std::fs::write(disk.layout().vault(), read("data/vault")).unwrap();
+
+    let (sealed, key) =
+        (Sealed::plain(envelope.configuration), envelope.cluster_unlock_key.unwrap());
+    let vault = Storage::open(&disk, &sealed, &key, None).await.unwrap().vault();
+    let claims = sealed.configuration.identity.ca_bundle.verify_client(&vault.certificate.unwrap());
+    assert_eq!(claims.unwrap().key, vault.node_key.public());
+    assert!(vault.store.unwrap().created);
+}
+
+#[test]
+fn no_truncation_and_no_changed_byte_goes_unnoticed() {
+    let good = read("boot/directory");
+    let decode = |contents: &[u8]| frame::decode::<Directory>(Path::new("directory"), contents);
+    for index in 0..good.len() {
+        let mut flipped = good.clone();
+        flipped[index] ^= 1;
+        assert!(decode(&good[..index]).is_err() && decode(&flipped).is_err(), "{index}");
+    }
+}

@@ -47,6 +47,10 @@ async fn run_etcd(member: Member, context: Context) -> anyhow::Result<()> {
             // Cut off in its first start, etcd can leave a log from which it never elects a leader.
             hearth_files::remove(&layout.etcd())?;
         }
+        // A killed etcd leaves its sockets, and the next will not listen where one is.
+        for socket in hearth_files::list(&etcd::socket_dir(layout))? {
+            hearth_files::remove(&socket)?;
+        }
         Ok(())
     };
     disk.with(prepare).await?;

@@ -111,7 +111,11 @@ pub(super) fn flush_leftovers(tpm: &mut Context) -> Result<(), TpmError> {
         {
             for handle in handles.into_inner() {
                 let handle = tpm.tr_from_tpm_public(handle)?;
-                tpm.flush_context(handle)?;
+                match tpm.flush_context(handle) {
+                    // The TPM has flushed it; tss-esapi only objects that the handle was not its own.
+                    Err(Error::WrapperError(WrapperErrorKind::InvalidHandleState)) => {}
+                    flushed => flushed?,
+                }
             }
         }
         Ok(())

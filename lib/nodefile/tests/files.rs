@@ -1,0 +1,92 @@
+#![cfg(test)]
+
+use hearth_nodefile::NodeFile;
+
+const BOOTSTRAP: &str = include_str!("../golden/bootstrap-1.toml");
+const REGISTER: &str = include_str!("../golden/register-1.toml");
+const SECRET: &str = "0123456789abcdef";
+
+fn parse(text: impl AsRef<[u8]>) -> NodeFile {
+    NodeFile::parse(text.as_ref()).unwrap()
+}
+
+#[test]
+fn version_one_files_are_read_and_written_as_they_were() {
+    for golden in [BOOTSTRAP, REGISTER] {
+        assert_eq!(*parse(golden).to_toml(), golden);
+    }
+}
+
+#[test]
+fn files_as_people_save_them_mean_the_same() {
+    let pin = REGISTER.split('"').find(|part| part.starts_with("sha256:")).unwrap();
+    let token = format!("\"abcdef.{SECRET}\"");
+    let texts = [
+        REGISTER.replace('\n', "\r\n"),
+        format!("\u{feff}{REGISTER}"),
+        format!("version = 1\n{}", REGISTER.trim_end()),
+        REGISTER.replace(&token, &format!("\" abcdef.{SECRET}\\n\"")),
+        REGISTER.replace(&token, &format!("\"\"\"\n  abcdef.{SECRET}\n\"\"\"")),
+        REGISTER.replace(pin, &format!(" {} ", pin.to_uppercase())),
+        REGISTER.replace(&format!("[\"{pin}\"]"), &format!("'{pin}'")),
+    ];
+    for text in texts {
+        assert_eq!(parse(&text), parse(REGISTER), "{text}");
+    }
+    let utf16: Vec<u8> =
+        format!("\u{feff}{REGISTER}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(parse(utf16), parse(REGISTER));
+}
+
+#[test]
+fn a_number_or_boolean_label_is_taken_as_written() {
+    let file = parse(format!("{REGISTER}[labels]\nrack = 7\nversion = 1.10\ngpu = true\n"));
+    assert_eq!(file.labels.to_string(), "gpu=true,rack=7,version=1.10");
+}
+
+#[test]
+fn an_error_has_the_line_the_cause_and_a_suggestion_and_no_secret() {
+    let cases = [
+        (REGISTER.replace("token", "tokn"), "line 5: unknown key tokn; did you mean token?"),
+        (REGISTER.replace(SECRET, &format!("{SECRET}0")), "line 5: token: a token is 6 letters"),
+        (REGISTER.replace(&format!("{SECRET}\""), SECRET), "line 5: this is not TOML"),
+        (REGISTER.replace('"', "”"), "replace the curly quotes"),
+        (REGISTER.replace("sha256:", "sha256:0"), "line 4: ca_pins:"),
+        (REGISTER.replace("127.0.7.1", "https://a"), "line 3: endpoints:"),
+        (
+            format!("{REGISTER}tpm = 'required'"),
+            "line 6: unknown key tpm; it belongs under [bootstrap.cluster]",
+        ),
+        (format!("{REGISTER}[labels]\na.b = 'c'"), "line 7: TOML splits a bare key at its dots"),
+        (format!("{REGISTER}[labels]\na = 'b c'"), "line 7:"),
+        (format!("{REGISTER}{BOOTSTRAP}"), "both [bootstrap] and [register]"),
+        (
+            format!("version = 2\nnovelty = 1\n{REGISTER}"),
+            "line 1: this release reads only version 1",
+        ),
+        (BOOTSTRAP.replace("best-effort", "best_effort"), "line 9: tpm:"),
+        (BOOTSTRAP.replace("[7]", "[24]"), "line 10: pcrs:"),
+        (BOOTSTRAP.replace("24h", "4s"), "at least 5s"),
+        (String::new(), "neither [bootstrap] nor [register]"),
+    ];
+    for (text, expected) in cases {
+        let error = NodeFile::parse(text.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+        assert!(!error.contains(SECRET), "{error}");
+    }
+}
+
+#[test]
+fn no_truncation_and_no_stray_byte_causes_a_panic() {
+    for golden in [BOOTSTRAP, REGISTER].map(str::as_bytes) {
+        let mut refused = 0;
+        for index in 0..golden.len() {
+            for stray in [&b""[..], b"\xff", b"\"", b"[", b"\0", "é".as_bytes()] {
+                let spliced = [&golden[..index], stray, &golden[index..]].concat();
+                refused += usize::from(NodeFile::parse(&spliced).is_err());
+                refused += usize::from(NodeFile::parse(&spliced[..index + stray.len()]).is_err());
+            }
+        }
+        assert!(refused > golden.len());
+    }
+}

@@ -1,0 +1,210 @@
+//! Who may call what.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use hearth_client::{Client, Connection};
+use hearth_model::{Reason, Refusal};
+use hearth_pki::tls::Credential;
+use hearth_pki::{Authority, PrivateKey, Subject, Validity};
+use hearth_proto::v1::{JoinRequest, RegisterRequest};
+use prost::Message;
+use tonic::Request;
+
+use crate::harness::*;
+
+/// Written out again here, so that a change of a `.proto` file's rights must be made twice.
+const RIGHTS: &[(&str, &[&str])] = &[
+    ("GetInfo", &["anyone"]),
+    ("GetStatus GetConfig Configure", &["user"]),
+    ("Register", &["new key", "join key"]),
+    ("WatchApproval Commit Join", &["join key"]),
+    ("RenewCertificate", &["join key", "node"]),
+    ("ListNodes WatchNodes GetNodes ApproveNodes LabelNode", &["user"]),
+    ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", &["user"]),
+    ("ProveClaim IssueOwnerCertificate", &["owner key"]),
+    ("Attend", &["node"]),
+    ("CreateToken ListTokens RevokeToken", &["user"]),
+];
+
+#[test]
+fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let (node, gone) = (Simulated::new(&lab, &first), Simulated::new(&lab, &first));
+        let self_signed = |key: &PrivateKey| Some(Credential::self_signed(key).unwrap());
+        let callers = [
+            ("anonymous", None),
+            ("new key", self_signed(&PrivateKey::generate())),
+            ("join key", self_signed(&node.join_key)),
+            ("owner key", self_signed(&lab.key("owner.key"))),
+            ("node", Some(node.enrol(&lab).await)),
+            ("user", Some(lab.user_credential())),
+            ("another CA's owner", Some(foreign_owner())),
+            ("decommissioned node", Some(gone.enrol(&lab).await)),
+            ("decommissioned join key", self_signed(&gone.join_key)),
+        ];
+        lab.json(&format!("node decommission --yes {}", gone.id()));
+
+        let paths = methods();
+        assert_eq!(paths.len(), RIGHTS.iter().flat_map(|(names, _)| names.split(' ')).count());
+        for (kind, credential) in callers {
+            let client = lab.client(&first, credential);
+            for path in &paths {
+                let rights = RIGHTS.iter().find(|(names, _)| {
+                    names.split(' ').any(|name| path.ends_with(&format!("/{name}")))
+                });
+                let allowed = rights.unwrap_or_else(|| panic!("{path} is not in RIGHTS")).1;
+                let outcome = call_empty(&client, path).await;
+                let is_refused = outcome.as_ref().is_err_and(|refusal| {
+                    matches!(
+                        refusal.reason,
+                        Reason::NotAllowed | Reason::UnknownKey | Reason::Decommissioned
+                    )
+                });
+                let is_named = allowed.contains(&kind) || allowed == ["anyone"];
+                assert_eq!(is_refused, !is_named, "{kind} calling {path}: {outcome:?}");
+            }
+            let undeclared = call_empty(&client, "/hearth.v1.NodeService/Undeclared").await;
+            assert_eq!(undeclared.unwrap_err().reason, Reason::NotAllowed);
+        }
+    });
+}
+
+#[test]
+fn a_node_cannot_take_what_is_another_nodes() {
+    let (lab, first) = Lab::with_cluster("");
+    let token = Simulated::token_in(&lab.token_file("--auto-approve"));
+    block_on(async {
+        let (victim, mut thief) = (Simulated::new(&lab, &first), Simulated::new(&lab, &first));
+        victim.enrol(&lab).await;
+
+        // Another's node key, which it cannot prove.
+        let request = RegisterRequest {
+            node_key: victim.node_key.public().as_bytes().into(),
+            ..thief.request(&token)
+        };
+        assert_eq!(thief.send(request).await.unwrap_err().reason, Reason::NotAllowed);
+
+        // The same name gets it a record and a key of its own.
+        let certificate =
+            thief.send(thief.request(&token)).await.and(thief.commit().await).unwrap();
+        assert_eq!(
+            certificate.claims().unwrap().subject,
+            Subject::Node(thief.join_key.public().node_id())
+        );
+        assert_eq!(join(&thief.client).await.unwrap(), thief.unlock_key);
+
+        // Not even the join key itself replaces the node key or the unlock key.
+        thief.client = victim.client.clone();
+        assert_eq!(thief.send(thief.request(&token)).await.unwrap_err().reason, Reason::Conflict);
+        assert_eq!(thief.commit().await.unwrap_err().reason, Reason::Conflict);
+        assert_eq!(join(&victim.client).await.unwrap(), victim.unlock_key);
+
+        // The node key is no join key.
+        let client = lab.client(&first, Some(Credential::self_signed(&victim.node_key).unwrap()));
+        assert_eq!(join(&client).await.unwrap_err().reason, Reason::UnknownKey);
+    });
+}
+
+#[test]
+fn a_node_that_is_not_approved_gets_nothing() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let node = Simulated::new(&lab, &first);
+        node.send(node.request(&Simulated::token_in(&lab.token_file("")))).await.unwrap();
+        assert_eq!(node.commit().await.unwrap_err().reason, Reason::Conflict);
+        assert_eq!(join(&node.client).await.unwrap_err().reason, Reason::Conflict);
+    });
+}
+
+/// curl stands for any gRPC client that has only the context's files.
+#[test]
+fn health_reflection_and_calls_work_with_the_contexts_files() {
+    let (lab, first) = Lab::with_cluster("");
+    let curl = |path: &str, message: Vec<u8>| {
+        let length = u32::try_from(message.len()).unwrap().to_be_bytes();
+        std::fs::write(lab.path("request"), [&[0], &length[..], &message].concat()).unwrap();
+        let mut curl = Command::new("curl");
+        curl.current_dir(lab.context_file("")).args([
+            "-qsS",
+            "--http2",
+            "--noproxy",
+            "*",
+            "-D-",
+            "-o-",
+        ]);
+        curl.args(["--cacert", "ca.pem", "--cert", "client.pem", "--key", "client.key"]);
+        curl.args([
+            "--connect-to",
+            &format!("::{}", first.address()),
+            "-H",
+            "content-type: application/grpc",
+        ]);
+        curl.args(["--data-binary", &format!("@{}", lab.path("request").display())]);
+        run(curl.arg(format!("https://hearth.internal{path}"))).succeeds().stdout
+    };
+    assert_mentions(
+        &curl("/grpc.health.v1.Health/Check", vec![]),
+        &["\u{8}\u{1}", "grpc-status: 0"],
+    );
+    assert_mentions(
+        &curl("/hearth.v1.NodeService/ListNodes", vec![]),
+        &["node-1", "grpc-status: 0"],
+    );
+    let list = tonic_reflection::pb::v1::ServerReflectionRequest {
+        host: String::new(),
+        message_request: Some(
+            tonic_reflection::pb::v1::server_reflection_request::MessageRequest::ListServices(
+                String::new(),
+            ),
+        ),
+    };
+    for version in ["v1", "v1alpha"] {
+        let path = format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo");
+        assert_mentions(
+            &curl(&path, list.encode_to_vec()),
+            &["hearth.v1.NodeService", "grpc.health.v1.Health"],
+        );
+    }
+}
+
+fn methods() -> BTreeSet<String> {
+    let mut paths = BTreeSet::new();
+    for file in prost_types::FileDescriptorSet::decode(hearth_proto::DESCRIPTOR).unwrap().file {
+        for service in &file.service {
+            paths.extend(
+                service.method.iter().map(|method| {
+                    format!("/{}.{}/{}", file.package(), service.name(), method.name())
+                }),
+            );
+        }
+    }
+    paths
+}
+
+/// Sends any method one empty message, and reads none of the answer.
+async fn call_empty(client: &Client, path: &str) -> Result<(), Refusal> {
+    let call = async |curator: Connection| {
+        let mut grpc = tonic::client::Grpc::new(curator.channel);
+        grpc.ready().await.unwrap();
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        grpc.server_streaming(Request::new(()), path.parse().unwrap(), codec).await
+    };
+    client.call(path, call).await.map(drop)
+}
+
+async fn join(client: &Client) -> Result<Vec<u8>, Refusal> {
+    let joined =
+        client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
+    Ok(joined.await?.cluster_unlock_key)
+}
+
+fn foreign_owner() -> Credential {
+    let (domain, key) = (Default::default(), PrivateKey::generate());
+    let subject = Subject::User { name: hearth_model::UserName::owner(), generation: 1 };
+    let validity = Validity::starting(jiff::Timestamp::now(), std::time::Duration::from_hours(1));
+    let certificate =
+        Authority::generate(&domain).unwrap().issue(&domain, &subject, &key.public(), validity);
+    Credential::new(&key, [&certificate.unwrap()]).unwrap()
+}

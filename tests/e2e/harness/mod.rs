@@ -1,0 +1,200 @@
+//! A lab: one owner's contexts and some machines, all gone when the test ends.
+
+mod host;
+mod ran;
+mod simulated;
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use hearth_launcher::{Machine, Network, Stop};
+pub use host::Host;
+pub use ran::{Ran, Stream, run};
+use serde_json::Value;
+pub use simulated::Simulated;
+use tempfile::TempDir;
+
+/// No test depends on speed; this only keeps a broken one from hanging.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub struct Lab {
+    dir: TempDir,
+    network: Network,
+    machines: RefCell<Vec<Machine>>,
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        // The space finds code that splits a path.
+        let dir = tempfile::Builder::new().prefix("hearth lab ").tempdir().unwrap();
+        Self { dir, network: Network::claim().unwrap(), machines: RefCell::default() }
+    }
+
+    /// A lab whose first node is running and owned. `flags` are those of `ctl init`.
+    pub fn with_cluster(flags: &str) -> (Self, Host) {
+        let lab = Self::new();
+        let first = lab.host();
+        first.start_from(&lab.init(flags));
+        lab.take_ownership(&first);
+        first.wait_phase("running");
+        (lab, first)
+    }
+
+    /// A blank machine whose TPM is on.
+    pub fn host(&self) -> Host {
+        let host = self.host_off();
+        host.start_tpm().unwrap();
+        host
+    }
+
+    pub fn host_off(&self) -> Host {
+        let mut machines = self.machines.borrow_mut();
+        let number = (machines.len() + 1).try_into().unwrap();
+        machines.push(Machine::new(self.dir.path(), self.network.base(), number));
+        Host::new(machines.last().unwrap().clone())
+    }
+
+    /// A running worker.
+    pub fn worker(&self) -> Host {
+        let host = self.host();
+        host.start_from(&self.token_file("--auto-approve"));
+        host.wait_phase("running");
+        host
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// A file of the default context.
+    pub fn context_file(&self, name: &str) -> PathBuf {
+        self.path("contexts/default").join(name)
+    }
+
+    /// `ctl` with these words, in the lab's directory.
+    pub fn ctl_command(&self, words: &str) -> Command {
+        let mut ctl = Command::new(program("ctl"));
+        ctl.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        ctl.envs(std::env::var_os("HEARTH_ETCD").map(|etcd| ("HEARTH_ETCD", etcd)));
+        ctl.env("HEARTH_CONFIG_DIR", self.path("contexts")).current_dir(self.dir.path());
+        ctl.args(words.split_whitespace());
+        ctl
+    }
+
+    pub fn ctl(&self, words: &str) -> Ran {
+        run(&mut self.ctl_command(words))
+    }
+
+    /// The result of a `ctl` command that must succeed.
+    #[track_caller]
+    pub fn json(&self, words: &str) -> Value {
+        self.ctl(&format!("-o json {words}")).succeeds().json()
+    }
+
+    pub fn init(&self, flags: &str) -> PathBuf {
+        self.json(&format!("init --force --out first.toml {flags}"));
+        self.path("first.toml")
+    }
+
+    #[track_caller]
+    pub fn take_ownership(&self, host: &Host) -> Value {
+        self.json(&format!("takeownership --endpoint {}", host.address()))
+    }
+
+    /// A node file with a new token. `flags` are those of `ctl token create`.
+    pub fn token_file(&self, flags: &str) -> PathBuf {
+        let name = format!("token-{}.toml", hearth_pki::generate_token().id());
+        self.json(&format!("token create --out {name} {flags}"));
+        self.path(&name)
+    }
+
+    pub fn nodes(&self) -> Vec<Value> {
+        serde_json::from_value(self.json("node list")).unwrap()
+    }
+
+    #[track_caller]
+    pub fn node(&self, host: &Host) -> Value {
+        self.json(&format!("node describe {}", host.name()))
+    }
+
+    #[track_caller]
+    pub fn wait_health(&self, host: &Host, health: &str) -> Value {
+        eventually(|| self.node(host), |node| node["health"] == health)
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        for machine in self.machines.borrow().iter() {
+            if std::thread::panicking() && machine.daemon().log_file().exists() {
+                let log = Host::new(machine.clone()).log();
+                let lines: Vec<_> = log.lines().collect();
+                let tail = lines[lines.len().saturating_sub(20)..].join("\n");
+                eprintln!("--- {}\n{tail}", machine.name());
+            }
+            machine.stop(Stop::AtOnce).unwrap();
+        }
+    }
+}
+
+/// Looks until a condition holds, and returns what it saw then.
+#[track_caller]
+pub fn eventually<T: std::fmt::Debug>(
+    mut look: impl FnMut() -> T,
+    holds: impl Fn(&T) -> bool,
+) -> T {
+    let start = Instant::now();
+    loop {
+        let seen = look();
+        if holds(&seen) {
+            return seen;
+        }
+        assert!(start.elapsed() < PATIENCE, "the condition never held; last seen: {seen:#?}");
+        std::thread::sleep(
+            (start.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(250)),
+        );
+    }
+}
+
+/// A program that Cargo has built beside this test.
+pub fn program(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(path.is_file(), "{} is not built; run `./dev test`", path.display());
+    path
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await.unwrap() })
+}
+
+/// Every regular file under a directory.
+pub fn files_under(dir: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let each = |path: PathBuf| if path.is_dir() { files_under(&path) } else { vec![path] };
+    entries.flat_map(each).filter(|path| path.is_file()).collect()
+}
+
+/// The command lines of the live processes that work in a directory or name it.
+pub fn processes_in(dir: &Path) -> Vec<String> {
+    let describe = |process: PathBuf| {
+        let line = String::from_utf8_lossy(&std::fs::read(process.join("cmdline")).ok()?)
+            .replace('\0', " ");
+        let is_inside = process.join("cwd").read_link().ok()?.starts_with(dir);
+        (is_inside || line.contains(dir.to_str()?)).then_some(line)
+    };
+    std::fs::read_dir("/proc").unwrap().filter_map(|entry| describe(entry.ok()?.path())).collect()
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(message.contains(part), "{part:?} is not in: {message}");
+    }
+}
