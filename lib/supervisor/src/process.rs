@@ -35,8 +35,8 @@ impl Process {
         self
     }
 
-    /// Runs until the runnable is stopped. Any exit before then is an error, which quotes the last
-    /// line of output.
+    /// Runs until the runnable is stopped. Any exit before then is an error, which quotes the end
+    /// of its output.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let stop = context.stop_signal();
         let program = self.command.as_std().get_program().display().to_string();
@@ -74,13 +74,14 @@ impl Process {
 
 const DRAIN: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// Logs a pipe's lines. Returns the last error among them, or else the last line.
+/// Logs a pipe's lines. Returns the last two errors among them, since a crash often follows the line
+/// that has its cause; or else the last line.
 async fn relay(
     pipe: Option<impl AsyncRead + Unpin>,
     parse: fn(&str) -> (Level, String),
 ) -> Option<String> {
     let mut pipe = BufReader::new(pipe?);
-    let (mut line, mut last, mut last_error) = (Vec::new(), None, None);
+    let (mut line, mut last, mut errors) = (Vec::new(), None, [None, None]);
     while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line).await {
         let (level, text) = parse(String::from_utf8_lossy(&line).trim_end());
         line.clear();
@@ -90,9 +91,13 @@ async fn relay(
             Level::INFO => tracing::info!("{text}"),
             _ => tracing::debug!("{text}"),
         }
-        *(if level == Level::ERROR { &mut last_error } else { &mut last }) = Some(text);
+        if level == Level::ERROR {
+            errors = [errors[1].take(), Some(text)];
+        } else {
+            last = Some(text);
+        }
     }
-    last_error.or(last)
+    errors.into_iter().flatten().reduce(|cause, crash| format!("{cause}; {crash}")).or(last)
 }
 
 /// Kills what is left of a process group when dropped.
