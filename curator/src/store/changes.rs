@@ -36,7 +36,9 @@ impl Changes {
             Concern::NoOne => {}
             Concern::Everyone => self.everyone.send_replace(()),
             Concern::Node(id) => {
-                lock(&self.by_node).get(&id).map(|node| node.send_replace(()));
+                if let Some(node) = lock(&self.by_node).get(&id) {
+                    node.send_replace(());
+                }
                 // An error means only that no one is watching.
                 let _ = self.node_feed.send(id);
             }
