@@ -35,7 +35,10 @@ fn init_never_replaces_keys_or_the_ca() {
     };
     let before = contents();
     lab.ctl("init --out first.toml").fails(1, &["--force"]);
-    lab.ctl("init --force --out contexts/default/owner.key").fails(1, &["never replaced"]);
+    for own in ["owner.key", "recovery.key"] {
+        lab.ctl(&format!("init --force --out contexts/default/{own}"))
+            .fails(1, &["never replaced"]);
+    }
     assert_mentions(
         &lab.ctl("init --force --out first.toml").succeeds().stderr,
         &["already has a cluster"],
@@ -68,4 +71,15 @@ fn a_node_finds_a_curator_that_has_moved() {
     worker.wait_phase("running");
     lab.json(&format!("cluster status --endpoint {moved}"));
     assert_eq!(lab.node(&first)["address"], moved);
+}
+
+#[test]
+fn init_says_when_the_contexts_recovery_key_is_not_the_clusters() {
+    let (lab, other) = (Lab::new(), hearth_pki::RecoveryKey::generate().public().to_string());
+    assert_mentions(&lab.ctl("init --out a").succeeds().stderr, &["opens every node"]);
+    for words in [format!("init --out b --recovery-recipient {other}"), "init --out c".into()] {
+        let init = lab.ctl(&format!("{words} -o json")).succeeds();
+        assert_mentions(&init.stderr, &["will not open this cluster"]);
+        assert_eq!(init.json()["recovery_key"], other);
+    }
 }

@@ -51,6 +51,14 @@ fn up_down_and_up_again_is_the_same_cluster() {
     lab.json("dev down");
     assert_eq!(lab.json("dev up")["nodes"].as_array().unwrap().len(), 4);
 
+    let state_dir = lab.path("demo/node-5/state");
+    lab.json("dev down");
+    run(std::process::Command::new(program("hearthd"))
+        .args(["reset", "--yes", "--state-dir"])
+        .arg(state_dir))
+    .succeeds();
+    assert_eq!(lab.json("dev up")["nodes"][4]["health"], "healthy");
+
     lab.json("dev down --purge");
     assert_eq!((running(), files_under(&lab.path("demo"))), (vec![], vec![lab.path("demo/mine")]));
     assert_eq!(lab.json("context list"), serde_json::json!([]));

@@ -85,3 +85,15 @@ fn a_tpm_that_cannot_be_opened_is_never_taken_for_none() {
     lab.take_ownership(&host);
     assert_eq!(lab.node(&host)["tpm_usage"], "present-and-used");
 }
+
+#[test]
+fn a_node_whose_keys_predate_the_policy_is_told_to_reset() {
+    let (lab, _first) = Lab::with_cluster("");
+    let (host, file) = (lab.host(), lab.token_file(""));
+    lab.json(&format!("token revoke {}", Simulated::token_in(&file).id()));
+    host.start_with(|run| run.args(["--tpm", "none", "--config"]).arg(&file));
+    host.wait_reason(&["revoked"]);
+    lab.json("cluster configure --set tpm=required");
+    std::fs::rename(lab.token_file(""), file).unwrap();
+    host.wait_reason(&["required", "hearthd reset"]);
+}

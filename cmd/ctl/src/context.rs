@@ -96,9 +96,22 @@ impl Contexts {
         Ok(changed)
     }
 
-    /// Whether this file, which exists, is one of a context's own.
+    /// Whether this is the place of one of a context's own files.
     pub fn owns(&self, file: &Path) -> Result<bool, Failure> {
-        let is_it = |own: PathBuf| own.canonicalize().is_ok_and(|own| own == file);
+        let place = |path: &Path| {
+            let absent = || {
+                Some(
+                    std::path::absolute(path)
+                        .ok()?
+                        .parent()?
+                        .canonicalize()
+                        .ok()?
+                        .join(path.file_name()?),
+                )
+            };
+            path.canonicalize().ok().or_else(absent)
+        };
+        let is_it = |own: PathBuf| place(&own).is_some_and(|own| Some(own) == place(file));
         Ok(self.all()?.iter().any(|context| FILES.iter().any(|name| is_it(context.path(name)))))
     }
 }

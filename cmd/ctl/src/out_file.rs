@@ -19,6 +19,9 @@ impl OutFile {
         if path == Path::new("-") {
             return Err(Failure::invalid("--out takes a file, since what it writes is secret"));
         }
+        if Contexts::find()?.owns(&path)? {
+            return Err(refuse(&path, "belongs to a context, and is never replaced"));
+        }
         if path.symlink_metadata().is_ok() {
             // A link is followed, and a device or a pipe is never replaced by a file.
             let file = path.canonicalize().ok().filter(|file| file.is_file());
@@ -26,9 +29,7 @@ impl OutFile {
             if !force {
                 return Err(exists(&path));
             }
-            if Contexts::find()?.owns(&file)? {
-                return Err(refuse(&path, "belongs to a context, and is never replaced"));
-            }
+
             path = file;
         }
         hearth_files::check_writable(&path)?;

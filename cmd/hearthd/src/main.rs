@@ -80,6 +80,6 @@ fn failure(error: hearth_node::Error) -> Failure {
     match error {
         hearth_node::Error::FirstBoot(cause) => cause.into(),
         hearth_node::Error::InUse(_) => Failure::new(Reason::Conflict, error.to_string()),
-        _ => Failure::failed(error),
+        _ => Failure::failed(format_args!("{error}; mend that, or choose another --state-dir")),
     }
 }

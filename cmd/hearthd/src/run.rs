@@ -122,9 +122,7 @@ fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
 /// With no port of its own, it has the one that the node listens on.
 fn advertised_address(text: &str, listening_port: u16) -> Result<Address, Invalid> {
     let address = Address::parse_with_port(text, listening_port)?;
-    if address.port() == 0 || address.ip().is_some_and(|ip| ip.is_unspecified()) {
-        return Err(Invalid::new(format!("no one can dial {address}; give a specific address")));
-    }
+    address.check_dialable()?;
     Ok(address)
 }
 

@@ -97,10 +97,13 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
     let agree = failures.iter().all(|(_, refusal)| refusal.reason == first.reason);
     let each: Vec<_> =
         failures.iter().map(|(address, refusal)| format!("{address}: {refusal}")).collect();
-    Refusal::new(
-        if agree { first.reason } else { Reason::Unavailable },
-        format!("no curator at {}", each.join("; nor at ")),
-    )
+    let reason = if agree { first.reason } else { Reason::Unavailable };
+    let advice = if reason == Reason::Unavailable {
+        "; start one, or give its address with --endpoint"
+    } else {
+        ""
+    };
+    Refusal::new(reason, format!("no curator at {}{advice}", each.join("; nor at ")))
 }
 
 async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> {

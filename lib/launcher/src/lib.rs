@@ -95,6 +95,11 @@ impl Machine {
         hearth_files::replace(&boot.join("node.toml"), contents)
     }
 
+    /// Whether it has no identity: it is new, or has been reset.
+    pub fn is_blank(&self) -> bool {
+        !self.state_dir().join("boot/sealed").exists()
+    }
+
     /// Powers the TPM on unless it is on, and returns once it answers.
     pub fn start_tpm(&self) -> anyhow::Result<()> {
         if self.tpm().is_running() {

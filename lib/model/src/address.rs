@@ -54,6 +54,14 @@ impl Address {
         Ok(Self { host: host.to_ascii_lowercase(), port })
     }
 
+    /// Refuses what serves only for listening, such as `0.0.0.0`.
+    pub fn check_dialable(&self) -> Result<(), Invalid> {
+        if self.port == 0 || self.ip().is_some_and(|ip| ip.is_unspecified()) {
+            return Err(Invalid::new(format!("no one can dial {self}; give a specific address")));
+        }
+        Ok(())
+    }
+
     pub fn host(&self) -> &str {
         &self.host
     }

@@ -86,6 +86,7 @@ impl ClusterConfig {
                 format_duration(lifetime)
             )));
         }
+        self.endpoints.iter().try_for_each(Address::check_dialable)?;
         if self.endpoints.len() > Address::MAX_LISTED {
             return Err(Invalid::new(format!("list at most {} endpoints", Address::MAX_LISTED)));
         }

@@ -67,6 +67,8 @@ fn an_error_has_the_line_the_cause_and_a_suggestion_and_no_secret() {
         (BOOTSTRAP.replace("best-effort", "best_effort"), "line 9: tpm:"),
         (BOOTSTRAP.replace("[7]", "[24]"), "line 10: pcrs:"),
         (BOOTSTRAP.replace("24h", "4s"), "at least 5s"),
+        (format!("{REGISTER}'abcdef.{SECRET}' = 1"), "line 6: unknown key abcdef.****"),
+        (BOOTSTRAP.replace("[]", "['0.0.0.0']"), "no one can dial"),
         (String::new(), "neither [bootstrap] nor [register]"),
     ];
     for (text, expected) in cases {

@@ -25,7 +25,8 @@ pub struct Terminal {
     output: Format,
 
     /// Do not ask before what cannot be undone
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, env = "HEARTH_YES")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     yes: bool,
 }
 

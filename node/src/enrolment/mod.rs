@@ -93,7 +93,7 @@ impl Enrolment {
         let find = |layout: &Layout| match SealedFile::read(layout)? {
             None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
                 "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
-                 file back, or wipe the node with `hearthd reset`",
+                 file back, or wipe the node with `hearthd reset`; if that is not Hearth's, move it away",
                 layout.sealed().display(),
                 sign.display()
             ),

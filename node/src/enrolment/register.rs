@@ -1,7 +1,7 @@
 //! Register, wait for approval, commit.
 
 use hearth_client::Client;
-use hearth_model::{NodeId, NodeState, Phase, Refusal, Token};
+use hearth_model::{NodeId, NodeState, Phase, Reason, Refusal, Token};
 use hearth_pki::RecoveryPublicKey;
 use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
 
@@ -42,7 +42,14 @@ impl Enrolment {
             };
             async move { curator.enrolment().register(request).await }
         });
-        if registered.await.map_err(Setback::refused(PHASE))?.state == NodeState::New.as_str() {
+        let registered = registered.await.map_err(|mut refusal| {
+            if refusal.reason == Reason::PolicyForbids {
+                refusal.message +=
+                    ". This node made its keys before that rule, so run `hearthd reset` first";
+            }
+            Setback::refused(PHASE)(refusal)
+        });
+        if registered?.state == NodeState::New.as_str() {
             self.backoff.reset();
             self.await_approval(client, configuration.identity.node_id)
                 .await

@@ -162,7 +162,9 @@ fn settings(arguments: &[String]) -> Result<BTreeMap<String, String>, Failure> {
             Failure::invalid(format_args!("{argument} has no value; write KEY=VALUE"))
         })?;
         let key = key.trim();
-        ClusterConfig::default().set(key, value)?;
+        let mut trial = ClusterConfig::default();
+        trial.set(key, value)?;
+        super::init::warn_of_storage(trial.storage);
         if settings.insert(key.to_owned(), value.to_owned()).is_some_and(|earlier| earlier != value)
         {
             return Err(Failure::invalid(format_args!("{key} is given two values")));

@@ -64,7 +64,9 @@ impl Init {
                 context.name
             ));
         }
+        warn_of_storage(config.storage);
         let table = bootstrap_table(&context, config, recipient)?;
+        let is_kept_here = context.recovery_key()?.map(|key| key.public() == table.recovery_key);
         let result = json!({
             "changed": true,
             "context": context.name.to_string(),
@@ -80,12 +82,18 @@ impl Init {
 
         let (file, dir) = (self.out.display(), context.dir.display());
         globals.terminal.result(result, format_args!("Wrote {file}. The keys are in {dir}."));
-        if context.path(RECOVERY_KEY).exists() {
-            note(format_args!("{RECOVERY_KEY} there opens every node; move it somewhere offline."));
+        match is_kept_here {
+            Some(true) => note(format_args!(
+                "{RECOVERY_KEY} there opens every node; move it somewhere offline."
+            )),
+            Some(false) => warn(format_args!(
+                "{RECOVERY_KEY} there will not open this cluster, whose key is the one given with --recovery-recipient"
+            )),
+            None => {}
         }
         let flag = globals.context.as_ref().map(|name| format!(" --context {name}"));
         note(format_args!(
-            "\nOn the first machine:  hearthd run --config {}\n\
+            "\nOn the first machine:  hearthd run --state-dir DIR --config {}\n\
              Then here:             ctl takeownership{} --endpoint ITS_ADDRESS",
             shell_word(file),
             flag.unwrap_or_default()
@@ -102,10 +110,16 @@ pub fn bootstrap_table(
 ) -> Result<Bootstrap, Failure> {
     let noted = context.notes()?.recovery_recipient;
     let (owner_key, claim_secret) = (context.owner_key_or_new()?, context.claim_secret_or_new()?);
-    let recipient = match recipient.or(context.recovery_key()?.map(|key| key.public())).or(noted) {
+    let recipient = match recipient.or(noted) {
         Some(recipient) => recipient,
         None => context.recovery_key_or_new()?.public(),
     };
     context.change_notes(|notes| notes.recovery_recipient = Some(recipient.clone()))?;
     Ok(Bootstrap::new(owner_key.public(), recipient, claim_secret, config))
+}
+
+pub fn warn_of_storage(minimum: StorageMode) {
+    if let Err(refusal) = minimum.admits(StorageMode::Secrets) {
+        warn(format_args!("no new node will get in: {refusal}"));
+    }
 }

@@ -108,7 +108,7 @@ impl Create {
                 let path = path.display();
                 globals.terminal.result(json, format_args!("Wrote {path}, with token {summary}."));
                 note(format_args!(
-                    "On each new machine:  hearthd run --config {}",
+                    "On each new machine:  hearthd run --state-dir DIR --config {}",
                     shell_word(path)
                 ));
             }

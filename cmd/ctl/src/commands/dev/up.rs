@@ -42,9 +42,13 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
     site.save(&plan)?;
     let machines = site.machines(&plan);
     let (old, new) = machines.split_at(usize::from(plan.enrolled).clamp(1, machines.len()));
+    let is_made = site.context.cas()?.is_some();
+    let (reset, old): (Vec<_>, Vec<_>) =
+        old.iter().cloned().partition(|one| is_made && one.is_blank());
+    let (old, new) = (&old, &[&reset, new].concat());
     note(format_args!("Starting {} nodes in {}", machines.len(), site.dir.display()));
 
-    if site.context.cas()?.is_none() {
+    if !is_made {
         let table = init::bootstrap_table(&site.context, ClusterConfig::default(), None)?;
         let file = NodeFile::new(Labels::default(), Way::Bootstrap(table));
         old[0].give_node_file(file.to_toml().as_bytes())?;
@@ -107,7 +111,11 @@ async fn settle(
     let mut wait = Wait::new(timeout);
     loop {
         let nodes = node::list(session, &Selector::default()).await?;
-        let named = |machine: &Machine| nodes.iter().any(|node| node.name == machine.name());
+        let named = |machine: &Machine| {
+            nodes.iter().any(|node| {
+                node.name == machine.name() && node.state != NodeState::Decommissioned.as_str()
+            })
+        };
         let is_awaited = |machine: &&Machine| {
             nodes.iter().filter(|node| node.name == machine.name()).any(|node| {
                 let is_out = node.suspended || node.state == NodeState::Decommissioned.as_str();
