@@ -1,7 +1,11 @@
 use std::path::PathBuf;
 
 /// Messages that carry a secret get no `Debug`, so none can reach a log.
-const SECRET: [&str; 5] = [
+const SECRET: [&str; 9] = [
+    "FetchRosterResponse",
+    "Membership",
+    "RosterEntry",
+    "PeerReply",
     "RegisterRequest",
     "CommitRequest",
     "JoinResponse",

@@ -104,7 +104,7 @@ impl Peer {
     ) -> Result<Caller, Refusal> {
         let (caller, until) = match &claims.subject {
             Subject::Node(id) => {
-                let node = standing(state, *id)?.ok_or_else(|| unknown(*id))?;
+                let node = standing(state, *id)?.ok_or_else(|| unknown(state, *id))?;
                 if node.node_key != claims.key {
                     return Err(not_allowed("this is not the node's key"));
                 }

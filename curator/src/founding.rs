@@ -76,60 +76,63 @@ impl Founding {
         })
     }
 
-    pub(crate) fn write(&self, txn: &mut Txn, now: Timestamp) -> Result<(), Refusal> {
-        let (node, id) = (&self.node, self.node.join_key.node_id());
+    fn write(&self, txn: &mut Txn, now: Timestamp) -> Result<(), Refusal> {
         let signer = Authority::generate(&self.config.domain)?;
+        let cluster = ClusterRecord {
+            id: self.id,
+            epoch: 1,
+            roster_generation: 1,
+            created: now,
+            config: self.config.clone(),
+            restored: None,
+        };
+        let owner = OwnerRecord {
+            key: self.owner_key,
+            generation: 1,
+            claim_secret: self.claim_secret.clone(),
+            recovery_key: self.recovery_key.clone(),
+        };
         txn.put(&Only, &FormatRecord { level: FORMAT_LEVEL });
-        txn.put(
-            &Only,
-            &ClusterRecord {
-                id: self.id,
-                epoch: 1,
-                roster_generation: 1,
-                created: now,
-                config: self.config.clone(),
-            },
-        );
+        txn.put(&Only, &cluster);
         txn.put(&Only, &AuthorityRecord { bundle: signer.certificate().clone().into(), signer });
-        txn.put(
-            &Only,
-            &OwnerRecord {
-                key: self.owner_key,
-                generation: 1,
-                claim_secret: self.claim_secret.clone(),
-                recovery_key: self.recovery_key.clone(),
-            },
-        );
-        txn.put(
-            &id,
-            &NodeRecord {
-                name: node.name.clone(),
-                state: NodeState::Up,
-                suspended: false,
-                join_key: node.join_key,
-                node_key: node.node_key,
-                cluster_unlock_key: Some(node.cluster_unlock_key.clone()),
-                labels: node.labels.clone(),
-                // They come from the owner's own file.
-                claimed_labels: Default::default(),
-                roles: [Role::consensus()].into(),
-                tpm_usage: node.tpm_usage,
-                storage: node.storage,
-                token: None,
-                registered: now,
-                certificate: Some(Validity::starting(now, self.config.certificate_lifetime)),
-            },
-        );
+        txn.put(&Only, &owner);
+        self.node.write(txn, &cluster, now);
+        Ok(())
+    }
+}
+
+impl FirstNode {
+    /// Makes it the cluster's sole member.
+    pub(crate) fn write(&self, txn: &mut Txn, cluster: &ClusterRecord, now: Timestamp) {
+        let node = NodeRecord {
+            name: self.name.clone(),
+            state: NodeState::Up,
+            suspended: false,
+            join_key: self.join_key,
+            node_key: self.node_key,
+            cluster_unlock_key: Some(self.cluster_unlock_key.clone()),
+            labels: self.labels.clone(),
+            // They come from the owner's own file.
+            claimed_labels: Default::default(),
+            roles: [Role::consensus()].into(),
+            tpm_usage: self.tpm_usage,
+            storage: self.storage,
+            token: None,
+            registered: now,
+            certificate: Some(Validity::starting(now, cluster.config.certificate_lifetime)),
+            left_roster: None,
+        };
+        let (id, since) = (self.join_key.node_id(), cluster.roster_generation);
+        txn.put(&id, &node);
         txn.put(
             &id,
             &StatusRecord {
-                address: node.address.clone(),
+                address: self.address.clone(),
                 version: None,
                 reason: None,
                 last_seen: now,
             },
         );
-        txn.put(&id, &MemberRecord { roster_confirmed: 1, format_level: FORMAT_LEVEL });
-        Ok(())
+        txn.put(&id, &MemberRecord { since, roster_confirmed: since, ..Default::default() });
     }
 }

@@ -14,6 +14,7 @@ use tonic_health::ServingStatus::{NotServing, Serving};
 use tower::ServiceExt;
 
 use crate::caller::{Caller, not_allowed};
+use crate::store::State;
 use crate::{Curator, Peer, api};
 
 /// Who may call each method: what the `.proto` files declare, and the standard services.
@@ -107,11 +108,12 @@ impl Api {
         }
         let store = self.curator.as_ref().ok_or_else(absent)?.store();
         let check = || {
-            let caller = peer.identify(&store.cached(), Timestamp::now())?;
+            let state = store.cached();
+            let caller = peer.identify(&state, Timestamp::now())?;
             if allowed.contains(&caller.kind()) {
                 Ok(caller)
             } else {
-                Err(wrong_kind(caller, allowed, path))
+                Err(wrong_kind(&state, caller, allowed, path))
             }
         };
         if let Ok(caller) = check() {
@@ -145,7 +147,7 @@ impl Authorized {
     }
 }
 
-fn wrong_kind(caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
+fn wrong_kind(state: &State, caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
     match caller {
         Caller::NewKey(_) | Caller::JoinKey(_) if allowed.contains(&v1::Caller::OwnerKey) => {
             not_allowed(
@@ -153,7 +155,7 @@ fn wrong_kind(caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
             )
         }
         Caller::NewKey(key) if allowed.contains(&v1::Caller::JoinKey) => {
-            crate::rules::enrolment::unknown(key.node_id())
+            crate::rules::enrolment::unknown(state, key.node_id())
         }
         _ => {
             let name = |kind: &v1::Caller| match kind {

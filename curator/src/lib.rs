@@ -5,30 +5,38 @@
 //! become one etcd transaction. One watch feeds the cache that rules read and streams follow.
 
 mod api;
+mod backup;
 mod caller;
 mod founding;
 mod gate;
 mod presence;
+mod reconciler;
 mod records;
+mod restore;
 mod rules;
 mod store;
+mod upkeep;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use backup::{Backup, Summary};
 pub use caller::Peer;
 pub use founding::{FirstNode, Founded, Founding};
 pub use gate::Api;
-use hearth_model::{NodeId, Refusal};
+use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal};
 use hearth_pki::tls::Credential;
-use hearth_pki::{PrivateKey, Subject, Validity};
+use hearth_pki::{PrivateKey, PublicKey, Subject, Validity};
 use hearth_supervisor::{Context, Group, Latest, runnable};
 use jiff::Timestamp;
-pub use store::{Etcd, StoreKeys};
+pub use records::FORMAT_LEVEL;
+pub use restore::SoleMember;
+pub use store::{Etcd, EtcdStatus, StoreKeys, peer_url};
+pub use upkeep::tend;
 
 use crate::presence::Roll;
-use crate::records::{AuthorityRecord, ClusterRecord};
+use crate::records::{AuthorityRecord, ClusterRecord, NodeRecord, StatusRecord};
 use crate::store::Store;
 
 /// What a member gives its curator.
@@ -40,6 +48,8 @@ pub struct Settings {
     pub store_keys: StoreKeys,
     /// The local etcd's client socket.
     pub etcd_socket: PathBuf,
+    /// Whether the local etcd is hearing from another member's.
+    pub is_linked: Arc<dyn Fn(NodeId) -> bool + Send + Sync>,
 }
 
 impl Settings {
@@ -49,7 +59,7 @@ impl Settings {
         store_keys: StoreKeys,
         etcd_socket: PathBuf,
     ) -> Self {
-        Self { node_id, node_key, store_keys, etcd_socket }
+        Self { node_id, node_key, store_keys, etcd_socket, is_linked: Arc::new(|_| false) }
     }
 }
 
@@ -57,9 +67,16 @@ impl Settings {
 #[derive(Clone)]
 pub struct Curator(Arc<Parts>);
 
+/// A node that has a record, and is connected to no curator.
+#[non_exhaustive]
+pub struct Absentee {
+    pub join_key: PublicKey,
+    /// Where it last was.
+    pub address: Address,
+}
+
 struct Parts {
-    node_id: NodeId,
-    node_key: PrivateKey,
+    settings: Settings,
     store: Store,
     roll: Roll,
     credential: Mutex<Option<(Validity, Credential)>>,
@@ -80,6 +97,7 @@ impl Curator {
         Group::new()
             .with("store", runnable(&wiring, follow_store))
             .with("presence", runnable(&wiring, serve))
+            .with("members", runnable(&wiring, reconcile))
             .with("expiry", runnable(&wiring, sweep))
     }
 
@@ -97,19 +115,56 @@ impl Curator {
         {
             return Ok(credential.clone());
         }
-        let subject = Subject::Curator { node: self.0.node_id, epoch: cluster.epoch };
+        let subject = Subject::Curator { node: self.0.settings.node_id, epoch: cluster.epoch };
         let validity = Validity::starting(now, lifetime);
         let certificate = authority.signer.issue(
             &cluster.config.domain,
             &subject,
-            &self.0.node_key.public(),
+            &self.0.settings.node_key.public(),
             validity,
         )?;
         // The CA goes along, for clients that have only its pin.
-        let credential =
-            Credential::new(&self.0.node_key, [&certificate, authority.signer.certificate()])?;
+        let credential = Credential::new(
+            &self.0.settings.node_key,
+            [&certificate, authority.signer.certificate()],
+        )?;
         *held = Some((validity, credential.clone()));
         Ok(credential)
+    }
+
+    /// The cluster's id and settings.
+    pub fn cluster(&self) -> Result<(ClusterId, ClusterConfig), Refusal> {
+        self.store()
+            .cached()
+            .single::<ClusterRecord>()
+            .map(|cluster| (cluster.id, cluster.config.clone()))
+    }
+
+    /// Resolves when those settings or the members may have changed since this call.
+    pub fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut subscription = self.store().changes().subscribe(None);
+        async move { subscription.changed().await }
+    }
+
+    /// A backup's summary and its file.
+    pub async fn back_up(&self) -> Result<(Summary, Vec<u8>), Refusal> {
+        let backup =
+            Backup::take(self.store().etcd(), self.store().keys(), Timestamp::now()).await?;
+        in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await
+    }
+
+    /// The directory, and the nodes that may not have it. There are none unless this member leads.
+    pub async fn absentees(&self) -> Result<(Vec<Address>, Vec<Absentee>), Refusal> {
+        let leads = self.store().etcd().status().await?.is_leader;
+        let state = self.store().cached();
+        let absent = state.all::<NodeRecord>().filter(|(id, _)| leads && !state.is_present(**id));
+        let absent = absent.filter_map(|(id, node)| {
+            Some(Absentee {
+                join_key: node.join_key,
+                address: state.get::<StatusRecord>(id)?.address.clone(),
+            })
+        });
+        Ok((state.directory(), absent.collect()))
     }
 
     fn store(&self) -> &Store {
@@ -119,7 +174,8 @@ impl Curator {
 
 /// Writes `store`.
 async fn follow_store(wiring: Wiring, context: Context) -> anyhow::Result<()> {
-    let etcd = Etcd::connect(&wiring.settings.etcd_socket).await?;
+    let etcd = Etcd::at(&wiring.settings.etcd_socket).await?;
+    etcd.serving().await;
     let (store, follower) = Store::open(etcd, wiring.settings.store_keys).await?;
     let _published = wiring.store.publish(store);
     context.healthy();
@@ -128,20 +184,31 @@ async fn follow_store(wiring: Wiring, context: Context) -> anyhow::Result<()> {
 
 /// Reads `store`; writes `curator`.
 async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
-    let Settings { node_id, node_key, .. } = wiring.settings;
-    let store = wiring.store.wait().await;
-    let publisher = presence::Publisher::start(store.clone(), node_id).await?;
-    let roll = publisher.roll();
-    let _published = (wiring.curator).publish(Curator(Arc::new(Parts {
-        node_id,
-        node_key,
-        store,
-        roll,
-        credential: Mutex::default(),
-    })));
+    let (settings, store) = (wiring.settings, wiring.store.wait().await);
+    let publisher = presence::Publisher::start(store.clone(), settings.node_id).await?;
+    let parts = Parts { settings, store, roll: publisher.roll(), credential: Mutex::default() };
+    let published = wiring.curator.publish(Curator(Arc::new(parts)));
     tracing::info!("the curator is serving");
     context.healthy();
-    publisher.run().await
+    let stop = context.stop_signal();
+    // Withdrawn before the farewell, so that its nodes are already moving.
+    let withdraw = async {
+        stop.raised().await;
+        drop(published);
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        never = withdraw => never,
+        ended = publisher.run(stop.clone()) => ended,
+    }
+}
+
+/// Reads `curator`.
+async fn reconcile(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let curator = wiring.curator.wait().await;
+    context.healthy();
+    reconciler::run(curator).await
 }
 
 /// Reads `store`. Each deletion compares revisions, so curators need no leader to share this job.
@@ -152,6 +219,17 @@ async fn sweep(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         while store.transact(|txn| Ok(rules::tokens::sweep(txn, Timestamp::now()))).await? > 0 {}
         tokio::time::sleep(Duration::from_hours(24)).await;
     }
+}
+
+/// For work on the whole store, which would hold up other calls. What it refuses is the store's fault.
+async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Invalid> + Send + 'static,
+) -> Result<T, Refusal> {
+    let failed = |cause: &dyn std::fmt::Display| Refusal::new(Reason::Failed, cause.to_string());
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| failed(&error))?
+        .map_err(|cause| failed(&cause))
 }
 
 /// No invariant here spans a panic, so a poisoned lock is still good.

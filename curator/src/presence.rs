@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hearth_model::{Address, NodeId, NodeName, Refusal};
+use hearth_model::{Address, NodeId, NodeName, Reason, Refusal};
+use hearth_supervisor::StopSignal;
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
@@ -19,6 +20,7 @@ use crate::store::{Store, Txn};
 
 const LEASE_TTL: Duration = Duration::from_secs(10);
 const LEASE_RENEWAL: Duration = Duration::from_secs(3);
+const BRIEFLY: Duration = Duration::from_millis(500);
 /// Each node takes two of the 128 comparisons that etcd allows a transaction.
 const BATCH: usize = 60;
 
@@ -121,9 +123,32 @@ impl Publisher {
         self.roll.clone()
     }
 
-    pub async fn run(self) -> anyhow::Result<()> {
-        tokio::try_join!(self.store.etcd().keep_lease(self.lease, LEASE_RENEWAL), self.publish())?;
-        Ok(())
+    pub async fn run(self, stop: StopSignal) -> anyhow::Result<()> {
+        let etcd = self.store.etcd();
+        tokio::select! {
+            lost = etcd.keep_lease(self.lease, LEASE_RENEWAL) => Err(lost.into()),
+            failed = self.publish() => Ok(failed?),
+            () = stop.raised() => {
+                // If this does not get through, the lease runs out.
+                let _ = tokio::time::timeout(BRIEFLY, etcd.revoke_lease(self.lease)).await;
+                Ok(())
+            }
+        }
+    }
+
+    /// Giving up would cut off every node, so this waits out what etcd gets over by itself.
+    async fn persist<T>(
+        &self,
+        rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        loop {
+            match self.store.transact(&rule).await {
+                Err(refusal) if refusal.reason == Reason::Unavailable => {
+                    tokio::time::sleep(BRIEFLY).await
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn publish(&self) -> Result<(), Refusal> {
@@ -143,7 +168,7 @@ impl Publisher {
                             txn.put(id, &NodeRecord { name: name.clone(), ..node.clone() })
                         }))
                     };
-                    self.store.transact(rename).await?;
+                    self.persist(rename).await?;
                 }
             }
             let write_all = |txn: &mut Txn| {
@@ -152,7 +177,7 @@ impl Publisher {
                 });
                 Ok(())
             };
-            self.store.transact(write_all).await?;
+            self.persist(write_all).await?;
         }
     }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use hearth_model::{
     Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName,
-    NodeState, Role, StorageMode, TokenId, TpmUsage,
+    NodeState, Role, Stage, StorageMode, TokenId, TpmUsage,
 };
 use hearth_pki::{
     Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, TokenHash,
@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// The highest format level that this release can serve.
-pub(crate) const FORMAT_LEVEL: u32 = 1;
+pub const FORMAT_LEVEL: u32 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct FormatRecord {
@@ -32,6 +32,9 @@ pub(crate) struct ClusterRecord {
     pub roster_generation: u64,
     pub created: Timestamp,
     pub config: ClusterConfig,
+    /// If this epoch began with a restore: the time of the data that was restored.
+    #[serde(default)]
+    pub restored: Option<Timestamp>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,6 +75,9 @@ pub(crate) struct NodeRecord {
     pub registered: Timestamp,
     /// The dates of its latest certificate, from which that certificate can be made again.
     pub certificate: Option<Validity>,
+    /// The first roster generation that did not have it, if it was ever a member.
+    #[serde(default)]
+    pub left_roster: Option<u64>,
 }
 
 /// What a node has said of itself.
@@ -84,13 +90,49 @@ pub(crate) struct StatusRecord {
     pub last_seen: Timestamp,
 }
 
-/// A node that is in etcd's membership, as against one that only has the role.
+/// A node that is in the roster, as against one that only has the role. The defaults are those of a
+/// cluster's first node.
 #[derive(Clone, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct MemberRecord {
     /// The roster generation that it has on disk.
     pub roster_confirmed: u64,
     /// The highest format level that its release can serve.
     pub format_level: u32,
+    pub stage: Stage,
+    /// The roster generation in which it came in.
+    pub since: u64,
+    /// It has lost its data, and asks to be removed and added again.
+    pub rejoin: bool,
+    /// It is to be decommissioned as soon as it is out of etcd.
+    pub decommission: bool,
+}
+
+impl Default for MemberRecord {
+    fn default() -> Self {
+        Self {
+            roster_confirmed: 1,
+            format_level: FORMAT_LEVEL,
+            stage: Stage::Voter,
+            since: 1,
+            rejoin: false,
+            decommission: false,
+        }
+    }
+}
+
+/// A node that has the role has failed to become a voter. Others get their turn before its next try.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct EvictionRecord {
+    pub count: u32,
+    pub time: Timestamp,
+    pub cause: String,
+}
+
+/// The one member that may defragment now. It is held by a lease.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct UpkeepRecord {
+    pub member: NodeId,
 }
 
 /// What is left of a deleted node, so that its join key stays refused.

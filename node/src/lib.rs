@@ -3,11 +3,15 @@
 //! ```text
 //! root.status                   answers `hearthd status`
 //! root.listener                 the node's one port
+//! root.peers                    traffic between members, on a thread of its own
 //! root.enrolment                bootstraps, registers or joins, and opens storage
 //! root.roles                    the role server; runs the rest while storage is open
-//! root.roles.consensus.etcd     on a member
-//! root.roles.consensus.curator  on a member
 //! root.roles.presence           the standing connection to a curator; renews the certificate
+//! root.roles.consensus          keeps the roster; on a member, runs those below
+//! root.roles.consensus.etcd
+//! root.roles.consensus.curator
+//! root.roles.consensus.backups
+//! root.roles.consensus.summons  calls the nodes that may not know where the curators are
 //! ```
 //!
 //! `examples/bootstrap.rs` makes a cluster from a [`BootstrapData`].
@@ -15,8 +19,11 @@
 mod bootstrap;
 mod disk;
 mod enrolment;
+mod etcd;
 mod listener;
 mod options;
+mod peers;
+mod recover;
 mod roles;
 mod status;
 mod tpm;
@@ -31,11 +38,13 @@ use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
 pub use options::Options;
+pub use recover::{Recovered, Recovery, Restored};
 pub use status::{Status, StatusBoard, StatusStream};
 use tokio::sync::SetOnce;
 pub use tpm::TpmSource;
 
-use crate::disk::Disk;
+use crate::disk::{Disk, Seal, SharedDirectory};
+use crate::peers::Peers;
 
 /// Why a node ends by itself. For anything else it stays alive, keeps trying, and says why.
 #[derive(Debug, thiserror::Error)]
@@ -61,8 +70,14 @@ struct Shared {
     options: Options,
     disk: Disk,
     status: StatusBoard,
+    tree: Tree,
     /// `listener`: where the port is bound.
     bound: Latest<SocketAddr>,
+    /// `enrolment`: there once the configuration is open, and the directory read.
+    seal: Latest<Seal>,
+    /// Whoever learns of a curator or an epoch.
+    directory: SharedDirectory,
+    peers: Peers,
     /// `enrolment`: there while storage is open.
     unlocked: Latest<roles::Unlocked>,
     /// `enrolment`: ends the daemon.
@@ -75,6 +90,20 @@ struct Shared {
 
 type Daemon = Arc<Shared>;
 
+impl Shared {
+    /// The roster, unless this node is no member, or has seen a later epoch than the roster's.
+    fn roster(&self) -> Option<disk::Roster> {
+        let roster = self.seal.get()?.configuration().roster?;
+        (roster.epoch >= self.directory.get().epoch).then_some(roster)
+    }
+
+    /// A directory that cannot be written stops nothing.
+    async fn save_directory(&self) {
+        let saved = self.directory.save(&self.disk).await;
+        self.status.note(status::Topic::Directory, saved.err().map(|error| error.to_string()));
+    }
+}
+
 impl Node {
     /// Makes the state directory if need be, and locks it.
     pub fn new(options: Options) -> Result<Self, Error> {
@@ -84,6 +113,10 @@ impl Node {
             options,
             status: StatusBoard::new(supervisor.tree()),
             bound: Latest::default(),
+            tree: supervisor.tree(),
+            seal: Latest::default(),
+            directory: SharedDirectory::default(),
+            peers: Peers::default(),
             unlocked: Latest::default(),
             unusable: SetOnce::new(),
             curator: Latest::default(),
@@ -121,6 +154,7 @@ impl Node {
 async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     context.spawn("status", runnable(&daemon, status::serve))?;
     context.spawn("listener", runnable(&daemon, listener::run))?;
+    context.spawn("peers", runnable(&daemon, peers::run))?;
     context.spawn("enrolment", runnable(&daemon, enrolment::run))?;
     context.spawn("roles", runnable(&daemon, roles::run))?;
     Ok(())

@@ -3,18 +3,21 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use hearth_curator::{Api, Curator};
-use hearth_pki::tls::{Credential, server_config};
+use hearth_pki::tls::{Credential, PEER_PROTOCOL, server_config};
 use hearth_pki::{ChannelBinding, PrivateKey};
 use hearth_supervisor::Context;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio_rustls::TlsAcceptor;
+use tokio::time::timeout;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 
 use crate::Daemon;
 
@@ -77,19 +80,26 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-fn acceptor(daemon: &Daemon, curator: Option<Curator>, placeholder: &Credential) -> TlsAcceptor {
+#[derive(Clone)]
+struct Acceptor {
+    daemon: Daemon,
+    config: Arc<ServerConfig>,
+}
+
+fn acceptor(daemon: &Daemon, curator: Option<Curator>, placeholder: &Credential) -> Acceptor {
     let (own, placeholder) = (daemon.credential.clone(), placeholder.clone());
-    TlsAcceptor::from(server_config(move || match &curator {
+    let config = server_config(move || match &curator {
         Some(curator) => {
             curator.credential().inspect_err(|refusal| tracing::error!("{refusal}")).ok()
         }
         None => own.get().or_else(|| Some(placeholder.clone())),
-    }))
+    });
+    Acceptor { daemon: daemon.clone(), config }
 }
 
 async fn accept(
     listener: &TcpListener,
-    acceptor: &TlsAcceptor,
+    acceptor: &Acceptor,
     api: &Api,
     context: &Context,
 ) -> Infallible {
@@ -119,12 +129,18 @@ async fn accept(
 async fn serve(
     tcp: TcpStream,
     address: SocketAddr,
-    acceptor: TlsAcceptor,
+    acceptor: Acceptor,
     api: Api,
     executor: Executor,
 ) -> anyhow::Result<()> {
     tcp.set_nodelay(true)?;
-    let tls = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await??;
+    let start =
+        timeout(HANDSHAKE_TIMEOUT, LazyConfigAcceptor::new(Default::default(), tcp)).await??;
+    if start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == PEER_PROTOCOL))
+    {
+        return acceptor.daemon.peers.hand_over(start);
+    }
+    let tls = timeout(HANDSHAKE_TIMEOUT, start.into_stream(acceptor.config)).await??;
     let session = tls.get_ref().1;
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let peer = api.peer(address, ChannelBinding::of(session)?, certificate.map(|der| der.as_ref()));

@@ -27,6 +27,8 @@ pub struct Options {
     pub endpoints: Vec<Address>,
     /// `None` means `etcd` on `PATH`.
     pub etcd: Option<PathBuf>,
+    /// The most bytes that etcd's database may have.
+    pub etcd_quota: u64,
     /// How far outside its dates a curator's certificate is still accepted.
     pub clock_leeway: Duration,
 }
@@ -44,6 +46,7 @@ impl Options {
             tpm: TpmSource::auto(),
             endpoints: Vec::new(),
             etcd: None,
+            etcd_quota: 2 << 30,
             clock_leeway: hearth_client::DEFAULT_CLOCK_LEEWAY,
         }
     }
@@ -71,7 +74,10 @@ impl Options {
             route_source(Ipv6Addr::UNSPECIFIED.into(), v6.into()).filter(|_| bound.is_ipv6())
         });
         let source = source.unwrap_or_else(|| {
-            tracing::warn!("there is no default route, so this node advertises loopback; name its address with --advertise");
+            static WARNING: std::sync::Once = std::sync::Once::new();
+            WARNING.call_once(|| {
+                tracing::warn!("there is no default route, so this node advertises loopback; name its address with --advertise");
+            });
             Ipv4Addr::LOCALHOST.into()
         });
         SocketAddr::new(source, bound.port()).into()

@@ -19,10 +19,6 @@ use crate::disk::{Layout, SocketPath};
 const SOCKET: &str = "status.sock";
 const MAX_READERS: usize = 64;
 
-/// When several runnables are failing, those that the others depend on come first.
-const CAUSES_FIRST: [&str; 4] =
-    ["root.listener", "root.roles.consensus.etcd", "root.roles.consensus", "root"];
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
@@ -51,22 +47,30 @@ struct Notes {
 pub(crate) enum Topic {
     Enrolment,
     Etcd,
+    /// It has no curator. No curator needs to be told that.
+    Presence,
+    Roster,
     Vault,
     Directory,
+    Backup,
     Clock,
 }
 
 impl StatusBoard {
     pub fn current(&self) -> Status {
         let runnables = self.tree.snapshot();
-        let failing = CAUSES_FIRST.iter().find_map(|path| {
-            runnables.iter().find(|one| {
-                one.failing && one.state != State::Stopped && one.path.starts_with(path)
-            })
-        });
+        let failing = |path: &str| {
+            let mut failing =
+                runnables.iter().filter(|one| one.failing && one.state != State::Stopped);
+            failing.find(|one| one.path.starts_with(path))?.last_error.as_ref()
+        };
         let notes = self.notes.borrow();
-        let reason =
-            failing.and_then(|one| one.last_error.as_ref()).or(notes.reasons.values().next());
+        // What the rest depends on comes first.
+        let reason = (failing("root.listener"))
+            .or(notes.reasons.range(..=Topic::Etcd).next().map(|(_, reason)| reason))
+            .or_else(|| failing("root.roles.consensus"))
+            .or_else(|| failing("root"))
+            .or(notes.reasons.values().next());
         Status { phase: notes.phase, node_id: notes.node_id, reason: reason.cloned() }
     }
 
@@ -133,7 +137,16 @@ impl StatusBoard {
 
     /// The most pressing problem that does not stop the node.
     pub(crate) fn standing_note(&self) -> Option<String> {
-        self.notes.borrow().reasons.range(Topic::Vault..).next().map(|(_, reason)| reason.clone())
+        let notes = self.notes.borrow();
+        let mut standing =
+            notes.reasons.range(Topic::Etcd..).filter(|(topic, _)| **topic != Topic::Presence);
+        standing.next().map(|(_, reason)| reason.clone())
+    }
+
+    /// Resolves when the standing note is another than this one.
+    pub(crate) async fn note_differs(&self, from: &Option<String>) {
+        let mut notes = self.notes.subscribe();
+        while self.standing_note() == *from && notes.changed().await.is_ok() {}
     }
 
     /// Forgets the problems of a node that is no longer running.

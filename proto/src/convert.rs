@@ -52,6 +52,8 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             storage: config.storage.to_string(),
             certificate_lifetime: Some(duration_to_wire(config.certificate_lifetime)),
             endpoints: list_to_wire(&config.endpoints),
+            backup_interval: Some(duration_to_wire(config.backup_interval)),
+            backup_count: config.backup_count,
         }
     }
 }

@@ -45,6 +45,8 @@ pub fn to_refusal(status: Status) -> Refusal {
         | Code::DeadlineExceeded => {
             let cause = std::iter::successors(status.source(), |&error| error.source()).last();
             let cause = cause.map_or(message, ToString::to_string);
+            // rustls has a paragraph for this, which is only what a killed process looks like.
+            let cause = if cause.contains("close_notify") { "it was closed" } else { &cause };
             Refusal::new(
                 Reason::Unavailable,
                 format!("the connection to the curator broke: {cause}"),

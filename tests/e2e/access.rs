@@ -23,7 +23,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("ListNodes WatchNodes GetNodes ApproveNodes LabelNode", &["user"]),
     ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", &["user"]),
     ("ProveClaim IssueOwnerCertificate", &["owner key"]),
-    ("Attend", &["node"]),
+    ("Attend FetchRoster ConfirmRoster", &["node"]),
+    ("AddRole RemoveRole CreateBackup", &["user"]),
     ("CreateToken ListTokens RevokeToken", &["user"]),
 ];
 
@@ -207,4 +208,16 @@ fn foreign_owner() -> Credential {
     let certificate =
         Authority::generate(&domain).unwrap().issue(&domain, &subject, &key.public(), validity);
     Credential::new(&key, [&certificate.unwrap()]).unwrap()
+}
+
+#[test]
+fn a_worker_gets_no_roster_and_no_store_key() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let client = lab.client(&first, Some(Simulated::new(&lab, &first).enrol(&lab).await));
+        let fetch = async |curator: Connection| {
+            curator.membership().fetch_roster(hearth_proto::v1::FetchRosterRequest {}).await
+        };
+        assert!(client.call("FetchRoster", fetch).await.unwrap().membership.is_none());
+    });
 }

@@ -30,6 +30,7 @@ fn up_down_and_up_again_is_the_same_cluster() {
     let (nodes, cluster) = (summary(lab.nodes()), lab.json("cluster status")["id"].clone());
     assert!(nodes.len() == 3 && nodes.iter().all(|(_, health)| health == "healthy"));
     assert_eq!(running().iter().filter(|line| line.contains("swtpm socket")).count(), 3);
+    lab.json("cluster wait --voters 3");
     assert_eq!(lab.json("dev up")["changed"], false);
     assert_eq!(lab.json("dev status")["nodes"][2]["phase"], "running");
 

@@ -109,18 +109,12 @@ fn a_blank_machine_with_no_usable_node_file_exits_2() {
 /// `filler` in it. Returns the way to that directory from outside.
 fn start_on_small_disk(host: &Host, node_file: &Path, size: &str, filler: &str) -> PathBuf {
     std::fs::create_dir_all(host.state_dir()).unwrap();
-    let (daemon, mut unshare) = (host.run(), Command::new("unshare"));
     let script = r#"mount -t tmpfs -o "size=$1" tmpfs "$0" && fallocate -l "$2" "$0/filler" && shift 2 && exec "$@""#;
-    unshare
-        .args(["--user", "--map-root-user", "--mount", "sh", "-c", script])
-        .arg(host.state_dir());
-    unshare
-        .args([size, filler])
-        .arg(daemon.get_program())
-        .args(daemon.get_args())
-        .arg("--config")
-        .arg(node_file);
-    unshare.envs(daemon.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let dir = host.state_dir().display().to_string();
+    let unshare = wrapped(
+        host.run().arg("--config").arg(node_file),
+        &["unshare", "-Urm", "sh", "-c", script, &dir, size, filler],
+    );
     format!("/proc/{}/root{}", host.spawn(unshare).id(), host.state_dir().display()).into()
 }
 

@@ -6,8 +6,10 @@
 mod harness;
 
 mod access;
+mod backups;
 mod certificates;
 mod clocks;
+mod cold_start;
 mod contexts;
 mod crashes;
 mod demo;
@@ -15,8 +17,13 @@ mod impostors;
 mod lifecycle;
 mod locked;
 mod machine_faults;
+mod member_faults;
+mod members;
+mod partition;
+mod recovery;
 mod released;
 mod secrets;
 mod story;
 mod tokens;
 mod tpm_modes;
+mod upkeep;

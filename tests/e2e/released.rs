@@ -10,14 +10,7 @@ use crate::harness::*;
 
 #[test]
 fn a_cluster_stored_in_format_1_comes_back() {
-    let lab = Lab::new();
-    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/cluster-1.tar.gz");
-    run(Command::new("tar")
-        .arg("--no-same-owner")
-        .arg("-xf")
-        .arg(archive)
-        .current_dir(lab.path("")))
-    .succeeds();
+    let lab = unpack("cluster-1.tar.gz");
     let (first, sealed, plain, pending) = (lab.host(), lab.host(), lab.host(), lab.host());
     let address = first.address().to_string();
     first.start();
@@ -32,4 +25,29 @@ fn a_cluster_stored_in_format_1_comes_back() {
     assert_eq!(lab.node(&sealed)["labels"], json!({"batch": "golden"}));
     assert_eq!(lab.node(&plain)["tpm_usage"], "not-present");
     assert_eq!(lab.json("token list")[0]["uses_left"], 7);
+    lab.set_members("add", &[&sealed], 2);
+}
+
+#[test]
+fn three_members_stored_in_format_1_come_back() {
+    let lab = unpack("members-1.tar.gz");
+    let hosts = [lab.host(), lab.host(), lab.host()];
+    for host in &hosts {
+        host.start_with(|run| run.args(["--endpoint", &hosts[0].address().to_string()]));
+    }
+    lab.take_ownership(&hosts[0]);
+    lab.wait_voters(3);
+    assert_eq!(lab.nodes().len(), 4);
+}
+
+fn unpack(archive: &str) -> Lab {
+    let (lab, archive) =
+        (Lab::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(archive));
+    run(Command::new("tar")
+        .arg("--no-same-owner")
+        .arg("-xf")
+        .arg(archive)
+        .current_dir(lab.path("")))
+    .succeeds();
+    lab
 }

@@ -1,16 +1,13 @@
-//! What a stolen disk, a log and the TPM's bus show. The secrets are dug out by `docs/formats.md`.
+//! What a stolen disk, a log and the TPM's bus show.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
 
-use data_encoding::{BASE64, BASE64_NOPAD, BASE64URL_NOPAD, HEXLOWER, HEXUPPER};
+use data_encoding::{BASE64_NOPAD, BASE64URL_NOPAD, HEXLOWER, HEXUPPER};
 use hearth_launcher::TPM_PORT;
-use hearth_pki::tls::Credential;
-use hearth_pki::{ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryKey, SecretKey};
-use hearth_proto::v1::JoinRequest;
-use serde_json::{Value, from_value};
+use hearth_pki::SecretKey;
 
 use crate::harness::*;
 
@@ -35,11 +32,16 @@ fn no_file_and_no_log_line_holds_a_secret() {
         loudly(host);
     }
 
+    lab.json("node role add consensus node-2");
+    lab.json("cluster configure --set backup_interval=1s");
+    lab.wait_voters(2);
+    eventually(|| files_under(&worker.file("backups")), |files| !files.is_empty());
+
     let claim_secret = std::fs::read_to_string(lab.context_file("claim.secret")).unwrap();
     let mut secrets: Vec<Vec<u8>> =
         vec![Simulated::token_in(&file).expose()[7..].into(), claim_secret.trim().into()];
     for host in [&first, &worker] {
-        let (configuration, unlock_key, vault) = open_node(&lab, &first, host);
+        let (configuration, unlock_key, vault) = lab.open_node(&first, host);
         secrets.extend(
             [&configuration["join_key"], &configuration["node_unlock_key"], &vault["node_key"]]
                 .map(bytes),
@@ -47,12 +49,12 @@ fn no_file_and_no_log_line_holds_a_secret() {
         secrets.push(unlock_key.0.expose().into());
         if !vault["store"].is_null() {
             let store_key = bytes(&vault["store"]["keys"]["current"]);
-            let records = open_store(&first, &store_key.as_slice().try_into().unwrap());
-            let authority = records.iter().find(|record| record.get("signer").is_some()).unwrap();
+            let records = lab.open_store(&first);
+            let authority = &records["/hearth/authority"];
             secrets.extend([store_key, bytes(&authority["signer"]["key"])]);
         }
     }
-    assert_eq!(secrets.iter().filter(|secret| secret.len() >= 16).count(), 12);
+    assert_eq!(secrets.iter().filter(|secret| secret.len() >= 16).count(), 14);
 
     for host in [&first, &worker] {
         host.kill();
@@ -113,49 +115,6 @@ fn the_sealing_key_never_crosses_the_bus_in_the_clear() {
     assert!(!traffic.windows(32).any(opens));
 }
 
-/// A node's configuration, its CUK and its vault, by way of the recovery envelope.
-fn open_node(lab: &Lab, curator: &Host, host: &Host) -> (Value, ClusterUnlockKey, Value) {
-    let recovery_key =
-        RecoveryKey::from_file(&std::fs::read(lab.context_file("recovery.key")).unwrap()).unwrap();
-    let envelope =
-        recovery_key.decrypt(&std::fs::read(host.file("boot/recovery.age")).unwrap()).unwrap();
-    let envelope: Value =
-        serde_json::from_slice(&envelope[memchr::memchr(b'\n', &envelope).unwrap()..]).unwrap();
-    let configuration = envelope["configuration"].clone();
-    assert_eq!(configuration["node_id"], host.status()["node_id"]);
-    assert!(configuration["intent"].is_null() && configuration["endorsement_key"].is_string());
-
-    let join_key: PrivateKey = from_value(configuration["join_key"].clone()).unwrap();
-    let client = lab.client(curator, Some(Credential::self_signed(&join_key).unwrap()));
-    let joined = block_on(
-        client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await),
-    );
-    let unlock_key =
-        ClusterUnlockKey(joined.unwrap().cluster_unlock_key.as_slice().try_into().unwrap());
-    let own_copy: Option<ClusterUnlockKey> =
-        from_value(envelope["cluster_unlock_key"].clone()).unwrap();
-    assert_eq!(own_copy, (host.name() == curator.name()).then(|| unlock_key.clone()));
-
-    let node_half: NodeUnlockKey = from_value(configuration["node_unlock_key"].clone()).unwrap();
-    let ciphertext = bytes(&host.stored("data/vault").unwrap()["ciphertext"]);
-    let vault = node_half
-        .disk_key(&unlock_key)
-        .derive("hearth vault")
-        .decrypt(&ciphertext, b"hearth vault");
-    (configuration, unlock_key, serde_json::from_slice(&vault.unwrap()).unwrap())
-}
-
-/// Every value in etcd, each of which must be encrypted under the store key.
-fn open_store(member: &Host, key: &SecretKey) -> Vec<Value> {
-    let open = |entry: &Value| {
-        let value = bytes(&entry["value"]);
-        let json =
-            key.decrypt(&value[9..], &[&value[..9], &bytes(&entry["key"])].concat()).unwrap();
-        serde_json::from_slice(&json).unwrap()
-    };
-    member.etcdctl("get --prefix /")["kvs"].as_array().unwrap().iter().map(open).collect()
-}
-
 /// Raw, hex, and base64 at each of its three alignments.
 fn forms(secret: &[u8]) -> Vec<Vec<u8>> {
     let shifted = (0..3).map(|shift| &secret[shift..][..12]);
@@ -163,11 +122,6 @@ fn forms(secret: &[u8]) -> Vec<Vec<u8>> {
     let listed = format!("{:?}", &secret[..8]).replace(['[', ']'], "");
     let texts = base64.chain([HEXLOWER.encode(secret), HEXUPPER.encode(secret), listed]);
     texts.map(String::into_bytes).chain([secret.into()]).collect()
-}
-
-#[track_caller]
-fn bytes(base64: &Value) -> Vec<u8> {
-    BASE64.decode(base64.as_str().unwrap().as_bytes()).unwrap()
 }
 
 fn relay(mut from: TcpStream, mut to: TcpStream, seen: Arc<Mutex<Vec<u8>>>) {

@@ -14,7 +14,7 @@ use hearth_model::{Address, Invalid, parse_duration};
 use hearth_terminal::{Failure, Terminal};
 use serde_json::json;
 
-use crate::commands::{cluster, contexts, dev, init, node, ownership, token};
+use crate::commands::{backup, cluster, contexts, dev, init, node, ownership, token};
 use crate::context::ContextName;
 
 /// Makes and runs Hearth clusters
@@ -73,6 +73,9 @@ enum Command {
     /// Make and revoke the tokens that admit nodes
     #[command(subcommand)]
     Token(token::Command),
+    /// Take and check backups of the cluster's records
+    #[command(subcommand)]
+    Backup(backup::Command),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
 }
@@ -100,6 +103,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Cluster(command) => command.execute(globals).await,
         Command::Node(command) => command.execute(globals).await,
         Command::Token(command) => command.execute(globals).await,
+        Command::Backup(command) => command.execute(globals).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "ctl", &mut script);

@@ -27,11 +27,9 @@ pub struct Session {
 }
 
 impl Session {
+    /// Returns once a curator has answered, and the context has learned where all of them are.
     pub async fn open(globals: &Globals) -> Result<Self, Failure> {
-        Self::of(Contexts::find()?.chosen(globals.context.as_ref())?, globals).await
-    }
-
-    pub async fn of(context: Context, globals: &Globals) -> Result<Self, Failure> {
+        let context = Contexts::find()?.chosen(globals.context.as_ref())?;
         let cas = context.cas()?.ok_or_else(|| context.not_ready())?;
         let session = Self::without_certificate(context, &cas, globals)?;
         let held = session.context.client_certificate()?.and_then(|certificate| {
@@ -45,6 +43,7 @@ impl Session {
             }
             _ => session.renew().await?,
         }
+        session.status().await?;
         Ok(session)
     }
 
@@ -120,7 +119,22 @@ impl Session {
         let get =
             async |curator: Connection| curator.cluster().get_status(GetStatusRequest {}).await;
         let status = self.call("GetStatus", get).await?;
-        let (id, curators) = (status.cluster_id.parse()?, list_from_wire(&status.endpoints)?);
+        let (id, mut curators) =
+            (status.cluster_id.parse()?, list_from_wire::<Address>(&status.endpoints)?);
+        for address in status.members.iter().filter_map(|member| member.address.parse().ok()) {
+            if !curators.contains(&address) {
+                curators.push(address);
+            }
+        }
+        // The curator that is in use may be about to leave, even if --endpoint named only that one.
+        self.client.retarget(|target| {
+            let new: Vec<_> = curators
+                .iter()
+                .filter(|address| !target.endpoints.contains(address))
+                .cloned()
+                .collect();
+            target.endpoints.extend(new);
+        });
         self.remember(self.context.change_notes(|notes| {
             notes.cluster_id = Some(id);
             notes.curators = curators;

@@ -1,5 +1,7 @@
 //! `hearthd`: the node daemon, and the commands that work on its state directory.
 
+mod machine;
+mod recover;
 mod run;
 mod status;
 
@@ -36,6 +38,8 @@ enum Command {
     Check { file: PathBuf },
     /// Ask the local daemon what it is doing, and why
     Status(status::Status),
+    /// Bring a stopped node, or a lost cluster, back with the recovery key
+    Recover(Box<recover::Recover>),
     /// Wipe a stopped node's keys and data
     Reset,
 }
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
         Command::Run(run) => run.execute(state_dir),
         Command::Check { file } => check(&terminal, &file),
         Command::Status(status) => status.execute(&terminal, &state_dir),
+        Command::Recover(recover) => recover.execute(&terminal, state_dir),
         Command::Reset => reset(&terminal, &state_dir),
     })
 }

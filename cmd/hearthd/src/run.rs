@@ -1,20 +1,14 @@
-use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{Address, Invalid, Labels, NodeName, parse_duration, printable};
-use hearth_node::{Node, Options, TpmSource};
-use hearth_supervisor::{LogLayer, LogLine};
+use hearth_model::Labels;
+use hearth_node::Node;
 use hearth_terminal::Failure;
-use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::failure;
+use crate::machine::Machine;
 
 /// How long a write that is under way may hold up the exit. Cutting one off loses nothing.
 const LAST_WRITE: Duration = Duration::from_secs(5);
@@ -25,52 +19,19 @@ pub struct Run {
     #[arg(long, env = "HEARTH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// The node's one port
-    #[arg(long, env = "HEARTH_LISTEN", value_name = "ADDR", default_value = "[::]:7835")]
-    #[arg(value_parser = listen_address)]
-    listen: SocketAddr,
-
-    /// Where others reach this node [default: the listening address if it is a specific one, else
-    /// the default route's source]
-    #[arg(long, env = "HEARTH_ADVERTISE", value_name = "ADDR")]
-    advertise: Option<String>,
-
-    /// The node's name [default: the host name]
-    #[arg(long, env = "HEARTH_NAME")]
-    name: Option<NodeName>,
-
     /// A label to enrol with; it wins over the node file's
     #[arg(long, env = "HEARTH_LABEL", value_name = "K=V", value_delimiter = ',')]
     label: Vec<String>,
 
-    /// auto (/dev/tpmrm0 if it exists), none, or a TCTI such as swtpm:host=127.0.0.1,port=2321
-    #[arg(long, env = "HEARTH_TPM", value_name = "auto|none|TCTI", default_value = "auto")]
-    tpm: TpmSource,
-
-    /// A curator's address, to add to those that the node knows
-    #[arg(long, env = "HEARTH_ENDPOINT", value_name = "ADDR", value_delimiter = ',')]
-    endpoint: Vec<Address>,
-
-    /// The etcd program, for a consensus member [default: etcd on PATH]
-    #[arg(long, env = "HEARTH_ETCD", value_name = "PROGRAM")]
-    etcd: Option<PathBuf>,
-
-    /// How far outside its dates a curator's certificate is still accepted
-    #[arg(long, env = "HEARTH_CLOCK_LEEWAY", value_name = "DURATION", default_value = "10m")]
-    #[arg(value_parser = parse_duration)]
-    clock_leeway: Duration,
-
-    /// error, warn, info, debug or trace
-    #[arg(long, env = "HEARTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    log_level: Level,
+    #[command(flatten)]
+    machine: Machine,
 }
 
 impl Run {
     pub fn execute(self, state_dir: PathBuf) -> Result<(), Failure> {
-        // Other crates' lines are left out: nothing checks that they hold no secret.
-        let ours = Targets::new().with_target("hearth", self.log_level);
-        tracing_subscriber::registry().with(ours).with(LogLayer::with_echo(print_line)).init();
-        let options = self.into_options(state_dir)?;
+        self.machine.start_logging();
+        let mut options = self.machine.into_options(state_dir)?;
+        (options.node_file, options.labels) = (self.config, Labels::from_arguments(&self.label)?);
         allow_many_connections();
 
         let runtime = tokio::runtime::Runtime::new().map_err(Failure::failed)?;
@@ -89,41 +50,6 @@ impl Run {
         runtime.shutdown_timeout(LAST_WRITE);
         outcome
     }
-
-    fn into_options(self, state_dir: PathBuf) -> Result<Options, Invalid> {
-        let mut options = Options::new(state_dir);
-        options.advertise = (self.advertise.as_deref())
-            .map(|text| advertised_address(text, self.listen.port()))
-            .transpose()
-            .map_err(|cause| Invalid::new(format!("--advertise: {cause}")))?;
-        options.labels = Labels::from_arguments(&self.label)?;
-        options.node_file = self.config;
-        options.listen = self.listen;
-        options.name = self.name;
-        options.tpm = self.tpm;
-        options.endpoints = self.endpoint;
-        options.etcd = self.etcd;
-        options.clock_leeway = self.clock_leeway;
-        Ok(options)
-    }
-}
-
-fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
-    if let Ok(address) = text.parse() {
-        return Ok(address);
-    }
-    let address: Address = text.parse()?;
-    let found = (address.host(), address.port()).to_socket_addrs();
-    let mut found: Vec<_> = found.map_err(|error| Invalid::new(error.to_string()))?.collect();
-    found.sort_by_key(SocketAddr::is_ipv6);
-    found.first().copied().ok_or_else(|| Invalid::new("the name has no address"))
-}
-
-/// With no port of its own, it has the one that the node listens on.
-fn advertised_address(text: &str, listening_port: u16) -> Result<Address, Invalid> {
-    let address = Address::parse_with_port(text, listening_port)?;
-    address.check_dialable()?;
-    Ok(address)
 }
 
 /// A curator holds a connection for each node, and the usual soft limit is 1,024 files.
@@ -132,12 +58,4 @@ fn allow_many_connections() {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
-}
-
-fn print_line(line: &LogLine) {
-    let time = Timestamp::try_from(line.time).unwrap_or_default();
-    let path = if line.path.is_empty() { "hearthd" } else { &line.path };
-    let text = format!("{time:.3} {:5} {path}: {}\n", line.level, printable(&line.message));
-    // A log that cannot be written must not stop the node.
-    let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -6,9 +6,8 @@ use jiff::Timestamp;
 use tonic::Request;
 
 use super::{Handlers, Reply, reply};
-use crate::records::{
-    Attendance, AuthorityRecord, ClusterRecord, MemberRecord, NodeRecord, Only, PresenceRecord,
-};
+use crate::records::*;
+use crate::rules::plan;
 use crate::store::Txn;
 
 #[tonic::async_trait]
@@ -34,44 +33,45 @@ impl ClusterService for Handlers {
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
         reply(async {
-            let (in_etcd, ()) =
-                tokio::try_join!(self.store().etcd().members(), self.store().sync())?;
+            let view = self.0.view().await?;
             let state = self.store().cached();
             let cluster = state.single::<ClusterRecord>()?;
-            let members = state.all::<MemberRecord>().map(|(id, _)| {
-                let in_etcd = in_etcd.iter().find(|member| member.name == id.as_str());
+            let members = state.all::<MemberRecord>().map(|(id, member)| {
+                let in_etcd = view.etcd.iter().find(|member| member.node == Some(*id));
+                let is_serving =
+                    state.get::<PresenceRecord>(&Attendance { node: *id, curator: *id }).is_some();
                 Member {
                     node_id: id.to_string(),
-                    name: state
-                        .get::<NodeRecord>(id)
-                        .map(|node| node.name.to_string())
-                        .unwrap_or_default(),
+                    name: state.name(id),
                     voter: in_etcd.is_some_and(|member| member.voter),
                     leader: in_etcd.is_some_and(|member| member.leader),
-                    healthy: state
-                        .get::<PresenceRecord>(&Attendance { node: *id, curator: *id })
-                        .is_some(),
+                    healthy: is_serving && view.alive.contains(id),
+                    stage: member.stage.to_string(),
+                    address: state
+                        .get::<StatusRecord>(id)
+                        .map(|status| status.address.to_string())
+                        .unwrap_or_default(),
                 }
             });
-            let members: Vec<_> = members.collect();
-            let confirmed = state
-                .all::<MemberRecord>()
-                .all(|(_, member)| member.roster_confirmed == cluster.roster_generation);
-            let healthy = (state.all::<NodeRecord>())
+            let mut members: Vec<_> = members.collect();
+            members.sort_by(|one, other| one.name.cmp(&other.name));
+            let healthy = state
+                .all::<NodeRecord>()
                 .filter(|(id, node)| state.health(**id, node) == Health::Healthy);
+            let pending = plan::next(&state, &view).map(|(_, words)| words);
             Ok(GetStatusResponse {
                 cluster_id: cluster.id.to_string(),
                 domain: cluster.config.domain.to_string(),
                 epoch: cluster.epoch,
                 ca_pins: list_to_wire(state.single::<AuthorityRecord>()?.bundle.pins()),
                 endpoints: match cluster.config.endpoints.as_slice() {
-                    [] => list_to_wire(state.member_addresses()),
+                    [] => members.iter().map(|member| member.address.clone()).collect(),
                     configured => list_to_wire(configured),
                 },
                 healthy_nodes: healthy.count().try_into().unwrap_or(u32::MAX),
-                settled: confirmed
-                    && in_etcd.len() == members.len()
-                    && members.iter().all(|member| member.voter),
+                settled: pending.is_none(),
+                pending: pending.unwrap_or_default(),
+                format_level: state.single::<FormatRecord>()?.level,
                 members,
             })
         })

@@ -1,7 +1,10 @@
 //! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
 
+mod backup;
 mod cluster;
 mod enrolment;
+mod membership;
+mod node_change;
 mod node_view;
 mod nodes;
 mod ownership;
@@ -30,6 +33,8 @@ pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
     routes
         .add_service(v1::cluster_service_server::ClusterServiceServer::new(handlers()))
         .add_service(v1::enrolment_service_server::EnrolmentServiceServer::new(handlers()))
+        .add_service(v1::backup_service_server::BackupServiceServer::new(handlers()))
+        .add_service(v1::membership_service_server::MembershipServiceServer::new(handlers()))
         .add_service(v1::node_service_server::NodeServiceServer::new(handlers()))
         .add_service(v1::ownership_service_server::OwnershipServiceServer::new(handlers()))
         .add_service(v1::presence_service_server::PresenceServiceServer::new(handlers()))

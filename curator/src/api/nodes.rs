@@ -3,21 +3,16 @@ use std::collections::{BTreeSet, HashSet};
 use hearth_model::{LabelChange, NodeId, Reason, Refusal, Selector};
 use hearth_proto::v1::node_service_server::NodeService;
 use hearth_proto::v1::*;
-use jiff::Timestamp;
+
 use tonic::Request;
 
+use super::node_change::{Departure, distinct};
 use super::node_view::{matching, view};
 use super::{Handlers, Outbox, PAGE, Replies, Reply, reply};
 use crate::Curator;
 use crate::gate::Authorized;
-use crate::records::{NodeRecord, TombstoneRecord};
+use crate::records::NodeRecord;
 use crate::rules::nodes;
-use crate::store::{State, Txn};
-
-/// This many of the largest records fit etcd's limit of 1.5 MiB a request.
-const NODES_PER_TRANSACTION: usize = 16;
-
-type Rule = fn(&mut Txn, NodeId, Timestamp) -> Result<bool, Refusal>;
 
 #[tonic::async_trait]
 impl NodeService for Handlers {
@@ -89,15 +84,31 @@ impl NodeService for Handlers {
         &self,
         request: Request<ApproveNodesRequest>,
     ) -> Reply<ApproveNodesResponse> {
-        let changes = self.change(&request.get_ref().nodes, "approved", nodes::approve);
+        let changes =
+            self.change(&request.get_ref().nodes, "is approved", Departure::No, nodes::approve);
         reply(async { Ok(ApproveNodesResponse { changes: changes.await? }) }).await
+    }
+
+    async fn add_role(&self, request: Request<AddRoleRequest>) -> Reply<AddRoleResponse> {
+        let AddRoleRequest { nodes, role } = request.into_inner();
+        reply(async { Ok(AddRoleResponse { changes: self.set_role(&nodes, &role, true).await? }) })
+            .await
+    }
+
+    async fn remove_role(&self, request: Request<RemoveRoleRequest>) -> Reply<RemoveRoleResponse> {
+        let RemoveRoleRequest { nodes, role } = request.into_inner();
+        reply(async {
+            Ok(RemoveRoleResponse { changes: self.set_role(&nodes, &role, false).await? })
+        })
+        .await
     }
 
     async fn suspend_nodes(
         &self,
         request: Request<SuspendNodesRequest>,
     ) -> Reply<SuspendNodesResponse> {
-        let changes = self.change(&request.get_ref().nodes, "suspended", nodes::suspend);
+        let changes =
+            self.change(&request.get_ref().nodes, "is suspended", Departure::No, nodes::suspend);
         reply(async { Ok(SuspendNodesResponse { changes: changes.await? }) }).await
     }
 
@@ -105,7 +116,8 @@ impl NodeService for Handlers {
         &self,
         request: Request<ResumeNodesRequest>,
     ) -> Reply<ResumeNodesResponse> {
-        let changes = self.change(&request.get_ref().nodes, "resumed", nodes::resume);
+        let changes =
+            self.change(&request.get_ref().nodes, "is resumed", Departure::No, nodes::resume);
         reply(async { Ok(ResumeNodesResponse { changes: changes.await? }) }).await
     }
 
@@ -113,71 +125,17 @@ impl NodeService for Handlers {
         &self,
         request: Request<DecommissionNodesRequest>,
     ) -> Reply<DecommissionNodesResponse> {
-        reply(async {
-            let changes = self
-                .change(&request.get_ref().nodes, "decommissioned", nodes::decommission)
-                .await?;
-            // etcd's history still has the unlock keys. If this fails, its hourly compaction drops them.
-            let revision = self.store().cached().revision;
-            if let Err(refusal) = self.store().etcd().compact(revision).await {
-                tracing::debug!("no compaction after decommissioning: {refusal}");
-            }
-            Ok(DecommissionNodesResponse { changes })
-        })
-        .await
+        let changes = self.decommission(&request.get_ref().nodes);
+        reply(async { Ok(DecommissionNodesResponse { changes: changes.await? }) }).await
     }
 
     async fn delete_nodes(
         &self,
         request: Request<DeleteNodesRequest>,
     ) -> Reply<DeleteNodesResponse> {
-        let changes = self.change(&request.get_ref().nodes, "deleted", nodes::delete);
+        let changes =
+            self.change(&request.get_ref().nodes, "is deleted", Departure::No, nodes::delete);
         reply(async { Ok(DeleteNodesResponse { changes: changes.await? }) }).await
-    }
-}
-
-impl Handlers {
-    /// Tries the rule on every node, and applies it only if it refuses none.
-    async fn change(
-        &self,
-        references: &[String],
-        done: &str,
-        rule: Rule,
-    ) -> Result<Vec<NodeChange>, Refusal> {
-        self.store().sync().await?;
-        let now = Timestamp::now();
-        let ids = {
-            let state = self.store().cached();
-            // A deleted node's id gets as far as the rule, so that a deletion can be repeated.
-            let deleted = |reference: &str| {
-                reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
-            };
-            let ids = distinct(references, |reference| {
-                deleted(reference).map_or_else(|| nodes::resolve(&state, reference), Ok)
-            })?;
-            ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
-            ids
-        };
-        let mut changes = Vec::new();
-        for batch in ids.chunks(NODES_PER_TRANSACTION) {
-            let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
-                let one = |id: &NodeId| {
-                    Ok(NodeChange {
-                        id: id.to_string(),
-                        name: name_of(txn.unguarded(), id),
-                        changed: rule(txn, *id, now)?,
-                    })
-                };
-                batch.iter().map(one).collect()
-            };
-            for change in self.store().transact(apply).await? {
-                if change.changed {
-                    tracing::info!("node {} ({}) is {done}", change.id, change.name);
-                }
-                changes.push(change);
-            }
-        }
-        Ok(changes)
     }
 }
 
@@ -213,22 +171,4 @@ async fn watch(
             due.insert(feed.recv().await.map_err(behind)?);
         }
     }
-}
-
-fn distinct(
-    references: &[String],
-    resolve: impl Fn(&str) -> Result<NodeId, Refusal>,
-) -> Result<Vec<NodeId>, Refusal> {
-    let mut ids =
-        references.iter().map(|reference| resolve(reference)).collect::<Result<Vec<_>, _>>()?;
-    let mut seen = HashSet::new();
-    ids.retain(|id| seen.insert(*id));
-    Ok(ids)
-}
-
-fn name_of(state: &State, id: &NodeId) -> String {
-    let name = state.get::<NodeRecord>(id).map(|node| &node.name);
-    name.or(state.get::<TombstoneRecord>(id).map(|tombstone| &tombstone.name))
-        .map(ToString::to_string)
-        .unwrap_or_default()
 }

@@ -10,7 +10,7 @@ use super::{Handlers, Outbox, Replies, Reply, reply};
 use crate::Curator;
 use crate::gate::Authorized;
 use crate::presence::Report;
-use crate::records::{ClusterRecord, NodeRecord};
+use crate::records::{ClusterRecord, MemberRecord, NodeRecord};
 use crate::store::State;
 
 const MAX_TEXT_BYTES: usize = 1024;
@@ -83,7 +83,8 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
         revision: state.revision,
         roles: list_to_wire(&node.roles),
         labels: node.labels.clone().into(),
-        curators: list_to_wire(cluster.config.endpoints.iter().chain(state.member_addresses())),
+        curators: list_to_wire(state.directory()),
+        roster_generation: state.get::<MemberRecord>(&id).map_or(0, |_| cluster.roster_generation),
         certificate_lifetime: Some(duration_to_wire(cluster.config.certificate_lifetime)),
     }))
 }

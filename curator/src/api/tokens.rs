@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use hearth_model::{AdmissionPolicy, Refusal, TokenId};
-use hearth_proto::convert::{duration_from_wire, time_to_wire};
+use hearth_proto::convert::{duration_from_wire, list_from_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::token_service_server::TokenService;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
@@ -74,6 +74,7 @@ fn parse(request: CreateTokenRequest) -> Result<NewToken, Refusal> {
     policy.labels = request.labels.try_into()?;
     policy.auto_approve = request.auto_approve;
     policy.uses = request.uses;
+    policy.roles = list_from_wire(&request.roles)?.into_iter().collect();
     let ttl = request.ttl.map_or(Ok(DEFAULT_TTL), |ttl| duration_from_wire(Some(ttl)))?;
     Ok(NewToken {
         token: if request.token.is_empty() {
@@ -95,6 +96,7 @@ fn view(id: &TokenId, record: &TokenRecord) -> TokenInfo {
         expires: record.expires.map(time_to_wire),
         uses_left: record.uses_left(),
         auto_approve: record.policy.auto_approve,
+        roles: list_to_wire(&record.policy.roles),
         labels: record.policy.labels.clone().into(),
     }
 }

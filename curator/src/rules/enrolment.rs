@@ -80,6 +80,7 @@ pub(crate) fn register(
         token: Some(token),
         registered: now,
         certificate: None,
+        left_roster: None,
     };
     txn.put(&id, &node);
     txn.put(
@@ -116,24 +117,37 @@ pub(crate) fn join(
     now: Timestamp,
 ) -> Result<(ClusterUnlockKey, Grant), Refusal> {
     let node = known(txn, id)?;
-    let key = node
-        .cluster_unlock_key
-        .clone()
-        .ok_or_else(|| conflict(&format!("this node is {}, not up", node.state)))?;
+    let key = node.cluster_unlock_key.clone().ok_or_else(|| {
+        conflict(
+            &lost_in_restore(
+                txn.unguarded(),
+                &format!("the cluster has this node as {}, not up", node.state),
+            )
+            .message,
+        )
+    })?;
     Ok((key, grant_node(txn, id, node.clone(), now)?))
 }
 
 pub(crate) fn known<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {
-    guarded_standing(txn, id)?.ok_or_else(|| unknown(id))
+    guarded_standing(txn, id)?.ok_or_else(|| unknown(txn.unguarded(), id))
 }
 
-pub(crate) fn unknown(id: NodeId) -> Refusal {
-    Refusal::new(
-        Reason::UnknownKey,
+pub(crate) fn unknown(state: &State, id: NodeId) -> Refusal {
+    lost_in_restore(state, &format!("the cluster has no record of node {id}"))
+}
+
+/// The refusal for a node that is further along than the cluster's records have it.
+fn lost_in_restore(state: &State, what: &str) -> Refusal {
+    let restored = state.single::<ClusterRecord>().ok().and_then(|cluster| cluster.restored);
+    let why = restored.map_or("if its data was put back from an older copy, find a newer one".into(), |time| {
         format!(
-            "the cluster has no record of node {id}; if its data was put back from an older copy, find a newer one"
-        ),
-    )
+            "it was restored from data of {}, before this node came up. The node keeps its data; \
+             restore a newer backup, or give the data up with `hearthd reset` and register anew",
+            format_time(time)
+        )
+    });
+    Refusal::new(Reason::UnknownKey, format!("{what}; {why}"))
 }
 
 fn guarded_standing<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<Option<&'a NodeRecord>, Refusal> {

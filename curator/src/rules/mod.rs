@@ -2,7 +2,11 @@
 
 pub(crate) mod certificates;
 pub(crate) mod enrolment;
+pub(crate) mod members;
 pub(crate) mod nodes;
+pub(crate) mod plan;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;

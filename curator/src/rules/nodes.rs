@@ -1,12 +1,13 @@
 //! What users do to nodes. Each rule returns whether it changed anything.
 
-use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, printable};
+use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, printable};
 use jiff::Timestamp;
 
-use crate::records::{MemberRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use crate::records::{EvictionRecord, MemberRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
 const CANDIDATES_LISTED: usize = 10;
+pub(crate) const MAX_ROLES: usize = 32;
 
 /// Finds the node that an id, a name or a unique prefix of an id stands for, in that order.
 pub(crate) fn resolve(state: &State, reference: &str) -> Result<NodeId, Refusal> {
@@ -57,7 +58,16 @@ pub(crate) fn approve(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, R
 }
 
 pub(crate) fn suspend(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
-    spare_members(txn, id, "suspended")?;
+    if txn.get::<MemberRecord>(&id).is_some() {
+        let is_last = txn.unguarded().all::<MemberRecord>().count() == 1;
+        let message = format!(
+            "{} is {} consensus member, and cannot be suspended, since members open without asking; \
+         first run `ctl node role remove consensus {id}`",
+            find(txn, id)?.name,
+            if is_last { "the last" } else { "a" }
+        );
+        return Err(Refusal::new(Reason::Conflict, message));
+    }
     set_suspended(txn, id, true)
 }
 
@@ -65,15 +75,54 @@ pub(crate) fn resume(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Re
     set_suspended(txn, id, false)
 }
 
-pub(crate) fn decommission(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
-    spare_members(txn, id, "decommissioned")?;
-    let node = NodeRecord {
+/// A member is only marked here. It must keep running, and keep its key, until it is out of etcd.
+pub(crate) fn decommission(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, Refusal> {
+    if let Some(member) = txn.get::<MemberRecord>(&id) {
+        set_role(txn, id, &Role::consensus(), false, now)?;
+        return Ok(txn.put(&id, &MemberRecord { decommission: true, ..member.clone() }));
+    }
+    txn.delete::<EvictionRecord>(&id);
+    let node = decommissioned(find(txn, id)?.clone());
+    Ok(txn.put(&id, &node))
+}
+
+pub(crate) fn decommissioned(node: NodeRecord) -> NodeRecord {
+    NodeRecord {
         state: NodeState::Decommissioned,
         suspended: false,
         cluster_unlock_key: None,
         certificate: None,
-        ..find(txn, id)?.clone()
+        ..node
+    }
+}
+
+pub(crate) fn set_role(
+    txn: &mut Txn,
+    id: NodeId,
+    role: &Role,
+    has: bool,
+    _: Timestamp,
+) -> Result<bool, Refusal> {
+    let mut node = find(txn, id)?.clone();
+    let is_marked = txn.get::<MemberRecord>(&id).is_some_and(|member| member.decommission);
+    if has && (is_marked || node.state == NodeState::Decommissioned) {
+        return Err(is_final(id, &node));
+    }
+    if *role == Role::consensus() {
+        // Asking again is a way to have it tried at once.
+        txn.delete::<EvictionRecord>(&id);
+    }
+    if has {
+        node.roles.insert(role.clone())
+    } else {
+        node.roles.remove(role)
     };
+    if node.roles.len() > MAX_ROLES {
+        return Err(Refusal::new(
+            Reason::InvalidInput,
+            format!("a node has at most {MAX_ROLES} roles"),
+        ));
+    }
     Ok(txn.put(&id, &node))
 }
 
@@ -108,18 +157,6 @@ fn set_suspended(txn: &mut Txn, id: NodeId, suspended: bool) -> Result<bool, Ref
         return Err(is_final(id, node));
     }
     Ok(txn.put(&id, &NodeRecord { suspended, ..node.clone() }))
-}
-
-/// A cluster has one member, and nothing is left without it.
-fn spare_members(txn: &mut Txn, id: NodeId, fate: &str) -> Result<(), Refusal> {
-    if txn.get::<MemberRecord>(&id).is_none() {
-        return Ok(());
-    }
-    let name = &find(txn, id)?.name;
-    let message = format!(
-        "{name} is the last consensus member, and cannot be {fate}: the cluster would go with it"
-    );
-    Err(Refusal::new(Reason::Conflict, message))
 }
 
 fn find<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {

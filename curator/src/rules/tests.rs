@@ -16,7 +16,7 @@ const USES: u32 = 3;
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
 /// Runs a rule, and applies what it writes.
-fn apply<T>(
+pub(super) fn apply<T>(
     state: &mut State,
     rule: impl FnOnce(&mut Txn) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {

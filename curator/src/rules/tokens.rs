@@ -4,6 +4,7 @@ use hearth_model::{AdmissionPolicy, Invalid, Reason, Refusal, Token, TokenId, fo
 use hearth_pki::TokenHash;
 use jiff::Timestamp;
 
+use super::nodes::MAX_ROLES;
 use crate::records::{EndCause, TokenEnd, TokenRecord};
 use crate::store::Txn;
 
@@ -42,6 +43,9 @@ pub(crate) fn create(
             "a token needs at least one use; leave the number out for no limit",
         )
         .into());
+    }
+    if new.policy.roles.len() > MAX_ROLES {
+        return Err(Invalid::new(format!("a node has at most {MAX_ROLES} roles")).into());
     }
     if new.description.len() > MAX_DESCRIPTION_BYTES {
         return Err(Invalid::new(format!(

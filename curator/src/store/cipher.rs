@@ -7,7 +7,7 @@ const VERSION: u8 = 1;
 
 /// The keys to the store's values. A value is its version (1 byte), its key's id (8 bytes) and its
 /// ciphertext, which is bound to those nine bytes and to its path.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoreKeys {
     current: SecretKey,
     /// Only for reading, so that the key can be replaced without a new format.
@@ -17,6 +17,16 @@ pub struct StoreKeys {
 impl StoreKeys {
     pub fn generate() -> Self {
         Self { current: SecretKey::generate(), earlier: Vec::new() }
+    }
+
+    pub(crate) fn to_wire(&self) -> Vec<Vec<u8>> {
+        std::iter::once(&self.current).chain(&self.earlier).map(|key| key.expose().into()).collect()
+    }
+
+    pub fn from_wire(keys: &[Vec<u8>]) -> Result<Self, Invalid> {
+        let mut keys = keys.iter().map(|key| SecretKey::try_from(key.as_slice()));
+        let current = keys.next().ok_or_else(|| Invalid::new("there is no store key"))??;
+        Ok(Self { current, earlier: keys.collect::<Result<_, _>>()? })
     }
 
     pub(crate) fn encrypt(&self, path: &str, plaintext: &[u8]) -> Vec<u8> {

@@ -1,40 +1,61 @@
 //! The calls to the local etcd, each with a deadline.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use etcd_client::{
-    Client, CompactionOptions, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue,
-    PutOptions, Txn, TxnOp, WatchOptions, WatchStream,
+    Client, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp,
+    WatchOptions, WatchStream,
 };
 use hearth_model::{Reason, Refusal};
-use hearth_supervisor::Backoff;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep};
 use tonic::transport::Endpoint;
 
 use super::StoreKeys;
 use super::txn::Plan;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
-const START_DEADLINE: Duration = Duration::from_secs(20);
+/// How often a call that is held up looks for a new leader.
+const ELECTION_CHECK: Duration = Duration::from_millis(40);
+/// etcd's words for a call that a change of leader has cut off.
+const ELECTION_ERRORS: [&str; 4] =
+    ["no leader", "leader changed", "proposal dropped", "request timed out"];
 /// gRPC's own limit. The peer is the local etcd, and the first read is of the whole store.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 
 /// A connection to the local etcd.
 #[derive(Clone)]
-pub struct Etcd(Client);
+pub struct Etcd {
+    pub(super) client: Client,
+    /// The latest Raft term seen.
+    term: watch::Sender<u64>,
+    /// Held by the one call that looks for a new term on behalf of all.
+    lookout: Arc<Mutex<()>>,
+}
 
-/// One member, as etcd itself has it. Its name is its node's id.
-pub(crate) struct EtcdMember {
-    pub name: String,
-    pub voter: bool,
-    pub leader: bool,
+/// What the local etcd says of itself, when it has a leader.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EtcdStatus {
+    /// Such as `3.5.16`.
+    pub version: String,
+    pub is_leader: bool,
+    pub(super) leader: u64,
+    pub(crate) revision: i64,
+    /// The size of its database, and how much of that is in use.
+    pub(crate) size: u64,
+    pub(crate) used: u64,
+    /// A member has reached its quota, and the cluster takes no writes.
+    pub(crate) is_full: bool,
 }
 
 impl Etcd {
-    /// Waits until the etcd at this Unix socket has a leader and answers a read.
-    pub async fn connect(socket: &Path) -> Result<Self, Refusal> {
+    /// For the etcd at this Unix socket, which need not be there yet.
+    pub async fn at(socket: &Path) -> Result<Self, Refusal> {
         let socket = socket.to_owned();
         let dial = tower::service_fn(move |_| {
             let socket = socket.clone();
@@ -43,51 +64,71 @@ impl Etcd {
         let channel = Endpoint::from_static("http://etcd").connect_with_connector_lazy(dial);
         // With this, an etcd that has lost its leader ends the watch, and so the curator's streams.
         let options = ConnectOptions::new().with_require_leader(true);
-        let etcd = Self(
-            call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?,
-        );
-        let deadline = tokio::time::Instant::now() + START_DEADLINE;
-        let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(20));
-        while let Err(refusal) = etcd.revision().await {
-            if tokio::time::Instant::now() > deadline {
-                return Err(refusal);
-            }
-            tokio::time::sleep(backoff.next_delay()).await;
-        }
-        Ok(etcd)
+        let client =
+            call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?;
+        Ok(Self { client, term: watch::Sender::new(0), lookout: Arc::default() })
     }
 
-    /// Such as `3.5.16`.
-    pub async fn version(&self) -> Result<String, Refusal> {
-        Ok(call(self.0.maintenance_client().status()).await?.version().into())
+    /// Waits, for as long as it takes, until it is a voter with a leader, and answers a read.
+    pub async fn serving(&self) {
+        let start = Instant::now();
+        while self.revision().await.is_err() {
+            sleep(
+                (start.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+            )
+            .await;
+        }
+    }
+
+    /// The reason is `TimedOut` only if etcd is there and does not answer.
+    pub async fn status(&self) -> Result<EtcdStatus, Refusal> {
+        let reply = in_time(self.client.maintenance_client().status()).await;
+        let reply = reply
+            .map_err(|late| Refusal::new(Reason::TimedOut, late.message))?
+            .map_err(describe)?;
+        if reply.leader() == 0 {
+            return Err(Refusal::new(Reason::Unavailable, "etcd has no leader"));
+        }
+        self.term.send_if_modified(|term| {
+            std::mem::replace(term, reply.raft_term()) != reply.raft_term()
+        });
+        Ok(EtcdStatus {
+            version: reply.version().into(),
+            is_leader: reply.header().is_some_and(|header| header.member_id() == reply.leader()),
+            leader: reply.leader(),
+            revision: revision_of(reply.header()),
+            size: reply.db_size().unsigned_abs(),
+            used: reply.raft_used_db_size().unsigned_abs(),
+            is_full: reply.errors().iter().any(|error| error.contains("NOSPACE")),
+        })
     }
 
     /// The latest revision, by a linearizable read.
     pub(crate) async fn revision(&self) -> Result<i64, Refusal> {
-        let reply =
-            call(self.0.kv_client().get("/", Some(GetOptions::new().with_count_only()))).await?;
-        Ok(revision_of(reply.header()))
+        let read = |client: Client| async move {
+            client.kv_client().get("/", Some(GetOptions::new().with_count_only())).await
+        };
+        Ok(revision_of(self.through_elections(read).await?.header()))
     }
 
     pub(crate) async fn read_all(&self) -> Result<(i64, Vec<KeyValue>), Refusal> {
-        let mut kv = self.0.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let mut reply = call(kv.get("", Some(GetOptions::new().with_all_keys()))).await?;
+        let read = |client: Client| async move {
+            let mut kv = client.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
+            kv.get("", Some(GetOptions::new().with_all_keys())).await
+        };
+        let mut reply = self.through_elections(read).await?;
         Ok((revision_of(reply.header()), reply.take_kvs()))
     }
 
     /// Watches every key, so that every revision brings an event.
     pub(crate) async fn watch_after(&self, revision: i64) -> Result<WatchStream, Refusal> {
         let options = WatchOptions::new().with_all_keys().with_start_revision(revision + 1);
-        call(
-            self.0
-                .watch_client()
-                .max_decoding_message_size(MAX_MESSAGE_BYTES)
-                .watch("", Some(options)),
-        )
-        .await
+        let mut watches = self.client.watch_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
+        call(watches.watch("", Some(options))).await
     }
 
-    /// Returns whether the plan's expectations held, and the revision that came of it.
+    /// Returns whether the plan's expectations held, and the revision that came of it. They make it
+    /// safe to send twice: the second time they do not hold.
     pub(crate) async fn commit(
         &self,
         plan: Plan,
@@ -107,51 +148,87 @@ impl Etcd {
         let txn =
             Txn::new().when(expected.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
         hearth_faults::point(format_args!("transaction: before"));
-        let reply = call(self.0.kv_client().txn(txn)).await?;
+        let send = |client: Client| {
+            let txn = txn.clone();
+            async move { client.kv_client().txn(txn).await }
+        };
+        let reply = self.through_elections(send).await?;
         hearth_faults::point(format_args!("transaction: after"));
         Ok((reply.succeeded(), revision_of(reply.header())))
     }
 
-    /// Drops every version of every value that was replaced up to `revision`.
-    pub(crate) async fn compact(&self, revision: i64) -> Result<(), Refusal> {
-        call(self.0.kv_client().compact(revision, Some(CompactionOptions::new().with_physical())))
-            .await
-            .map(drop)
-    }
-
     pub(crate) async fn grant_lease(&self, ttl: Duration) -> Result<i64, Refusal> {
-        Ok(call(self.0.lease_client().grant(ttl.as_secs().cast_signed(), None)).await?.id())
+        let grant = |client: Client| async move {
+            client.lease_client().grant(ttl.as_secs().cast_signed(), None).await
+        };
+        Ok(self.through_elections(grant).await?.id())
     }
 
-    /// Keeps a lease alive. Returns only once it is lost.
-    pub(crate) async fn keep_lease(&self, lease: i64, interval: Duration) -> Result<(), Refusal> {
-        let (mut keeper, mut replies) = call(self.0.lease_client().keep_alive(lease)).await?;
+    pub(crate) async fn revoke_lease(&self, lease: i64) -> Result<(), Refusal> {
+        call(self.client.lease_client().revoke(lease)).await.map(drop)
+    }
+
+    /// Keeps a lease alive, through changes of leader. Returns only once it is lost.
+    pub(crate) async fn keep_lease(&self, lease: i64, interval: Duration) -> Refusal {
+        let mut pause = interval;
         loop {
-            tokio::time::sleep(interval).await;
-            call(keeper.keep_alive()).await?;
-            if call(replies.message()).await?.is_none_or(|reply| reply.ttl() <= 0) {
-                return Err(Refusal::new(
-                    Reason::Unavailable,
-                    "the curator's lease in etcd has run out",
-                ));
-            }
+            sleep(pause).await;
+            pause = match in_time(self.client.lease_client().keep_alive(lease)).await {
+                Ok(Ok(_)) => interval,
+                Ok(Err(error)) if error.to_string().contains("lease not found") => {
+                    return Refusal::new(
+                        Reason::Unavailable,
+                        "the curator's lease in etcd has run out",
+                    );
+                }
+                _ => interval / 10,
+            };
         }
     }
 
-    pub(crate) async fn members(&self) -> Result<Vec<EtcdMember>, Refusal> {
-        let (mut cluster, mut maintenance) = (self.0.cluster_client(), self.0.maintenance_client());
-        let (list, status) =
-            tokio::try_join!(call(cluster.member_list()), call(maintenance.status()))?;
-        let members = list.members().iter().map(|member| EtcdMember {
-            name: member.name().into(),
-            voter: !member.is_learner(),
-            leader: member.id() == status.leader(),
-        });
-        Ok(members.collect())
+    /// Makes a call that is safe to repeat. One that was sent to a dead leader would hang for seconds
+    /// after there is another, so it is sent again as soon as there is.
+    async fn through_elections<T, Call>(&self, call: impl Fn(Client) -> Call) -> Result<T, Refusal>
+    where
+        Call: Future<Output = Result<T, etcd_client::Error>>,
+    {
+        let attempts = async {
+            loop {
+                let outcome = tokio::select! {
+                    outcome = call(self.client.clone()) => outcome.map_err(describe),
+                    () = self.new_term() => continue,
+                };
+                match outcome {
+                    Err(refusal)
+                        if ELECTION_ERRORS.iter().any(|words| refusal.message.contains(words)) =>
+                    {
+                        sleep(ELECTION_CHECK / 4).await;
+                    }
+                    outcome => return outcome,
+                }
+            }
+        };
+        in_time(attempts).await?
+    }
+
+    async fn new_term(&self) {
+        let mut terms = self.term.subscribe();
+        let look = async {
+            sleep(ELECTION_CHECK).await;
+            let _turn = self.lookout.lock().await;
+            loop {
+                drop(self.status().await);
+                sleep(ELECTION_CHECK).await;
+            }
+        };
+        tokio::select! {
+            _ = terms.changed() => {}
+            () = look => {}
+        }
     }
 }
 
-pub(crate) fn describe(error: etcd_client::Error) -> Refusal {
+pub(super) fn describe(error: etcd_client::Error) -> Refusal {
     let cause = match error {
         etcd_client::Error::GRpcStatus(status) => status.message().to_owned(),
         other => other.to_string(),
@@ -159,14 +236,16 @@ pub(crate) fn describe(error: etcd_client::Error) -> Refusal {
     Refusal::new(Reason::Unavailable, format!("etcd is not serving: {cause}"))
 }
 
-pub(crate) async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Refusal> {
-    let late = |_| {
-        Refusal::new(Reason::Unavailable, "etcd did not answer in time; is its disk full or slow?")
-    };
-    tokio::time::timeout(CALL_DEADLINE, work).await.map_err(late)
+pub(super) async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Refusal> {
+    let message = "etcd did not answer in time: it has no quorum, or its disk is full or slow";
+    tokio::time::timeout(CALL_DEADLINE, work)
+        .await
+        .map_err(|_| Refusal::new(Reason::Unavailable, message))
 }
 
-async fn call<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Refusal> {
+pub(super) async fn call<T>(
+    call: impl Future<Output = Result<T, etcd_client::Error>>,
+) -> Result<T, Refusal> {
     in_time(call).await?.map_err(describe)
 }
 

@@ -3,6 +3,7 @@
 mod changes;
 mod cipher;
 mod etcd;
+mod maintenance;
 mod state;
 mod txn;
 
@@ -12,13 +13,15 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use anyhow::{Context as _, bail};
 use changes::Changes;
 pub use cipher::StoreKeys;
-pub use etcd::Etcd;
+pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
 use hearth_model::{Reason, Refusal};
+pub(crate) use maintenance::EtcdMember;
+pub use maintenance::peer_url;
 use state::Concern;
 pub(crate) use state::{Record, State};
 use tokio::sync::watch;
-pub(crate) use txn::Txn;
+pub(crate) use txn::{Plan, Put, Txn};
 
 use crate::records::{FORMAT_LEVEL, FormatRecord, Only};
 
@@ -110,6 +113,10 @@ impl Store {
         &self.0.changes
     }
 
+    pub fn keys(&self) -> &StoreKeys {
+        &self.0.keys
+    }
+
     pub fn etcd(&self) -> &Etcd {
         &self.0.etcd
     }
@@ -188,7 +195,7 @@ fn take_in(
     Ok(concern)
 }
 
-fn check_level(state: &State) -> anyhow::Result<()> {
+pub(crate) fn check_level(state: &State) -> anyhow::Result<()> {
     match state.get::<FormatRecord>(&Only) {
         Some(FormatRecord { level }) if *level > FORMAT_LEVEL => {
             bail!(
@@ -224,8 +231,20 @@ mod tests {
     #[test]
     fn a_level_one_store_opens_whole() {
         let (state, records) = golden();
-        assert_eq!(state.dump(), records);
+        let read = state.dump();
+        assert_eq!(read.len(), records.len());
+        for (path, record) in &records {
+            assert_kept(record, &read[path]);
+        }
         check_level(&state).unwrap();
+    }
+
+    /// Records may gain fields.
+    fn assert_kept(old: &serde_json::Value, new: &serde_json::Value) {
+        match old.as_object() {
+            Some(fields) => fields.iter().for_each(|(name, field)| assert_kept(field, &new[name])),
+            None => assert_eq!(old, new),
+        }
     }
 
     #[test]

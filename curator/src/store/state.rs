@@ -93,6 +93,8 @@ tables! {
     status: StatusRecord [NodeId] at "status" concerns |id| Concern::Node(*id);
     tombstones: TombstoneRecord [NodeId] at "tombstones" concerns |id| Concern::Node(*id);
     presence: PresenceRecord [Attendance] at "presence" concerns |id| Concern::Node(id.node);
+    evictions: EvictionRecord [NodeId] at "evictions" concerns |id| Concern::Node(*id);
+    upkeep: UpkeepRecord [Only] at "upkeep" concerns |_| Concern::NoOne;
     tokens: TokenRecord [TokenId] at "tokens" concerns |_| Concern::NoOne;
 }
 
@@ -129,6 +131,19 @@ impl State {
             NodeState::Up => Health::Unreachable,
             _ => Health::Unknown,
         }
+    }
+
+    /// Every address at which a curator may be found.
+    pub fn directory(&self) -> Vec<Address> {
+        let configured = self.get::<ClusterRecord>(&Only).map(|cluster| &cluster.config.endpoints);
+        configured.into_iter().flatten().chain(self.member_addresses()).cloned().collect()
+    }
+
+    /// For messages.
+    pub fn name(&self, id: &NodeId) -> String {
+        let name = self.get::<NodeRecord>(id).map(|node| &node.name);
+        let name = name.or(self.get::<TombstoneRecord>(id).map(|tombstone| &tombstone.name));
+        name.map_or(id.to_string(), ToString::to_string)
     }
 
     pub fn member_addresses(&self) -> impl Iterator<Item = &Address> {

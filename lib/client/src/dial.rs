@@ -11,8 +11,10 @@ use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::to_refusal;
 use hearth_proto::v1::GetInfoRequest;
+use hearth_proto::v1::backup_service_client::BackupServiceClient;
 use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
 use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
+use hearth_proto::v1::membership_service_client::MembershipServiceClient;
 use hearth_proto::v1::node_service_client::NodeServiceClient;
 use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
 use hearth_proto::v1::presence_service_client::PresenceServiceClient;
@@ -53,7 +55,9 @@ macro_rules! services {
 }
 
 services!(
+    backups: BackupServiceClient,
     cluster: ClusterServiceClient,
+    membership: MembershipServiceClient,
     enrolment: EnrolmentServiceClient,
     nodes: NodeServiceClient,
     ownership: OwnershipServiceClient,

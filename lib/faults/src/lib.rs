@@ -5,6 +5,8 @@
 //!
 //! - `HEARTH_TEST_TRACE=FILE` appends each pass to the file, so a test can learn them all.
 //! - `HEARTH_TEST_CRASH=NAME#n` ends the process there with SIGKILL.
+//! - `HEARTH_TEST_CRASH_ONCE=DIR` does so at each point whose name starts with `membership`, in the first
+//!   of the processes that share DIR to get there.
 //! - `HEARTH_TEST_LOSE=NAME#n` makes [`lose_reply`] answer true there.
 
 use std::fmt::Arguments;
@@ -47,7 +49,11 @@ fn pass(name: Arguments<'_>) -> bool {
             .and_then(|mut file| file.write_all(format!("{pass}\n").as_bytes()))
             .expect("the trace is writable");
     }
-    if chosen("HEARTH_TEST_CRASH") {
+    let is_first =
+        |dir| std::fs::File::create_new(std::path::Path::new(&dir).join(name.to_string())).is_ok();
+    let is_step = pass.starts_with("membership")
+        && std::env::var_os("HEARTH_TEST_CRASH_ONCE").is_some_and(is_first);
+    if is_step || chosen("HEARTH_TEST_CRASH") {
         kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
     }
     chosen("HEARTH_TEST_LOSE")

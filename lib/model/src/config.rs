@@ -27,6 +27,20 @@ pub struct ClusterConfig {
     pub certificate_lifetime: Duration,
     /// Addresses to put in node files; empty means the members' own.
     pub endpoints: Vec<Address>,
+    /// How often each member takes a backup; zero is never.
+    #[serde(with = "duration_as_text", default = "default_backup_interval")]
+    pub backup_interval: Duration,
+    /// How many of them each member keeps.
+    #[serde(default = "default_backup_count")]
+    pub backup_count: u32,
+}
+
+fn default_backup_interval() -> Duration {
+    Duration::from_hours(1)
+}
+
+fn default_backup_count() -> u32 {
+    24
 }
 
 impl Default for ClusterConfig {
@@ -38,13 +52,23 @@ impl Default for ClusterConfig {
             storage: StorageMode::Secrets,
             certificate_lifetime: Duration::from_hours(24),
             endpoints: Vec::new(),
+            backup_interval: default_backup_interval(),
+            backup_count: default_backup_count(),
         }
     }
 }
 
 impl ClusterConfig {
-    pub const KEYS: &[&str] =
-        &["domain", "tpm", "pcrs", "storage", "certificate_lifetime", "endpoints"];
+    pub const KEYS: &[&str] = &[
+        "domain",
+        "tpm",
+        "pcrs",
+        "storage",
+        "certificate_lifetime",
+        "endpoints",
+        "backup_interval",
+        "backup_count",
+    ];
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
@@ -55,6 +79,12 @@ impl ClusterConfig {
             "tpm" => next.tpm = scalar.parse()?,
             "storage" => next.storage = scalar.parse()?,
             "certificate_lifetime" => next.certificate_lifetime = parse_duration(scalar)?,
+            "backup_interval" => next.backup_interval = parse_duration(scalar)?,
+            "backup_count" => {
+                let not_a_count =
+                    |_| Invalid::new(format!("{} is not a number of backups", quoted(scalar)));
+                next.backup_count = scalar.parse().map_err(not_a_count)?;
+            }
             "endpoints" => {
                 next.endpoints = items(value).map(str::parse).collect::<Result<_, _>>()?
             }
@@ -85,6 +115,12 @@ impl ClusterConfig {
                 "a certificate lifetime is whole seconds, at least 5s and at most 100 years, not {}",
                 format_duration(lifetime)
             )));
+        }
+        if !self.backup_interval.is_zero() && self.backup_interval < Duration::from_secs(1) {
+            return Err(Invalid::new("a backup interval is at least 1s, or 0 for no backups"));
+        }
+        if self.backup_count == 0 {
+            return Err(Invalid::new("keep at least one backup; backup_interval = 0 takes none"));
         }
         self.endpoints.iter().try_for_each(Address::check_dialable)?;
         if self.endpoints.len() > Address::MAX_LISTED {
@@ -173,7 +209,7 @@ mod tests {
     fn the_defaults() {
         assert_eq!(
             serde_json::to_string(&ClusterConfig::default()).unwrap(),
-            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[]}"#
+            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[],"backup_interval":"1h","backup_count":24}"#
         );
     }
 

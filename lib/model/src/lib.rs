@@ -20,7 +20,7 @@ pub use config::{ClusterConfig, Pcrs};
 pub use duration::{format_duration, format_time, parse_duration};
 pub use id::{CaPin, ClusterId, NodeId};
 pub use labels::{LabelChange, Labels, MAX_LABELS};
-pub use lifecycle::{Health, NodeState, Phase};
+pub use lifecycle::{Health, NodeState, Phase, Stage};
 pub use name::{Domain, NodeName, Role, UserName};
 pub use policy::{StorageMode, TpmMode, TpmUsage};
 pub use refusal::{Reason, Refusal};

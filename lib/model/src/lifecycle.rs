@@ -42,6 +42,18 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// How far a consensus member has come. It only ever moves down this list.
+    Stage, "a member's stage" {
+        /// In the roster, and not yet in etcd.
+        Joining = "joining",
+        Learner = "learner",
+        Voter = "voter",
+        /// On its way out; it may still vote.
+        Leaving = "leaving",
+    }
+}
+
 impl NodeState {
     /// The state after approval, or `None` if the node can no longer be approved.
     pub fn approved(self) -> Option<Self> {

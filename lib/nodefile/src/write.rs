@@ -1,11 +1,11 @@
 use std::fmt::Display;
 
-use hearth_model::format_duration;
+use hearth_model::{ClusterConfig, format_duration};
 use serde_json::json;
 use toml::Value;
 use zeroize::Zeroizing;
 
-use crate::{NodeFile, Way};
+use crate::{Bootstrap, NodeFile, Way};
 
 impl NodeFile {
     /// The file's text, secrets and all.
@@ -75,6 +75,18 @@ impl NodeFile {
                 public.into_iter().chain(token).collect()
             }
         });
+        if let Way::Bootstrap(Bootstrap { cluster, .. }) = &self.way {
+            let defaults = ClusterConfig::default();
+            if (cluster.backup_interval, cluster.backup_count)
+                != (defaults.backup_interval, defaults.backup_count)
+            {
+                lines.push(format!(
+                    "backup_interval = {}",
+                    text(format_duration(cluster.backup_interval))
+                ));
+                lines.push(format!("backup_count = {}", cluster.backup_count));
+            }
+        }
         if !self.labels.is_empty() {
             lines.push("\n[labels]".into());
             lines.extend(

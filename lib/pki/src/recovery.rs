@@ -12,8 +12,6 @@ use age::x25519::{Identity, Recipient};
 use hearth_model::{Invalid, serde_as_text};
 use zeroize::Zeroizing;
 
-use crate::Undecryptable;
-
 pub struct RecoveryKey(Identity);
 
 impl RecoveryKey {
@@ -43,8 +41,15 @@ impl RecoveryKey {
             .ok_or_else(|| Invalid::new("no line of it is an age key (AGE-SECRET-KEY-1…)"))
     }
 
-    pub fn decrypt(&self, envelope: &[u8]) -> Result<Zeroizing<Vec<u8>>, Undecryptable> {
-        age::decrypt(&self.0, envelope).map(Zeroizing::new).map_err(|_| Undecryptable)
+    pub fn decrypt(&self, file: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        age::decrypt(&self.0, file).map(Zeroizing::new).map_err(|error| {
+            Invalid::new(match error {
+                age::DecryptError::NoMatchingKeys => {
+                    format!("it is for another recovery key than this one, {}", self.public())
+                }
+                _ => "it is damaged: truncated or altered".into(),
+            })
+        })
     }
 }
 

@@ -1,8 +1,9 @@
 use hearth_model::Address;
 use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
 
 use super::frame::{self, Format};
-use super::{FileError, Layout};
+use super::{Disk, FileError, Layout};
 
 /// Where the curators were last known to be, and the highest epoch seen.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +40,7 @@ impl Directory {
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
+        hearth_files::create_dir(&layout.boot())?;
         frame::write(&layout.directory(), self)
     }
 
@@ -48,8 +50,59 @@ impl Directory {
     }
 
     pub fn add(&mut self, addresses: &[Address]) {
-        self.added.retain(|address| !addresses.contains(address));
-        self.added =
-            addresses.iter().chain(&self.added).take(Address::MAX_LISTED).cloned().collect();
+        prepend(&mut self.added, addresses);
+    }
+
+    /// Takes in word of curators that comes from outside an assignment, unless its epoch is over.
+    pub fn learn(&mut self, epoch: u64, curators: &[Address]) {
+        if epoch >= self.epoch {
+            self.epoch = epoch;
+            prepend(&mut self.curators, curators);
+        }
+    }
+}
+
+fn prepend(list: &mut Vec<Address>, addresses: &[Address]) {
+    list.retain(|address| !addresses.contains(address));
+    *list = addresses.iter().chain(&*list).take(Address::MAX_LISTED).cloned().collect();
+}
+
+/// The directory as a running node has it, which may be ahead of its file.
+#[derive(Default)]
+pub(crate) struct SharedDirectory {
+    current: watch::Sender<Directory>,
+    saved: Mutex<Directory>,
+}
+
+impl SharedDirectory {
+    pub async fn load(&self, disk: &Disk) -> Result<(), FileError> {
+        let mut saved = self.saved.lock().await;
+        *saved = disk.with(Directory::read).await?;
+        self.current.send_replace(saved.clone());
+        Ok(())
+    }
+
+    pub fn get(&self) -> Directory {
+        self.current.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Directory> {
+        self.current.subscribe()
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut Directory)) {
+        self.current.send_if_modified(|directory| {
+            let before = directory.clone();
+            change(directory);
+            *directory != before
+        });
+    }
+
+    pub async fn save(&self, disk: &Disk) -> Result<(), hearth_files::Error> {
+        let (mut saved, current) = (self.saved.lock().await, self.get());
+        if *saved != current {
+            *saved = disk.with(move |layout| current.write(layout).map(|()| current)).await?;
+        }
+        Ok(())
     }
 }

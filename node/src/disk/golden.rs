@@ -4,20 +4,40 @@
 use std::path::{Path, PathBuf};
 
 use hearth_pki::RecoveryKey;
+use serde_json::Value;
 
 use super::frame::{self, Format};
-use super::storage::{Envelope, VaultFile};
+use super::storage::VaultFile;
 use super::*;
 
 fn golden(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/state-1").join(file)
 }
 
-/// Reads a file's contents, and checks that they would be written again as the same bytes.
+/// Reads a file's contents, and checks that all of them would be written again, in the same frame.
 fn pinned<T: Format>(contents: &[u8]) -> T {
     let value = frame::decode(Path::new(T::KIND), contents).unwrap();
-    assert_eq!(String::from_utf8_lossy(&frame::encode(&value)), String::from_utf8_lossy(contents));
+    let parts = |file: &[u8]| {
+        let (line, json) = str::from_utf8(file).unwrap().split_once('\n').unwrap();
+        (line.rsplit_once(' ').unwrap().0.to_owned(), serde_json::from_str(json).unwrap())
+    };
+    let (old, new) = (parts(contents), parts(&frame::encode(&value)));
+    assert_eq!(old.0, new.0);
+    assert_kept(&old.1, &new.1);
     value
+}
+
+/// Objects may gain fields.
+fn assert_kept(old: &Value, new: &Value) {
+    match old {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, field)| assert_kept(field, &new[name]))
+        }
+        Value::Array(items) => {
+            items.iter().enumerate().for_each(|(index, item)| assert_kept(item, &new[index]))
+        }
+        _ => assert_eq!(old, new),
+    }
 }
 
 fn read(file: &str) -> Vec<u8> {
@@ -44,7 +64,7 @@ async fn the_envelope_opens_the_vault() {
 
     let (sealed, key) =
         (Sealed::plain(envelope.configuration), envelope.cluster_unlock_key.unwrap());
-    let vault = Storage::open(&disk, &sealed, &key, None).await.unwrap().vault();
+    let vault = Storage::open(&Seal::new(&disk, sealed.clone()), &key, None).await.unwrap().vault();
     let claims = sealed.configuration.identity.ca_bundle.verify_client(&vault.certificate.unwrap());
     assert_eq!(claims.unwrap().key, vault.node_key.public());
     assert!(vault.store.unwrap().created);

@@ -4,6 +4,8 @@ mod directory;
 mod frame;
 #[cfg(test)]
 mod golden;
+mod roster;
+mod seal;
 mod sealed;
 mod storage;
 
@@ -14,9 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use directory::Directory;
+pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
-pub(crate) use sealed::{Configuration, Identity, Intent, Roster, Sealed, SealedFile, Way};
+use hearth_curator::Summary;
+use hearth_model::ClusterId;
+pub(crate) use roster::{Roster, RosterEntry};
+pub(crate) use seal::{Envelope, Seal};
+pub(crate) use sealed::{Configuration, Identity, Intent, Sealed, SealedFile, Way};
 pub(crate) use storage::{Storage, StoreAccess, Vault};
 use tokio::sync::Mutex;
 
@@ -74,6 +80,41 @@ impl Layout {
 
     pub fn etcd(&self) -> PathBuf {
         self.data().join("etcd")
+    }
+
+    pub fn damaged_etcd(&self) -> PathBuf {
+        self.data().join("etcd.damaged")
+    }
+
+    /// Where `hearthd recover` prepares etcd's data.
+    pub fn staged_etcd(&self) -> PathBuf {
+        self.data().join("etcd.staged")
+    }
+
+    /// While one of these backups is there, a restore of it is unfinished. With each, the flag that finishes it.
+    pub fn restore_markers(&self) -> [(PathBuf, &'static str); 2] {
+        [("restore.age", "--from BACKUP"), ("sole-member.age", "--sole-member")]
+            .map(|(name, flag)| (self.data().join(name), flag))
+    }
+
+    pub fn check_no_restore(&self) -> anyhow::Result<()> {
+        match self.restore_markers().iter().find(|(marker, _)| marker.exists()) {
+            Some((_, flag)) => anyhow::bail!(
+                "a restore was cut off; stop hearthd, and run `hearthd recover {flag}` again"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Outside `data/`: they are for when that cannot be opened.
+    pub fn backups(&self, cluster: ClusterId) -> PathBuf {
+        self.0.join("backups").join(cluster.to_string())
+    }
+
+    /// A name that sorts by the age of the records, whatever the clock has done.
+    pub fn backup(&self, of: &Summary) -> PathBuf {
+        let time = of.taken.strftime("%Y%m%dT%H%M%SZ");
+        self.backups(of.cluster_id).join(format!("{:04}-{:012}-{time}.age", of.epoch, of.revision))
     }
 
     /// What is in `data/`, less what an empty file system or a cut-off write has.
@@ -146,8 +187,8 @@ impl Disk {
     }
 }
 
-/// Wipes a stopped node's keys and data, and returns whether there were any. A node file stays, and
-/// so does everything in a directory that shows no sign of being a node's.
+/// Wipes a stopped node's keys and data, and returns whether there were any. A node file and
+/// backups stay, and so does everything in a directory that shows no sign of being a node's.
 pub fn reset(state_dir: &Path) -> Result<bool, Error> {
     if !state_dir.try_exists().map_err(hearth_files::Error::at("find", state_dir))? {
         return Ok(false);
@@ -161,9 +202,10 @@ pub fn reset(state_dir: &Path) -> Result<bool, Error> {
         layout.envelope(),
         layout.sealed(),
     ];
+    let [(restore, _), (sole_member, _)] = layout.restore_markers();
     if !own
         .iter()
-        .chain([&layout.etcd().join("member")])
+        .chain([&layout.etcd().join("member"), &restore, &sole_member])
         .any(|path| path.symlink_metadata().is_ok())
     {
         return Ok(false);
@@ -190,12 +232,12 @@ fn lock(state_dir: &Path) -> Result<File, Error> {
 /// long as this value lives.
 pub(crate) struct SocketPath {
     dir: File,
-    name: &'static str,
+    name: String,
 }
 
 impl SocketPath {
-    pub fn new(dir: &Path, name: &'static str) -> io::Result<Self> {
-        Ok(Self { dir: File::open(dir)?, name })
+    pub fn new(dir: &Path, name: &str) -> io::Result<Self> {
+        Ok(Self { dir: File::open(dir)?, name: name.into() })
     }
 
     pub fn path(&self) -> PathBuf {

@@ -5,13 +5,12 @@ use hearth_model::{
     Address, ClusterId, Domain, Labels, NodeId, Pcrs, StorageMode, Token, TpmUsage,
 };
 use hearth_pki::{
-    Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, PublicKey, RecoveryPublicKey,
-    SecretKey,
+    Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryPublicKey, SecretKey,
 };
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
-use super::{FileError, Layout};
+use super::{FileError, Layout, Roster};
 use crate::tpm::{SealedKey, SealedTo, Tpm};
 use crate::{BootstrapCluster, TpmSource};
 
@@ -46,21 +45,6 @@ pub(crate) struct Identity {
     pub ca_bundle: CaBundle,
 }
 
-/// The members, as one of them knows them.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Roster {
-    generation: u64,
-    members: Vec<RosterEntry>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct RosterEntry {
-    node_id: NodeId,
-    join_key: PublicKey,
-    /// A member has every other member's, and its own only while it is the sole voter.
-    cluster_unlock_key: Option<ClusterUnlockKey>,
-}
-
 /// An enrolment that has begun, with all that is needed to finish it after a crash.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Intent {
@@ -75,21 +59,6 @@ pub(crate) struct Intent {
 pub(crate) enum Way {
     Bootstrap(Box<BootstrapCluster>),
     Register { token: Option<Token> },
-}
-
-impl Roster {
-    pub fn sole(join_key: PublicKey, own_key: ClusterUnlockKey) -> Self {
-        let entry = RosterEntry {
-            node_id: join_key.node_id(),
-            join_key,
-            cluster_unlock_key: Some(own_key),
-        };
-        Self { generation: 1, members: vec![entry] }
-    }
-
-    pub fn key_of(&self, id: NodeId) -> Option<&ClusterUnlockKey> {
-        self.members.iter().find(|member| member.node_id == id)?.cluster_unlock_key.as_ref()
-    }
 }
 
 /// The file as it lies on disk.
@@ -138,6 +107,10 @@ impl SealedFile {
         self.header.identity.node_id
     }
 
+    pub fn pcrs(&self) -> Option<Pcrs> {
+        self.header.tpm.as_ref()?.pcrs()
+    }
+
     pub async fn open(self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
         let damaged = |why| FileError::Damaged { path: layout.sealed(), why };
         let (sealed_key, ciphertext) = match self.body {
@@ -163,11 +136,37 @@ impl Sealed {
         Self { configuration, seal: None }
     }
 
-    pub async fn to_tpm(
-        configuration: Configuration,
-        tpm: &Tpm,
+    /// Protects a configuration as its `tpm_usage` says. Nothing is written.
+    pub async fn protect(
+        mut configuration: Configuration,
+        source: &TpmSource,
         pcrs: &Pcrs,
     ) -> anyhow::Result<Self> {
+        match (configuration.tpm_usage, source.find()) {
+            (TpmUsage::NotPresent, _) | (TpmUsage::PresentButUnused, None) => {
+                Ok(Self::plain(configuration))
+            }
+            (TpmUsage::PresentButUnused, Some(tpm)) => {
+                Ok(tpm.probe().await.map(|()| Self::plain(configuration))?)
+            }
+            (_, None) => {
+                Err(anyhow!("this node must be sealed to a TPM, and has none (--tpm is {source})"))
+            }
+            (_, Some(tpm)) => {
+                // An endorsement hierarchy with a password does not stop sealing.
+                let endorsement_key = tpm.endorsement_key().await;
+                configuration.endorsement_key =
+                    endorsement_key.inspect_err(|error| tracing::debug!("{error}")).ok();
+                Self::to_tpm(configuration, tpm, pcrs).await
+            }
+        }
+    }
+
+    pub fn pcrs(&self) -> Option<Pcrs> {
+        self.seal.as_ref()?.0.pcrs()
+    }
+
+    async fn to_tpm(configuration: Configuration, tpm: &Tpm, pcrs: &Pcrs) -> anyhow::Result<Self> {
         let key = SecretKey::generate();
         let (to, sealed_key) = tpm.seal(&key, pcrs).await?;
         // Found out now, this costs nothing; found out at the next boot, it costs the node.

@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context as _, bail};
+use anyhow::bail;
 use hearth_curator::StoreKeys;
 use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, SecretKey};
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
-use super::{Configuration, Disk, Layout, Sealed};
+use super::roster::first;
+use super::{Configuration, Layout, Seal};
 
 const BOUND_TO: &[u8] = b"hearth vault";
 
@@ -24,9 +25,21 @@ pub(crate) struct Vault {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StoreAccess {
     pub keys: StoreKeys,
-    /// Set after etcd has first elected itself, and before any record is written. Until then its data
-    /// holds nothing and may be half made; from then on it is never made anew.
+    /// Set after etcd has first answered, and before it votes on any record. Until then its data
+    /// holds nothing of its own and may be half made; from then on it is never made anew.
     pub created: bool,
+    /// Which spell as a member etcd's data is from: its epoch, and the roster generation that began it.
+    #[serde(default = "first")]
+    pub epoch: u64,
+    #[serde(default = "first")]
+    pub since: u64,
+}
+
+impl StoreAccess {
+    /// For a cluster that is yet to be made.
+    pub fn generate() -> Self {
+        Self { keys: StoreKeys::generate(), created: false, epoch: first(), since: first() }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,28 +52,15 @@ impl Format for VaultFile {
     const VERSION: u32 = 1;
 }
 
-/// What the recovery key opens.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Envelope {
-    pub configuration: Configuration,
-    /// A member's own. A worker's is with the cluster only.
-    pub cluster_unlock_key: Option<ClusterUnlockKey>,
-}
-
-impl Format for Envelope {
-    const KIND: &str = "recovery";
-    const VERSION: u32 = 1;
-}
-
 /// What is in memory changes only after the same change is on disk.
 #[derive(Clone)]
 pub(crate) struct Storage(Arc<Open>);
 
 struct Open {
-    disk: Disk,
+    seal: Seal,
     cluster_unlock_key: ClusterUnlockKey,
     vault_key: SecretKey,
-    sealed: Mutex<Sealed>,
+
     vault: Mutex<Vault>,
 }
 
@@ -72,13 +72,11 @@ impl Storage {
 
     /// Opens the vault. If there is none, and no other data either, `first` becomes it.
     pub async fn open(
-        disk: &Disk,
-        sealed: &Sealed,
+        seal: &Seal,
         key: &ClusterUnlockKey,
         first: Option<Vault>,
     ) -> anyhow::Result<Self> {
-        let vault_key = sealed.configuration.node_unlock_key.disk_key(key).derive("hearth vault");
-        let own_key = vault_key.clone();
+        let own_key = vault_key(seal, key);
         let open = move |layout: &Layout| match (read_vault(layout)?, first) {
             (Some(file), _) => {
                 let Ok(json) = own_key.decrypt(&file.ciphertext.0, BOUND_TO) else {
@@ -96,23 +94,26 @@ impl Storage {
             }
             (None, _) => Err(missing_vault(layout)),
         };
-        let vault = Mutex::new(disk.with(open).await?);
-        let sealed = Mutex::new(sealed.clone());
-        Ok(Self(Arc::new(Open {
-            disk: disk.clone(),
-            cluster_unlock_key: key.clone(),
-            vault_key,
-            sealed,
-            vault,
-        })))
+        Ok(Self::assume(seal, key, seal.disk.with(open).await?))
     }
 
-    pub fn sealed(&self) -> Sealed {
-        lock(&self.0.sealed).clone()
+    /// Storage with this vault, whatever is on disk. The first change writes it.
+    pub fn assume(seal: &Seal, key: &ClusterUnlockKey, vault: Vault) -> Self {
+        let (vault_key, vault) = (vault_key(seal, key), Mutex::new(vault));
+        Self(Arc::new(Open {
+            seal: seal.clone(),
+            cluster_unlock_key: key.clone(),
+            vault_key,
+            vault,
+        }))
+    }
+
+    pub fn seal(&self) -> &Seal {
+        &self.0.seal
     }
 
     pub fn configuration(&self) -> Configuration {
-        self.sealed().configuration
+        self.0.seal.configuration()
     }
 
     pub fn vault(&self) -> Vault {
@@ -131,7 +132,7 @@ impl Storage {
             *lock(&this.0.vault) = vault;
             Ok(())
         };
-        self.0.disk.with(write).await
+        self.0.seal.disk.with(write).await
     }
 
     pub async fn save_certificate(
@@ -144,41 +145,32 @@ impl Storage {
         self.change_vault(|vault| vault.certificate = Some(certificate)).await
     }
 
-    /// Replaces the intent by the lasting configuration: first in the envelope, then in the sealed file.
+    pub async fn reseal(
+        &self,
+        change: impl FnOnce(&mut Configuration) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        self.0.seal.change(Some(self.0.cluster_unlock_key.clone()), change).await
+    }
+
+    /// Replaces the intent by the lasting configuration.
     pub async fn finish_enrolment(
         &self,
         complete: impl FnOnce(&mut Configuration) + Send + 'static,
     ) -> anyhow::Result<()> {
-        let this = self.clone();
-        let write = move |layout: &Layout| {
-            let mut sealed = this.sealed();
-            sealed.configuration.intent = None;
-            complete(&mut sealed.configuration);
-            this.write_envelope(layout, &sealed.configuration)?;
-            sealed.write(layout)?;
-            *lock(&this.0.sealed) = sealed;
-            Ok(())
-        };
-        self.0.disk.with(write).await
+        self.reseal(|configuration| {
+            configuration.intent = None;
+            complete(configuration);
+        })
+        .await
     }
 
-    /// Writes the envelope again if it has gone.
     pub fn restore_envelope(&self, layout: &Layout) -> anyhow::Result<()> {
-        if hearth_files::read(&layout.envelope())?.is_none() {
-            self.write_envelope(layout, &self.configuration())?;
-        }
-        Ok(())
+        self.0.seal.restore_envelope(layout, self.0.cluster_unlock_key.clone())
     }
+}
 
-    fn write_envelope(&self, layout: &Layout, configuration: &Configuration) -> anyhow::Result<()> {
-        let recipient =
-            configuration.recovery_key.as_ref().context("the node has no recovery key")?;
-        let cluster_unlock_key =
-            configuration.roster.is_some().then(|| self.0.cluster_unlock_key.clone());
-        let envelope =
-            frame::encode(&Envelope { configuration: configuration.clone(), cluster_unlock_key });
-        Ok(hearth_files::replace(&layout.envelope(), &recipient.encrypt(&envelope)?)?)
-    }
+fn vault_key(seal: &Seal, key: &ClusterUnlockKey) -> SecretKey {
+    seal.configuration().node_unlock_key.disk_key(key).derive("hearth vault")
 }
 
 fn read_vault(layout: &Layout) -> Result<Option<VaultFile>, super::FileError> {

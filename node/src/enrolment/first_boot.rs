@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use hearth_client::{Client, Target};
-use hearth_model::{Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode, TpmUsage};
+use hearth_model::{Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode};
 use hearth_nodefile::{Bootstrap, Register};
 use hearth_pki::PrivateKey;
 use hearth_pki::tls::{Credential, Trust};
@@ -114,7 +114,7 @@ impl Enrolment {
 
     async fn seal_intent(
         &self,
-        mut configuration: Configuration,
+        configuration: Configuration,
         pcrs: &Pcrs,
         phase: Phase,
     ) -> Result<Sealed, Setback> {
@@ -122,21 +122,11 @@ impl Enrolment {
         self.daemon.bound.wait().await;
         self.daemon.status.attempt(phase);
         let seal = async {
-            let sealed = match (configuration.tpm_usage, self.daemon.options.tpm.find()) {
-                (TpmUsage::NotPresent, _) => Sealed::plain(configuration),
-                (_, None) => anyhow::bail!("the TPM has gone"),
-                (TpmUsage::PresentButUnused, Some(tpm)) => {
-                    tpm.probe().await.map(|()| Sealed::plain(configuration))?
-                }
-                (_, Some(tpm)) => {
-                    // An endorsement hierarchy with a password does not stop sealing.
-                    let endorsement_key = tpm.endorsement_key().await;
-                    configuration.endorsement_key =
-                        endorsement_key.inspect_err(|error| tracing::debug!("{error}")).ok();
-                    Sealed::to_tpm(configuration, tpm, pcrs).await?
-                }
-            };
-            self.daemon.disk.with(move |layout| Ok(sealed.write(layout).map(|()| sealed)?)).await
+            let sealed = Sealed::protect(configuration, &self.daemon.options.tpm, pcrs).await?;
+            self.daemon
+                .disk
+                .with(move |layout| anyhow::Ok(sealed.write(layout).map(|()| sealed)?))
+                .await
         };
         seal.await.map_err(Setback::stuck(phase))
     }

@@ -15,7 +15,8 @@ use hearth_nodefile::NodeFile;
 use hearth_supervisor::{Backoff, Context};
 
 use crate::Daemon;
-use crate::disk::{Layout, Sealed, SealedFile};
+use crate::disk::{Configuration, Layout, Seal, Sealed, SealedFile, Storage};
+use crate::roles::{self, Remains};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
@@ -52,45 +53,74 @@ struct Enrolment {
     backoff: Backoff,
 }
 
-/// Reads `bound`; writes `unlocked`.
+/// Reads `bound`; writes `seal` and `unlocked`.
 pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     let backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
     let mut enrolment = Enrolment { daemon: daemon.clone(), file: None, client: None, backoff };
-    let mut sealed = loop {
-        match enrolment.open_configuration().await {
-            Ok(sealed) => break sealed,
+    let seal = loop {
+        match enrolment.open().await {
+            Ok(seal) => break seal,
             Err(setback) => enrolment.wait(setback).await,
         }
     };
-    daemon.status.identify(sealed.configuration.identity.node_id);
-    daemon.status.enter(sealed.phase(), None);
+    let _published = daemon.seal.publish(seal.clone());
+    daemon.status.identify(seal.configuration().identity.node_id);
+    daemon.status.enter(seal.configuration().phase(), None);
     context.healthy();
     enrolment.backoff.reset();
     loop {
-        let unlocked = match enrolment.unlock(&sealed).await {
+        let unlocked = match enrolment.unlock(&seal).await {
             Ok(unlocked) => unlocked,
             Err(setback) => {
+                enrolment.part_if_final(&setback, &seal, None).await?;
                 enrolment.wait(setback).await;
                 continue;
             }
         };
         enrolment.client = None;
-        daemon.status.enter(unlocked.storage.sealed().phase(), None);
+        daemon.status.enter(seal.configuration().phase(), None);
         let published = daemon.unlocked.publish(unlocked.clone());
-        let refusal = unlocked.dismissal().await;
+        let setback = Setback::refused(Phase::Joining)(unlocked.dismissal().await);
         drop(published);
-        sealed = unlocked.storage.sealed();
+        daemon
+            .tree
+            .wait_for(|all| !all.iter().any(|one| one.path.starts_with("root.roles.")))
+            .await;
+        enrolment.part_if_final(&setback, &seal, Some(&unlocked.storage)).await?;
         drop(unlocked);
         enrolment.backoff.reset();
-        enrolment.wait(Setback::refused(Phase::Joining)(refusal)).await;
+        enrolment.wait(setback).await;
     }
 }
 
 impl Enrolment {
+    async fn open(&mut self) -> Result<Seal, Setback> {
+        let (sealed, daemon) = (self.open_configuration().await?, &self.daemon);
+        daemon.directory.load(&daemon.disk).await.map_err(Setback::stuck(Phase::Locked))?;
+        daemon.directory.change(|directory| directory.add(&daemon.options.endpoints));
+        Ok(Seal::new(&daemon.disk, sealed))
+    }
+
+    /// A node that learns that it is decommissioned erases what it had as a member.
+    async fn part_if_final(
+        &self,
+        setback: &Setback,
+        seal: &Seal,
+        storage: Option<&Storage>,
+    ) -> anyhow::Result<()> {
+        if let Setback::Stuck(Phase::Decommissioned, _) = setback {
+            roles::erase_membership(seal, storage, Remains::Erase).await?;
+        }
+        Ok(())
+    }
+
     /// Unseals the configuration or, on a blank machine, makes it.
     async fn open_configuration(&mut self) -> Result<Sealed, Setback> {
         let daemon = self.daemon.clone();
-        let find = |layout: &Layout| match SealedFile::read(layout)? {
+        let find = |layout: &Layout| match layout
+            .check_no_restore()
+            .and_then(|()| Ok(SealedFile::read(layout)?))?
+        {
             None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
                 "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
                  file back, or wipe the node with `hearthd reset`; if that is not Hearth's, move it away",
@@ -151,7 +181,11 @@ impl Enrolment {
             Setback::Stuck(phase, reason) => {
                 self.daemon.status.enter(phase, Some(reason));
                 if phase != Phase::Decommissioned {
-                    return tokio::time::sleep(self.backoff.next_delay()).await;
+                    // Word of a curator is worth a try at once.
+                    let mut directory = self.daemon.directory.subscribe();
+                    let _ =
+                        tokio::time::timeout(self.backoff.next_delay(), directory.changed()).await;
+                    return;
                 }
             }
             Setback::Unusable(cause) => drop(self.daemon.unusable.set(cause)),
@@ -161,10 +195,10 @@ impl Enrolment {
     }
 }
 
-impl Sealed {
+impl Configuration {
     /// The phase of a node that has this configuration, and is not running yet.
     fn phase(&self) -> Phase {
-        match (self.configuration.intent.is_some(), self.configuration.roster.is_some()) {
+        match (self.intent.is_some(), self.roster.is_some()) {
             (true, true) => Phase::Bootstrapping,
             (true, false) => Phase::Registering,
             (false, true) => Phase::Starting,

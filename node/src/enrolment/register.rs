@@ -6,7 +6,7 @@ use hearth_pki::RecoveryPublicKey;
 use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
 
 use super::{Enrolment, Setback};
-use crate::disk::{Intent, Sealed, Storage, Vault};
+use crate::disk::{Intent, Seal, Storage, Vault};
 use crate::roles::HeldCertificate;
 
 const PHASE: Phase = Phase::Registering;
@@ -15,11 +15,11 @@ impl Enrolment {
     pub(super) async fn register(
         &mut self,
         client: &Client,
-        sealed: &Sealed,
+        seal: &Seal,
         intent: &Intent,
         token: Option<&Token>,
     ) -> Result<(Storage, HeldCertificate), Setback> {
-        let (daemon, configuration) = (self.daemon.clone(), &sealed.configuration);
+        let (daemon, configuration) = (self.daemon.clone(), &seal.configuration());
         // The file as it is now wins over the intent, so that a token that has ended can be replaced.
         let (labels, token) = match self.file_for(configuration).await {
             Some((labels, table)) => (labels, table.token),
@@ -71,9 +71,7 @@ impl Enrolment {
                 certificate: Some(held.certificate.clone()),
                 store: None,
             };
-            let storage =
-                Storage::open(&daemon.disk, sealed, &intent.cluster_unlock_key, Some(vault))
-                    .await?;
+            let storage = Storage::open(seal, &intent.cluster_unlock_key, Some(vault)).await?;
             storage
                 .finish_enrolment(|configuration| configuration.recovery_key = Some(recovery_key))
                 .await?;

@@ -2,69 +2,64 @@
 
 use anyhow::ensure;
 use hearth_client::{Client, Target};
-use hearth_curator::StoreKeys;
-use hearth_model::{Address, Labels, Phase};
+
+use hearth_model::{Address, Labels, Phase, Reason};
 use hearth_nodefile::Register;
 use hearth_pki::ClusterUnlockKey;
 use hearth_pki::tls::{Credential, Trust};
-use hearth_proto::v1::JoinRequest;
+use hearth_proto::v1::{JoinRequest, NodeCertificate};
 
 use super::{Enrolment, Setback};
-use crate::disk::{
-    Configuration, Directory, Intent, Layout, Sealed, Storage, StoreAccess, Vault, Way,
-};
-use crate::roles::{HeldCertificate, Unlocked, Unlocking, lost_store};
-use crate::{BootstrapCluster, BootstrapData, BootstrapNode};
+use crate::disk::{Configuration, Intent, Layout, Seal, Storage, StoreAccess, Vault, Way};
+use crate::roles::{HeldCertificate, Unlocked, Unlocking};
+use crate::{BootstrapCluster, BootstrapData, BootstrapNode, etcd};
 
 impl Enrolment {
-    pub(super) async fn unlock(&mut self, sealed: &Sealed) -> Result<Unlocked, Setback> {
-        let (daemon, configuration) = (self.daemon.clone(), &sealed.configuration);
+    pub(super) async fn unlock(&mut self, seal: &Seal) -> Result<Unlocked, Setback> {
+        let (daemon, configuration) = (self.daemon.clone(), &seal.configuration());
         daemon.bound.wait().await;
         if configuration.intent.is_none() {
             // A node with nothing to open does not ask for its key.
             daemon.disk.with(Storage::check).await.map_err(locked)?;
         }
-        let mut directory =
-            daemon.disk.with(Directory::read).await.map_err(Setback::stuck(Phase::Locked))?;
-        let saved_directory = directory.clone();
-        directory.add(&daemon.options.endpoints);
-        let in_file = self
-            .file_for(configuration)
-            .await
-            .map(|(_, table)| table.endpoints)
-            .unwrap_or_default();
-        let fallback = [in_file, configuration.endpoints.clone()].concat();
+        let in_file = self.file_for(configuration).await.map(|(_, table)| table.endpoints);
+        let fallback = [in_file.unwrap_or_default(), configuration.endpoints.clone()].concat();
 
         let own_key = configuration
             .roster
             .as_ref()
             .and_then(|roster| roster.key_of(configuration.identity.node_id));
-        let (storage, certificate, bootstrap) = match (&configuration.intent, own_key) {
+        let (mut certificate, mut bootstrap) = (None, None);
+        let storage = match (&configuration.intent, own_key) {
             (Some(intent @ Intent { way: Way::Bootstrap(cluster), .. }), _) => {
-                let storage = self.open_to_bootstrap(sealed, intent).await?;
-                (storage, None, Some(bootstrap_data(configuration, intent, cluster)))
+                bootstrap = Some(bootstrap_data(configuration, intent, cluster));
+                open_to_bootstrap(seal, intent).await?
             }
             (Some(intent @ Intent { way: Way::Register { token }, .. }), _) => {
-                let client = self.client(configuration, &directory, &fallback)?;
-                let (storage, certificate) =
-                    self.register(&client, sealed, intent, token.as_ref()).await?;
-                (storage, Some(certificate), None)
+                let client = self.client(configuration, &fallback)?;
+                let (storage, held) = self.register(&client, seal, intent, token.as_ref()).await?;
+                certificate = Some(held);
+                storage
             }
-            (None, Some(key)) => (self.open_alone(sealed, key).await.map_err(locked)?, None, None),
+            (None, Some(key)) => self.open_alone(seal, key).await.map_err(locked)?,
             (None, None) => {
-                let client = self.client(configuration, &directory, &fallback)?;
-                let (storage, certificate) = self.join(&client, sealed).await?;
-                (storage, Some(certificate), None)
+                let (key, wire) = tokio::select! {
+                    key = daemon.peers.unlock_key() => (key, None),
+                    joined = self.join(configuration, &fallback) => joined?,
+                };
+                let storage = Storage::open(seal, &key, None).await.map_err(locked)?;
+                certificate = HeldCertificate::receive(wire, &storage.vault().node_key).ok();
+                storage
             }
         };
-        directory.epoch = directory.epoch.max(self.client.as_ref().map_or(0, Client::epoch));
+        let epoch = self.client.as_ref().map_or(0, Client::epoch);
+        daemon.directory.change(|directory| directory.learn(epoch, &[]));
         Ok(Unlocked::new(Unlocking {
             storage,
             bootstrap,
             certificate,
-            directory,
-            saved_directory,
             fallback,
+            link: Default::default(),
         }))
     }
 
@@ -92,57 +87,68 @@ impl Enrolment {
         Some((file.labels, table))
     }
 
-    async fn open_to_bootstrap(
-        &self,
-        sealed: &Sealed,
-        intent: &Intent,
-    ) -> Result<Storage, Setback> {
-        let store = StoreAccess { keys: StoreKeys::generate(), created: false };
-        let vault =
-            Vault { node_key: intent.node_key.clone(), certificate: None, store: Some(store) };
-        let storage =
-            Storage::open(&self.daemon.disk, sealed, &intent.cluster_unlock_key, Some(vault));
-        storage.await.map_err(Setback::stuck(Phase::Bootstrapping))
-    }
-
-    /// The sole member has both halves of its disk key.
-    async fn open_alone(&self, sealed: &Sealed, key: &ClusterUnlockKey) -> anyhow::Result<Storage> {
+    /// The sole voter has both halves of its disk key.
+    async fn open_alone(&self, seal: &Seal, key: &ClusterUnlockKey) -> anyhow::Result<Storage> {
         let disk = &self.daemon.disk;
-        ensure!(disk.with(Layout::has_etcd_log).await?, lost_store(disk.layout()));
-        Storage::open(disk, sealed, key, None).await
+        if self.daemon.roster().is_some_and(|roster| roster.is_sole()) {
+            ensure!(
+                disk.with(Layout::has_etcd_log).await?,
+                etcd::lost_store(disk.layout(), "is missing")
+            );
+        }
+        Storage::open(seal, key, None).await
     }
 
+    /// Asks the curators for the unlock key. A member goes on asking, while it also asks its fellows.
     async fn join(
-        &self,
-        client: &Client,
-        sealed: &Sealed,
-    ) -> Result<(Storage, HeldCertificate), Setback> {
-        let joined =
-            client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
-        let joined = joined.await.map_err(Setback::refused(Phase::Joining))?;
-        let open = async {
-            let key = ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?);
-            let storage = Storage::open(&self.daemon.disk, sealed, &key, None).await?;
-            let certificate =
-                HeldCertificate::receive(joined.certificate, &storage.vault().node_key)?;
-            Ok((storage, certificate))
-        };
-        open.await.map_err(locked)
+        &mut self,
+        configuration: &Configuration,
+        fallback: &[Address],
+    ) -> Result<(ClusterUnlockKey, Option<NodeCertificate>), Setback> {
+        loop {
+            let client = self.client(configuration, fallback)?;
+            let joined =
+                client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
+            let refusal = match joined.await {
+                Ok(joined) => {
+                    let key = joined
+                        .cluster_unlock_key
+                        .as_slice()
+                        .try_into()
+                        .map_err(Setback::stuck(Phase::Joining))?;
+                    return Ok((ClusterUnlockKey(key), joined.certificate));
+                }
+                Err(refusal) => refusal,
+            };
+            let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
+            let Some(roster) = self.daemon.roster().filter(|_| is_silence) else {
+                return Err(Setback::refused(Phase::Joining)(refusal));
+            };
+            let others: Vec<_> =
+                roster.others(configuration.identity.node_id).map(ToString::to_string).collect();
+            let reason = format!(
+                "this member cannot open alone, and waits for {}; start one, or give its new address with \
+                 --endpoint. If they are lost for good, run `hearthd recover --sole-member`",
+                others.join(" or ")
+            );
+            self.wait(Setback::Stuck(Phase::Joining, reason)).await;
+        }
     }
 
     fn client(
         &mut self,
         configuration: &Configuration,
-        directory: &Directory,
         fallback: &[Address],
     ) -> Result<Client, Setback> {
+        let directory = self.daemon.directory.get();
+        let first = [self.daemon.options.endpoints.clone(), self.daemon.peers.addresses()].concat();
         let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
         let credential = Credential::self_signed(&configuration.join_key)
             .map_err(Setback::stuck(Phase::Locked))?;
         let client =
             self.client.get_or_insert_with(|| Client::new(Target::new(Vec::new(), trust.clone())));
         client.retarget(|target| {
-            target.endpoints = directory.endpoints(&self.daemon.options.endpoints, fallback);
+            target.endpoints = directory.endpoints(&first, fallback);
             target.trust = trust;
             target.credential = Some(credential);
             target.epoch = target.epoch.max(directory.epoch);
@@ -150,6 +156,16 @@ impl Enrolment {
         });
         Ok(client.clone())
     }
+}
+
+async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, Setback> {
+    let vault = Vault {
+        node_key: intent.node_key.clone(),
+        certificate: None,
+        store: Some(StoreAccess::generate()),
+    };
+    let storage = Storage::open(seal, &intent.cluster_unlock_key, Some(vault));
+    storage.await.map_err(Setback::stuck(Phase::Bootstrapping))
 }
 
 fn locked(error: anyhow::Error) -> Setback {

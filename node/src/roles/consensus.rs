@@ -1,138 +1,246 @@
-//! The consensus role: etcd and a curator, which fail together.
+//! Keeps this node's part in the consensus as the cluster wants it: none, on most nodes.
+//!
+//! It saves a roster before it confirms it, and erases only on a curator's word that it is no member.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
-use hearth_curator::{Curator, Etcd, FirstNode, Founding, Settings};
-use hearth_supervisor::{Context, Group, Latest, runnable};
+use anyhow::ensure;
+use hearth_client::Connection;
+use hearth_curator::{FORMAT_LEVEL, StoreKeys};
+use hearth_model::{Reason, Refusal, Stage};
+use hearth_proto::convert::list_from_wire;
+use hearth_proto::v1::{ConfirmRosterRequest, FetchRosterRequest, Membership};
+use hearth_supervisor::{Backoff, Context};
+use tonic::{Response, Status};
 
-use super::{Unlocked, etcd};
-use crate::disk::{Layout, SocketPath, StoreAccess};
+use super::member::{Condition, Member};
+use super::{Link, Unlocked};
+use crate::Daemon;
+use crate::disk::{Layout, Roster, Seal, Storage, StoreAccess};
 use crate::status::Topic;
-use crate::{BootstrapData, Daemon};
 
-#[derive(Clone)]
-struct Member {
-    daemon: Daemon,
-    unlocked: Unlocked,
-    socket: Arc<SocketPath>,
-    /// Written by `etcd`, once that answers.
-    etcd: Latest<Etcd>,
+/// What becomes of etcd's data when a spell as a member ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Remains {
+    Erase,
+    /// It may be all that shows what went wrong. It goes when the node loses the role.
+    MoveAside,
+    /// As `Erase`, but what was moved aside earlier stays.
+    Replace,
 }
 
+struct Keeper {
+    member: Member,
+    context: Context,
+    /// While etcd runs: whether its timing is fit for peers.
+    running: Option<bool>,
+}
+
+/// Reads `link` and `directory`.
 pub(super) async fn run(
     (daemon, unlocked): (Daemon, Unlocked),
     context: Context,
 ) -> anyhow::Result<()> {
-    let dir = etcd::socket_dir(daemon.disk.layout());
-    hearth_files::create_dir(&dir)?;
-    let socket = SocketPath::new(&dir, etcd::CLIENT_SOCKET)
-        .map_err(hearth_files::Error::at("open", &dir))?;
-    let member = Member { daemon, unlocked, socket: Arc::new(socket), etcd: Latest::default() };
-    let group = Group::new()
-        .with("etcd", runnable(&member, run_etcd))
-        .with("curator", runnable(&member, run_curator));
-    Ok(context.spawn_group(group)?)
+    let member = Member::new(daemon.clone(), unlocked.clone());
+    let (mut links, mut directory, mut conditions) =
+        (unlocked.link.subscribe(), daemon.directory.subscribe(), member.condition.subscribe());
+    let mut keeper = Keeper { member, context: context.clone(), running: None };
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
+    context.healthy();
+    loop {
+        conditions.mark_unchanged();
+        keeper.adjust().await?;
+        let link = links.borrow_and_update().clone();
+        let outcome = match link {
+            Some(link) => keeper.follow(&link).await,
+            None => Ok(()),
+        };
+        // That there is no curator is for `presence` to say.
+        let is_silence = |error: &anyhow::Error| {
+            error.downcast_ref().is_some_and(|refusal: &Refusal| {
+                matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut)
+            })
+        };
+        let problem = outcome.as_ref().err().filter(|error| !is_silence(error));
+        daemon.status.note(Topic::Roster, problem.map(|error| format!("{error:#}")));
+        if outcome.is_ok() {
+            backoff.reset();
+        }
+        tokio::select! {
+            _ = links.changed() => {}
+            _ = directory.changed() => {}
+            _ = conditions.changed() => {}
+            () = tokio::time::sleep(backoff.next_delay()), if outcome.is_err() => {}
+        }
+    }
 }
 
-async fn run_etcd(member: Member, context: Context) -> anyhow::Result<()> {
-    let (disk, storage) = (&member.daemon.disk, &member.unlocked.storage);
-    let program = etcd::find(member.daemon.options.etcd.as_deref())?;
-    let own = member.clone();
-    // `created` is read in the disk's turn, after any write of it that was under way.
-    let prepare = move |layout: &Layout| {
-        if own.store()?.created {
-            ensure!(layout.has_etcd_log()?, etcd::lost_store(layout));
-        } else {
-            // Cut off in its first start, etcd can leave a log from which it never elects a leader.
-            hearth_files::remove(&layout.etcd())?;
+impl Keeper {
+    /// Starts, restarts or stops etcd by what is on disk.
+    async fn adjust(&mut self) -> anyhow::Result<()> {
+        let (unlocked, joins) =
+            (&self.member.unlocked, self.member.condition.borrow().joins.is_some());
+        let can_start = |store: &StoreAccess| {
+            store.created || joins || unlocked.bootstrap.is_some() && store.since == 1
+        };
+        let store = unlocked.storage.vault().store.filter(can_start);
+        let roster = self
+            .member
+            .daemon
+            .roster()
+            .filter(|roster| store.is_some_and(|store| store.epoch == roster.epoch));
+        let wanted = roster.map(|roster| !roster.is_sole());
+        // A member that is alone again gains nothing by a restart.
+        if wanted == self.running || (wanted, self.running) == (Some(false), Some(true)) {
+            return Ok(());
         }
-        // A killed etcd leaves its sockets, and the next will not listen where one is.
-        for socket in hearth_files::list(&etcd::socket_dir(layout))? {
-            hearth_files::remove(&socket)?;
+        self.stop().await;
+        if let Some(has_peers) = wanted {
+            self.context.spawn_group(self.member.group(has_peers))?;
         }
+        self.running = wanted;
         Ok(())
-    };
-    disk.with(prepare).await?;
-    hearth_faults::point(format_args!("etcd: about to start"));
-    let process =
-        etcd::process(&program, disk.layout(), &storage.configuration().identity).run(&context);
-    let ready = async {
-        hearth_faults::point(format_args!("etcd: starting"));
-        let etcd = loop {
-            match Etcd::connect(&member.socket.path()).await {
-                Ok(etcd) => break etcd,
-                Err(refusal) => member.daemon.status.note(Topic::Etcd, Some(refusal.message)),
+    }
+
+    async fn stop(&mut self) {
+        if self.running.take().is_some() {
+            self.context.stop_child("etcd").await;
+            for topic in [Topic::Etcd, Topic::Backup] {
+                self.member.daemon.status.note(topic, None);
             }
-        };
-        member.daemon.status.note(Topic::Etcd, None);
-        etcd::check_version(&etcd.version().await?)?;
-        hearth_faults::point(format_args!("etcd: ready"));
-        let _published = member.etcd.publish(etcd);
-        context.healthy();
-        std::future::pending().await
-    };
-    tokio::select! {
-        biased;
-        ended = process => ended,
-        failed = ready => failed,
-    }
-}
-
-/// Reads `etcd` and `bound`; its children write `curator`.
-async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
-    let (etcd, storage) = (member.etcd.wait().await, &member.unlocked.storage);
-    if let Some(data) = &member.unlocked.bootstrap
-        && storage.configuration().intent.is_some()
-    {
-        member.bootstrap(&etcd, data.clone()).await?;
-    }
-    let id = storage.configuration().identity.node_id;
-    let settings =
-        Settings::new(id, storage.vault().node_key, member.store()?.keys, member.socket.path());
-    Ok(context.spawn_group(Curator::group(settings, member.daemon.curator.clone()))?)
-}
-
-impl Member {
-    /// Makes the cluster's records, saves the node's credentials, and seals the CA.
-    async fn bootstrap(
-        &self,
-        etcd: &Etcd,
-        BootstrapData { node, cluster }: BootstrapData,
-    ) -> anyhow::Result<()> {
-        let (options, storage) = (&self.daemon.options, &self.unlocked.storage);
-        storage
-            .change_vault(|vault| vault.store.iter_mut().for_each(|store| store.created = true))
-            .await?;
-        let configuration = storage.configuration();
-        let founding = Founding {
-            id: configuration.identity.cluster_id,
-            config: cluster.configuration,
-            owner_key: cluster.initial_owner_key,
-            recovery_key: cluster.recovery_public_key,
-            claim_secret: cluster.claim_secret,
-            node: FirstNode {
-                name: options.name_to_enrol(),
-                address: options.advertised(self.daemon.bound.wait().await),
-                join_key: node.join_key.public(),
-                node_key: node.private_key.public(),
-                cluster_unlock_key: node.cluster_unlock_key,
-                labels: node.labels,
-                tpm_usage: node.tpm_usage,
-                storage: configuration.storage,
-            },
-        };
-        let founded = founding.found(etcd, &self.store()?.keys).await?;
-        for pin in founded.ca_bundle.pins() {
-            tracing::info!("made cluster {}, whose CA has the pin {pin}", founding.id);
         }
-        storage.save_certificate(founded.certificate).await?;
-        storage
-            .finish_enrolment(|configuration| configuration.identity.ca_bundle = founded.ca_bundle)
-            .await
     }
 
-    fn store(&self) -> anyhow::Result<StoreAccess> {
-        self.unlocked.storage.vault().store.context("the vault has no store key")
+    async fn follow(&mut self, link: &Link) -> anyhow::Result<()> {
+        let storage = self.member.unlocked.storage.clone();
+        let layout = storage.seal().disk.layout();
+        let has_remains = storage.configuration().roster.is_some()
+            || storage.vault().store.is_some()
+            || layout.etcd().exists()
+            || layout.damaged_etcd().exists();
+        if link.roster_generation == 0 && !has_remains {
+            return Ok(());
+        }
+        let fetch = async |curator: Connection| {
+            curator.membership().fetch_roster(FetchRosterRequest {}).await
+        };
+        let offer = self.call(link, "FetchRoster", fetch).await?;
+        let Some(membership) = offer.membership else {
+            return self.end_spell(&storage, offer.wanted).await;
+        };
+        let stage = self.accept(&storage, &membership).await?;
+        self.adjust().await?;
+
+        let is_created = storage.vault().store.is_some_and(|store| store.created);
+        let rejoin = self.member.condition.borrow().is_lost || stage == Stage::Voter && !is_created;
+        // A learner that confirms is promoted, and from then on its data must never be made anew.
+        if stage == Stage::Learner && !is_created && !rejoin {
+            return Ok(());
+        }
+        let Membership { epoch, since, generation, .. } = membership;
+        let request =
+            ConfirmRosterRequest { epoch, since, generation, format_level: FORMAT_LEVEL, rejoin };
+        let confirm =
+            async |curator: Connection| curator.membership().confirm_roster(request).await;
+        Ok(self.call(link, "ConfirmRoster", confirm).await.map(drop)?)
     }
+
+    /// Saves the store key and then the roster, and returns this member's stage.
+    async fn accept(
+        &mut self,
+        storage: &Storage,
+        membership: &Membership,
+    ) -> anyhow::Result<Stage> {
+        let (roster, stage) = (Roster::from_wire(membership)?, membership.stage.parse()?);
+        let (epoch, since, keys) =
+            (membership.epoch, membership.since, StoreKeys::from_wire(&membership.store_keys)?);
+        if storage.vault().store.is_none_or(|store| (store.epoch, store.since) != (epoch, since)) {
+            ensure!(
+                membership.format_level <= FORMAT_LEVEL,
+                "the store is at format level {}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd",
+                membership.format_level
+            );
+            self.end_spell(storage, true).await?;
+            // A node that could not run etcd says so now, and takes no secrets.
+            crate::etcd::find(self.member.daemon.options.etcd.as_deref())?;
+            storage
+                .change_vault(move |vault| {
+                    vault.store = Some(StoreAccess { keys, created: false, epoch, since })
+                })
+                .await?;
+        }
+        let generation = roster.generation;
+        if storage
+            .configuration()
+            .roster
+            .is_none_or(|saved| (saved.epoch, saved.generation) < (epoch, generation))
+        {
+            storage.reseal(|configuration| configuration.roster = Some(roster)).await?;
+            hearth_faults::point(format_args!("membership {generation}: roster saved"));
+        }
+        if stage == Stage::Learner {
+            let joins = Some(list_from_wire(&membership.etcd_members)?);
+            self.member.note(|condition| condition.joins = joins);
+        }
+        Ok(stage)
+    }
+
+    async fn end_spell(&mut self, storage: &Storage, is_wanted: bool) -> anyhow::Result<()> {
+        self.stop().await;
+        let remains = match (is_wanted, self.member.condition.borrow().is_lost) {
+            (false, _) => Remains::Erase,
+            (true, true) => Remains::MoveAside,
+            (true, false) => Remains::Replace,
+        };
+        erase_membership(storage.seal(), Some(storage), remains).await?;
+        self.member.note(|condition| *condition = Condition::default());
+        Ok(())
+    }
+
+    /// A call that is given up when the link that it was made on changes.
+    async fn call<T, Call>(
+        &self,
+        link: &Link,
+        name: &str,
+        call: impl Fn(Connection) -> Call,
+    ) -> Result<T, Refusal>
+    where
+        Call: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut links = self.member.unlocked.link.subscribe();
+        tokio::select! {
+            outcome = link.client.call(name, call) => outcome,
+            _ = links.changed() => Err(Refusal::new(Reason::Unavailable, "the link has changed")),
+        }
+    }
+}
+
+/// Erases the other members' keys, etcd's data, and the store key. etcd must have stopped. A vault that
+/// is not open keeps its store key, and never opens again.
+pub(crate) async fn erase_membership(
+    seal: &Seal,
+    storage: Option<&Storage>,
+    remains: Remains,
+) -> anyhow::Result<()> {
+    if let Some(roster) = seal.configuration().roster {
+        seal.change(None, |configuration| configuration.roster = None).await?;
+        tracing::info!("this node is no longer a consensus member, and erases what it had as one");
+        hearth_faults::point(format_args!("membership {}: roster erased", roster.generation));
+    }
+    let clear = move |layout: &Layout| {
+        let (data, aside) = (layout.etcd(), layout.damaged_etcd());
+        let moves = remains == Remains::MoveAside && data.exists();
+        if moves || remains == Remains::Erase {
+            hearth_files::remove(&aside)?;
+        }
+        if moves {
+            std::fs::rename(&data, &aside).map_err(hearth_files::Error::at("move aside", &data))?;
+        }
+        hearth_files::remove(&data)
+    };
+    seal.disk.with(clear).await?;
+    if let Some(storage) = storage.filter(|storage| storage.vault().store.is_some()) {
+        storage.change_vault(|vault| vault.store = None).await?;
+    }
+    Ok(())
 }

@@ -1,8 +1,9 @@
 //! The role server: what a node runs while its storage is open.
 
+mod backups;
 mod certificate;
 mod consensus;
-mod etcd;
+mod member;
 mod presence;
 
 use std::ops::Deref;
@@ -11,13 +12,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use certificate::HeldCertificate;
-pub(crate) use etcd::lost_store;
+pub(crate) use consensus::{Remains, erase_membership};
+use hearth_client::Client;
 use hearth_model::{Address, Refusal};
 use hearth_nodefile::{NodeFile, Way};
-use hearth_supervisor::{Context, runnable};
+use hearth_supervisor::{Context, Latest, runnable};
 use tokio::sync::SetOnce;
 
-use crate::disk::{Directory, Layout, Storage};
+use crate::disk::{Layout, Storage};
 use crate::{BootstrapData, Daemon};
 
 /// What enrolment hands to the role server.
@@ -27,11 +29,18 @@ pub(crate) struct Unlocking {
     pub bootstrap: Option<BootstrapData>,
     /// Given if one came with the unlock key.
     pub certificate: Option<HeldCertificate>,
-    pub directory: Directory,
-    /// The directory as it is on disk.
-    pub saved_directory: Directory,
     /// The addresses to try when the directory's fail.
     pub fallback: Vec<Address>,
+    /// Written by `presence`: there while the node attends a curator.
+    pub link: Latest<Link>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Link {
+    /// Calls with the node's certificate.
+    client: Client,
+    /// As in the assignment.
+    roster_generation: u64,
 }
 
 /// One spell of open storage. It lasts until the cluster dismisses the node.
@@ -68,12 +77,10 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
     let mut changes = daemon.unlocked.subscribe();
     loop {
         if let Some(unlocked) = changes.borrow_and_update().clone() {
-            if unlocked.storage.vault().store.is_some() {
-                context.spawn(
-                    "consensus",
-                    runnable(&(daemon.clone(), unlocked.clone()), consensus::run),
-                )?;
-            }
+            context.spawn(
+                "consensus",
+                runnable(&(daemon.clone(), unlocked.clone()), consensus::run),
+            )?;
             context.spawn(
                 "presence",
                 runnable(&presence::Presence::new(&daemon, unlocked), presence::run),

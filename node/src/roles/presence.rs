@@ -9,20 +9,22 @@ use hearth_model::{Address, Phase, Reason, Refusal};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
 use hearth_proto::v1::{AttendRequest, AttendResponse, Report};
-use hearth_supervisor::{Context, Published};
+use hearth_supervisor::{Backoff, Context, Published};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::WatchStream;
 
-use super::{HeldCertificate, Unlocked, tidy};
+use super::{HeldCertificate, Link, Unlocked, tidy};
 use crate::Daemon;
-use crate::disk::Directory;
+
 use crate::options::own_address;
 use crate::status::Topic;
 
 /// How often a node that has a problem of its own looks whether it has gone. A well node sets no timer.
 const RECHECK: Duration = Duration::from_secs(2);
+/// A stream that has lasted this long is replaced at once when it breaks.
+const STEADY: Duration = Duration::from_secs(1);
 /// The curator's time is a moment old when it arrives, so clocks just at the limit draw no warning.
 const CLOCK_SLACK: Duration = Duration::from_secs(30);
 
@@ -32,18 +34,19 @@ pub(super) struct Presence {
     unlocked: Unlocked,
     certificate: Option<HeldCertificate>,
     published: Option<Published<Credential>>,
-    directory: Directory,
-    saved_directory: Directory,
+    backoff: Backoff,
     /// The curator's clock, and when that was read.
     curator_time: Option<(Timestamp, Instant)>,
     is_tidy: bool,
 }
 
-/// Reads `bound`, and on a member `curator`; writes `credential`.
+/// Reads `bound`, and on a member `curator`; writes `credential` and `link`.
 pub(super) async fn run(presence: Arc<Mutex<Presence>>, context: Context) -> anyhow::Result<()> {
     let mut presence = presence.lock().await;
     loop {
-        let had_certificate = presence.certificate.is_some();
+        let (daemon, had_certificate) = (presence.daemon.clone(), presence.certificate.is_some());
+        let (mut curators, had_curator) =
+            (daemon.curator.subscribe(), daemon.curator.get().is_some());
         let Err(refusal) = presence.attend(&context).await;
         match refusal.reason {
             Reason::Suspended | Reason::Decommissioned => {
@@ -51,7 +54,15 @@ pub(super) async fn run(presence: Arc<Mutex<Presence>>, context: Context) -> any
                 return Ok(());
             }
             Reason::CertificateExpired if had_certificate => presence.certificate = None,
-            _ => return Err(refusal.into()),
+            _ => {
+                daemon.status.note(Topic::Presence, Some(refusal.message));
+                let mut directory = daemon.directory.subscribe();
+                tokio::select! {
+                    () = sleep(presence.backoff.next_delay()) => {}
+                    _ = curators.wait_for(Option::is_some), if !had_curator => {}
+                    _ = directory.changed() => {}
+                }
+            }
         }
     }
 }
@@ -62,8 +73,7 @@ impl Presence {
             daemon: daemon.clone(),
             certificate: unlocked.certificate.clone(),
             published: None,
-            directory: unlocked.directory.clone(),
-            saved_directory: unlocked.saved_directory.clone(),
+            backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(4)),
             curator_time: None,
             is_tidy: false,
             unlocked,
@@ -74,11 +84,20 @@ impl Presence {
     async fn attend(&mut self, context: &Context) -> Result<Infallible, Refusal> {
         let (daemon, storage) = (self.daemon.clone(), self.unlocked.storage.clone());
         let bound = daemon.bound.wait().await;
-        let mut first = daemon.options.endpoints.clone();
-        if storage.vault().store.is_some() {
-            daemon.curator.wait().await;
-            first.insert(0, own_address(bound));
+        let mut directory = daemon.directory.subscribe();
+        // A sole member has no one else to call, until it hears of a later epoch.
+        while daemon.roster().is_some_and(|roster| roster.is_sole())
+            && daemon.curator.get().is_none()
+        {
+            tokio::select! {
+                _ = daemon.curator.wait() => {}
+                _ = directory.changed() => {}
+            }
         }
+        let own = daemon.curator.get().map(|_| own_address(bound));
+        let first =
+            [Vec::from_iter(own), daemon.options.endpoints.clone(), daemon.peers.addresses()]
+                .concat();
         if !self.is_tidy {
             self.is_tidy = tidy(&daemon, &storage)
                 .await
@@ -105,17 +124,36 @@ impl Presence {
             async move { curator.presence().attend(reports).await }
         });
         let mut assignments = attend.await?;
-        let mut wanted_lifetime = held.lifetime;
+        let (mut wanted_lifetime, mut link, opened) = (held.lifetime, None, Instant::now());
         loop {
-            let has_problem = daemon.status.standing_note().is_some();
+            let problem = daemon.status.standing_note();
+            reports.send_if_modified(|request| {
+                let (report, reason) =
+                    (request.report.get_or_insert_default(), problem.clone().unwrap_or_default());
+                // A message with a time in it differs each time, and a heartbeat must write nothing.
+                let is_news = report.reason.split(':').next() != reason.split(':').next();
+                report.reason = reason;
+                is_news
+            });
             tokio::select! {
                 message = client.next(&mut assignments) => {
-                    let lifetime = self.follow(message?, client.epoch())?;
+                    if opened.elapsed() > STEADY {
+                        self.backoff.reset();
+                    }
+                    let message = message?;
+                    let roster_generation = message.assignment.as_ref().map_or(0, |assignment| assignment.roster_generation);
+                    let lifetime = self.follow(message, client.epoch())?;
+                    let news = Link { client: client.clone(), roster_generation };
+                    match &link {
+                        None => link = Some(self.unlocked.link.publish(news)),
+                        Some(published) => published.replace(news),
+                    }
                     if std::mem::replace(&mut wanted_lifetime, lifetime) != lifetime && lifetime != held.lifetime {
                         held.renew_at = Instant::now();
                     }
                     self.look_after_itself(&held).await;
                     context.healthy();
+                    daemon.status.note(Topic::Presence, None);
                     daemon.status.enter(Phase::Running, None);
                 }
                 () = sleep_until(held.renew_at) => {
@@ -125,16 +163,12 @@ impl Presence {
                     self.hold(&held);
                     self.look_after_itself(&held).await;
                 }
-                () = sleep(RECHECK), if has_problem => self.look_after_itself(&held).await,
+                () = sleep(RECHECK), if problem.is_some() => self.look_after_itself(&held).await,
+                () = daemon.status.note_differs(&problem) => {}
+                _ = directory.changed() => if daemon.directory.get().epoch > client.epoch() {
+                    return Err(Refusal::new(Reason::Unavailable, "the cluster has moved on to a later epoch"));
+                },
             }
-            let reason = daemon.status.standing_note().unwrap_or_default();
-            reports.send_if_modified(|request| {
-                let report = request.report.get_or_insert_default();
-                // A message with a time in it differs each time, and a heartbeat must write nothing.
-                let is_news = report.reason.split(':').next() != reason.split(':').next();
-                report.reason = reason;
-                is_news
-            });
         }
     }
 
@@ -142,8 +176,12 @@ impl Presence {
     fn follow(&mut self, message: AttendResponse, epoch: u64) -> Result<Duration, Refusal> {
         let assignment = message.assignment.unwrap_or_default();
         self.curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
-        self.directory.epoch = self.directory.epoch.max(epoch);
-        self.directory.curators = list_from_wire(&assignment.curators)?;
+        let curators = list_from_wire(&assignment.curators)?;
+        self.daemon.directory.change(|directory| {
+            if epoch >= directory.epoch {
+                (directory.epoch, directory.curators) = (epoch, curators);
+            }
+        });
         Ok(duration_from_wire(assignment.certificate_lifetime)?)
     }
 
@@ -161,14 +199,7 @@ impl Presence {
                 .map(problem),
         );
 
-        let mut saved = Ok(());
-        if self.directory != self.saved_directory {
-            let directory = self.directory.clone();
-            let write =
-                self.daemon.disk.with(move |layout| directory.write(layout).map(|()| directory));
-            saved = write.await.map(|directory| self.saved_directory = directory);
-        }
-        status.note(Topic::Directory, saved.err().map(problem));
+        self.daemon.save_directory().await;
 
         let now = Timestamp::now();
         let limit = self.daemon.options.clock_leeway.saturating_add(CLOCK_SLACK);
@@ -191,10 +222,10 @@ impl Presence {
 
     fn client(&self, first: &[Address], credential: Credential) -> Client {
         let trust = Trust::Bundle(self.unlocked.storage.configuration().identity.ca_bundle);
-        let mut target =
-            Target::new(self.directory.endpoints(first, &self.unlocked.fallback), trust);
+        let directory = self.daemon.directory.get();
+        let mut target = Target::new(directory.endpoints(first, &self.unlocked.fallback), trust);
         target.credential = Some(credential);
-        target.epoch = self.directory.epoch;
+        target.epoch = directory.epoch;
         target.clock_leeway = self.daemon.options.clock_leeway;
         Client::new(target)
     }

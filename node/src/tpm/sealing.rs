@@ -42,6 +42,12 @@ pub(crate) struct SealedTo {
     parent_name: String,
 }
 
+impl SealedTo {
+    pub fn pcrs(&self) -> Option<Pcrs> {
+        self.pcrs.keys().map(|index| u32::from(*index)).collect::<Vec<_>>().try_into().ok()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Bank {

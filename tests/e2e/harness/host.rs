@@ -118,15 +118,33 @@ impl Host {
     }
 
     /// `etcdctl` on this member's etcd.
-    #[track_caller]
-    pub fn etcdctl(&self, words: &str) -> Value {
+    pub fn etcdctl_command(&self, words: &str) -> Command {
         let mut etcdctl = Command::new("etcdctl");
         etcdctl
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap())
             .current_dir(self.file("run/etcd"));
-        run(etcdctl.args(["--endpoints=unix://client:0", "-w=json"]).args(words.split_whitespace()))
-            .succeeds()
-            .json()
+        etcdctl.args(["--endpoints=unix://client:0", "-w=json"]).args(words.split_whitespace());
+        etcdctl
+    }
+
+    #[track_caller]
+    pub fn etcdctl(&self, words: &str) -> Value {
+        run(&mut self.etcdctl_command(words)).succeeds().json()
+    }
+
+    /// Waits until it is running, with nothing to complain of.
+    #[track_caller]
+    pub fn wait_well(&self) {
+        eventually(
+            || self.status(),
+            |status| status["phase"] == "running" && status["reason"].is_null(),
+        );
+    }
+
+    /// Waits until it has erased what it had as a member.
+    #[track_caller]
+    pub fn wait_erased(&self) {
+        eventually(|| (self.file("data/etcd").exists(), self.status()), |(is_there, _)| !is_there);
     }
 }

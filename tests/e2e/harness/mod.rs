@@ -1,17 +1,23 @@
 //! A lab: one owner's contexts and some machines, all gone when the test ends.
 
+mod dig;
 mod host;
+mod members;
 mod ran;
+mod runbook;
 mod simulated;
 
-use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+pub use dig::bytes;
 use hearth_launcher::{Machine, Network, Stop};
 pub use host::Host;
-pub use ran::{Ran, Stream, run};
+
+pub use ran::{Ran, Stream, run, wrapped};
+pub use runbook::Runbook;
 use serde_json::Value;
 pub use simulated::Simulated;
 use tempfile::TempDir;
@@ -22,14 +28,14 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub struct Lab {
     dir: TempDir,
     network: Network,
-    machines: RefCell<Vec<Machine>>,
+    machines: Mutex<Vec<Machine>>,
 }
 
 impl Lab {
     pub fn new() -> Self {
         // The space finds code that splits a path.
         let dir = tempfile::Builder::new().prefix("hearth lab ").tempdir().unwrap();
-        Self { dir, network: Network::claim().unwrap(), machines: RefCell::default() }
+        Self { dir, network: Network::claim().unwrap(), machines: Mutex::default() }
     }
 
     /// A lab whose first node is running and owned. `flags` are those of `ctl init`.
@@ -50,7 +56,7 @@ impl Lab {
     }
 
     pub fn host_off(&self) -> Host {
-        let mut machines = self.machines.borrow_mut();
+        let mut machines = self.machines.lock().unwrap();
         let number = (machines.len() + 1).try_into().unwrap();
         machines.push(Machine::new(self.dir.path(), self.network.base(), number));
         Host::new(machines.last().unwrap().clone())
@@ -127,7 +133,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        for machine in self.machines.borrow().iter() {
+        for machine in self.machines.get_mut().unwrap() {
             if std::thread::panicking() && machine.daemon().log_file().exists() {
                 let log = Host::new(machine.clone()).log();
                 let lines: Vec<_> = log.lines().collect();

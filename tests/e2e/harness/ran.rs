@@ -76,3 +76,12 @@ impl Drop for Stream {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
 }
+
+/// The same command, as the last arguments of another program.
+pub fn wrapped(command: &Command, wrapper: &[&str]) -> Command {
+    let mut outer = Command::new(wrapper[0]);
+    outer.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+    outer
+}

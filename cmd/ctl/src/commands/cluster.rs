@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use hearth_client::Connection;
 use hearth_model::{ClusterConfig, format_duration};
@@ -18,7 +19,7 @@ pub enum Command {
     Config,
     /// Change settings: all of those given, or none
     Configure {
-        /// tpm, storage, certificate_lifetime or endpoints; a list is a,b
+        /// A key that `ctl cluster config` shows, and its value; a list is a,b
         #[arg(long, value_name = "KEY=VALUE", required = true, num_args = 1..)]
         set: Vec<String>,
     },
@@ -45,7 +46,7 @@ impl Command {
                 (status_json(&status), status_text(&status))
             }
             Self::Wait(goal) => {
-                let status = goal.wait(globals).await?;
+                let status = goal.wait(&Session::open(globals).await?, globals.timeout).await?;
                 (status_json(&status), status_text(&status))
             }
             Self::Config => {
@@ -72,9 +73,16 @@ impl Command {
 }
 
 impl Goal {
-    async fn wait(&self, globals: &Globals) -> Result<GetStatusResponse, Failure> {
-        let mut wait = Wait::new(globals.timeout);
-        let session = Session::open(globals).await?;
+    pub fn voters(count: u32) -> Self {
+        Self { nodes: None, voters: Some(count) }
+    }
+
+    pub async fn wait(
+        &self,
+        session: &Session,
+        timeout: Duration,
+    ) -> Result<GetStatusResponse, Failure> {
+        let mut wait = Wait::new(timeout);
         let mut status = session.status().await?;
         while let Some(lack) = self.lack(&status) {
             wait.pause(&lack).await;
@@ -90,13 +98,16 @@ impl Goal {
         }
         let wanted = self.voters? as usize;
         let voters: Vec<_> = status.members.iter().filter(|member| member.voter).collect();
+        if !status.settled {
+            return Some(format!("{} of {wanted} voters; {}", voters.len(), status.pending));
+        }
         if voters.len() != wanted {
             return Some(format!("the number of voters is {}, not {wanted}", voters.len()));
         }
-        if let Some(member) = voters.iter().find(|member| !member.healthy) {
-            return Some(format!("member {} is not healthy", member.name));
-        }
-        (!status.settled).then(|| "a change of members is pending".into())
+        voters
+            .iter()
+            .find(|member| !member.healthy)
+            .map(|member| format!("member {} is not healthy", member.name))
     }
 }
 
@@ -108,6 +119,8 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
             "voter": member.voter,
             "healthy": member.healthy,
             "leader": member.leader,
+            "stage": member.stage,
+            "address": member.address,
         })
     });
     json!({
@@ -118,6 +131,8 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
         "members": members.collect::<Value>(),
         "endpoints": status.endpoints,
         "healthy_nodes": status.healthy_nodes,
+        "pending": show::or_null(&status.pending),
+        "format_level": status.format_level,
     })
 }
 
@@ -129,13 +144,23 @@ pub fn status_text(status: &GetStatusResponse) -> String {
         ("CA pin", status.ca_pins.join(", ")),
         ("Endpoints", status.endpoints.join(", ")),
         ("Healthy nodes", status.healthy_nodes.to_string()),
+        ("Pending", status.pending.clone()),
     ]);
     let members = status.members.iter().map(|member| {
-        let [voter, healthy, leader] =
-            [member.voter, member.healthy, member.leader].map(show::yes_or_no);
-        [member.name.clone(), member.node_id.clone(), voter, healthy, leader]
+        let [healthy, leader] = [member.healthy, member.leader].map(show::yes_or_no);
+        [
+            member.name.clone(),
+            member.node_id.clone(),
+            member.address.clone(),
+            member.stage.clone(),
+            healthy,
+            leader,
+        ]
     });
-    format!("{fields}\n\n{}", show::table(["MEMBER", "ID", "VOTER", "HEALTHY", "LEADER"], members))
+    format!(
+        "{fields}\n\n{}",
+        show::table(["MEMBER", "ID", "ADDRESS", "STAGE", "HEALTHY", "LEADER"], members)
+    )
 }
 
 /// As text, it is the body of a node file's `[bootstrap.cluster]`.
@@ -148,6 +173,8 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "storage": config.storage,
         "certificate_lifetime": format_duration(duration_from_wire(config.certificate_lifetime)?),
         "endpoints": config.endpoints,
+        "backup_interval": format_duration(duration_from_wire(config.backup_interval)?),
+        "backup_count": config.backup_count,
     });
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));

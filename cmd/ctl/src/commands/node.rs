@@ -1,18 +1,13 @@
-use std::collections::BTreeMap;
-use std::time::Duration;
-
 use hearth_client::Connection;
-use hearth_model::{LabelChange, NodeId, NodeState, Reason, Selector, printable};
+use hearth_model::{LabelChange, NodeId, NodeState, Reason, Role, Selector, printable};
 use hearth_proto::v1::*;
-use hearth_terminal::{Failure, Terminal, note, print};
+use hearth_terminal::{Failure, Terminal, note, warn};
 use serde_json::{Value, json};
 
 use super::node_view;
+use super::node_watch::watch;
 use crate::session::{Session, pages};
 use crate::{Globals, show};
-
-/// Keeps a watch that breaks at once, again and again, from spinning.
-const WATCH_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,6 +49,9 @@ pub enum Command {
         #[arg(value_name = "K=V|K-", required = true)]
         changes: Vec<String>,
     },
+    /// Give and take roles; `consensus` makes a node a member of the control plane
+    #[command(subcommand)]
+    Role(RoleCommand),
     /// Refuse nodes' calls and unlock keys; this destroys nothing
     Suspend(Nodes),
     /// Let suspended nodes run again
@@ -71,10 +69,26 @@ pub struct Nodes {
     nodes: Vec<String>,
 }
 
+#[derive(clap::Subcommand)]
+pub enum RoleCommand {
+    /// Give nodes a role
+    Add(RoleChange),
+    /// Take a role from nodes
+    Remove(RoleChange),
+}
+
+#[derive(clap::Args)]
+pub struct RoleChange {
+    role: Role,
+
+    #[command(flatten)]
+    nodes: Nodes,
+}
+
 /// Makes one of the calls that take `nodes` and give `changes`.
 macro_rules! change {
-    ($session:expr, $method:ident, $request:ident, $nodes:expr) => {{
-        let request = $request { nodes: $nodes };
+    ($session:expr, $method:ident, $request:ident, $nodes:expr $(, $role:expr)?) => {{
+        let request = $request { nodes: $nodes $(, role: $role.to_string())? };
         let call = async |curator: Connection| curator.nodes().$method(request.clone()).await;
         $session.call(stringify!($request).trim_end_matches("Request"), call).await?.changes
     }};
@@ -118,6 +132,17 @@ impl Command {
                 }
                 (change!(session, approve_nodes, ApproveNodesRequest, nodes), "approved")
             }
+            Self::Role(RoleCommand::Add(RoleChange { role, nodes })) => {
+                let changes = add_role(&open.await?, &role, nodes.nodes).await?;
+                report_role(&changes, &role, true, terminal);
+                return Ok(());
+            }
+            Self::Role(RoleCommand::Remove(RoleChange { role, nodes })) => {
+                let changes =
+                    change!(open.await?, remove_role, RemoveRoleRequest, nodes.nodes, role);
+                report_role(&changes, &role, false, terminal);
+                return Ok(());
+            }
             Self::Suspend(Nodes { nodes }) => {
                 (change!(open.await?, suspend_nodes, SuspendNodesRequest, nodes), "suspended")
             }
@@ -130,10 +155,15 @@ impl Command {
                 terminal.confirm(format_args!(
                     "This decommissions {names}, whose data will never open again."
                 ))?;
-                (
-                    change!(session, decommission_nodes, DecommissionNodesRequest, ids),
-                    "decommissioned",
-                )
+                let is_out = |node: &&Node| node.state == NodeState::Decommissioned.as_str();
+                let before = get(&session, ids.clone()).await?;
+                let mut changes =
+                    change!(session, decommission_nodes, DecommissionNodesRequest, ids);
+                // The call is repeated while a member leaves, and only its first try made the change.
+                for change in &mut changes {
+                    change.changed = !before.iter().filter(is_out).any(|node| node.id == change.id);
+                }
+                (changes, "decommissioned")
             }
             Self::Delete(Nodes { nodes }) => {
                 let session = open.await?;
@@ -160,6 +190,20 @@ pub async fn list(session: &Session, selector: &Selector) -> Result<Vec<Node>, F
     let mut nodes: Vec<_> = pages.into_iter().flat_map(|page| page.nodes).collect();
     node_view::sort(&mut nodes);
     Ok(nodes)
+}
+
+pub async fn add_role(
+    session: &Session,
+    role: &Role,
+    nodes: Vec<String>,
+) -> Result<Vec<NodeChange>, Failure> {
+    Ok(change!(session, add_role, AddRoleRequest, nodes, role))
+}
+
+pub fn warn_if_unused(role: &Role) {
+    if *role != Role::consensus() {
+        warn(format_args!("nothing uses the role {role}; the one that is built in is consensus"));
+    }
 }
 
 async fn get(session: &Session, nodes: Vec<String>) -> Result<Vec<Node>, Failure> {
@@ -216,88 +260,53 @@ async fn label(
 }
 
 fn report(changes: &[NodeChange], done: &str, terminal: &Terminal) {
-    let json =
-        changes.iter().map(|one| json!({"id": one.id, "name": one.name, "changed": one.changed}));
+    show_changes(changes, terminal, |changed| {
+        format!("is {}{done}", if changed { "" } else { "already " })
+    });
+    for change in changes.iter().filter(|change| !change.key_holders.is_empty()) {
+        let holders: Vec<_> =
+            change.key_holders.iter().map(|holder| holder.name.as_str()).collect();
+        warn(format_args!(
+            "the unlock key of {} has yet to be dropped by {}; that happens when each is back, and this \
+             command says so when repeated",
+            change.name,
+            holders.join(", ")
+        ));
+    }
+}
+
+fn report_role(changes: &[NodeChange], role: &Role, has: bool, terminal: &Terminal) {
+    show_changes(changes, terminal, |changed| match (has, changed) {
+        (true, true) => format!("now has the role {role}"),
+        (true, false) => format!("already has the role {role}"),
+        (false, true) => format!("no longer has the role {role}"),
+        (false, false) => format!("does not have the role {role}"),
+    });
+    if has {
+        warn_if_unused(role);
+    }
+    if *role == Role::consensus() && changes.iter().any(|change| change.changed) {
+        note("The cluster now makes the change; `ctl cluster wait --voters N` waits for it.");
+    }
+}
+
+fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool) -> String) {
+    let json = changes.iter().map(|one| {
+        let mut json = json!({"id": one.id, "name": one.name, "changed": one.changed});
+        if !one.key_holders.is_empty() {
+            json["key_holders"] = one
+                .key_holders
+                .iter()
+                .map(|holder| json!({"id": holder.id, "name": holder.name}))
+                .collect();
+        }
+        json
+    });
     let json =
         json!({"changed": changes.iter().any(|one| one.changed), "nodes": json.collect::<Value>()});
-    let lines = changes.iter().map(|one| {
-        let already = if one.changed { "" } else { "already " };
-        printable(&format!("{} ({}) is {already}{done}", one.name, one.id))
-    });
+    let lines = changes
+        .iter()
+        .map(|one| printable(&format!("{} ({}) {}", one.name, one.id, words(one.changed))));
     let text = lines.collect::<Vec<_>>().join("\n");
     terminal.result(json, show::or_null(&text).unwrap_or("No new node matches."));
-}
-
-/// Prints the nodes and then their changes. After a break it prints what has changed meanwhile.
-async fn watch(session: &Session, selector: &Selector, terminal: &Terminal) -> Result<(), Failure> {
-    let open = async |curator: Connection| {
-        curator.nodes().watch_nodes(WatchNodesRequest { selector: selector.to_string() }).await
-    };
-    let mut shown: Option<BTreeMap<String, Node>> = None;
-    loop {
-        let mut stream = match session.call("WatchNodes", open).await {
-            // The timeout bounds the first call, and never the stream.
-            Err(failure) if shown.is_some() && failure.reason() == Reason::TimedOut => continue,
-            stream => stream?,
-        };
-        let mut unsynced = Some(BTreeMap::new());
-        let refusal = loop {
-            let mut page = match session.next(&mut stream).await {
-                Ok(page) => page,
-                Err(refusal) => break refusal,
-            };
-            if let Some(all) = &mut unsynced {
-                all.extend(page.nodes.drain(..).map(|node| (node.id.clone(), node)));
-                page.removed.iter().for_each(|id| drop(all.remove(id)));
-                if !page.synced {
-                    continue;
-                }
-                let earlier = shown.iter().flat_map(BTreeMap::keys);
-                page.removed = earlier.filter(|id| !all.contains_key(*id)).cloned().collect();
-                page.nodes = unsynced.take().into_iter().flat_map(BTreeMap::into_values).collect();
-            }
-            show_changes(page, &mut shown, terminal);
-        };
-        match refusal.reason {
-            Reason::CertificateExpired => {}
-            Reason::Unavailable => note(format_args!("Connecting again: {refusal}")),
-            _ => return Err(refusal.into()),
-        }
-        tokio::time::sleep(WATCH_PAUSE).await;
-    }
-}
-
-fn show_changes(
-    page: WatchNodesResponse,
-    shown: &mut Option<BTreeMap<String, Node>>,
-    terminal: &Terminal,
-) {
-    let is_first = shown.is_none();
-    let shown = shown.get_or_insert_default();
-    let timeless = |node: &Node| Node { last_seen: None, ..node.clone() };
-    let mut changed = page.nodes;
-    changed.retain(|node| {
-        let old = shown.insert(node.id.clone(), node.clone());
-        old.is_none_or(|old| match terminal.is_json() {
-            true => timeless(&old) != timeless(node),
-            false => node_view::row(&old) != node_view::row(node),
-        })
-    });
-    node_view::sort(&mut changed);
-    let removed: Vec<_> = page.removed.iter().filter_map(|id| shown.remove(id)).collect();
-    if terminal.is_json() {
-        for (nodes, is_removed) in [(&changed, false), (&removed, true)] {
-            for mut json in nodes.iter().map(node_view::json) {
-                json["removed"] = is_removed.into();
-                print(json);
-            }
-        }
-        return;
-    }
-    changed.extend(removed.into_iter().map(|node| Node { state: "removed".into(), ..node }));
-    // The table of all nodes gives the columns their widths.
-    let count = changed.len();
-    changed.extend(shown.values().take(100).cloned());
-    let table = node_view::table(&changed);
-    table.lines().take(count + 1).skip(usize::from(!is_first)).for_each(print);
 }

@@ -2,9 +2,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hearth_client::Connection;
-use hearth_model::{Labels, Token, TokenId, parse_duration};
+use hearth_model::{Labels, Role, Token, TokenId, parse_duration};
 use hearth_nodefile::{NodeFile, Register, Way};
-use hearth_proto::convert::{duration_to_wire, list_from_wire};
+use hearth_proto::convert::{duration_to_wire, list_from_wire, list_to_wire};
 use hearth_proto::v1::*;
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::{Value, json};
@@ -43,6 +43,10 @@ pub struct Create {
     /// A label for its nodes; it wins over their own
     #[arg(long, value_name = "K=V")]
     label: Vec<String>,
+
+    /// A role that its nodes get when they come up
+    #[arg(long)]
+    role: Vec<Role>,
 
     /// A note, for `ctl token list`
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -84,7 +88,9 @@ impl Create {
             auto_approve: self.auto_approve,
             labels: Labels::from_arguments(&self.label)?.into(),
             description: self.description.unwrap_or_default(),
+            roles: list_to_wire(&self.role),
         };
+        self.role.iter().for_each(super::node::warn_if_unused);
         let out = self.out.as_ref().map(|path| OutFile::check(path, self.force)).transpose()?;
         let session = Session::open(globals).await?;
         let status = session.status().await?;
@@ -156,7 +162,7 @@ async fn list(globals: &Globals) -> Result<(), Failure> {
     let pages = Session::open(globals).await?.call("ListTokens", list).await?;
     let mut tokens: Vec<_> = pages.into_iter().flat_map(|page| page.tokens).collect();
     tokens.sort_by_key(|token| token.created.map(|time| (time.seconds, time.nanos)));
-    let header = ["ID", "EXPIRES", "USES LEFT", "APPROVAL", "LABELS", "DESCRIPTION"];
+    let header = ["ID", "EXPIRES", "USES LEFT", "APPROVAL", "ROLES", "LABELS", "DESCRIPTION"];
     globals.terminal.result(
         tokens.iter().map(info_json).collect(),
         show::table(header, tokens.iter().map(row)),
@@ -171,17 +177,19 @@ fn info_json(info: &TokenInfo) -> Value {
         "uses_left": info.uses_left,
         "auto_approve": info.auto_approve,
         "labels": info.labels,
+        "roles": info.roles,
         "description": show::or_null(&info.description),
         "created": show::time(info.created),
     })
 }
 
-fn row(info: &TokenInfo) -> [String; 6] {
+fn row(info: &TokenInfo) -> [String; 7] {
     [
         info.id.clone(),
         show::time(info.expires).unwrap_or("never".into()),
         info.uses_left.map_or("unlimited".into(), |left| left.to_string()),
         if info.auto_approve { "automatic" } else { "manual" }.into(),
+        info.roles.join(","),
         show::labels(&info.labels),
         info.description.clone(),
     ]

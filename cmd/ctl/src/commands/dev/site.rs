@@ -27,6 +27,9 @@ pub struct Plan {
     pub machines: u8,
     /// How many of them have been up. The others still need a node file.
     pub enrolled: u8,
+    /// Whether the first three have been made members. After that, it is up to their owner.
+    #[serde(default)]
+    pub has_members: bool,
 }
 
 /// The context `dev`, and the directory of its machines.
@@ -100,7 +103,12 @@ impl Site {
                 )));
             }
         }
-        let everyone = Plan { network: Ipv4Addr::LOCALHOST, machines: MAX_MACHINES, enrolled: 0 };
+        let everyone = Plan {
+            network: Ipv4Addr::LOCALHOST,
+            machines: MAX_MACHINES,
+            enrolled: 0,
+            has_members: false,
+        };
         if !has_plan
             && let Some(taken) = self.machines(&everyone).iter().find(|one| one.dir().exists())
         {
@@ -122,6 +130,7 @@ impl Site {
                 network: Network::claim().map_err(super::failed)?.base(),
                 machines: 0,
                 enrolled: 0,
+                has_members: false,
             },
         };
         Ok((plan, lock))

@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hearth_launcher::{Machine, find_program};
-use hearth_model::{ClusterConfig, Health, Labels, NodeState, Selector};
+use hearth_model::{ClusterConfig, Health, Labels, NodeState, Role, Selector};
 use hearth_nodefile::{NodeFile, Way};
 use hearth_proto::convert::duration_to_wire;
 use hearth_proto::v1::{CreateTokenRequest, Node};
@@ -12,11 +12,13 @@ use serde_json::json;
 use super::site::Site;
 use super::{failed, find_hearthd, local_status};
 use crate::Globals;
+use crate::commands::cluster::Goal;
 use crate::commands::{init, node, node_view, ownership, token};
 use crate::context::path_variable;
 use crate::session::{Session, Wait};
 
 const DEFAULT_MACHINES: u8 = 3;
+const VOTERS: usize = 3;
 const TOKEN_LIFE: Duration = Duration::from_mins(10);
 
 pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result<(), Failure> {
@@ -71,10 +73,24 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
         new.iter().try_for_each(|machine| machine.give_node_file(file.as_bytes()))?;
         changed |= start(new, &hearthd)?;
     }
-    let nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
+    let mut nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
     plan.enrolled = plan.machines;
     site.save(&plan)?;
     site.contexts.make_current(&site.context.name)?;
+    let first = machines.iter().take(VOTERS).filter_map(|machine| {
+        nodes
+            .iter()
+            .find(|node| node.name == machine.name() && node.health == Health::Healthy.as_str())
+    });
+    let first: Vec<_> = first.map(|node| node.id.clone()).collect();
+    if !plan.has_members && first.len() == VOTERS {
+        note(format_args!("Making {VOTERS} of them consensus members"));
+        node::add_role(&session, &Role::consensus(), first).await?;
+        plan.has_members = true;
+        site.save(&plan)?;
+        Goal::voters(VOTERS as u32).wait(&session, globals.timeout * 2).await.map_err(explain)?;
+        nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
+    }
 
     let json = json!({
         "changed": changed,

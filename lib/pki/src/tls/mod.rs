@@ -1,5 +1,7 @@
 //! TLS 1.3 configuration for both ends.
 
+mod proof;
+
 use std::fmt;
 use std::sync::{Arc, LazyLock, OnceLock};
 
@@ -7,16 +9,15 @@ use hearth_model::{CaPin, Domain, Invalid, NodeId};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig,
-    SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
 };
 
-use crate::{CaBundle, Certificate, PrivateKey, Subject, Validity, authority};
+use self::proof::{AnyClient, AnyServer, verify_handshake_signatures};
+use crate::{CaBundle, Certificate, PrivateKey, PublicKey, Subject, Validity, authority};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
@@ -79,7 +80,7 @@ pub struct VerifiedCurator {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Distrust {
-    #[error("it runs no curator: it is a worker, or not up yet")]
+    #[error("it runs no curator: it is a worker, or a member that is starting or has no quorum")]
     NotCurator,
     #[error("it belongs to another cluster, whose CA has the pin {0}")]
     OtherCluster(CaPin),
@@ -129,25 +130,52 @@ impl CuratorCheck {
         credential: Option<&Credential>,
     ) -> (Arc<ClientConfig>, Arc<Self>) {
         let check = Arc::new(Self { trust, verdict: OnceLock::new() });
-        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
-            .with_protocol_versions(&[&TLS13])
-            .expect("the provider has TLS 1.3")
-            .dangerous()
-            .with_custom_certificate_verifier(check.clone());
-        let mut config = match credential {
-            Some(credential) => builder
-                .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(credential.0.clone()))),
-            None => builder.with_no_client_auth(),
-        };
-        config.alpn_protocols = vec![b"h2".into()];
-        config.resumption = rustls::client::Resumption::disabled();
-        (Arc::new(config), check)
+        (client_config(check.clone(), credential, b"h2"), check)
     }
 
     /// `None` if no certificate came. A good verdict counts only if the handshake then finished.
     pub fn verdict(&self) -> Option<Result<VerifiedCurator, Distrust>> {
         self.verdict.get().cloned()
     }
+}
+
+/// The ALPN name of the protocol in `peer.proto`.
+pub const PEER_PROTOCOL: &[u8] = b"hearth-peer/1";
+
+/// For calling a node by the peer protocol. Any server gets through, as any client does in
+/// [`server_config`]; [`proven_key`] then says which it is.
+pub fn peer_client_config(credential: &Credential) -> Arc<ClientConfig> {
+    client_config(Arc::new(AnyServer), Some(credential), PEER_PROTOCOL)
+}
+
+/// The key that the other end of a finished handshake has proved with a self-signed certificate.
+pub fn proven_key(session: &rustls::CommonState) -> Option<PublicKey> {
+    Certificate::try_from(session.peer_certificates()?.first()?.as_ref()).ok()?.self_issued_key()
+}
+
+/// The other end of a finished handshake, if it has a curator's certificate from one of these CAs.
+pub fn proven_curator(session: &rustls::CommonState, cas: &CaBundle) -> Option<VerifiedCurator> {
+    Trust::Bundle(cas.clone()).judge(session.peer_certificates()?.first()?, &[]).ok()
+}
+
+fn client_config(
+    verifier: Arc<dyn ServerCertVerifier>,
+    credential: Option<&Credential>,
+    protocol: &[u8],
+) -> Arc<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&TLS13])
+        .expect("the provider has TLS 1.3")
+        .dangerous()
+        .with_custom_certificate_verifier(verifier);
+    let mut config = match credential {
+        Some(credential) => builder
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(credential.0.clone()))),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.into()];
+    config.resumption = rustls::client::Resumption::disabled();
+    Arc::new(config)
 }
 
 /// A server's configuration, which asks `credential` at each handshake.
@@ -162,42 +190,10 @@ pub fn server_config(
         .expect("the provider has TLS 1.3")
         .with_client_cert_verifier(Arc::new(AnyClient))
         .with_cert_resolver(Arc::new(Resolver(Box::new(credential))));
-    config.alpn_protocols = vec![b"h2".into()];
+    config.alpn_protocols = vec![PEER_PROTOCOL.into(), b"h2".into()];
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Arc::new(config)
-}
-
-/// The part that both verifiers share: the peer's signature over the handshake.
-macro_rules! verify_handshake_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            _: &[u8],
-            _: &CertificateDer<'_>,
-            _: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            Err(rustls::PeerIncompatible::Tls12NotOffered.into())
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            verify_tls13_signature(
-                message,
-                certificate,
-                signature,
-                &PROVIDER.signature_verification_algorithms,
-            )
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            PROVIDER.signature_verification_algorithms.supported_schemes()
-        }
-    };
 }
 
 impl ServerCertVerifier for CuratorCheck {
@@ -216,31 +212,6 @@ impl ServerCertVerifier for CuratorCheck {
             Ok(()) if trusted => Ok(ServerCertVerified::assertion()),
             _ => Err(CertificateError::UnknownIssuer.into()),
         }
-    }
-
-    verify_handshake_signatures!();
-}
-
-#[derive(Debug)]
-struct AnyClient;
-
-impl ClientCertVerifier for AnyClient {
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    /// With any hint, Go's clients withhold a self-signed certificate.
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        Ok(ClientCertVerified::assertion())
     }
 
     verify_handshake_signatures!();

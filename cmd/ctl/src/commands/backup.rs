@@ -1,0 +1,140 @@
+use std::path::{Path, PathBuf};
+
+use hearth_client::Connection;
+use hearth_curator::Backup;
+use hearth_model::{Reason, format_time};
+use hearth_pki::RecoveryKey;
+use hearth_proto::v1::{BackupInfo, CreateBackupRequest};
+use hearth_terminal::{Failure, note, warn};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use crate::context::{Contexts, RECOVERY_KEY};
+use crate::out_file::OutFile;
+use crate::session::Session;
+use crate::{Globals, show};
+
+/// A transfer that breaks begins again, from whichever curator answers.
+const TRIES: usize = 3;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write the cluster's records to one file, encrypted to the recovery key
+    Create {
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+
+        /// Replace FILE if it exists
+        #[arg(long)]
+        force: bool,
+    },
+    /// Open a backup and check every record; this needs no cluster
+    Verify {
+        file: PathBuf,
+
+        /// [default: the context's recovery.key]
+        #[arg(long, value_name = "FILE")]
+        recovery_key: Option<PathBuf>,
+    },
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        match self {
+            Self::Create { out, force } => create(&out, force, globals).await,
+            Self::Verify { file, recovery_key } => verify(&file, recovery_key, globals),
+        }
+    }
+}
+
+async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failure> {
+    let out = OutFile::check(path, force)?;
+    let session = Session::open(globals).await?;
+    let mut tries = 1..TRIES;
+    let (info, file) = loop {
+        match download(&session).await {
+            Err(failure)
+                if matches!(failure.reason(), Reason::Unavailable | Reason::CertificateExpired)
+                    && tries.next().is_some() =>
+            {
+                note(format_args!("Beginning again: {failure}"));
+            }
+            outcome => break outcome?,
+        }
+    };
+    out.write(&file)?;
+    let json = json!({
+        "changed": true,
+        "out": path.display().to_string(),
+        "cluster_id": info.cluster_id,
+        "epoch": info.epoch,
+        "revision": info.revision,
+        "taken": show::time(info.taken),
+        "nodes": info.nodes,
+        "size": info.size,
+    });
+    let text = format!(
+        "Wrote {}, with the records of {} nodes. Only the recovery key opens it.",
+        path.display(),
+        info.nodes
+    );
+    globals.terminal.result(json, text);
+    Ok(())
+}
+
+async fn download(session: &Session) -> Result<(BackupInfo, Vec<u8>), Failure> {
+    let open =
+        async |curator: Connection| curator.backups().create_backup(CreateBackupRequest {}).await;
+    let mut pieces = session.call("CreateBackup", open).await?;
+    let first = session.next(&mut pieces).await?;
+    let (info, mut file) =
+        (first.info.ok_or_else(|| Failure::failed("the curator sent no backup"))?, first.data);
+    // It draws only on a terminal, and clears itself when dropped.
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}")
+        .map_err(Failure::failed)?;
+    let bar = ProgressBar::new(info.size).with_style(style);
+    bar.set_position(file.len() as u64);
+    while (file.len() as u64) < info.size {
+        file.extend(session.next(&mut pieces).await?.data);
+        bar.set_position(file.len() as u64);
+    }
+    Ok((info, file))
+}
+
+fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(), Failure> {
+    let context = Contexts::find().and_then(|contexts| contexts.chosen(globals.context.as_ref()));
+    let own = context.as_ref().ok().and_then(|context| context.notes().ok()?.cluster_id);
+    let key_file =
+        key_file.map_or_else(|| context.map(|context| context.path(RECOVERY_KEY)), Ok)?;
+    let key = hearth_files::read(&key_file)?.ok_or_else(|| {
+        Failure::invalid(format_args!(
+            "there is no {}; give the recovery key with --recovery-key FILE",
+            key_file.display()
+        ))
+    })?;
+    let key = RecoveryKey::from_file(&key).map_err(|cause| {
+        Failure::invalid(format_args!("cannot use {}: {cause}", key_file.display()))
+    })?;
+    let backup = Backup::load(file, &key).map_err(Failure::failed)?;
+    let summary = backup.summary();
+    if let Some(own) = own.filter(|own| *own != summary.cluster_id) {
+        warn(format_args!("this backup is not of the context's cluster, {own}"));
+    }
+    let json = json!({
+        "cluster_id": summary.cluster_id,
+        "domain": summary.config.domain,
+        "epoch": summary.epoch,
+        "revision": summary.revision,
+        "taken": format_time(summary.taken),
+        "nodes": summary.nodes,
+    });
+    let fields = show::fields([
+        ("Cluster", summary.cluster_id.to_string()),
+        ("Domain", summary.config.domain.to_string()),
+        ("Epoch", summary.epoch.to_string()),
+        ("Taken", format_time(summary.taken)),
+        ("Nodes", summary.nodes.to_string()),
+    ]);
+    globals.terminal.result(json, format_args!("The backup is whole.\n\n{fields}"));
+    Ok(())
+}

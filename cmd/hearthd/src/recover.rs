@@ -1,0 +1,105 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hearth_model::{NodeId, format_duration, format_time};
+use hearth_node::{Recovery, Restored};
+use hearth_pki::RecoveryKey;
+use hearth_terminal::{Failure, Terminal, note, warn};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::failure;
+use crate::machine::Machine;
+
+/// With neither --from nor --sole-member, it seals the node again, to its TPM as that is now.
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("restore").args(["from", "sole_member"]))]
+pub struct Recover {
+    /// The owner's recovery.key
+    #[arg(long, env = "HEARTH_RECOVERY_KEY", value_name = "FILE")]
+    recovery_key: PathBuf,
+
+    /// Restore this backup into an empty state directory, as the cluster's sole member
+    #[arg(long, value_name = "BACKUP")]
+    from: Option<PathBuf>,
+
+    /// Make this member the whole consensus, when the others are lost for good
+    #[arg(long)]
+    sole_member: bool,
+
+    /// The restored cluster's epoch, if nodes have seen a later one than its data has [default: the next]
+    #[arg(long, value_name = "N", requires = "restore")]
+    epoch: Option<u32>,
+
+    #[command(flatten)]
+    machine: Machine,
+}
+
+impl Recover {
+    pub fn execute(self, terminal: &Terminal, state_dir: PathBuf) -> Result<(), Failure> {
+        self.machine.start_logging();
+        let key = read_key(&self.recovery_key)?;
+        let recovery =
+            Recovery::new(self.machine.into_options(state_dir)?, key).map_err(failure)?;
+        let epoch = self.epoch.map(u64::from);
+        let recovered = tokio::runtime::Runtime::new().map_err(Failure::failed)?.block_on(async {
+            match &self.from {
+                Some(backup) => recovery.from_backup(backup, epoch).await,
+                None if self.sole_member => recovery.sole_member(epoch).await,
+                None => recovery.reseal().await,
+            }
+        });
+        let recovered = recovered.map_err(|error| Failure::failed(format_args!("{error:#}")))?;
+        let id = recovered.node_id;
+        match &recovered.restored {
+            Some(restored) => report_restore(terminal, id, restored),
+            None => terminal.result(
+                json!({"changed": true, "node_id": id}),
+                format_args!("Node {id} is sealed again."),
+            ),
+        }
+        note("Start the node with `hearthd run`, and take the recovery key off this machine.");
+        Ok(())
+    }
+}
+
+fn read_key(path: &Path) -> Result<RecoveryKey, Failure> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        Failure::invalid(format_args!("cannot use the recovery key {}: {cause}", path.display()))
+    };
+    let contents = hearth_files::read(path)?.ok_or_else(|| unusable(&"there is no such file"))?;
+    RecoveryKey::from_file(&contents).map_err(|cause| unusable(&cause))
+}
+
+fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }: &Restored) {
+    let age = Duration::from_secs(
+        Timestamp::now().duration_since(from.taken).as_secs().try_into().unwrap_or(0),
+    );
+    let (time, former) =
+        (format_time(from.taken), from.members.iter().filter(|(member, _)| *member != id));
+    let json = json!({
+        "changed": true,
+        "node_id": id,
+        "cluster_id": from.cluster_id,
+        "epoch": epoch,
+        "data_time": time,
+        "data_age": format_duration(age),
+        "former_members": former.clone().map(|(id, name)| json!({"id": id, "name": name})).collect::<Vec<_>>(),
+    });
+    terminal.result(
+        json,
+        format_args!(
+            "Node {id} is the sole member of cluster {}, in epoch {epoch}.",
+            from.cluster_id
+        ),
+    );
+    warn(format_args!(
+        "the restored data is from {time}, {} old. Later revocations must be repeated: any node that was \
+         suspended or decommissioned since, and any token that was revoked or spent, is good again. A node \
+         that came up since keeps its data, and cannot join.",
+        format_duration(age)
+    ));
+    for (id, name) in former {
+        note(format_args!("{name} is now a worker. If it is lost: ctl node decommission {id}"));
+    }
+}

@@ -1,0 +1,149 @@
+//! Applying one rule to many nodes.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use hearth_model::{NodeId, Reason, Refusal, Role};
+use hearth_proto::v1::{KeyHolder, NodeChange};
+use jiff::Timestamp;
+
+use super::Handlers;
+use crate::records::{MemberRecord, TombstoneRecord};
+use crate::rules::{members, nodes, plan};
+use crate::store::{State, Txn};
+
+/// This many of the largest records fit etcd's limit of 1.5 MiB a request.
+const NODES_PER_TRANSACTION: usize = 16;
+/// How long a call waits for members to leave, and then for the others to drop their keys.
+const MEMBERS_WAIT: Duration = Duration::from_secs(3);
+
+/// Whether a change takes its nodes out of the consensus.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Departure {
+    Yes,
+    No,
+}
+
+impl Handlers {
+    /// Tries the rule on every node, and applies it only if it refuses none.
+    pub(super) async fn change(
+        &self,
+        references: &[String],
+        done: &str,
+        departure: Departure,
+        rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Result<bool, Refusal>,
+    ) -> Result<Vec<NodeChange>, Refusal> {
+        self.store().sync().await?;
+        let now = Timestamp::now();
+        let ids = {
+            let state = self.store().cached();
+            // A deleted node's id gets as far as the rule, so that a deletion can be repeated.
+            let deleted = |reference: &str| {
+                reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
+            };
+            let ids = distinct(references, |reference| {
+                deleted(reference).map_or_else(|| nodes::resolve(&state, reference), Ok)
+            })?;
+            ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
+            ids
+        };
+        let mut changes = Vec::new();
+        for batch in ids.chunks(NODES_PER_TRANSACTION) {
+            let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
+                if departure == Departure::Yes {
+                    members::check_departure(txn, &ids, &self.0.alive(txn.unguarded()))?;
+                }
+                let one = |id: &NodeId| {
+                    let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);
+                    Ok(NodeChange { id: id.to_string(), name, changed, key_holders: Vec::new() })
+                };
+                batch.iter().map(one).collect()
+            };
+            for change in self.store().transact(apply).await? {
+                if change.changed {
+                    tracing::info!("node {} ({}) {done}", change.id, change.name);
+                }
+                changes.push(change);
+            }
+        }
+        Ok(changes)
+    }
+
+    pub(super) async fn set_role(
+        &self,
+        references: &[String],
+        role: &str,
+        has: bool,
+    ) -> Result<Vec<NodeChange>, Refusal> {
+        let role: Role = role.parse()?;
+        let departure =
+            if !has && role == Role::consensus() { Departure::Yes } else { Departure::No };
+        let done = format!("{} the role {role}", if has { "gets" } else { "loses" });
+        self.change(references, &done, departure, |txn, id, now| {
+            nodes::set_role(txn, id, &role, has, now)
+        })
+        .await
+    }
+
+    pub(super) async fn decommission(
+        &self,
+        references: &[String],
+    ) -> Result<Vec<NodeChange>, Refusal> {
+        let mut changes = self
+            .change(references, "is decommissioned", Departure::Yes, nodes::decommission)
+            .await?;
+        let ids =
+            changes.iter().map(|change| change.id.parse()).collect::<Result<Vec<NodeId>, _>>()?;
+        if !self.soon(|state| ids.iter().all(|id| state.get::<MemberRecord>(id).is_none())).await {
+            let view = self.0.view().await?;
+            let doing = plan::next(&self.store().cached(), &view)
+                .map(|(_, words)| words)
+                .unwrap_or_default();
+            let message = format!(
+                "a member is decommissioned once it is out of etcd, which goes on by itself: {doing}"
+            );
+            return Err(Refusal::new(Reason::Unavailable, message));
+        }
+        self.soon(|state| {
+            let (alive, mut holders) =
+                (self.0.alive(state), ids.iter().flat_map(|id| members::key_holders(state, *id)));
+            !holders.any(|holder| alive.contains(&holder))
+        })
+        .await;
+        // etcd's history still has the unlock keys. If this fails, its hourly compaction drops them.
+        let revision = self.store().cached().revision;
+        let compacted =
+            tokio::time::timeout(MEMBERS_WAIT, self.store().etcd().compact(revision)).await;
+        if !matches!(compacted, Ok(Ok(()))) {
+            tracing::debug!("no compaction after decommissioning: {compacted:?}");
+        }
+        let state = self.store().cached();
+        for (change, id) in changes.iter_mut().zip(ids) {
+            let holder = |id: NodeId| KeyHolder { id: id.to_string(), name: state.name(&id) };
+            change.key_holders = members::key_holders(&state, id).into_iter().map(holder).collect();
+        }
+        Ok(changes)
+    }
+
+    /// Whether the members' records meet a condition within a moment.
+    async fn soon(&self, holds: impl Fn(&State) -> bool) -> bool {
+        let mut subscription = self.store().changes().subscribe(None);
+        let wait = async {
+            while !holds(&self.store().cached()) {
+                subscription.changed().await;
+            }
+        };
+        tokio::time::timeout(MEMBERS_WAIT, wait).await.is_ok()
+    }
+}
+
+pub(super) fn distinct(
+    references: &[String],
+    resolve: impl Fn(&str) -> Result<NodeId, Refusal>,
+) -> Result<Vec<NodeId>, Refusal> {
+    let mut ids =
+        references.iter().map(|reference| resolve(reference)).collect::<Result<Vec<_>, _>>()?;
+    let mut seen = HashSet::new();
+    ids.retain(|id| seen.insert(*id));
+    Ok(ids)
+}

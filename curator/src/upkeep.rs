@@ -1,0 +1,81 @@
+//! Keeps the local etcd's database small. etcd itself compacts what is over an hour old.
+
+use std::time::Duration;
+
+use hearth_model::{Reason, Refusal};
+
+use crate::records::{Only, UpkeepRecord};
+use crate::rules::members;
+use crate::store::Txn;
+use crate::{Curator, Etcd, EtcdStatus};
+
+/// A defragmentation stops a member for a moment, and less than this is not worth it.
+const WORTHWHILE: u64 = 64 << 20;
+/// Frees the turn of a member that dies with it.
+const TURN_LIFE: Duration = Duration::from_mins(5);
+
+/// Does what the database's size calls for. A full one needs no curator, since none can start on it.
+pub async fn tend(
+    etcd: &Etcd,
+    status: &EtcdStatus,
+    quota: u64,
+    curator: Option<Curator>,
+) -> Result<(), Refusal> {
+    if status.is_full {
+        return make_room(etcd, status, quota).await;
+    }
+    if status.is_leader && status.used > quota / 2 {
+        etcd.compact(status.revision).await?;
+    }
+    match curator {
+        Some(curator)
+            if status.size.saturating_sub(status.used)
+                > status.used.max(WORTHWHILE.min(quota / 8)) =>
+        {
+            curator.defragment_in_turn().await
+        }
+        _ => Ok(()),
+    }
+}
+
+/// No turns are taken here: that would need a write, and there are none to hold up.
+async fn make_room(etcd: &Etcd, status: &EtcdStatus, quota: u64) -> Result<(), Refusal> {
+    etcd.compact(status.revision).await?;
+    etcd.defragment().await?;
+    let size = etcd.status().await?.size;
+    if size > quota - quota / 10 {
+        let message = format!(
+            "the store is full: {} MiB of its {} MiB are in use; restart each member with a larger --etcd-quota",
+            size >> 20,
+            quota >> 20
+        );
+        return Err(Refusal::new(Reason::Conflict, message));
+    }
+    etcd.clear_space_alarms().await?;
+    tracing::warn!("the store had reached its quota; it is compacted, and takes writes again");
+    Ok(())
+}
+
+impl Curator {
+    async fn defragment_in_turn(&self) -> Result<(), Refusal> {
+        let (store, member) = (self.store(), self.0.settings.node_id);
+        let is_free = |txn: &mut Txn| {
+            let alive = self.alive(txn.unguarded());
+            txn.get::<UpkeepRecord>(&Only).is_none_or(|turn| turn.member == member)
+                && members::voters(txn.unguarded()).all(|id| alive.contains(&id))
+        };
+        if !is_free(&mut Txn::new(&store.cached())) {
+            return Ok(());
+        }
+        let lease = store.etcd().grant_lease(TURN_LIFE).await?;
+        let take = |txn: &mut Txn| {
+            Ok(is_free(txn).then(|| txn.put_leased(&Only, &UpkeepRecord { member }, lease)))
+        };
+        if store.transact(take).await?.is_some() {
+            tracing::info!("defragmenting etcd's database");
+            store.etcd().defragment().await?;
+            tracing::info!("defragmented etcd's database");
+        }
+        store.etcd().revoke_lease(lease).await
+    }
+}

@@ -1,0 +1,103 @@
+//! The open configuration of a running node, and the recovery envelope that follows it.
+
+use anyhow::Context as _;
+use hearth_model::Pcrs;
+use hearth_pki::{ClusterUnlockKey, RecoveryKey};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::frame::{self, Format};
+use super::{Configuration, Disk, Layout, Sealed};
+
+/// What is in memory changes only after the same change is on disk.
+#[derive(Clone)]
+pub(crate) struct Seal {
+    pub disk: Disk,
+    sealed: watch::Sender<Sealed>,
+}
+
+/// What the recovery key opens.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Envelope {
+    pub configuration: Configuration,
+    /// A member's own. A worker's is with the cluster only.
+    pub cluster_unlock_key: Option<ClusterUnlockKey>,
+    /// Those that the node is sealed to.
+    pub pcrs: Option<Pcrs>,
+}
+
+impl Format for Envelope {
+    const KIND: &str = "recovery";
+    const VERSION: u32 = 1;
+}
+
+impl Seal {
+    pub fn new(disk: &Disk, sealed: Sealed) -> Self {
+        Self { disk: disk.clone(), sealed: watch::Sender::new(sealed) }
+    }
+
+    pub fn configuration(&self) -> Configuration {
+        self.sealed.borrow().configuration.clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Sealed> {
+        self.sealed.subscribe()
+    }
+
+    /// Writes the envelope, and then the sealed file. A node that stays a member gives its `own_key`.
+    pub async fn change(
+        &self,
+        own_key: Option<ClusterUnlockKey>,
+        change: impl FnOnce(&mut Configuration) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let current = self.sealed.clone();
+        let write = move |layout: &Layout| {
+            let mut sealed = current.borrow().clone();
+            change(&mut sealed.configuration);
+            write_envelope(layout, &sealed, own_key)?;
+            sealed.write(layout)?;
+            current.send_replace(sealed);
+            Ok(())
+        };
+        self.disk.with(write).await
+    }
+
+    /// Writes the envelope again if it has gone.
+    pub fn restore_envelope(
+        &self,
+        layout: &Layout,
+        own_key: ClusterUnlockKey,
+    ) -> anyhow::Result<()> {
+        if hearth_files::read(&layout.envelope())?.is_none() {
+            let sealed = self.sealed.borrow().clone();
+            write_envelope(layout, &sealed, Some(own_key))?;
+        }
+        Ok(())
+    }
+}
+
+impl Envelope {
+    pub fn read(layout: &Layout, key: &RecoveryKey) -> anyhow::Result<Self> {
+        let path = layout.envelope();
+        let file = hearth_files::read(&path)?.with_context(|| {
+            format!("there is no recovery envelope at {}; check --state-dir, or restore a backup with --from", path.display())
+        })?;
+        let plain =
+            key.decrypt(&file).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(frame::decode(&path, &plain)?)
+    }
+}
+
+fn write_envelope(
+    layout: &Layout,
+    sealed: &Sealed,
+    own_key: Option<ClusterUnlockKey>,
+) -> anyhow::Result<()> {
+    let configuration = sealed.configuration.clone();
+    let recipient = configuration.recovery_key.clone().context("the node has no recovery key")?;
+    let cluster_unlock_key = own_key.filter(|_| configuration.roster.is_some());
+    let envelope =
+        frame::encode(&Envelope { configuration, cluster_unlock_key, pcrs: sealed.pcrs() });
+    hearth_files::create_dir(&layout.boot())?;
+    Ok(hearth_files::replace(&layout.envelope(), &recipient.encrypt(&envelope)?)?)
+}

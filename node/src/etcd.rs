@@ -1,0 +1,190 @@
+//! The etcd process.
+//!
+//! It listens only on Unix sockets in a private directory, and its URLs name members, not addresses.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context as _, anyhow, ensure};
+use hearth_curator::peer_url;
+use hearth_model::NodeId;
+use hearth_supervisor::Process;
+use tracing::Level;
+
+use crate::disk::{Layout, SocketPath};
+
+pub(crate) const CLIENT_SOCKET: &str = "client:0";
+
+/// A sole member spends most of its start waiting out one election timeout, and has no peer to lose.
+const SOLE_TIMING: [&str; 2] = ["--heartbeat-interval=10", "--election-timeout=100"];
+
+const PEER_TIMING: [&str; 2] = ["--heartbeat-interval=100", "--election-timeout=1000"];
+
+const INSTALL: &str = "install it (in Debian, etcd-server), or name it in HEARTH_ETCD";
+
+/// What a member that has no fellow to copy from says of its data.
+pub(crate) fn lost_store(layout: &Layout, fault: &str) -> String {
+    format!(
+        "etcd's data in {} {fault}, and a new cluster is never made in its place; put the data back, or \
+         restore a backup with `hearthd recover --from`",
+        layout.etcd().display()
+    )
+}
+
+pub(crate) fn socket_dir(layout: &Layout) -> PathBuf {
+    layout.run().join("etcd")
+}
+
+pub(crate) fn find(named: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let is_program = |path: &Path| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let name = named.unwrap_or(Path::new("etcd"));
+    let found = if name.components().count() > 1 {
+        Some(name.into())
+            .filter(|path: &PathBuf| is_program(path))
+            .ok_or_else(|| anyhow!("there is no etcd at {}", name.display()))
+    } else {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let found =
+            std::env::split_paths(&path).map(|dir| dir.join(name)).find(|path| is_program(path));
+        found.ok_or_else(|| anyhow!("there is no {} on PATH", name.display()))
+    };
+    Ok(std::path::absolute(
+        found.map_err(|error| anyhow!("{error}, and a consensus member needs it; {INSTALL}"))?,
+    )?)
+}
+
+/// One way to run etcd.
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub program: PathBuf,
+    pub data: PathBuf,
+    pub layout: Layout,
+    pub node_id: NodeId,
+    pub quota: u64,
+    /// Whether it may have peers, and so needs timing that is safe for real disks and networks.
+    pub has_peers: bool,
+    pub start: Start,
+}
+
+#[derive(Clone)]
+pub(crate) enum Start {
+    /// Makes a new etcd cluster. The name keeps it apart from every other.
+    New(String),
+    /// Joins these members, itself among them, which have made room for it.
+    Join(Vec<NodeId>),
+    /// Goes on from its data. Without any, it fails.
+    Resume,
+    /// Goes on from its data, and forgets all other members.
+    Alone,
+}
+
+impl Launch {
+    /// Clears the way for the process, and returns the way to its client socket.
+    pub fn prepare(&self) -> Result<SocketPath, hearth_files::Error> {
+        let dir = socket_dir(&self.layout);
+        hearth_files::create_dir(&dir)?;
+        // A killed etcd leaves its sockets, and the next will not listen where one is.
+        for socket in [CLIENT_SOCKET, &peer_socket(self.node_id)] {
+            hearth_files::remove(&dir.join(socket))?;
+        }
+        SocketPath::new(&dir, CLIENT_SOCKET).map_err(hearth_files::Error::at("open", &dir))
+    }
+
+    pub fn process(&self) -> Process {
+        let (id, peer) = (self.node_id, peer_url(self.node_id));
+        let mut command = Command::new(&self.program);
+        // An inherited HTTPS_PROXY breaks Unix URLs, and an ETCD_ variable clashes with its flag. The
+        // URLs are relative to the working directory, since 3.4 takes no absolute path there.
+        command.env_clear().current_dir(socket_dir(&self.layout));
+        if cfg!(target_arch = "aarch64") {
+            command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+        }
+        let members =
+            if let Start::Join(members) = &self.start { members.as_slice() } else { &[id] };
+        let members: Vec<_> = members.iter().map(|id| format!("{id}={}", peer_url(*id))).collect();
+        match &self.start {
+            Start::New(name) => command.arg(format!("--initial-cluster-token={name}")),
+            Start::Join(_) | Start::Resume => command.arg("--initial-cluster-state=existing"),
+            Start::Alone => command.arg("--force-new-cluster"),
+        };
+        command.args(if self.has_peers { PEER_TIMING } else { SOLE_TIMING });
+        command.arg("--data-dir").arg(&self.data).args([
+            &format!("--name={id}"),
+            &format!("--listen-client-urls=unix://{CLIENT_SOCKET}"),
+            &format!("--advertise-client-urls=unix://{CLIENT_SOCKET}"),
+            &format!("--listen-peer-urls={peer}"),
+            &format!("--initial-advertise-peer-urls={peer}"),
+            &format!("--initial-cluster={}", members.join(",")),
+            &format!("--quota-backend-bytes={}", self.quota),
+            "--auto-compaction-retention=1h",
+            "--enable-grpc-gateway=false",
+            "--pre-vote",
+            "--logger=zap",
+            "--log-level=warn",
+        ]);
+        Process::new(command).parse_lines(parse_line)
+    }
+}
+
+/// The name of the socket that is a member's peer URL.
+pub(crate) fn peer_socket(id: NodeId) -> String {
+    format!("{id}:0")
+}
+
+/// Before 3.4.21 and 3.5.5, a sole member could confirm a write that a crash then lost.
+pub(crate) fn check_version(version: &str) -> anyhow::Result<()> {
+    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+    let numbers = numbers
+        .first_chunk::<3>()
+        .with_context(|| format!("etcd gives its version as {version:?}"))?;
+    ensure!(
+        ([3, 4, 21]..[3, 5, 0]).contains(numbers) || *numbers >= [3, 5, 5],
+        "etcd {version} can lose a confirmed write; install 3.4.21 or a later 3.4, or else 3.5.5 or later"
+    );
+    Ok(())
+}
+
+/// etcd's warnings are routine for the way that it runs here, so only its errors stand out.
+fn parse_line(line: &str) -> (Level, String) {
+    let Ok(serde_json::Value::Object(fields)) = serde_json::from_str(line) else {
+        let is_crash = line.starts_with("panic")
+            || line.starts_with("fatal")
+            || line.starts_with("flag provided");
+        return (if is_crash { Level::ERROR } else { Level::DEBUG }, line.into());
+    };
+    let field = |name| fields.get(name).and_then(|value| value.as_str());
+    let message = field("msg").unwrap_or_default();
+    let level = match field("level") {
+        Some("debug" | "info" | "warn") => Level::DEBUG,
+        _ => Level::ERROR,
+    };
+    (level, field("error").map_or(message.into(), |error| format!("{message}: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_versions_that_keep_confirmed_writes_pass() {
+        for good in ["3.4.21", "3.4.23", "3.5.5", "3.5.16", "3.6.0-rc.1"] {
+            assert!(check_version(good).is_ok(), "{good}");
+        }
+        for bad in ["3.3.27", "3.4.20", "3.5.0", "3.5.4", "unknown"] {
+            assert!(check_version(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_fatal_line_keeps_its_cause() {
+        let line =
+            r#"{"level":"fatal","msg":"failed to create WAL","error":"no space left on device"}"#;
+        assert_eq!(
+            parse_line(line),
+            (Level::ERROR, "failed to create WAL: no space left on device".into())
+        );
+    }
+}

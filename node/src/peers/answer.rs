@@ -1,0 +1,93 @@
+//! Answering a fellow member, or a curator that has come to say where it is.
+
+use std::sync::Arc;
+
+use hearth_model::NodeId;
+use hearth_pki::tls::{proven_curator, proven_key, server_config};
+use hearth_proto::convert::list_from_wire;
+use hearth_proto::v1::{PeerHello, PeerReply};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_rustls::StartHandshake;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::server::TlsStream;
+
+use super::{Arrival, Party, tunnel, wire};
+
+/// Of those that have yet to prove who they are. Tunnels do not count.
+const MAX_STRANGERS: usize = 256;
+
+pub(super) async fn run(
+    party: &Party,
+    mut arrivals: mpsc::Receiver<Arrival>,
+) -> anyhow::Result<()> {
+    let credential = party.credential.clone();
+    let config = server_config(move || Some(credential.clone()));
+    let (mut strangers, mut tunnels) = (JoinSet::new(), JoinSet::new());
+    loop {
+        tokio::select! {
+            Some(arrival) = arrivals.recv(), if strangers.len() < MAX_STRANGERS => {
+                let answered = tokio::time::timeout(wire::DEADLINE, answer(party.clone(), config.clone(), arrival));
+                strangers.spawn(party.context.attribute(answered));
+            }
+            Some(answered) = strangers.join_next() => match answered? {
+                Ok(Ok(Some((id, stream)))) => drop(tunnels.spawn(tunnel::inbound(party.clone(), id, stream))),
+                Ok(Err(error)) => tracing::debug!("cannot answer a peer: {error:#}"),
+                _ => {}
+            },
+            Some(ended) = tunnels.join_next() => ended?,
+            else => return Ok(()),
+        }
+    }
+}
+
+/// Returns the connection if it is to be a tunnel.
+async fn answer(
+    party: Party,
+    config: Arc<ServerConfig>,
+    (accepted, tcp): Arrival,
+) -> anyhow::Result<Option<(NodeId, TlsStream<TcpStream>)>> {
+    let mut stream =
+        StartHandshake::from_parts(accepted, TcpStream::from_std(tcp)?).into_stream(config).await?;
+    let hello: PeerHello = wire::receive(&mut stream).await?;
+    let (roster, key) = (party.roster(), proven_key(stream.get_ref().1));
+    let mut reply = PeerReply { epoch: party.epoch(), ..Default::default() };
+    let mut tunnel = None;
+
+    if let Some((roster, member)) =
+        roster.as_ref().and_then(|roster| Some((roster, roster.with_join_key(&key?)?)))
+    {
+        party.note_addresses(member, roster, &hello.addresses);
+        if hello.epoch > roster.epoch {
+            let own = hello
+                .addresses
+                .get(member.node_id.as_str())
+                .and_then(|address| address.parse().ok());
+            party.hear_of(hello.epoch, own.as_slice()).await;
+        }
+        reply.fellow = hello.epoch == roster.epoch && member.node_id != party.id;
+        if reply.fellow && hello.wants_tunnel {
+            tunnel = Some(member.node_id);
+        } else if reply.fellow {
+            reply.addresses = party.addresses_to_tell();
+            // It has just come up, so this is the moment to greet it in turn.
+            party.daemon.peers.book.send_if_modified(|book| {
+                !book.found.contains_key(&member.node_id) || hello.wants_key
+            });
+        }
+        // With a quorum there is a curator to ask, which goes by the records as they are now.
+        if reply.fellow
+            && hello.wants_key
+            && party.daemon.curator.get().is_none()
+            && let Some(key) = &member.cluster_unlock_key
+        {
+            tracing::info!("there is no quorum, so {member} gets its unlock key from this member");
+            reply.cluster_unlock_key = key.0.expose().into();
+        }
+    } else if let Some(curator) = proven_curator(stream.get_ref().1, &party.cas()) {
+        party.hear_of(curator.epoch, &list_from_wire(&hello.curators)?).await;
+    }
+    wire::send(&mut stream, &reply).await?;
+    Ok(tunnel.map(|id| (id, stream)))
+}

@@ -1,0 +1,219 @@
+//! What nodes say to each other with no curator between them: see `peer.proto`.
+//!
+//! Members find each other, open each other after a power cut, and carry etcd's traffic. It all runs on
+//! a thread of its own, so that a busy API cannot hold up a heartbeat.
+
+mod answer;
+mod greeter;
+mod summons;
+mod tunnel;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context as _, anyhow};
+use hearth_model::{Address, NodeId};
+use hearth_pki::tls::Credential;
+use hearth_pki::{CaBundle, ClusterUnlockKey};
+use hearth_supervisor::{Context, Latest};
+pub(crate) use summons::summon;
+use tokio::net::TcpStream;
+use tokio::runtime::Runtime;
+use tokio::sync::{mpsc, watch};
+use tokio_rustls::StartHandshake;
+use tokio_rustls::rustls::server::Accepted;
+
+use crate::Daemon;
+use crate::disk::{Roster, RosterEntry};
+
+/// Connections that wait for the thread to take them.
+const BACKLOG: usize = 64;
+
+/// A connection whose `ClientHello` has been read.
+type Arrival = (Accepted, std::net::TcpStream);
+
+/// What the rest of the daemon asks of the peers' thread, and learns from it.
+#[derive(Default)]
+pub(crate) struct Peers {
+    arrivals: Latest<mpsc::Sender<Arrival>>,
+    book: watch::Sender<Book>,
+    links: tunnel::Links,
+    /// There while enrolment waits for the unlock key.
+    key_wanted: Latest<mpsc::Sender<ClusterUnlockKey>>,
+}
+
+/// Where the members are. Only an answer proves an address; the rest are tried.
+#[derive(Default)]
+struct Book {
+    found: BTreeMap<NodeId, Address>,
+    /// What each member has said of itself.
+    claimed: BTreeMap<NodeId, Address>,
+    /// What other members have said of each.
+    rumoured: BTreeMap<NodeId, Address>,
+}
+
+impl Peers {
+    pub fn hand_over(&self, start: StartHandshake<TcpStream>) -> anyhow::Result<()> {
+        let arrivals =
+            self.arrivals.get().context("this node has no identity to answer a peer with")?;
+        arrivals
+            .try_send((start.accepted, start.io.into_std()?))
+            .map_err(|_| anyhow!("too many peers are waiting"))
+    }
+
+    /// Asks the fellow members until one gives this node its key. On a worker it never resolves.
+    pub async fn unlock_key(&self) -> ClusterUnlockKey {
+        let (sender, mut keys) = mpsc::channel(1);
+        let _wanted = self.key_wanted.publish(sender.clone());
+        keys.recv().await.expect("this function keeps a sender")
+    }
+
+    /// Whether the local etcd is hearing from this member's.
+    pub fn is_linked(&self, id: NodeId) -> bool {
+        self.links.is_live(id)
+    }
+
+    /// Where fellow members have answered.
+    pub fn addresses(&self) -> Vec<Address> {
+        self.book.borrow().found.values().cloned().collect()
+    }
+}
+
+/// This node, as its peers meet it.
+#[derive(Clone)]
+struct Party {
+    daemon: Daemon,
+    context: Context,
+    id: NodeId,
+    /// Proves the join key.
+    credential: Credential,
+    /// Follows [`Shared::roster`](crate::Shared::roster).
+    roster: watch::Receiver<Option<Arc<Roster>>>,
+}
+
+impl Party {
+    fn roster(&self) -> Option<Arc<Roster>> {
+        self.roster.borrow().clone()
+    }
+
+    fn cas(&self) -> CaBundle {
+        self.daemon
+            .seal
+            .get()
+            .map(|seal| seal.configuration().identity.ca_bundle)
+            .unwrap_or_default()
+    }
+
+    /// The highest seen.
+    fn epoch(&self) -> u64 {
+        self.daemon.directory.get().epoch.max(self.roster().map_or(0, |roster| roster.epoch))
+    }
+
+    /// Takes in an epoch that a fellow member or a curator has given, and where its curators are.
+    async fn hear_of(&self, epoch: u64, curators: &[Address]) {
+        if epoch > self.epoch() {
+            tracing::warn!("the cluster has been restored, and is now in epoch {epoch}");
+        }
+        self.daemon.directory.change(|directory| directory.learn(epoch, curators));
+        self.daemon.save_directory().await;
+    }
+
+    /// This node's own address, and those that it has for the others.
+    fn addresses_to_tell(&self) -> BTreeMap<String, String> {
+        let own =
+            self.daemon.bound.get().map(|bound| (self.id, self.daemon.options.advertised(bound)));
+        let book = self.daemon.peers.book.borrow();
+        let all = book
+            .claimed
+            .iter()
+            .chain(&book.found)
+            .chain(own.iter().map(|(id, address)| (id, address)));
+        all.map(|(id, address)| (id.to_string(), address.to_string())).collect()
+    }
+
+    fn note_addresses(
+        &self,
+        teller: &RosterEntry,
+        roster: &Roster,
+        told: &BTreeMap<String, String>,
+    ) {
+        self.daemon.peers.book.send_if_modified(|book| {
+            let mut is_news = false;
+            for id in roster.others(self.id).map(|member| member.node_id) {
+                if let Some(address) =
+                    told.get(id.as_str()).and_then(|address| address.parse::<Address>().ok())
+                {
+                    let list =
+                        if id == teller.node_id { &mut book.claimed } else { &mut book.rumoured };
+                    is_news |= list.insert(id, address.clone()) != Some(address);
+                }
+            }
+            is_news
+        });
+    }
+}
+
+/// Reads `seal`, `directory` and `curator`.
+pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    context.healthy();
+    let mut seals = daemon.seal.subscribe();
+    loop {
+        let seal = daemon.seal.wait().await;
+        seals.mark_unchanged();
+        let configuration = seal.configuration();
+        let (mut sealed, mut directory) = (seal.subscribe(), daemon.directory.subscribe());
+        let (roster, (sender, arrivals)) =
+            (watch::Sender::new(daemon.roster().map(Arc::new)), mpsc::channel(BACKLOG));
+        let party = Party {
+            daemon: daemon.clone(),
+            context: context.clone(),
+            id: configuration.identity.node_id,
+            credential: Credential::self_signed(&configuration.join_key)?,
+            roster: roster.subscribe(),
+        };
+        let thread = Thread(Some(
+            tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .thread_name("peers")
+                .enable_all()
+                .build()?,
+        ));
+        let mut work = thread.spawn(context.attribute(async move {
+            tokio::select! {
+                ended = answer::run(&party, arrivals) => ended,
+                ended = greeter::run(&party) => ended,
+                ended = tunnel::run(&party) => ended,
+            }
+        }));
+        let _published = daemon.peers.arrivals.publish(sender);
+        loop {
+            tokio::select! {
+                ended = &mut work => return ended?,
+                _ = seals.changed() => break,
+                _ = sealed.changed() => {}
+                _ = directory.changed() => {}
+            }
+            let now = daemon.roster().map(Arc::new);
+            roster.send_if_modified(|old| std::mem::replace(old, now.clone()) != now);
+        }
+    }
+}
+
+/// A runtime that can be dropped inside another, and takes its tasks along.
+struct Thread(Option<Runtime>);
+
+impl Thread {
+    fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.0.as_ref().expect("it is taken only when dropped").spawn(task)
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

@@ -1,0 +1,202 @@
+//! `hearthd recover`: bringing a stopped node, or a whole cluster, back with the recovery key.
+//!
+//! All that can be checked is checked before the first write.
+
+mod offline;
+mod restore;
+mod wal;
+
+use std::path::Path;
+
+use anyhow::{Context as _, ensure};
+use hearth_client::{Client, Target};
+use hearth_curator::{Backup, FirstNode, SoleMember, Summary};
+use hearth_model::{ClusterConfig, NodeId, StorageMode};
+use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::{ClusterUnlockKey, RecoveryKey};
+use hearth_proto::v1::JoinRequest;
+use restore::Restore;
+
+use crate::disk::{
+    Configuration, Directory, Disk, Envelope, Identity, Seal, Sealed, SealedFile, Storage, Vault,
+};
+use crate::{BootstrapNode, Error, Options, etcd};
+
+/// A stopped node's state directory, locked, and the key to recover it with.
+pub struct Recovery {
+    options: Options,
+    disk: Disk,
+    key: RecoveryKey,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recovered {
+    pub node_id: NodeId,
+    /// There if the node is now a restored cluster's sole member.
+    pub restored: Option<Restored>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Restored {
+    pub epoch: u64,
+    /// The records that it began with.
+    pub from: Summary,
+}
+
+impl Recovery {
+    /// Of the options, those for the state directory, the TPM, etcd, the name and the endpoints count.
+    pub fn new(options: Options, key: RecoveryKey) -> Result<Self, Error> {
+        Ok(Self { disk: Disk::open(&options.state_dir)?, options, key })
+    }
+
+    /// Seals the envelope's secrets to this machine's TPM as it is now. A worker needs a curator for
+    /// this, since the secrets count only once they have opened the vault.
+    pub async fn reseal(&self) -> anyhow::Result<Recovered> {
+        self.disk.layout().check_no_restore()?;
+        let (storage, _) = self.open().await?;
+        storage.reseal(|_| {}).await?;
+        Ok(Recovered { node_id: storage.configuration().identity.node_id, restored: None })
+    }
+
+    /// Reseals this member, and makes it the whole consensus, with the records that it has.
+    /// `epoch` is for when nodes have seen a later one than this member has.
+    pub async fn sole_member(&self, epoch: Option<u64>) -> anyhow::Result<Recovered> {
+        let layout = self.disk.layout();
+        let [_, (marker, _)] = layout.restore_markers();
+        let is_resumed = marker.exists();
+        if !is_resumed {
+            layout.check_no_restore()?;
+        }
+        let not_a_member =
+            "this node is no consensus member; run this on one, or restore a backup with --from";
+        let roster =
+            Envelope::read(layout, &self.key)?.configuration.roster.context(not_a_member)?;
+        let (storage, own_key) = self.open().await?;
+        let seen = Directory::read(layout)?.epoch.max(roster.epoch);
+        ensure!(
+            is_resumed || seen == roster.epoch || epoch.is_some(),
+            "this member's data is from epoch {}, and the cluster has since been restored to epoch {seen}; \
+             start it as it is, or give a higher --epoch to go back to this data",
+            roster.epoch
+        );
+        let program = etcd::find(self.options.etcd.as_deref())?;
+        let backup = if is_resumed {
+            Backup::load(&marker, &self.key)?
+        } else {
+            offline::dump(self, &program, &storage).await?
+        };
+        let member = SoleMember::Survivor(storage.configuration().identity.node_id);
+        let epoch = next_epoch(seen.max(backup.summary().epoch), epoch)?;
+        Restore { recovery: self, program, marker, backup, epoch, member, storage, own_key }
+            .run()
+            .await
+    }
+
+    /// Makes this blank machine a new node, and the sole member of the cluster in a backup.
+    pub async fn from_backup(&self, file: &Path, epoch: Option<u64>) -> anyhow::Result<Recovered> {
+        let layout = self.disk.layout();
+        let [(marker, _), _] = layout.restore_markers();
+        if !marker.exists()
+            && let Some(sign) =
+                layout.sign_of_life()?.or(Some(layout.sealed()).filter(|path| path.exists()))
+        {
+            anyhow::bail!(
+                "a backup is restored only into an empty state directory, and {} is there; choose another \
+                 --state-dir, or wipe this one with `hearthd reset`",
+                sign.display()
+            );
+        }
+        let backup = Backup::load(file, &self.key)?;
+        let (summary, program) = (backup.summary(), etcd::find(self.options.etcd.as_deref())?);
+        let epoch = next_epoch(summary.epoch, epoch)?;
+        // The cluster's minimum for storage is not applied: it must not stand between an owner and a restore.
+        let node = BootstrapNode::generate(
+            summary.config.tpm.usage(self.options.tpm.find().is_some())?,
+            Default::default(),
+        );
+        let configuration = Configuration {
+            identity: Identity {
+                node_id: node.join_key.public().node_id(),
+                cluster_id: summary.cluster_id,
+                domain: summary.config.domain.clone(),
+                ca_bundle: summary.ca_bundle.clone(),
+            },
+            join_key: node.join_key.clone(),
+            node_unlock_key: node.node_unlock_key,
+            storage: StorageMode::Secrets,
+            tpm_usage: node.tpm_usage,
+            endorsement_key: None,
+            recovery_key: Some(summary.recovery_key.clone()),
+            endpoints: Vec::new(),
+            roster: None,
+            intent: None,
+        };
+        let member = SoleMember::New(Box::new(FirstNode {
+            name: self.options.name_to_enrol(),
+            address: self.options.advertised(self.options.listen),
+            join_key: node.join_key.public(),
+            node_key: node.private_key.public(),
+            cluster_unlock_key: node.cluster_unlock_key.clone(),
+            labels: node.labels,
+            tpm_usage: node.tpm_usage,
+            storage: configuration.storage,
+        }));
+        let seal = Seal::new(
+            &self.disk,
+            Sealed::protect(configuration, &self.options.tpm, &summary.config.pcrs).await?,
+        );
+        let (own_key, vault) = (
+            node.cluster_unlock_key,
+            Vault { node_key: node.private_key, certificate: None, store: None },
+        );
+        let storage = Storage::assume(&seal, &own_key, vault);
+        Restore { recovery: self, program, marker, backup, epoch, member, storage, own_key }
+            .run()
+            .await
+    }
+
+    /// Opens the vault with the envelope's secrets, which are sealed afresh but not yet written.
+    async fn open(&self) -> anyhow::Result<(Storage, ClusterUnlockKey)> {
+        let layout = self.disk.layout();
+        let Envelope { configuration, cluster_unlock_key, pcrs } =
+            Envelope::read(layout, &self.key)?;
+        Storage::check(layout)?;
+        let key = match cluster_unlock_key {
+            Some(key) => key,
+            None => self
+                .join(&configuration)
+                .await
+                .context("a worker's unlock key is with the cluster")?,
+        };
+        let pcrs = pcrs
+            .or_else(|| SealedFile::read(layout).ok()??.pcrs())
+            .unwrap_or(ClusterConfig::default().pcrs);
+        let seal =
+            Seal::new(&self.disk, Sealed::protect(configuration, &self.options.tpm, &pcrs).await?);
+        Ok((Storage::open(&seal, &key, None).await?, key))
+    }
+
+    async fn join(&self, configuration: &Configuration) -> anyhow::Result<ClusterUnlockKey> {
+        let directory = Directory::read(self.disk.layout())?;
+        let endpoints = directory.endpoints(&self.options.endpoints, &configuration.endpoints);
+        let mut target =
+            Target::new(endpoints, Trust::Bundle(configuration.identity.ca_bundle.clone()));
+        target.credential = Some(Credential::self_signed(&configuration.join_key)?);
+        (target.epoch, target.clock_leeway) = (directory.epoch, self.options.clock_leeway);
+        let joined = Client::new(target)
+            .call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await)
+            .await?;
+        Ok(ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?))
+    }
+}
+
+fn next_epoch(seen: u64, asked: Option<u64>) -> anyhow::Result<u64> {
+    let epoch = asked.unwrap_or(seen.saturating_add(1));
+    ensure!(
+        epoch > seen,
+        "the cluster has already had epoch {seen}; give a higher --epoch, or none"
+    );
+    Ok(epoch)
+}

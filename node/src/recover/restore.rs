@@ -1,0 +1,72 @@
+//! Putting a backup in the place of a node's store.
+//!
+//! That takes several files. While they may disagree, the backup itself lies in `data/` as a marker:
+//! `hearthd run` then refuses to start, and `hearthd recover` begins again from it.
+
+use std::path::PathBuf;
+
+use hearth_curator::{Backup, Etcd, SoleMember, StoreKeys};
+use hearth_files::Error;
+use hearth_pki::ClusterUnlockKey;
+
+use super::{Recovered, Recovery, Restored, offline};
+use crate::disk::{Directory, Roster, Storage, StoreAccess};
+use crate::etcd::Start;
+
+pub(super) struct Restore<'a> {
+    pub recovery: &'a Recovery,
+    pub program: PathBuf,
+    pub marker: PathBuf,
+    pub backup: Backup,
+    pub epoch: u64,
+    pub member: SoleMember,
+    pub storage: Storage,
+    pub own_key: ClusterUnlockKey,
+}
+
+impl Restore<'_> {
+    pub async fn run(self) -> anyhow::Result<Recovered> {
+        let (layout, epoch, summary) =
+            (self.recovery.disk.layout(), self.epoch, self.backup.summary());
+        let (configuration, keys) = (self.storage.configuration(), StoreKeys::generate());
+        let (node_id, since) = (configuration.identity.node_id, self.backup.next_generation()?);
+        let (is_resumed, file) = (self.marker.exists(), self.backup.to_file()?);
+        hearth_files::create_dir(&layout.data())?;
+        hearth_files::replace(&self.marker, &file)?;
+
+        hearth_files::remove(&layout.staged_etcd())?;
+        let start = Start::New(format!("{}-{epoch}", summary.cluster_id));
+        let write = async |etcd: Etcd| self.backup.restore(&etcd, &keys, epoch, &self.member).await;
+        let staged = async {
+            offline::with_etcd(self.recovery, &self.program, node_id, start, write).await?;
+            hearth_files::create_dir(&layout.backups(summary.cluster_id))?;
+            anyhow::Ok(hearth_files::replace(&layout.backup(summary), &file)?)
+        };
+        if let Err(error) = staged.await {
+            hearth_files::remove(&layout.staged_etcd())?;
+            if !is_resumed {
+                hearth_files::remove(&self.marker)?;
+            }
+            return Err(error);
+        }
+
+        hearth_files::remove(&layout.etcd())?;
+        hearth_faults::point(format_args!("restore: old store removed"));
+        std::fs::rename(layout.staged_etcd(), layout.etcd())
+            .map_err(Error::at("rename", &layout.staged_etcd()))?;
+        self.storage
+            .change_vault(move |vault| {
+                vault.store = Some(StoreAccess { keys, created: true, epoch, since })
+            })
+            .await?;
+        Directory { epoch, ..Default::default() }.write(layout)?;
+        let roster = Roster {
+            epoch,
+            generation: since,
+            ..Roster::sole(configuration.join_key.public(), self.own_key)
+        };
+        self.storage.reseal(|configuration| configuration.roster = Some(roster)).await?;
+        hearth_files::remove(&self.marker)?;
+        Ok(Recovered { node_id, restored: Some(Restored { epoch, from: summary.clone() }) })
+    }
+}
