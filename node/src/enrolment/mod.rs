@@ -123,7 +123,7 @@ impl Enrolment {
         {
             None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
                 "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
-                 file back, or wipe the node with `hearthd reset`; if that is not Hearth's, move it away",
+                 file back, or make it again with `hearthd recover`, or wipe the node with `hearthd reset`; if that is not Hearth's, move it away",
                 layout.sealed().display(),
                 sign.display()
             ),

@@ -50,11 +50,11 @@ pub(crate) enum TpmError {
     NoSuchPcr(u8),
     #[error(
         "this is another TPM than the one that sealed this node, or it has been cleared; put the disk back in \
-         its own machine"
+         its own machine, or seal it to this TPM with `hearthd recover`"
     )]
     Different,
     #[error(
-        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings"
+        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings, or accept it with `hearthd recover`"
     )]
     PcrsChanged(String),
 }
