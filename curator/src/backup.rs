@@ -4,18 +4,16 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
-use hearth_model::{ClusterConfig, ClusterId, Invalid, NodeId, Refusal};
+use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Refusal};
 use hearth_pki::{CaBundle, RecoveryKey, RecoveryPublicKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
-use crate::records::{
-    AuthorityRecord, ClusterRecord, FormatRecord, MemberRecord, NodeRecord, OwnerRecord,
-};
+use crate::records::*;
 use crate::store::{State, check_level};
-use crate::{Etcd, StoreKeys};
+use crate::{Absentee, Etcd, StoreKeys};
 
 const VERSION: u32 = 1;
 const FIRST_WORDS: &str = "hearth backup ";
@@ -53,8 +51,13 @@ pub struct Summary {
 }
 
 impl Backup {
-    /// `taken` is the time at which the records were current.
-    pub async fn take(etcd: &Etcd, keys: &StoreKeys, taken: Timestamp) -> Result<Self, Refusal> {
+    /// `taken` is when the records were current. If that is not known, the latest time in them is used,
+    /// which errs on the old side.
+    pub async fn take(
+        etcd: &Etcd,
+        keys: &StoreKeys,
+        taken: Option<Timestamp>,
+    ) -> Result<Self, Refusal> {
         let (revision, entries) = etcd.read_all().await?;
         let keys = keys.clone();
         let decrypt = move || {
@@ -71,7 +74,11 @@ impl Backup {
                     records.insert(path.to_owned(), json);
                 }
             }
-            Self::check(Contents { taken, revision, records })
+            let mut backup =
+                Self::check(Contents { taken: Timestamp::UNIX_EPOCH, revision, records })?;
+            let taken = taken.or(latest_time(&backup.state)).unwrap_or_default();
+            (backup.contents.taken, backup.summary.taken) = (taken, taken);
+            Ok(backup)
         };
         crate::in_background(decrypt).await
     }
@@ -130,6 +137,11 @@ impl Backup {
         &self.summary
     }
 
+    /// The directory, and every node.
+    pub fn whereabouts(&self) -> (Vec<Address>, Vec<Absentee>) {
+        (self.state.directory(), Absentee::among(&self.state, |_| true))
+    }
+
     fn check(contents: Contents) -> Result<Self, Invalid> {
         let mut state = State::default();
         let applied = contents.records.iter().map(|(path, json)| {
@@ -160,6 +172,11 @@ impl Backup {
         let summary = summarise().map_err(|refusal: Refusal| Invalid::new(refusal.message))?;
         Ok(Self { contents, state, summary })
     }
+}
+
+fn latest_time(state: &State) -> Option<Timestamp> {
+    let renewals = state.all::<NodeRecord>().filter_map(|(_, node)| Some(node.certificate?.issued));
+    state.all::<StatusRecord>().map(|(_, status)| status.last_seen).chain(renewals).max()
 }
 
 fn bad_record(path: &str, cause: impl std::fmt::Display) -> Invalid {

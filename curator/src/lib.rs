@@ -75,6 +75,19 @@ pub struct Absentee {
     pub address: Address,
 }
 
+impl Absentee {
+    fn among(state: &store::State, is_absent: impl Fn(NodeId) -> bool) -> Vec<Self> {
+        let absent = state.all::<NodeRecord>().filter(|(id, _)| is_absent(**id));
+        let locate = |(id, node): (&NodeId, &NodeRecord)| {
+            Some(Self {
+                join_key: node.join_key,
+                address: state.get::<StatusRecord>(id)?.address.clone(),
+            })
+        };
+        absent.filter_map(locate).collect()
+    }
+}
+
 struct Parts {
     settings: Settings,
     store: Store,
@@ -149,7 +162,7 @@ impl Curator {
     /// A backup's summary and its file.
     pub async fn back_up(&self) -> Result<(Summary, Vec<u8>), Refusal> {
         let backup =
-            Backup::take(self.store().etcd(), self.store().keys(), Timestamp::now()).await?;
+            Backup::take(self.store().etcd(), self.store().keys(), Some(Timestamp::now())).await?;
         in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await
     }
 
@@ -157,14 +170,7 @@ impl Curator {
     pub async fn absentees(&self) -> Result<(Vec<Address>, Vec<Absentee>), Refusal> {
         let leads = self.store().etcd().status().await?.is_leader;
         let state = self.store().cached();
-        let absent = state.all::<NodeRecord>().filter(|(id, _)| leads && !state.is_present(**id));
-        let absent = absent.filter_map(|(id, node)| {
-            Some(Absentee {
-                join_key: node.join_key,
-                address: state.get::<StatusRecord>(id)?.address.clone(),
-            })
-        });
-        Ok((state.directory(), absent.collect()))
+        Ok((state.directory(), Absentee::among(&state, |id| leads && !state.is_present(id))))
     }
 
     fn store(&self) -> &Store {

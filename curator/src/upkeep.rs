@@ -71,11 +71,15 @@ impl Curator {
         let take = |txn: &mut Txn| {
             Ok(is_free(txn).then(|| txn.put_leased(&Only, &UpkeepRecord { member }, lease)))
         };
-        if store.transact(take).await?.is_some() {
-            tracing::info!("defragmenting etcd's database");
-            store.etcd().defragment().await?;
-            tracing::info!("defragmented etcd's database");
-        }
-        store.etcd().revoke_lease(lease).await
+        let defragment = async {
+            if store.transact(take).await?.is_some() {
+                tracing::info!("defragmenting etcd's database");
+                store.etcd().defragment().await?;
+                tracing::info!("defragmented etcd's database");
+            }
+            Ok(())
+        };
+        // The turn is given up whatever came of it.
+        defragment.await.and(store.etcd().revoke_lease(lease).await)
     }
 }

@@ -38,7 +38,7 @@ use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
 pub use options::Options;
-pub use recover::{Recovered, Recovery, Restored};
+pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use status::{Status, StatusBoard, StatusStream};
 use tokio::sync::SetOnce;
 pub use tpm::TpmSource;

@@ -200,12 +200,11 @@ fn crash_at(
 ) {
     eprintln!("crashing at {point}");
     host.start_with(|run| adjust(run).env("HEARTH_TEST_CRASH", point));
-    let survived = drive(host, approve).is_some();
-    // How many transactions a start takes depends on how they are batched, and what has expired.
-    assert!(
-        !survived || point.starts_with("transaction") && !point.ends_with("#1"),
-        "it never passed {point}"
-    );
+    drive(host, approve);
+    // How often a call or a transaction is made depends on how they fall together.
+    if point.ends_with("#1") || point.starts_with("write") {
+        eventually(|| (point, host.daemon().is_running()), |(_, is_running)| !is_running);
+    }
     host.kill();
 }
 

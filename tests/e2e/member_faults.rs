@@ -101,3 +101,13 @@ fn damage(host: &Host) {
         fs::write(file, [0x5a; 16384]).unwrap();
     }
 }
+
+#[test]
+fn a_broken_etcd_program_is_not_taken_for_damaged_data() {
+    let (_lab, host) = Lab::with_cluster("");
+    host.kill();
+    host.start_with(|run| run.args(["--etcd", "/bin/false"]));
+    let log = eventually(|| host.log(), |log| log.matches("ERROR").count() > 4);
+    assert!(!log.contains("damaged"), "{log}");
+    host.wait_reason(&["/bin/false ended"]);
+}

@@ -148,6 +148,16 @@ fn every_member_is_destroyed() {
     [&a, &b].into_iter().for_each(Host::start);
     [&a, &b].into_iter().for_each(Host::wait_erased);
     lab.json("cluster wait --voters 1 --nodes 5 --timeout 90s");
+
+    // What they knew is not lost, and brings the late node back.
+    let saved = files_under(&a.file("backups"))
+        .into_iter()
+        .find(|file| file.to_string_lossy().ends_with("superseded.age"));
+    fs::copy(saved.unwrap(), lab.path("newer.age")).unwrap();
+    let third = lab.host();
+    lab.recover(&third, "--from newer.age --force").succeeds();
+    third.start();
+    late.wait_well();
 }
 
 #[test]
@@ -159,10 +169,16 @@ fn going_back_to_an_older_backup_needs_a_higher_epoch() {
     lab.recover(&first, "--sole-member --epoch 3").succeeds();
     first.start();
     eventually(|| worker.stored("boot/directory").unwrap(), |directory| directory["epoch"] == 3);
-    first.kill();
-
     let new = lab.host();
-    lab.recover(&new, "--from backup.age").succeeds();
+    lab.recover(&new, "--from backup.age").fails(1, &["still serving", "--force"]);
+    first.kill();
+    assert_eq!(lab.recover(&new, "--from backup.age -o json").json()["epoch"], 4);
+
+    // With the worker off, there is no one to ask.
+    worker.kill();
+    new.hearthd("reset --yes").succeeds();
+    assert_eq!(lab.recover(&new, "--from backup.age -o json").json()["epoch"], 2);
+    worker.start();
     new.start();
     eventually(|| new.log(), |log| log.contains("it has seen epoch 3"));
     new.kill();
@@ -217,4 +233,27 @@ fn a_restore_that_is_cut_off_at_any_step_can_be_repeated() {
             host.kill();
         }
     }
+}
+
+#[test]
+fn a_restore_to_a_given_epoch_can_be_repeated_and_does_not_overstate_its_data() {
+    let (lab, host) = Lab::with_cluster("");
+    let last_word = jiff::Timestamp::now();
+    eventually(jiff::Timestamp::now, |now| now.as_second() > last_word.as_second());
+    host.kill();
+    fs::File::options()
+        .append(true)
+        .open(host.file("data/etcd/member/snap/db"))
+        .unwrap()
+        .set_modified(std::time::SystemTime::now())
+        .unwrap();
+    let mut recover = lab.hearthd(&host);
+    recover.args(
+        "recover --recovery-key contexts/default/recovery.key --sole-member --epoch 10 -o json"
+            .split(' '),
+    );
+    assert_eq!(run(recover.env("HEARTH_TEST_CRASH", "write sealed: after#1")).code, None);
+    let restored = run(recover.env_remove("HEARTH_TEST_CRASH")).succeeds().json();
+    assert_eq!(restored["epoch"], 10);
+    assert!(text(&restored["data_time"]).parse::<jiff::Timestamp>().unwrap() <= last_word);
 }

@@ -8,8 +8,9 @@ fn put_ballast(host: &Host, number: u32) -> bool {
         == Some(0)
 }
 
-fn size(host: &Host) -> u64 {
-    host.file("data/etcd/member/snap/db").metadata().map_or(u64::MAX, |file| file.len())
+fn size(host: &Host) -> Option<u64> {
+    let status = run(&mut host.etcdctl_command("endpoint status")).stdout;
+    serde_json::from_str::<serde_json::Value>(&status).ok()?[0]["Status"]["dbSize"].as_u64()
 }
 
 #[test]
@@ -30,7 +31,10 @@ fn a_full_store_says_so_and_recovers() {
 
     lab.json("node label node-1 written=yes --timeout 90s");
     lab.wait_voters(3);
-    eventually(|| all.map(size), |sizes| sizes.iter().all(|size| *size < 1 << 20));
+    eventually(
+        || all.map(size),
+        |sizes| sizes.iter().all(|size| size.is_some_and(|size| size < 1 << 20)),
+    );
 }
 
 #[test]

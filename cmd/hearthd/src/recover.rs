@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hearth_model::{NodeId, format_duration, format_time};
-use hearth_node::{Recovery, Restored};
+use hearth_node::{NewEpoch, Recovery, Restored};
 use hearth_pki::RecoveryKey;
 use hearth_terminal::{Failure, Terminal, note, warn};
 use jiff::Timestamp;
@@ -27,9 +27,13 @@ pub struct Recover {
     #[arg(long)]
     sole_member: bool,
 
-    /// The restored cluster's epoch, if nodes have seen a later one than its data has [default: the next]
+    /// The restored cluster's epoch [default: the one after the highest that any node reports]
     #[arg(long, value_name = "N", requires = "restore")]
     epoch: Option<u32>,
+
+    /// Restore although the cluster still answers, and take its nodes over
+    #[arg(long, requires = "restore")]
+    force: bool,
 
     #[command(flatten)]
     machine: Machine,
@@ -41,7 +45,8 @@ impl Recover {
         let key = read_key(&self.recovery_key)?;
         let recovery =
             Recovery::new(self.machine.into_options(state_dir)?, key).map_err(failure)?;
-        let epoch = self.epoch.map(u64::from);
+        let mut epoch = NewEpoch::default();
+        (epoch.number, epoch.force) = (self.epoch.map(u64::from), self.force);
         let recovered = tokio::runtime::Runtime::new().map_err(Failure::failed)?.block_on(async {
             match &self.from {
                 Some(backup) => recovery.from_backup(backup, epoch).await,

@@ -165,7 +165,8 @@ impl Etcd {
     }
 
     pub(crate) async fn revoke_lease(&self, lease: i64) -> Result<(), Refusal> {
-        call(self.client.lease_client().revoke(lease)).await.map(drop)
+        let revoke = |client: Client| async move { client.lease_client().revoke(lease).await };
+        self.through_elections(revoke).await.map(drop)
     }
 
     /// Keeps a lease alive, through changes of leader. Returns only once it is lost.

@@ -65,7 +65,7 @@ impl Client {
         Self(Arc::new(Mutex::new(State { target, connection: None })))
     }
 
-    /// Changes how later connections are made. The one that is open stays in use.
+    /// Changes how later connections are made. The one that is open stays in use, unless its epoch is over.
     pub fn retarget(&self, change: impl FnOnce(&mut Target)) {
         change(&mut self.state().target);
     }
@@ -92,7 +92,8 @@ impl Client {
     {
         let (open, timeout) = {
             let state = self.state();
-            (state.connection.clone(), state.target.timeout)
+            let is_current = |open: &Connection| open.curator.epoch >= state.target.epoch;
+            (state.connection.clone().filter(is_current), state.target.timeout)
         };
         let attempts = async {
             if let Some(connection) = open {

@@ -109,7 +109,7 @@ impl Enrolment {
             let client = self.client(configuration, fallback)?;
             let joined =
                 client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
-            let refusal = match joined.await {
+            let mut refusal = match joined.await {
                 Ok(joined) => {
                     let key = joined
                         .cluster_unlock_key
@@ -122,6 +122,9 @@ impl Enrolment {
             };
             let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
             let Some(roster) = self.daemon.roster().filter(|_| is_silence) else {
+                if is_silence {
+                    refusal.message += ". A cluster that is restored from a backup older than this node does not call it";
+                }
                 return Err(Setback::refused(Phase::Joining)(refusal));
             };
             let others: Vec<_> =

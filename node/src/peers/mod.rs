@@ -17,7 +17,7 @@ use hearth_model::{Address, NodeId};
 use hearth_pki::tls::Credential;
 use hearth_pki::{CaBundle, ClusterUnlockKey};
 use hearth_supervisor::{Context, Latest};
-pub(crate) use summons::summon;
+pub(crate) use summons::{epoch_seen_by, summon};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};

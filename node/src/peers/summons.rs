@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use hearth_curator::{Absentee, Curator};
 use hearth_model::Refusal;
+use hearth_pki::tls::Credential;
 use hearth_proto::convert::list_to_wire;
 use hearth_proto::v1::PeerHello;
 use hearth_supervisor::Context;
@@ -53,4 +54,12 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
     };
     futures_util::stream::iter(absentees).for_each_concurrent(AT_ONCE, call).await;
     Ok(())
+}
+
+/// A node tells this to anyone.
+pub(crate) async fn epoch_seen_by(node: &Absentee, credential: &Credential) -> Option<u64> {
+    let answer =
+        wire::call(&node.address, credential, |key| *key == node.join_key, &PeerHello::default())
+            .await;
+    Some(answer.ok()?.reply.epoch)
 }

@@ -4,6 +4,7 @@
 
 mod offline;
 mod restore;
+mod survey;
 mod wal;
 
 use std::path::Path;
@@ -15,18 +16,29 @@ use hearth_model::{ClusterConfig, NodeId, StorageMode};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
 use hearth_proto::v1::JoinRequest;
+pub(crate) use offline::{dump, etcd_works};
 use restore::Restore;
 
 use crate::disk::{
     Configuration, Directory, Disk, Envelope, Identity, Seal, Sealed, SealedFile, Storage, Vault,
 };
-use crate::{BootstrapNode, Error, Options, etcd};
+use crate::{BootstrapNode, Error, Options};
 
 /// A stopped node's state directory, locked, and the key to recover it with.
 pub struct Recovery {
     options: Options,
     disk: Disk,
     key: RecoveryKey,
+}
+
+/// How to begin a restored cluster.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct NewEpoch {
+    /// `None` means the one after the highest that the data, or any node that answers, has seen.
+    pub number: Option<u64>,
+    /// Go on although a curator of the cluster still answers.
+    pub force: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -61,8 +73,8 @@ impl Recovery {
     }
 
     /// Reseals this member, and makes it the whole consensus, with the records that it has.
-    /// `epoch` is for when nodes have seen a later one than this member has.
-    pub async fn sole_member(&self, epoch: Option<u64>) -> anyhow::Result<Recovered> {
+
+    pub async fn sole_member(&self, epoch: NewEpoch) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let [_, (marker, _)] = layout.restore_markers();
         let is_resumed = marker.exists();
@@ -76,26 +88,28 @@ impl Recovery {
         let (storage, own_key) = self.open().await?;
         let seen = Directory::read(layout)?.epoch.max(roster.epoch);
         ensure!(
-            is_resumed || seen == roster.epoch || epoch.is_some(),
+            is_resumed || seen == roster.epoch || epoch.number.is_some(),
             "this member's data is from epoch {}, and the cluster has since been restored to epoch {seen}; \
              start it as it is, or give a higher --epoch to go back to this data",
             roster.epoch
         );
-        let program = etcd::find(self.options.etcd.as_deref())?;
         let backup = if is_resumed {
             Backup::load(&marker, &self.key)?
         } else {
-            offline::dump(self, &program, &storage).await?
+            let dumped = offline::dump(&self.options, &storage).await;
+            dumped.context(
+                "cannot read this member's records; recover another, or a backup with --from",
+            )?
         };
         let member = SoleMember::Survivor(storage.configuration().identity.node_id);
-        let epoch = next_epoch(seen.max(backup.summary().epoch), epoch)?;
-        Restore { recovery: self, program, marker, backup, epoch, member, storage, own_key }
-            .run()
-            .await
+        // A try that was cut off may have written its own epoch, which no one else has seen.
+        let seen = if is_resumed { seen.saturating_sub(1) } else { seen };
+        let epoch = survey::choose_epoch(&backup, seen, epoch).await?;
+        Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
     }
 
     /// Makes this blank machine a new node, and the sole member of the cluster in a backup.
-    pub async fn from_backup(&self, file: &Path, epoch: Option<u64>) -> anyhow::Result<Recovered> {
+    pub async fn from_backup(&self, file: &Path, epoch: NewEpoch) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let [(marker, _), _] = layout.restore_markers();
         if !marker.exists()
@@ -109,8 +123,7 @@ impl Recovery {
             );
         }
         let backup = Backup::load(file, &self.key)?;
-        let (summary, program) = (backup.summary(), etcd::find(self.options.etcd.as_deref())?);
-        let epoch = next_epoch(summary.epoch, epoch)?;
+        let (summary, epoch) = (backup.summary(), survey::choose_epoch(&backup, 0, epoch).await?);
         // The cluster's minimum for storage is not applied: it must not stand between an owner and a restore.
         let node = BootstrapNode::generate(
             summary.config.tpm.usage(self.options.tpm.find().is_some())?,
@@ -152,9 +165,7 @@ impl Recovery {
             Vault { node_key: node.private_key, certificate: None, store: None },
         );
         let storage = Storage::assume(&seal, &own_key, vault);
-        Restore { recovery: self, program, marker, backup, epoch, member, storage, own_key }
-            .run()
-            .await
+        Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
     }
 
     /// Opens the vault with the envelope's secrets, which are sealed afresh but not yet written.
@@ -190,13 +201,4 @@ impl Recovery {
             .await?;
         Ok(ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?))
     }
-}
-
-fn next_epoch(seen: u64, asked: Option<u64>) -> anyhow::Result<u64> {
-    let epoch = asked.unwrap_or(seen.saturating_add(1));
-    ensure!(
-        epoch > seen,
-        "the cluster has already had epoch {seen}; give a higher --epoch, or none"
-    );
-    Ok(epoch)
 }

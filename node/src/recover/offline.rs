@@ -1,70 +1,72 @@
 //! Running etcd for a moment, on data that is not the node's own.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use hearth_curator::{Backup, Etcd};
-use hearth_model::NodeId;
 use hearth_supervisor::{Context, Supervisor, runnable};
-use jiff::Timestamp;
 use tokio::sync::mpsc;
 
-use super::{Recovery, wal};
-use crate::disk::Storage;
+use super::wal;
+use crate::Options;
+use crate::disk::{Layout, Storage};
 use crate::etcd::{self, Launch, Start};
 
 const START_DEADLINE: Duration = Duration::from_mins(2);
 
 /// Reads a member's records from a copy of its data. The data itself is not touched.
-pub(super) async fn dump(
-    recovery: &Recovery,
-    program: &Path,
-    storage: &Storage,
-) -> anyhow::Result<Backup> {
-    let layout = recovery.disk.layout();
+pub(crate) async fn dump(options: &Options, storage: &Storage) -> anyhow::Result<Backup> {
+    let disk = &storage.seal().disk;
     let store = storage.vault().store.filter(|store| store.created);
-    let store = store.context("this member never got the cluster's records; recover another")?;
-    ensure!(layout.has_etcd_log()?, etcd::lost_store(layout, "is missing"));
+    let store = store.context("this member never got the cluster's records")?;
     let read = async {
-        hearth_files::remove(&layout.staged_etcd())?;
-        let mut written = Timestamp::UNIX_EPOCH;
-        for part in ["member/snap", "member/wal"] {
-            let to = layout.staged_etcd().join(part);
-            hearth_files::create_dir(&to)?;
-            for file in hearth_files::list(&layout.etcd().join(part))? {
-                let copy = to.join(file.file_name().unwrap_or_default());
-                std::fs::copy(&file, copy).map_err(hearth_files::Error::at("copy", &file))?;
-                written = written.max(file.metadata()?.modified()?.try_into()?);
-            }
-        }
-        wal::commit_all(&layout.staged_etcd().join("member/wal"))?;
-        let take = async |etcd: Etcd| Ok(Backup::take(&etcd, &store.keys, written).await?);
-        with_etcd(recovery, program, storage.configuration().identity.node_id, Start::Alone, take)
-            .await
-    };
-    let backup = read
+        disk.with(copy_data).await?;
+        with_etcd(options, storage, Start::Alone, async |etcd: Etcd| {
+            Ok(Backup::take(&etcd, &store.keys, None).await?)
+        })
         .await
-        .context("cannot read this member's records; recover another, or a backup with --from");
-    hearth_files::remove(&layout.staged_etcd())?;
+    };
+    let backup = Box::pin(read).await;
+    disk.with(|layout| hearth_files::remove(&layout.staged_etcd())).await?;
     backup
 }
 
-/// Does some work with an etcd on the staged data, and stops it.
+/// Whether etcd runs on this machine when it has no data. If so, it is the data that it fails on.
+pub(crate) async fn etcd_works(options: &Options, storage: &Storage) -> bool {
+    let clear = || storage.seal().disk.with(|layout| hearth_files::remove(&layout.staged_etcd()));
+    let works = clear().await.is_ok()
+        && with_etcd(options, storage, Start::New("trial".into()), async |_| Ok(())).await.is_ok();
+    clear().await.is_ok() && works
+}
+
+fn copy_data(layout: &Layout) -> anyhow::Result<()> {
+    ensure!(layout.has_etcd_log()?, "etcd's data in {} is missing", layout.etcd().display());
+    hearth_files::remove(&layout.staged_etcd())?;
+    for part in ["member/snap", "member/wal"] {
+        let to = layout.staged_etcd().join(part);
+        hearth_files::create_dir(&to)?;
+        for file in hearth_files::list(&layout.etcd().join(part))? {
+            let copy = to.join(file.file_name().unwrap_or_default());
+            std::fs::copy(&file, copy).map_err(hearth_files::Error::at("copy", &file))?;
+        }
+    }
+    wal::commit_all(&layout.staged_etcd().join("member/wal"))
+}
+
+/// Does some work with an etcd on the staged data, and stops it. The node's own must not be running.
 pub(super) async fn with_etcd<T>(
-    recovery: &Recovery,
-    program: &Path,
-    node_id: NodeId,
+    options: &Options,
+    storage: &Storage,
     start: Start,
     work: impl AsyncFnOnce(Etcd) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    let layout = recovery.disk.layout().clone();
+    let layout = storage.seal().disk.layout().clone();
     let launch = Launch {
-        program: program.into(),
+        program: etcd::find(options.etcd.as_deref())?,
         data: layout.staged_etcd(),
         layout,
-        node_id,
-        quota: recovery.options.etcd_quota,
+        node_id: storage.configuration().identity.node_id,
+        quota: options.etcd_quota,
         has_peers: false,
         start,
     };
@@ -76,19 +78,20 @@ pub(super) async fn with_etcd<T>(
         }
         Ok(())
     };
-    let work = async {
+    let work = Box::pin(async {
         let etcd = Etcd::at(&socket.path()).await?;
         tokio::time::timeout(START_DEADLINE, etcd.serving())
             .await
             .context("etcd does not come up")?;
         etcd::check_version(&etcd.status().await?.version)?;
-        work(etcd).await
-    };
+        Box::pin(work(etcd)).await
+    });
     let outcome = async {
         tokio::select! {
             Some(error) = failures.recv() => Err(error),
             outcome = work => outcome,
         }
     };
-    Supervisor::new().run(runnable(&(launch, failure), once), outcome).await
+    // Boxed, or an unoptimised build runs out of stack moving it.
+    Supervisor::new().run(runnable(&(launch, failure), once), Box::pin(outcome)).await
 }

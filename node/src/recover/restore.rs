@@ -15,7 +15,7 @@ use crate::etcd::Start;
 
 pub(super) struct Restore<'a> {
     pub recovery: &'a Recovery,
-    pub program: PathBuf,
+
     pub marker: PathBuf,
     pub backup: Backup,
     pub epoch: u64,
@@ -38,7 +38,7 @@ impl Restore<'_> {
         let start = Start::New(format!("{}-{epoch}", summary.cluster_id));
         let write = async |etcd: Etcd| self.backup.restore(&etcd, &keys, epoch, &self.member).await;
         let staged = async {
-            offline::with_etcd(self.recovery, &self.program, node_id, start, write).await?;
+            offline::with_etcd(&self.recovery.options, &self.storage, start, write).await?;
             hearth_files::create_dir(&layout.backups(summary.cluster_id))?;
             anyhow::Ok(hearth_files::replace(&layout.backup(summary), &file)?)
         };

@@ -15,9 +15,9 @@ use tonic::{Response, Status};
 
 use super::member::{Condition, Member};
 use super::{Link, Unlocked};
-use crate::Daemon;
 use crate::disk::{Layout, Roster, Seal, Storage, StoreAccess};
 use crate::status::Topic;
+use crate::{Daemon, recover};
 
 /// What becomes of etcd's data when a spell as a member ends.
 #[derive(Clone, Copy, PartialEq)]
@@ -187,6 +187,7 @@ impl Keeper {
 
     async fn end_spell(&mut self, storage: &Storage, is_wanted: bool) -> anyhow::Result<()> {
         self.stop().await;
+        self.save_superseded(storage).await?;
         let remains = match (is_wanted, self.member.condition.borrow().is_lost) {
             (false, _) => Remains::Erase,
             (true, true) => Remains::MoveAside,
@@ -194,6 +195,39 @@ impl Keeper {
         };
         erase_membership(storage.seal(), Some(storage), remains).await?;
         self.member.note(|condition| *condition = Condition::default());
+        Ok(())
+    }
+
+    /// Records from before a restore may be newer than those that were restored, and the only copy of
+    /// some nodes' unlock keys. They are kept as a backup, which no schedule removes.
+    async fn save_superseded(&self, storage: &Storage) -> anyhow::Result<()> {
+        let (daemon, store) = (&self.member.daemon, storage.vault().store);
+        let is_superseded =
+            store.is_some_and(|store| store.created && store.epoch < daemon.directory.get().epoch);
+        if !is_superseded || !daemon.disk.with(Layout::has_etcd_log).await? {
+            return Ok(());
+        }
+        let backup = match recover::dump(&daemon.options, storage).await {
+            Ok(backup) => backup,
+            Err(error) if recover::etcd_works(&daemon.options, storage).await => {
+                tracing::warn!("the records from before the restore are damaged: {error:#}");
+                self.member.note(|condition| condition.is_lost = true);
+                return Ok(());
+            }
+            Err(error) => {
+                return Err(error.context("cannot save the records from before the restore"));
+            }
+        };
+        let (summary, file) = (backup.summary().clone(), backup.to_file()?);
+        let save = move |layout: &Layout| {
+            let path = layout.backup(&summary).with_extension("superseded.age");
+            hearth_files::create_dir(&layout.backups(summary.cluster_id))?;
+            hearth_files::replace(&path, &file).map(|()| path)
+        };
+        tracing::warn!(
+            "the records from before the restore are kept in {}",
+            daemon.disk.with(save).await?.display()
+        );
         Ok(())
     }
 
@@ -236,7 +270,7 @@ pub(crate) async fn erase_membership(
         if moves {
             std::fs::rename(&data, &aside).map_err(hearth_files::Error::at("move aside", &data))?;
         }
-        hearth_files::remove(&data)
+        hearth_files::remove(&layout.staged_etcd()).and(hearth_files::remove(&data))
     };
     seal.disk.with(clear).await?;
     if let Some(storage) = storage.filter(|storage| storage.vault().store.is_some()) {

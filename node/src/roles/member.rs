@@ -15,7 +15,7 @@ use super::{Unlocked, backups};
 use crate::disk::{Layout, SocketPath, StoreAccess};
 use crate::etcd::{self, Launch, Start};
 use crate::status::Topic;
-use crate::{BootstrapData, Daemon, peers};
+use crate::{BootstrapData, Daemon, peers, recover};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// An election is over by then, and is not worth a word.
@@ -23,18 +23,9 @@ const QUIET: Duration = Duration::from_secs(3);
 /// How long etcd may be silent before it is restarted: once it has served, and while it catches up.
 const HUNG: Duration = Duration::from_secs(20);
 const HUNG_AT_START: Duration = Duration::from_mins(2);
-/// This many failures, with no run this long between them, mean that etcd's data is damaged.
+/// This many failures, with no run this long between them, put etcd's data under suspicion.
 const DAMAGE_FAILURES: u32 = 3;
 const GOOD_RUN: Duration = Duration::from_mins(1);
-/// Failures with these words are the machine's, and new data would not help.
-const NOT_DAMAGE: [&str; 6] = [
-    "no space left",
-    "permission denied",
-    "read-only file",
-    "too many open",
-    "cannot start",
-    "(signal:",
-];
 
 #[derive(Clone)]
 pub(super) struct Member {
@@ -121,15 +112,17 @@ impl Member {
             Err(error) = self.watch_over(Arc::new(socket), context) => error,
         };
         let words = format!("{error:#}");
-        let counts =
-            !NOT_DAMAGE.iter().any(|cause| words.contains(cause)) && !words.contains("install");
+        // Someone else has killed it, which says nothing of its data.
+        let counts = !words.contains("(signal:");
         self.note(|condition| {
             let was_good = condition.has_answered && started.elapsed() > GOOD_RUN;
             condition.failures = if counts && !was_good { condition.failures + 1 } else { 0 };
-            condition.is_lost = condition.failures >= DAMAGE_FAILURES;
             condition.has_answered = false;
         });
-        let is_lost = self.condition.borrow().is_lost;
+        let is_suspect = self.condition.borrow().failures >= DAMAGE_FAILURES;
+        let is_lost =
+            is_suspect && recover::etcd_works(&self.daemon.options, &self.unlocked.storage).await;
+        self.note(|condition| condition.is_lost = is_lost);
         Err(if is_lost {
             anyhow!("{} ({words})", self.describe_loss("seems damaged"))
         } else {
