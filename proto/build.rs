@@ -1,7 +1,18 @@
 use std::path::PathBuf;
 
 /// Messages that carry a secret get no `Debug`, so none can reach a log.
-const SECRET: [&str; 9] = [
+const SECRET: &[&str] = &[
+    "RefreshTokenRequest",
+    "InviteUserRequest",
+    "LoginRequest",
+    "Registration",
+    "CreateRegistrationResponse",
+    "ListRegistrationsResponse",
+    "GetRegistrationResponse",
+    "RenewRegistrationResponse",
+    "RotateRegistrationResponse",
+    "RotateOwnerKeyRequest",
+    "RotateRecoveryKeyRequest",
     "FetchRosterResponse",
     "Membership",
     "RosterEntry",
@@ -21,7 +32,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     files.sort();
     tonic_prost_build::configure()
         .btree_map(".")
-        .skip_debug(SECRET.map(|name| format!(".hearth.v1.{name}")))
+        .skip_debug(SECRET.iter().map(|name| format!(".hearth.v1.{name}")))
         .file_descriptor_set_path(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptor.bin"))
         .compile_protos(&files, &[PathBuf::from(".")])?;
     Ok(())

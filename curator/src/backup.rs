@@ -176,7 +176,13 @@ impl Backup {
 
 fn latest_time(state: &State) -> Option<Timestamp> {
     let renewals = state.all::<NodeRecord>().filter_map(|(_, node)| Some(node.certificate?.issued));
-    state.all::<StatusRecord>().map(|(_, status)| status.last_seen).chain(renewals).max()
+    let changes = state.all::<AuditRecord>().map(|(id, _)| id.time);
+    state
+        .all::<StatusRecord>()
+        .map(|(_, status)| status.last_seen)
+        .chain(renewals)
+        .chain(changes)
+        .max()
 }
 
 fn bad_record(path: &str, cause: impl std::fmt::Display) -> Invalid {

@@ -1,21 +1,24 @@
 //! Who is calling.
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use hearth_model::{NodeId, Reason, Refusal, UserName, format_time};
-use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, Subject};
+use hearth_model::{NodeId, Reason, Refusal, UserName, UserRole, format_time};
+use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, RecoveryChallenge, Subject};
 use hearth_proto::v1;
 use jiff::Timestamp;
 
-use crate::records::{AuthorityRecord, OwnerRecord};
+use crate::records::{AuthorityRecord, NodeRecord, OwnerRecord};
 use crate::rules::enrolment::{standing, unknown};
+use crate::rules::users;
 use crate::store::{State, Store};
 
 /// The other end of one connection: what its handshake proved.
 pub struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) binding: ChannelBinding,
+    pub(crate) challenge: LazyLock<RecoveryChallenge>,
     proof: Proof,
     connected: Timestamp,
 }
@@ -28,14 +31,15 @@ enum Proof {
 }
 
 /// What a peer is to the cluster at one moment.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Caller {
     Anonymous,
     NewKey(PublicKey),
     JoinKey(PublicKey),
-    OwnerKey,
+    OwnerKey(PublicKey),
+    UserKey { name: UserName, key: PublicKey },
     Node { id: NodeId, until: Timestamp },
-    User { until: Timestamp },
+    User { name: UserName, role: UserRole, until: Timestamp },
 }
 
 impl Peer {
@@ -55,7 +59,8 @@ impl Peer {
             });
             proof.unwrap_or(Proof::ForeignCertificate)
         });
-        Self { address, binding, proof, connected: Timestamp::now() }
+        let challenge: LazyLock<_> = LazyLock::new(RecoveryChallenge::generate);
+        Self { address, binding, challenge, proof, connected: Timestamp::now() }
     }
 
     /// Checks the peer against its record.
@@ -65,18 +70,43 @@ impl Peer {
             Proof::ForeignCertificate => {
                 Err(not_allowed("the caller's certificate is not from this cluster"))
             }
-            Proof::Key(key) if *key == state.single::<OwnerRecord>()?.key => Ok(Caller::OwnerKey),
+            Proof::Key(key) if *key == state.single::<OwnerRecord>()?.key => {
+                Ok(Caller::OwnerKey(*key))
+            }
             Proof::Key(key) => match standing(state, key.node_id())? {
                 Some(node) if node.join_key == *key => Ok(Caller::JoinKey(*key)),
                 Some(_) => Err(not_allowed("this is not the node's join key")),
-                None => Ok(Caller::NewKey(*key)),
+                None => Ok(match users::with_key(state, key) {
+                    Some((name, user)) if user.revoked.is_none() => {
+                        Caller::UserKey { name: name.clone(), key: *key }
+                    }
+                    _ => Caller::NewKey(*key),
+                }),
             },
             Proof::Certificate(claims) => self.identify_certified(claims, state, now),
         }
     }
 
+    /// What the audit log calls the peer, whether or not it may be served.
+    pub(crate) fn actor(&self, state: &State) -> String {
+        let is_owner = |key| state.single::<OwnerRecord>().is_ok_and(|owner| owner.key == key);
+        match &self.proof {
+            Proof::Certificate(Claims { subject: Subject::User { name, .. }, .. }) => {
+                name.to_string()
+            }
+            Proof::Certificate(Claims { subject: Subject::Node(id), .. }) => format!("node:{id}"),
+            Proof::Key(key) if is_owner(*key) => UserName::owner().to_string(),
+            Proof::Key(key) => match (key.node_id(), users::with_key(state, key)) {
+                (id, _) if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
+                (_, Some((name, _))) => name.to_string(),
+                (id, None) => format!("key:{id}"),
+            },
+            _ => "system:anonymous".into(),
+        }
+    }
+
     /// Resolves once the peer is no longer who it was, such as when it is decommissioned.
-    pub(crate) async fn revoked(&self, store: &Store, was: Caller) -> Refusal {
+    pub(crate) async fn revoked(&self, store: &Store, was: &Caller) -> Refusal {
         let mut subscription = store.changes().subscribe(was.node());
         loop {
             let now = Timestamp::now();
@@ -86,7 +116,7 @@ impl Peer {
                 Ok(caller) if caller.kind() != was.kind() => {
                     return not_allowed("the caller's key is no longer known");
                 }
-                Ok(Caller::Node { until, .. } | Caller::User { until }) => {
+                Ok(Caller::Node { until, .. } | Caller::User { until, .. }) => {
                     Duration::try_from(until.duration_since(now)).unwrap_or_default()
                         + Duration::from_millis(1)
                 }
@@ -115,11 +145,10 @@ impl Peer {
                     .max(node.certificate.map_or(Timestamp::MIN, |latest| latest.expires));
                 (Caller::Node { id: *id, until }, until)
             }
-            Subject::User { name, generation }
-                if *name == UserName::owner()
-                    && *generation == state.single::<OwnerRecord>()?.generation =>
-            {
-                (Caller::User { until: claims.validity.expires }, claims.validity.expires)
+            Subject::User { name, generation } => {
+                let (role, until) =
+                    (users::role_of(state, name, *generation)?, claims.validity.expires);
+                (Caller::User { name: name.clone(), role, until }, until)
             }
             _ => {
                 return Err(not_allowed(
@@ -146,9 +175,21 @@ impl Caller {
             Self::Anonymous => v1::Caller::Anyone,
             Self::NewKey(_) => v1::Caller::NewKey,
             Self::JoinKey(_) => v1::Caller::JoinKey,
-            Self::OwnerKey => v1::Caller::OwnerKey,
+            Self::OwnerKey(_) => v1::Caller::OwnerKey,
+            Self::UserKey { .. } => v1::Caller::UserKey,
             Self::Node { .. } => v1::Caller::Node,
             Self::User { .. } => v1::Caller::User,
+        }
+    }
+
+    /// The key that the caller has proved with a self-signed certificate.
+    pub(crate) fn key(&self) -> Result<PublicKey, Refusal> {
+        match self {
+            Self::NewKey(key)
+            | Self::JoinKey(key)
+            | Self::OwnerKey(key)
+            | Self::UserKey { key, .. } => Ok(*key),
+            _ => Err(not_allowed("the caller has proved no key")),
         }
     }
 

@@ -11,6 +11,7 @@ use hearth_pki::{
 };
 use jiff::Timestamp;
 
+use crate::audit::{Deed, Target};
 use crate::records::*;
 use crate::rules::certificates;
 use crate::store::{self, Txn};
@@ -91,12 +92,15 @@ impl Founding {
             generation: 1,
             claim_secret: self.claim_secret.clone(),
             recovery_key: self.recovery_key.clone(),
+            rotated: None,
         };
         txn.put(&Only, &FormatRecord { level: FORMAT_LEVEL });
         txn.put(&Only, &cluster);
         txn.put(&Only, &AuthorityRecord { bundle: signer.certificate().clone().into(), signer });
         txn.put(&Only, &owner);
         self.node.write(txn, &cluster, now);
+        txn.describe(format_args!("first node: {}; owner key: {}", self.node.name, self.owner_key));
+        Deed::by_cluster("cluster.create").record(txn, &Target::new(self.id));
         Ok(())
     }
 }
@@ -118,6 +122,7 @@ impl FirstNode {
             tpm_usage: self.tpm_usage,
             storage: self.storage,
             token: None,
+            registration: None,
             registered: now,
             certificate: Some(Validity::starting(now, cluster.config.certificate_lifetime)),
             left_roster: None,
@@ -131,6 +136,7 @@ impl FirstNode {
                 version: None,
                 reason: None,
                 last_seen: now,
+                recovery_key: None,
             },
         );
         txn.put(&id, &MemberRecord { since, roster_confirmed: since, ..Default::default() });

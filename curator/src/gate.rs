@@ -2,31 +2,36 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
-use hearth_model::{Reason, Refusal};
+use hearth_model::{Reason, Refusal, UserName, UserRole, one_line};
 use hearth_pki::ChannelBinding;
-use hearth_proto::{to_status, v1};
+use hearth_proto::{Access, to_refusal, to_status, v1};
 use jiff::Timestamp;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic_health::ServingStatus::{NotServing, Serving};
 use tower::ServiceExt;
 
+use crate::audit::{Deed, Target};
 use crate::caller::{Caller, not_allowed};
-use crate::store::State;
-use crate::{Curator, Peer, api};
+use crate::records::{Only, OwnerRecord, UserRecord};
+use crate::rules::users;
+use crate::store::{State, Txn};
+use crate::{Curator, Peer, api, lock, web};
 
 /// Who may call each method: what the `.proto` files declare, and the standard services.
-static ACCESS: LazyLock<HashMap<String, Vec<v1::Caller>>> = LazyLock::new(|| {
-    let mut access = hearth_proto::declared_callers();
+static ACCESS: LazyLock<HashMap<String, Access>> = LazyLock::new(|| {
+    let mut access = hearth_proto::declared_access();
     let public = [
         "/grpc.health.v1.Health/Check",
         "/grpc.health.v1.Health/Watch",
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
     ];
-    access.extend(public.map(|path| (path.into(), vec![v1::Caller::Anyone])));
+    for path in public {
+        access.entry(path.into()).or_default().callers = vec![v1::Caller::Anyone];
+    }
     access
 });
 
@@ -37,11 +42,15 @@ pub struct Api {
     curator: Option<Curator>,
 }
 
-/// A caller that the gate has let through to this method. Only the gate makes one.
+/// A caller that the gate has let through to this method. Only the gate makes one. For a user, the
+/// cache then has every change that was made before the call.
 #[derive(Clone)]
 pub(crate) struct Authorized {
     peer: Arc<Peer>,
     caller: Caller,
+    deed: Deed,
+    /// What the call is about, once its handler knows. It is for the record of a refusal.
+    target: Arc<Mutex<Target>>,
 }
 
 impl Api {
@@ -87,41 +96,79 @@ impl Api {
         peer: Arc<Peer>,
         mut request: http::Request<Body>,
     ) -> http::Response<Body> {
-        match self.authorize(&peer, request.uri().path()).await {
-            Ok(caller) => request.extensions_mut().insert(Authorized { peer, caller }),
-            Err(refusal) => {
-                tracing::debug!("refused {} to {}: {refusal}", request.uri().path(), peer.address);
-                return to_status(refusal).into_http();
-            }
+        let is_grpc = request
+            .headers()
+            .get(http::header::CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+        if !is_grpc {
+            return web::serve(self.curator.as_ref(), &peer, request.into_parts().0).await;
+        }
+        let (path, target) = (request.uri().path().to_owned(), Arc::<Mutex<Target>>::default());
+        let Some(access) = ACCESS.get(&path) else {
+            return to_status(not_allowed("this release has no such method")).into_http();
         };
-        let Ok(response) = self.routes.oneshot(request).await;
+        let caller = self.authorize(&peer, access).await;
+        let actor = self.curator.as_ref().map(|curator| peer.actor(&curator.store().cached()));
+        let deed = Deed {
+            actor: actor.unwrap_or_default(),
+            address: Some(peer.address.ip()),
+            action: &access.action,
+        };
+        let response = match caller {
+            Ok(caller) => {
+                let who = Authorized {
+                    peer: peer.clone(),
+                    caller,
+                    deed: deed.clone(),
+                    target: target.clone(),
+                };
+                request.extensions_mut().insert(who);
+                let Ok(response) = self.routes.oneshot(request).await;
+                response
+            }
+            Err(refusal) => to_status(refusal).into_http(),
+        };
+        // Only a call that has failed before its first message has a status among its headers.
+        if let (Some(status), Some(curator)) =
+            (tonic::Status::from_header_map(response.headers()), &self.curator)
+        {
+            let (refusal, target) = (to_refusal(status), lock(&target).clone());
+            tracing::debug!("refused {path} to {}: {}", peer.address, one_line(&refusal.message));
+            curator.record_refusal(&deed, &target, &refusal).await;
+        }
         response
     }
 
-    async fn authorize(&self, peer: &Peer, path: &str) -> Result<Caller, Refusal> {
-        let allowed =
-            ACCESS.get(path).ok_or_else(|| not_allowed("this release has no such method"))?;
+    async fn authorize(&self, peer: &Peer, access: &Access) -> Result<Caller, Refusal> {
         let absent = || Refusal::new(Reason::Unavailable, "this node runs no curator");
-        if allowed.contains(&v1::Caller::Anyone) {
-            let served = self.curator.is_some() || !path.starts_with("/hearth.");
+        if access.callers.contains(&v1::Caller::Anyone) {
+            // Health and reflection have no action, and need no curator.
+            let served = self.curator.is_some() || access.action.is_empty();
             return served.then_some(Caller::Anonymous).ok_or_else(absent);
         }
         let store = self.curator.as_ref().ok_or_else(absent)?.store();
         let check = || {
             let state = store.cached();
-            let caller = peer.identify(&state, Timestamp::now())?;
-            if allowed.contains(&caller.kind()) {
-                Ok(caller)
-            } else {
-                Err(wrong_kind(&state, caller, allowed, path))
+            match peer.identify(&state, Timestamp::now())? {
+                caller if !access.callers.contains(&caller.kind()) => {
+                    Err(wrong_kind(&state, &caller, access))
+                }
+                Caller::User { name, role, .. } if access.role.is_none_or(|least| role < least) => {
+                    let least = access.role.map_or("that no user has", UserRole::as_str);
+                    Err(not_allowed(format!(
+                        "{} needs the role {least}, and {name} has the role {role}",
+                        access.action
+                    )))
+                }
+                caller => Ok(caller),
             }
         };
-        if let Ok(caller) = check() {
-            return Ok(caller);
+        // A node acts on being told "no", so a refusal must not come from a stale cache. Nor must a
+        // "yes" to a user, who may just have been revoked through another curator.
+        match check() {
+            Ok(Caller::User { .. }) | Err(_) => store.sync().await.and_then(|()| check()),
+            admitted => admitted,
         }
-        // A node acts on being told "no", so a refusal must not come from a stale cache.
-        store.sync().await?;
-        check()
     }
 }
 
@@ -138,8 +185,46 @@ impl Authorized {
         &self.peer
     }
 
-    pub fn caller(&self) -> Caller {
-        self.caller
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub fn user(&self) -> Result<(&UserName, UserRole), Refusal> {
+        match &self.caller {
+            Caller::User { name, role, .. } => Ok((name, *role)),
+            _ => Err(not_allowed("the caller is not a user")),
+        }
+    }
+
+    pub fn role(&self) -> Result<UserRole, Refusal> {
+        Ok(self.user()?.1)
+    }
+
+    pub fn deed(&self) -> &Deed {
+        &self.deed
+    }
+
+    /// For a call that succeeds only if the caller proves to be this one.
+    pub fn acting_as(mut self, actor: impl ToString) -> Self {
+        self.deed.actor = actor.to_string();
+        self
+    }
+
+    pub fn aim_at(&self, target: &Target) {
+        lock(&self.target).clone_from(target);
+    }
+
+    /// Makes a transaction depend on a person's not having been revoked. The rules do that for nodes.
+    pub fn confirm(&self, txn: &mut Txn) -> Result<(), Refusal> {
+        match &self.caller {
+            Caller::User { name, .. } if *name != UserName::owner() => {
+                _ = txn.get::<UserRecord>(name)
+            }
+            Caller::User { .. } | Caller::OwnerKey(_) => _ = txn.get::<OwnerRecord>(&Only),
+            _ => return Ok(()),
+        }
+        let is_same = self.peer.identify(txn.unguarded(), Timestamp::now())? == self.caller;
+        is_same.then_some(()).ok_or_else(|| not_allowed("the caller's key has just been replaced"))
     }
 
     pub fn node(&self) -> Result<hearth_model::NodeId, Refusal> {
@@ -147,12 +232,14 @@ impl Authorized {
     }
 }
 
-fn wrong_kind(state: &State, caller: Caller, allowed: &[v1::Caller], path: &str) -> Refusal {
+fn wrong_kind(state: &State, caller: &Caller, access: &Access) -> Refusal {
+    let (allowed, action) = (&access.callers, &access.action);
     match caller {
         Caller::NewKey(_) | Caller::JoinKey(_) if allowed.contains(&v1::Caller::OwnerKey) => {
-            not_allowed(
-                "this key is not the cluster's owner key; use the context in which `ctl init` made the first node's file",
-            )
+            users::not_the_owner(state)
+        }
+        Caller::NewKey(key) if allowed.contains(&v1::Caller::UserKey) => {
+            users::unknown_key(state, key)
         }
         Caller::NewKey(key) if allowed.contains(&v1::Caller::JoinKey) => {
             crate::rules::enrolment::unknown(state, key.node_id())
@@ -162,13 +249,14 @@ fn wrong_kind(state: &State, caller: Caller, allowed: &[v1::Caller], path: &str)
                 v1::Caller::NewKey => "a new key",
                 v1::Caller::JoinKey => "a node's join key",
                 v1::Caller::OwnerKey => "the owner key",
+                v1::Caller::UserKey => "a user's key",
                 v1::Caller::Node => "a node's certificate",
                 v1::Caller::User => "a user's certificate",
                 v1::Caller::Anyone | v1::Caller::Unspecified => "no certificate",
             };
             let needed: Vec<_> = allowed.iter().map(name).collect();
             not_allowed(format!(
-                "{path} needs {}, and the caller has {}",
+                "{action} needs {}, and the caller has {}",
                 needed.join(" or "),
                 name(&caller.kind())
             ))

@@ -5,6 +5,7 @@
 //! become one etcd transaction. One watch feeds the cache that rules read and streams follow.
 
 mod api;
+mod audit;
 mod backup;
 mod caller;
 mod founding;
@@ -16,6 +17,7 @@ mod restore;
 mod rules;
 mod store;
 mod upkeep;
+mod web;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -32,7 +34,7 @@ use hearth_supervisor::{Context, Group, Latest, runnable};
 use jiff::Timestamp;
 pub use records::FORMAT_LEVEL;
 pub use restore::SoleMember;
-pub use store::{Etcd, EtcdStatus, StoreKeys, peer_url};
+pub use store::{Etcd, EtcdStatus, StoreKeys, check_etcd_version, peer_url};
 pub use upkeep::tend;
 
 use crate::presence::Roll;
@@ -92,6 +94,7 @@ struct Parts {
     settings: Settings,
     store: Store,
     roll: Roll,
+    limiter: Mutex<audit::Limiter>,
     credential: Mutex<Option<(Validity, Credential)>>,
 }
 
@@ -112,6 +115,7 @@ impl Curator {
             .with("presence", runnable(&wiring, serve))
             .with("members", runnable(&wiring, reconcile))
             .with("expiry", runnable(&wiring, sweep))
+            .with("audit", runnable(&wiring, trim_audit))
     }
 
     /// The certificate to serve with. It is made afresh at half its life by the wall clock, so that
@@ -192,7 +196,13 @@ async fn follow_store(wiring: Wiring, context: Context) -> anyhow::Result<()> {
 async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let (settings, store) = (wiring.settings, wiring.store.wait().await);
     let publisher = presence::Publisher::start(store.clone(), settings.node_id).await?;
-    let parts = Parts { settings, store, roll: publisher.roll(), credential: Mutex::default() };
+    let parts = Parts {
+        settings,
+        store,
+        roll: publisher.roll(),
+        limiter: Mutex::default(),
+        credential: Mutex::default(),
+    };
     let published = wiring.curator.publish(Curator(Arc::new(parts)));
     tracing::info!("the curator is serving");
     context.healthy();
@@ -225,6 +235,13 @@ async fn sweep(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         while store.transact(|txn| Ok(rules::tokens::sweep(txn, Timestamp::now()))).await? > 0 {}
         tokio::time::sleep(Duration::from_hours(24)).await;
     }
+}
+
+/// Reads `store`.
+async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let store = wiring.store.wait().await;
+    context.healthy();
+    audit::keep_bounded(store).await
 }
 
 /// For work on the whole store, which would hold up other calls. What it refuses is the store's fault.

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hearth_model::{Address, NodeId, NodeName, Reason, Refusal};
+use hearth_pki::RecoveryPublicKey;
 use hearth_supervisor::StopSignal;
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use crate::audit::{Deed, Target};
 use crate::lock;
 use crate::records::{
     Attendance, FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceRecord, StatusRecord,
@@ -31,6 +33,7 @@ pub(crate) struct Report {
     pub address: Address,
     pub version: Option<String>,
     pub reason: Option<String>,
+    pub recovery_key: Option<RecoveryPublicKey>,
 }
 
 #[derive(Clone, Default)]
@@ -164,9 +167,18 @@ impl Publisher {
                         .is_some_and(|node| node.name != *name)
                 {
                     let rename = |txn: &mut Txn| {
-                        Ok(txn.get::<NodeRecord>(id).map(|node| {
-                            txn.put(id, &NodeRecord { name: name.clone(), ..node.clone() })
-                        }))
+                        if let Some(node) = txn.get::<NodeRecord>(id)
+                            && txn.put(id, &NodeRecord { name: name.clone(), ..node.clone() })
+                        {
+                            txn.describe(format_args!("it was {}", node.name));
+                            let deed = Deed {
+                                actor: format!("node:{id}"),
+                                address: None,
+                                action: "node.rename",
+                            };
+                            deed.record(txn, &Target::named(*id, name));
+                        }
+                        Ok(())
                     };
                     self.persist(rename).await?;
                 }
@@ -198,8 +210,8 @@ impl Publisher {
         // A deleted node has no status, and gets none.
         if let Some(old) = txn.get::<StatusRecord>(&node) {
             let status = match report.cloned() {
-                Some(Report { address, version, reason, .. }) => {
-                    StatusRecord { address, version, reason, last_seen: now }
+                Some(Report { address, version, reason, recovery_key, .. }) => {
+                    StatusRecord { address, version, reason, last_seen: now, recovery_key }
                 }
                 None => StatusRecord { last_seen: now, ..old.clone() },
             };

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
 use crate::Curator;
+use crate::audit::{Deed, Target};
 use crate::records::{ClusterRecord, MemberRecord, NodeRecord};
 use crate::rules::members::{self, Alive};
 use crate::rules::plan::{self, Step, View};
@@ -108,7 +109,20 @@ impl Reconciler {
                 return Ok(Some((Step::Wait, self.last_words.clone())));
             }
             let next = plan::next(txn.unguarded(), &view);
-            next.iter().try_for_each(|(step, _)| plan::record(txn, step, view.now))?;
+            if let Some((step, words)) = &next {
+                plan::record(txn, step, view.now)?;
+                if txn.has_writes() {
+                    let (action, target) = match step {
+                        Step::Admit(id)
+                        | Step::Advance(id, _)
+                        | Step::Evict(id, _)
+                        | Step::Forget(id) => ("member.change", Target::node(txn.unguarded(), *id)),
+                        _ => ("cluster.upgrade", Target::default()),
+                    };
+                    txn.describe(words);
+                    Deed::by_cluster(action).record(txn, &target);
+                }
+            }
             Ok(next)
         };
         let Some((step, words)) = store.transact(decide).await? else { return Ok(false) };

@@ -1,16 +1,18 @@
-//! What the store holds. `docs/formats.md` describes it, and `golden/store-1.json` pins it.
+//! What the store holds. `docs/formats.md` describes it, and `golden/` pins it.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use hearth_model::{
     Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName,
-    NodeState, Role, Stage, StorageMode, TokenId, TpmUsage,
+    NodeState, PodCidr, RegistrationName, Role, Stage, StorageMode, TokenId, TpmUsage, UserName,
+    UserRole,
 };
 use hearth_pki::{
-    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, TokenHash,
-    Validity,
+    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PrivateKey, PublicKey, RecoveryPublicKey,
+    TokenHash, Validity,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -51,6 +53,9 @@ pub(crate) struct OwnerRecord {
     pub generation: u64,
     pub claim_secret: ClaimSecret,
     pub recovery_key: RecoveryPublicKey,
+    /// When the owner key was last replaced.
+    #[serde(default)]
+    pub rotated: Option<Timestamp>,
 }
 
 /// What the cluster has decided about a node.
@@ -72,6 +77,8 @@ pub(crate) struct NodeRecord {
     pub storage: StorageMode,
     /// The token that it spent a use of.
     pub token: Option<TokenId>,
+    #[serde(default)]
+    pub registration: Option<RegistrationName>,
     pub registered: Timestamp,
     /// The dates of its latest certificate, from which that certificate can be made again.
     pub certificate: Option<Validity>,
@@ -88,6 +95,9 @@ pub(crate) struct StatusRecord {
     pub reason: Option<String>,
     /// When it last came or went; a heartbeat writes nothing.
     pub last_seen: Timestamp,
+    /// Whom its recovery envelope is for.
+    #[serde(default)]
+    pub recovery_key: Option<RecoveryPublicKey>,
 }
 
 /// A node that is in the roster, as against one that only has the role. The defaults are those of a
@@ -168,6 +178,106 @@ pub(crate) enum EndCause {
     Expired,
     Spent,
     Revoked,
+}
+
+/// A registration, or what is left of a deleted one. Its JWT is signed afresh from these fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RegistrationRecord {
+    /// `None` once it is deleted.
+    pub key: Option<PrivateKey>,
+    /// The latest first. They serve only to tell a JWT's holder that it was revoked.
+    pub earlier_keys: Vec<PublicKey>,
+    pub uri: String,
+    pub description: String,
+    pub policy: AdmissionPolicy,
+    /// Not counted if its uses are unlimited.
+    pub used: u32,
+    pub created: Timestamp,
+    /// These three are of the latest JWT.
+    pub serial: u64,
+    pub issued: Timestamp,
+    pub expires: Option<Timestamp>,
+}
+
+/// One join key that needs no token. Its id is the node id of that key.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostRecord {
+    pub name: NodeName,
+    pub join_key: PublicKey,
+    pub policy: AdmissionPolicy,
+    pub pod_cidrs: BTreeSet<PodCidr>,
+}
+
+/// Rises whenever a Host is applied, so that two at once cannot take the same name or range.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostSerialRecord {
+    pub serial: u64,
+}
+
+/// A named user. The record outlives a revocation, so that the generation never goes back.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct UserRecord {
+    pub role: UserRole,
+    /// The user's certificates are good only if they carry this.
+    pub generation: u64,
+    pub invitation: TokenHash,
+    /// The latest first. They serve only to tell a holder that theirs was revoked.
+    pub earlier_invitations: Vec<TokenHash>,
+    pub invited: Timestamp,
+    pub invited_by: UserName,
+    pub invitation_expires: Timestamp,
+    /// The key that the invitation was spent on.
+    pub key: Option<PublicKey>,
+    /// If it is to be shorter than the cluster's.
+    pub certificate_seconds: Option<u64>,
+    pub revoked: Option<Timestamp>,
+}
+
+impl UserRecord {
+    pub fn certificate_lifetime(&self) -> Option<Duration> {
+        self.certificate_seconds.map(Duration::from_secs)
+    }
+}
+
+/// One change, in the audit log.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AuditRecord {
+    pub actor: String,
+    pub address: Option<std::net::IpAddr>,
+    pub action: String,
+    pub target: String,
+    pub target_name: Option<String>,
+    pub detail: String,
+}
+
+/// One refusal. They are kept apart from changes, so that no flood of them pushes a change out.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct RefusalRecord(pub AuditRecord);
+
+/// `NANOSECONDS-RANDOM`, which sorts by time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AuditId {
+    pub time: Timestamp,
+    pub salt: u32,
+}
+
+impl fmt::Display for AuditId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:020}-{:08x}", self.time.as_nanosecond(), self.salt)
+    }
+}
+
+impl FromStr for AuditId {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let id = text.rsplit_once('-').and_then(|(time, salt)| {
+            let time = Timestamp::from_nanosecond(time.parse().ok()?).ok()?;
+            Some(Self { time, salt: u32::from_str_radix(salt, 16).ok()? })
+        });
+        id.ok_or_else(|| Invalid::new("it is not the id of an audit entry"))
+    }
 }
 
 /// A node is connected to a curator. It is held by that curator's lease.

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
-use hearth_model::{NodeId, NodeState, Refusal, Role};
+use hearth_model::{NodeId, NodeState, Refusal, Role, format_time};
 use jiff::Timestamp;
 use zeroize::Zeroizing;
 
+use crate::audit::{Deed, Target};
 use crate::records::*;
 use crate::rules::nodes;
 use crate::store::{self, Plan, Put, Txn};
@@ -72,6 +73,11 @@ impl Backup {
             ..state.single::<ClusterRecord>()?.clone()
         };
         txn.put(&Only, &cluster);
+        txn.describe(format_args!(
+            "epoch {epoch}, from data of {}",
+            format_time(self.contents.taken)
+        ));
+        Deed::by_cluster("cluster.restore").record(&mut txn, &Target::new(cluster.id));
         // A lost member that returns does so as a worker, and no wish is left to hold the cluster up.
         for (id, node) in state.all::<NodeRecord>() {
             let (mut node, was_member) = (node.clone(), state.get::<MemberRecord>(id));

@@ -6,7 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context as _, anyhow, ensure};
+use anyhow::anyhow;
+pub(crate) use hearth_curator::check_etcd_version as check_version;
 use hearth_curator::peer_url;
 use hearth_model::NodeId;
 use hearth_supervisor::Process;
@@ -132,19 +133,6 @@ impl Launch {
 /// The name of the socket that is a member's peer URL.
 pub(crate) fn peer_socket(id: NodeId) -> String {
     format!("{id}:0")
-}
-
-/// Before 3.4.21 and 3.5.5, a sole member could confirm a write that a crash then lost.
-pub(crate) fn check_version(version: &str) -> anyhow::Result<()> {
-    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    let numbers = numbers
-        .first_chunk::<3>()
-        .with_context(|| format!("etcd gives its version as {version:?}"))?;
-    ensure!(
-        ([3, 4, 21]..[3, 5, 0]).contains(numbers) || *numbers >= [3, 5, 5],
-        "etcd {version} can lose a confirmed write; install 3.4.21 or a later 3.4, or else 3.5.5 or later"
-    );
-    Ok(())
 }
 
 /// etcd's warnings are routine for the way that it runs here, so only its errors stand out.

@@ -20,6 +20,7 @@ mod bootstrap;
 mod disk;
 mod enrolment;
 mod etcd;
+mod introduction;
 mod listener;
 mod options;
 mod peers;
@@ -37,6 +38,7 @@ use hearth_curator::Curator;
 use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
+pub use introduction::{Introduction, introduce};
 pub use options::Options;
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use status::{Status, StatusBoard, StatusStream};
@@ -133,6 +135,12 @@ impl Node {
     pub fn address(&self) -> impl Future<Output = SocketAddr> + use<> {
         let bound = self.daemon.bound.clone();
         async move { bound.wait().await }
+    }
+
+    /// Resolves once `hearthd status` gets an answer.
+    pub fn answering(&self) -> impl Future<Output = ()> + use<> {
+        let tree = self.tree();
+        async move { tree.wait_for(|all| all.iter().any(|one| one.is_healthy("root.status"))).await }
     }
 
     pub fn tree(&self) -> Tree {

@@ -23,6 +23,7 @@ use crate::Daemon;
 
 const BACKLOG: i32 = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HTTP1_TIMEOUT: Duration = Duration::from_secs(30);
 /// Together, the longest that a silent node counts as present.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
@@ -142,12 +143,20 @@ async fn serve(
     }
     let tls = timeout(HANDSHAKE_TIMEOUT, start.into_stream(acceptor.config)).await??;
     let session = tls.get_ref().1;
+    let is_http2 = session.alpn_protocol() == Some(b"h2");
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let peer = api.peer(address, ChannelBinding::of(session)?, certificate.map(|der| der.as_ref()));
     let service = hyper::service::service_fn(move |request: http::Request<_>| {
         let response = api.clone().handle(peer.clone(), request.map(tonic::body::Body::new));
         async { Ok::<_, Infallible>(response.await) }
     });
+    if !is_http2 {
+        // This is for fetching a registration. With no pings to find a silent client, there is one request.
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(tls), service);
+        return Ok(timeout(HTTP1_TIMEOUT, connection).await??);
+    }
     hyper::server::conn::http2::Builder::new(executor)
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)

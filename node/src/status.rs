@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use anyhow::Context as _;
-use hearth_model::{NodeId, Phase};
+use hearth_model::{CaPin, NodeId, Phase};
 use hearth_supervisor::{Context, State, Tree};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
@@ -26,6 +26,9 @@ pub struct Status {
     pub node_id: Option<NodeId>,
     /// What it waits for, or what is wrong.
     pub reason: Option<String>,
+    /// Of its cluster's CA, once it has been running.
+    #[serde(default)]
+    pub ca_pin: Option<CaPin>,
 }
 
 /// A running node's status.
@@ -39,6 +42,7 @@ pub struct StatusBoard {
 struct Notes {
     phase: Phase,
     node_id: Option<NodeId>,
+    ca_pin: Option<CaPin>,
     reasons: BTreeMap<Topic, String>,
 }
 
@@ -51,6 +55,7 @@ pub(crate) enum Topic {
     Presence,
     Roster,
     Vault,
+    Envelope,
     Directory,
     Backup,
     Clock,
@@ -71,7 +76,12 @@ impl StatusBoard {
             .or_else(|| failing("root.roles.consensus"))
             .or_else(|| failing("root"))
             .or(notes.reasons.values().next());
-        Status { phase: notes.phase, node_id: notes.node_id, reason: reason.cloned() }
+        Status {
+            phase: notes.phase,
+            node_id: notes.node_id,
+            reason: reason.cloned(),
+            ca_pin: notes.ca_pin,
+        }
     }
 
     /// The first status that meets a condition.
@@ -94,6 +104,7 @@ impl StatusBoard {
             notes: watch::Sender::new(Notes {
                 phase: Phase::Starting,
                 node_id: None,
+                ca_pin: None,
                 reasons: BTreeMap::new(),
             }),
             tree,
@@ -102,6 +113,10 @@ impl StatusBoard {
 
     pub(crate) fn identify(&self, id: NodeId) {
         self.change(|notes| notes.node_id = Some(id));
+    }
+
+    pub(crate) fn trust(&self, ca_pin: Option<CaPin>) {
+        self.change(|notes| notes.ca_pin = ca_pin);
     }
 
     /// Moves to a phase, with what holds the node there if anything does.

@@ -1,27 +1,49 @@
-//! Reads each method's `allow` option from the descriptor.
+//! Reads each method's options from the descriptor.
 //!
 //! `prost-types` drops extensions, so the few descriptor fields that lead to it are declared here.
 
 use std::collections::HashMap;
 
+use hearth_model::UserRole;
 use prost::Message;
 
 use crate::DESCRIPTOR;
-use crate::v1::Caller;
+use crate::v1::{self, Caller};
 
-/// Who may call each method, by its HTTP path: `/hearth.v1.NodeService/ListNodes`.
-pub fn declared_callers() -> HashMap<String, Vec<Caller>> {
+/// What a method's options declare.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Access {
+    pub callers: Vec<Caller>,
+    /// The least that a user needs. With `None`, no user may call.
+    pub role: Option<UserRole>,
+    /// Its name in the audit log.
+    pub action: String,
+}
+
+/// Every method, by its HTTP path: `/hearth.v1.NodeService/ListNodes`.
+pub fn declared_access() -> HashMap<String, Access> {
     let set = FileSet::decode(DESCRIPTOR).expect("protoc wrote the descriptor");
-    let mut callers = HashMap::new();
+    let mut methods = HashMap::new();
     for file in set.files {
         for service in file.services {
             for method in service.methods {
                 let path = format!("/{}.{}/{}", file.package, service.name, method.name);
-                callers.insert(path, method.options.unwrap_or_default().allow().collect());
+                let options = method.options.unwrap_or_default();
+                let role = match options.role() {
+                    v1::UserRole::Unspecified => None,
+                    v1::UserRole::Viewer => Some(UserRole::Viewer),
+                    v1::UserRole::Operator => Some(UserRole::Operator),
+                    v1::UserRole::Admin => Some(UserRole::Admin),
+                };
+                methods.insert(
+                    path,
+                    Access { callers: options.allow().collect(), role, action: options.action },
+                );
             }
         }
     }
-    callers
+    methods
 }
 
 #[derive(Message)]
@@ -58,4 +80,8 @@ struct Method {
 struct Options {
     #[prost(enumeration = "Caller", repeated, tag = "57835")]
     allow: Vec<i32>,
+    #[prost(enumeration = "v1::UserRole", tag = "57836")]
+    role: i32,
+    #[prost(string, tag = "57837")]
+    action: String,
 }

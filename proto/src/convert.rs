@@ -1,10 +1,11 @@
 //! Between the wire's plain values and the model's checked ones.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use hearth_model::{ClusterConfig, Invalid};
+use hearth_model::{AdmissionPolicy, ClusterConfig, Invalid};
 use hearth_pki::{CaBundle, Certificate};
 use jiff::Timestamp;
 
@@ -27,6 +28,12 @@ pub fn duration_from_wire(duration: Option<prost_types::Duration>) -> Result<Dur
     duration.ok_or_else(|| Invalid::new("a duration is missing or negative"))
 }
 
+pub fn optional_duration_from_wire(
+    duration: Option<prost_types::Duration>,
+) -> Result<Option<Duration>, Invalid> {
+    duration.map(|duration| duration_from_wire(Some(duration))).transpose()
+}
+
 pub fn bundle_to_wire(bundle: &CaBundle) -> Vec<Vec<u8>> {
     bundle.iter().map(|ca| ca.der().into()).collect()
 }
@@ -43,6 +50,20 @@ pub fn list_from_wire<T: FromStr<Err = Invalid>>(values: &[String]) -> Result<Ve
     values.iter().map(|value| value.parse()).collect()
 }
 
+/// From the fields that every message with a policy has.
+pub fn policy_from_wire(
+    labels: BTreeMap<String, String>,
+    roles: &[String],
+    auto_approve: bool,
+    uses: Option<u32>,
+) -> Result<AdmissionPolicy, Invalid> {
+    let mut policy = AdmissionPolicy::default();
+    (policy.labels, policy.roles) =
+        (labels.try_into()?, list_from_wire(roles)?.into_iter().collect());
+    (policy.auto_approve, policy.uses) = (auto_approve, uses);
+    Ok(policy)
+}
+
 impl From<&ClusterConfig> for v1::ClusterConfig {
     fn from(config: &ClusterConfig) -> Self {
         Self {
@@ -54,6 +75,8 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             endpoints: list_to_wire(&config.endpoints),
             backup_interval: Some(duration_to_wire(config.backup_interval)),
             backup_count: config.backup_count,
+            audit_retention: Some(duration_to_wire(config.audit_retention)),
+            audit_count: config.audit_count,
         }
     }
 }

@@ -6,7 +6,7 @@ mod access;
 pub mod convert;
 mod status;
 
-pub use access::declared_callers;
+pub use access::{Access, declared_access};
 pub use status::{to_refusal, to_status};
 
 pub mod v1 {

@@ -16,21 +16,36 @@ use crate::harness::*;
 /// Written out again here, so that a change of a `.proto` file's rights must be made twice.
 const RIGHTS: &[(&str, &[&str])] = &[
     ("GetInfo", &["anyone"]),
-    ("GetStatus GetConfig Configure", &["user"]),
-    ("Register", &["new key", "join key"]),
+    ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
     ("RenewCertificate", &["join key", "node"]),
-    ("ListNodes WatchNodes GetNodes ApproveNodes LabelNode", &["user"]),
-    ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", &["user"]),
-    ("ProveClaim IssueOwnerCertificate", &["owner key"]),
     ("Attend FetchRoster ConfirmRoster", &["node"]),
-    ("AddRole RemoveRole CreateBackup", &["user"]),
-    ("CreateToken ListTokens RevokeToken", &["user"]),
+    ("ProveClaim IssueOwnerCertificate RotateRecoveryKey", &["owner key"]),
+    ("GetRecoveryChallenge RotateOwnerKey", &["new key", "owner key", "revoked user's key"]),
+    ("Login", &["new key", "user's key", "revoked user's key"]),
+    ("RenewUserCertificate", &["user's key"]),
+    ("GetStatus GetConfig ListNodes WatchNodes GetNodes ReadAudit", VIEWERS),
+    ("ListTokens ListRegistrations ListHosts ListUsers", VIEWERS),
+    ("ApproveNodes LabelNode AddRole RemoveRole", OPERATORS),
+    ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", OPERATORS),
+    ("CreateToken RefreshToken RevokeToken ApplyHosts DeleteHost", OPERATORS),
+    ("CreateRegistration GetRegistration DeleteRegistration", OPERATORS),
+    ("RenewRegistration RotateRegistration", OPERATORS),
+    ("Configure CreateBackup InviteUser RevokeUser", ADMINS),
 ];
+const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
+const OPERATORS: &[&str] = &["operator", "admin", "owner"];
+const ADMINS: &[&str] = &["admin", "owner"];
 
 #[test]
 fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
     let (lab, first) = Lab::with_cluster("");
+    for (name, role) in
+        [("viewer", "viewer"), ("operator", "operator"), ("admin", "admin"), ("revoked", "admin")]
+    {
+        lab.add_user(name, role);
+    }
+    lab.json("user revoke revoked");
     block_on(async {
         let (node, gone) = (Simulated::new(&lab, &first), Simulated::new(&lab, &first));
         let self_signed = |key: &PrivateKey| Some(Credential::self_signed(key).unwrap());
@@ -40,7 +55,13 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
             ("join key", self_signed(&node.join_key)),
             ("owner key", self_signed(&lab.key("owner.key"))),
             ("node", Some(node.enrol(&lab).await)),
-            ("user", Some(lab.user_credential())),
+            ("owner", Some(lab.user_credential())),
+            ("viewer", Some(lab.credentials_of("viewer").1)),
+            ("operator", Some(lab.credentials_of("operator").1)),
+            ("admin", Some(lab.credentials_of("admin").1)),
+            ("user's key", self_signed(&lab.credentials_of("admin").0)),
+            ("revoked user", Some(lab.credentials_of("revoked").1)),
+            ("revoked user's key", self_signed(&lab.credentials_of("revoked").0)),
             ("another CA's owner", Some(foreign_owner())),
             ("decommissioned node", Some(gone.enrol(&lab).await)),
             ("decommissioned join key", self_signed(&gone.join_key)),
@@ -48,6 +69,7 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
         lab.json(&format!("node decommission --yes {}", gone.id()));
 
         let paths = methods();
+        assert!(hearth_proto::declared_access().values().all(|access| !access.action.is_empty()));
         assert_eq!(paths.len(), RIGHTS.iter().flat_map(|(names, _)| names.split(' ')).count());
         for (kind, credential) in callers {
             let client = lab.client(&first, credential);
@@ -60,7 +82,10 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
                 let is_refused = outcome.as_ref().is_err_and(|refusal| {
                     matches!(
                         refusal.reason,
-                        Reason::NotAllowed | Reason::UnknownKey | Reason::Decommissioned
+                        Reason::NotAllowed
+                            | Reason::UnknownKey
+                            | Reason::Decommissioned
+                            | Reason::Revoked
                     )
                 });
                 let is_named = allowed.contains(&kind) || allowed == ["anyone"];

@@ -1,25 +1,125 @@
-use hearth_model::Reason;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+
+use hearth_model::{Reason, Token};
 use serde_json::json;
 
 use crate::harness::*;
 
 #[test]
-fn a_use_limit_is_exact_when_nodes_race() {
-    let (lab, first) = Lab::with_cluster("");
-    let token = Simulated::token_in(&lab.token_file("--uses 5"));
-    let outcomes = block_on(async {
-        let mut racers = tokio::task::JoinSet::new();
-        for node in (0..24).map(|_| Simulated::new(&lab, &first)) {
-            let request = node.request(&token);
-            racers.spawn(async move {
-                node.send(request).await.map(drop).map_err(|refusal| refusal.reason)
-            });
+fn fifty_machines_race_for_ten_uses_across_three_curators() {
+    let (lab, curators) = Lab::with_members::<3>(3, "");
+    let token = lab.json("token create --uses 10");
+    let jwt = lab.json("registration create fleet --uses 10");
+    for credential in [token, jwt] {
+        let outcomes = block_on(async {
+            let mut racers = tokio::task::JoinSet::new();
+            for index in 0..50 {
+                let (mut node, ticket) = (
+                    Simulated::new(&lab, &curators[index % 3]),
+                    text(&credential["token"]).to_owned(),
+                );
+                let join_key = hearth_pki::tls::Credential::self_signed(&node.join_key).unwrap();
+                let another_curator = lab.client(&curators[(index + 1) % 3], Some(join_key));
+                racers.spawn(async move {
+                    let first = settled(&node, &ticket).await;
+                    node.client = another_curator;
+                    assert_eq!(settled(&node, &ticket).await, first, "a retry has the same answer");
+                    first
+                });
+            }
+            racers.join_all().await
+        });
+        let count = |wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count();
+        assert_eq!((count(Ok(())), count(Err(Reason::TokenSpent))), (10, 40));
+    }
+    assert_eq!(lab.nodes().len(), 23);
+}
+
+/// Tries again, as a node does, while there is no answer either way.
+async fn settled(node: &Simulated, ticket: &str) -> Result<(), Reason> {
+    loop {
+        match node.present(ticket).await.map(drop).map_err(|refusal| refusal.reason) {
+            Err(Reason::Unavailable | Reason::TimedOut) => {}
+            outcome => return outcome,
         }
-        racers.join_all().await
-    });
-    let count = |wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count();
-    assert_eq!((count(Ok(())), count(Err(Reason::TokenSpent))), (5, 19));
-    assert_eq!((lab.nodes().len(), lab.json("token list")), (6, json!([])));
+    }
+}
+
+#[test]
+fn a_holder_learns_how_a_token_ended_and_a_guess_learns_nothing() {
+    let (lab, first) = Lab::with_cluster("");
+    let present = |token: &str| block_on(Simulated::new(&lab, &first).present(token));
+    let [expired, spent, revoked, live] = ["--ttl 1s", "--uses 1", "", ""]
+        .map(|flags| text(&lab.json(&format!("token create {flags}"))["token"]).to_owned());
+    present(&spent).unwrap();
+    lab.json(&format!("token revoke {revoked}"));
+    eventually(|| lab.json("token list"), |tokens| tokens[1].is_null());
+    let reasons = [&expired, &spent, &revoked].map(|token| present(token).unwrap_err().reason);
+    assert_eq!(reasons, [Reason::TokenExpired, Reason::TokenSpent, Reason::TokenRevoked]);
+    let unknown = present("zzzzzz.0000000000000000").unwrap_err();
+    for token in [expired, spent, revoked, live] {
+        assert_eq!(present(&format!("{}.0000000000000000", &token[..6])).unwrap_err(), unknown);
+    }
+}
+
+#[test]
+fn refresh_replaces_a_token_only_when_it_is_due() {
+    let (lab, first) = Lab::with_cluster("");
+    let present = |token: &Token| block_on(Simulated::new(&lab, &first).present(token.expose()));
+    let file = lab.token_file("--ttl 1h --uses 1 --auto-approve --label pool=a --description spot");
+    let read = || std::fs::read_to_string(&file).unwrap();
+    let refresh = || run(lab.ctl_command("-o json token refresh").arg(&file));
+    std::fs::write(&file, format!("# mine\n{}\n[labels]\nrack = 7 # too\n", read())).unwrap();
+    std::fs::set_permissions(&file, Permissions::from_mode(0o644)).unwrap();
+    let (before, old) = (read(), Simulated::token_in(&file));
+    assert_eq!((&refresh().succeeds().json()["changed"], read()), (&json!(false), before));
+
+    present(&old).unwrap();
+    lab.json("cluster configure --set endpoints=curator.example.internal");
+    let (made, new) = (refresh().succeeds().json(), Simulated::token_in(&file));
+    assert_eq!(
+        (&made["changed"], &made["id"], &made["uses_left"]),
+        (&json!(true), &json!(new.id()), &json!(1))
+    );
+    assert_mentions(&read(), &["# mine", "rack = 7 # too", "curator.example.internal:7835"]);
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+
+    // As if the cluster had long swept it away.
+    std::fs::write(&file, read().replace(new.expose(), hearth_pki::generate_token().expose()))
+        .unwrap();
+    let again = refresh().succeeds().json();
+    for field in ["changed", "uses_left", "auto_approve", "labels", "description"] {
+        assert_eq!(again[field], made[field]);
+    }
+
+    lab.json(&format!("token revoke {}", text(&again["id"])));
+    let before = read();
+    assert_eq!(refresh().fails(1, &["was revoked"]).json()["error"]["code"], "token-revoked");
+    assert_eq!(read(), before);
+    assert_eq!(present(&new).unwrap(), "standby", "a replaced token lives out its time");
+
+    let short = lab.token_file("--ttl 2s");
+    eventually(
+        || run(lab.ctl_command("-o json token refresh").arg(&short)).json(),
+        |result| result["changed"] == true,
+    );
+    lab.ctl("token refresh first.toml").fails(2, &["first node's file"]);
+    lab.ctl("token refresh absent.toml").fails(2, &["absent.toml"]);
+}
+
+#[test]
+fn a_nodes_own_token_is_erased_only_once_it_has_its_certificate() {
+    let (lab, _first) = Lab::with_cluster("");
+    let host = lab.host();
+    host.give_node_file(&std::fs::read(lab.token_file("--uses 1")).unwrap()).unwrap();
+    host.start();
+    host.wait_phase("awaiting-approval");
+    assert!(host.file("boot/node.toml").exists());
+    lab.json("node approve node-2");
+    host.wait_phase("running");
+    assert!(host.file("data/vault").exists() && !host.file("boot/node.toml").exists());
+    assert_eq!(lab.json("token list"), json!([]));
 }
 
 #[test]

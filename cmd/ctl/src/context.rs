@@ -1,12 +1,12 @@
 //! Contexts: a folder for each cluster, with the keys to it. `docs/formats.md` describes the files.
 //!
-//! A key or a CA is only ever written where there is none.
+//! A key or a CA is only ever written where there is none. A key that is rotated is moved, and kept.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use hearth_model::{Address, ClusterId, Invalid, Reason};
+use hearth_model::{Address, ClusterId, Invalid, Reason, Refusal};
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;
@@ -15,13 +15,16 @@ use serde::{Deserialize, Serialize};
 pub const OWNER_KEY: &str = "owner.key";
 pub const RECOVERY_KEY: &str = "recovery.key";
 pub const CLAIM_SECRET: &str = "claim.secret";
-const CA: &str = "ca.pem";
+pub const CA: &str = "ca.pem";
 const CLIENT_KEY: &str = "client.key";
 const CLIENT_CERTIFICATE: &str = "client.pem";
 const NOTES: &str = "context.json";
 const FILES: [&str; 7] =
     [OWNER_KEY, RECOVERY_KEY, CLAIM_SECRET, CA, CLIENT_KEY, CLIENT_CERTIFICATE, NOTES];
 
+/// A key that is to replace another has that one's name and this, until the cluster has taken it.
+const NEXT: &str = ".next";
+const RETIRED: &str = "retired";
 /// Holds the current context's name. No context's name starts with a dot.
 const CURRENT: &str = ".current";
 /// Of every JSON file that `ctl` keeps.
@@ -85,6 +88,14 @@ impl Contexts {
     pub fn current(&self) -> Result<ContextName, Failure> {
         let name = read(&self.0.join(CURRENT), |text| String::from_utf8_lossy(text).trim().parse());
         Ok(name?.unwrap_or_default())
+    }
+
+    /// Makes a context that has just been set up the current one, unless it was named and there is another.
+    pub fn adopt(&self, context: &Context, was_named: bool) -> Result<(), Failure> {
+        if !was_named || !self.chosen(None).is_ok_and(|current| current.exists()) {
+            self.make_current(&context.name)?;
+        }
+        Ok(())
     }
 
     /// Returns whether this is a change.
@@ -166,6 +177,63 @@ impl Context {
         self.keep(RECOVERY_KEY, new.as_bytes(), RecoveryKey::from_file)
     }
 
+    /// The owner key's successor. It is made once, so a rotation that is cut off can be finished.
+    pub fn next_owner_key(&self) -> Result<PrivateKey, Failure> {
+        self.keep(
+            &format!("{OWNER_KEY}{NEXT}"),
+            PrivateKey::generate().to_pem().as_bytes(),
+            PrivateKey::from_pem,
+        )
+    }
+
+    pub fn next_recovery_key(&self) -> Result<RecoveryKey, Failure> {
+        let new = RecoveryKey::generate().to_file();
+        self.keep(&format!("{RECOVERY_KEY}{NEXT}"), new.as_bytes(), RecoveryKey::from_file)
+    }
+
+    pub fn has_next(&self, key: &str) -> bool {
+        self.path(&format!("{key}{NEXT}")).exists()
+    }
+
+    /// For a successor that the cluster has refused, and has never had.
+    pub fn discard_next(&self, key: &str) -> Result<(), Failure> {
+        Ok(hearth_files::remove(&self.path(&format!("{key}{NEXT}"))).map(drop)?)
+    }
+
+    /// Puts a key's successor in its place. The old one is kept, since backups from before still need it;
+    /// this returns where.
+    pub fn promote_next(&self, key: &str) -> Result<Option<PathBuf>, Failure> {
+        let (next, retired) = (self.path(&format!("{key}{NEXT}")), self.retire(key)?);
+        let contents = hearth_files::read(&next)?
+            .ok_or_else(|| Failure::failed(format!("{} has gone", next.display())))?;
+        hearth_files::replace(&self.path(key), &contents)?;
+        hearth_files::remove(&next)?;
+        Ok(retired)
+    }
+
+    /// Moves a key, if it is there, to where it is kept and never used.
+    pub fn retire(&self, key: &str) -> Result<Option<PathBuf>, Failure> {
+        let Some(old) = hearth_files::read(&self.path(key))? else { return Ok(None) };
+        let name = format!(
+            "{}-{}-{key}",
+            jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
+            &hearth_pki::sha256_hex(&old)[..8]
+        );
+        let place = self.path(RETIRED).join(name);
+        hearth_files::create_dir(&self.path(RETIRED))?;
+        hearth_files::create(&place, &old)?;
+        hearth_files::remove(&self.path(key))?;
+        Ok(Some(place))
+    }
+
+    pub fn explain_unfinished_rotation(&self, mut refusal: Refusal) -> Refusal {
+        if refusal.reason == Reason::NotAllowed && self.has_next(OWNER_KEY) {
+            refusal.message =
+                "`ctl owner rotate` was cut off in this context; run it again to finish".into();
+        }
+        refusal
+    }
+
     pub fn claim_secret(&self) -> Result<Option<ClaimSecret>, Failure> {
         read(&self.path(CLAIM_SECRET), parse_claim_secret)
     }
@@ -205,9 +273,21 @@ impl Context {
         if notes == before { Ok(()) } else { write_json(&self.path(NOTES), &notes) }
     }
 
+    /// Puts addresses that the user has given before those that the context has.
+    pub fn note_endpoints(&self, given: &[Address]) -> Result<(), Failure> {
+        self.change_notes(|notes| {
+            notes.endpoints.retain(|known| !given.contains(known));
+            notes.endpoints.splice(..0, given.iter().cloned());
+            notes.endpoints.truncate(Address::MAX_LISTED);
+        })
+    }
+
     /// Removes the context's own files, and its folder if nothing else is in it.
     pub fn remove(&self) -> Result<(), Failure> {
-        FILES.iter().try_for_each(|name| hearth_files::remove(&self.path(name)).map(drop))?;
+        FILES
+            .iter()
+            .chain([&RETIRED])
+            .try_for_each(|name| hearth_files::remove(&self.path(name)).map(drop))?;
         let _ = std::fs::remove_dir(&self.dir);
         Ok(())
     }
@@ -264,6 +344,16 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Failure> {
     }
     let json = serde_json::to_string_pretty(&Versioned { version: VERSION, value });
     Ok(hearth_files::replace(path, (json.map_err(Failure::failed)? + "\n").as_bytes())?)
+}
+
+pub fn read_recovery_key(path: &Path) -> Result<RecoveryKey, Failure> {
+    let key = read(path, RecoveryKey::from_file).map_err(Failure::invalid)?;
+    key.ok_or_else(|| {
+        Failure::invalid(format_args!(
+            "there is no {}; give the recovery key with --recovery-key FILE",
+            path.display()
+        ))
+    })
 }
 
 /// An XDG base directory.

@@ -1,5 +1,7 @@
 //! `ctl`: Hearth's command-line client.
 
+#[macro_use]
+mod calls;
 mod commands;
 mod context;
 mod out_file;
@@ -14,7 +16,7 @@ use hearth_model::{Address, Invalid, parse_duration};
 use hearth_terminal::{Failure, Terminal};
 use serde_json::json;
 
-use crate::commands::{backup, cluster, contexts, dev, init, node, ownership, token};
+use crate::commands::*;
 use crate::context::ContextName;
 
 /// Makes and runs Hearth clusters
@@ -61,6 +63,8 @@ enum Command {
     Init(init::Init),
     /// Claim the cluster that was made from that file
     Takeownership(ownership::TakeOwnership),
+    /// Swap an invitation for a certificate, and remove its file
+    Login(login::Login),
     /// Choose among the clusters that you have keys for
     #[command(subcommand)]
     Context(contexts::Command),
@@ -70,9 +74,28 @@ enum Command {
     /// List, approve, label and remove nodes
     #[command(subcommand)]
     Node(node::Command),
-    /// Make and revoke the tokens that admit nodes
+    /// Make, refresh and revoke the tokens that admit nodes
     #[command(subcommand)]
     Token(token::Command),
+    /// Manage the named credentials of images that enrol many machines
+    #[command(subcommand)]
+    Registration(registration::Command),
+    /// Make running machines into nodes, over SSH
+    Enroll(Box<enroll::Enroll>),
+    /// Manage the records that each admit one machine's key
+    #[command(subcommand)]
+    Host(host::Command),
+    /// Invite, list and revoke people
+    #[command(subcommand)]
+    User(user::Command),
+    /// Replace the owner key
+    #[command(subcommand)]
+    Owner(rotate::Owner),
+    /// Replace the recovery key
+    #[command(subcommand)]
+    Recovery(rotate::Recovery),
+    /// Show who has changed what, and who was refused
+    Audit(audit::Audit),
     /// Take and check backups of the cluster's records
     #[command(subcommand)]
     Backup(backup::Command),
@@ -86,7 +109,7 @@ fn main() -> ExitCode {
     let outcome = (tokio::runtime::Builder::new_current_thread().enable_all().build())
         .map_err(Failure::failed)
         .and_then(|runtime| {
-            let outcome = runtime.block_on(execute(command, &globals));
+            let outcome = runtime.block_on(Box::pin(execute(command, &globals)));
             // A name lookup that hangs must not outlast the timeout.
             runtime.shutdown_background();
             outcome
@@ -104,6 +127,14 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Node(command) => command.execute(globals).await,
         Command::Token(command) => command.execute(globals).await,
         Command::Backup(command) => command.execute(globals).await,
+        Command::Login(command) => command.execute(globals).await,
+        Command::Registration(command) => command.execute(globals).await,
+        Command::Enroll(command) => command.execute(globals).await,
+        Command::Host(command) => command.execute(globals).await,
+        Command::User(command) => command.execute(globals).await,
+        Command::Owner(command) => command.execute(globals).await,
+        Command::Recovery(command) => command.execute(globals).await,
+        Command::Audit(command) => command.execute(globals).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "ctl", &mut script);

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use hearth_client::{Client, Connection, Target};
-use hearth_model::{Address, Reason, Refusal, format_duration};
+use hearth_model::{Address, Reason, Refusal, UserName, format_duration};
 use hearth_pki::tls::{Credential, Trust};
-use hearth_pki::{CaBundle, Certificate, PrivateKey};
+use hearth_pki::{CaBundle, Certificate, PrivateKey, Subject};
 use hearth_proto::convert::list_from_wire;
-use hearth_proto::v1::{GetStatusRequest, GetStatusResponse, IssueOwnerCertificateRequest};
+use hearth_proto::v1::{
+    GetStatusRequest, GetStatusResponse, IssueOwnerCertificateRequest, RenewUserCertificateRequest,
+};
 use hearth_terminal::{Failure, note, warn};
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -18,6 +20,9 @@ use crate::context::{Context, Contexts, Notes, OWNER_KEY};
 
 /// A wait that is longer than this is explained.
 const QUIET: Duration = Duration::from_secs(2);
+
+/// Keeps a stream that breaks at once, again and again, from spinning.
+const STREAM_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Session {
     context: Context,
@@ -38,7 +43,7 @@ impl Session {
             (claims.key == session.client_key.public()).then_some((certificate, spent))
         });
         match held {
-            Some((certificate, spent)) if spent < 0.5 || session.context.owner_key()?.is_none() => {
+            Some((certificate, spent)) if spent < 0.5 || session.lacks_owner_key()? => {
                 session.present(&certificate)?
             }
             _ => session.renew().await?,
@@ -58,30 +63,61 @@ impl Session {
         Ok(Self { context, client: Client::new(target.clone()), target, client_key })
     }
 
-    /// Gets a new certificate by proving the owner key.
+    /// Gets a new certificate: the owner by proving the owner key, and a user by proving their own.
     pub async fn renew(&self) -> Result<(), Failure> {
-        let owner_key = self.context.owner_key()?.ok_or_else(|| {
-            let message = format!(
-                "context {} has no current certificate, and no {} to get one with; put the key back",
-                self.context.name,
-                self.context.path(OWNER_KEY).display()
-            );
-            Failure::new(Reason::CertificateExpired, message)
-        })?;
-        let owner = as_owner(self.target.clone(), &owner_key)?;
-        let public_key = self.client_key.public().as_bytes().to_vec();
-        let issue = async || {
-            let call = owner.call("IssueOwnerCertificate", |curator| {
-                let request = IssueOwnerCertificateRequest { public_key: public_key.clone() };
-                async move { curator.ownership().issue_owner_certificate(request).await }
-            });
-            call.await
+        let der = match self.context.owner_key()? {
+            Some(owner_key) => {
+                let owner = as_key(self.target.clone(), &owner_key)?;
+                let request = IssueOwnerCertificateRequest {
+                    public_key: self.client_key.public().as_bytes().into(),
+                };
+                let issue = async |curator: Connection| {
+                    curator.ownership().issue_owner_certificate(request.clone()).await
+                };
+                let issued = patiently(self.target.timeout, async || {
+                    owner.call("IssueOwnerCertificate", issue).await
+                })
+                .await;
+                issued
+                    .map_err(|refusal| self.context.explain_unfinished_rotation(refusal))?
+                    .certificate
+            }
+            None if self.lacks_owner_key()? => {
+                let message = format!(
+                    "context {} has no current certificate, and no {} to get one with; put the key back, or replace it with `ctl owner rotate --recovery-key FILE`",
+                    self.context.name,
+                    self.context.path(OWNER_KEY).display()
+                );
+                return Err(Failure::new(Reason::CertificateExpired, message));
+            }
+            None => {
+                let user = as_key(self.target.clone(), &self.client_key)?;
+                let renew = async |curator: Connection| {
+                    curator.users().renew_user_certificate(RenewUserCertificateRequest {}).await
+                };
+                patiently(self.target.timeout, async || {
+                    user.call("RenewUserCertificate", renew).await
+                })
+                .await?
+                .certificate
+            }
         };
-        let issued = patiently(self.target.timeout, issue).await?;
-        let certificate = Certificate::try_from(issued.certificate.as_slice())?;
+        let certificate = Certificate::try_from(der.as_slice())?;
         self.present(&certificate)?;
         self.remember(self.context.save_client_certificate(&certificate));
         Ok(())
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Whether the context has the owner's certificate, and not the key that renews it.
+    fn lacks_owner_key(&self) -> Result<bool, Failure> {
+        let holder =
+            self.context.client_certificate()?.and_then(|certificate| certificate.claims());
+        let is_owners = holder.is_some_and(|claims| matches!(claims.subject, Subject::User { name, .. } if name == UserName::owner()));
+        Ok(is_owners && self.context.owner_key()?.is_none())
     }
 
     /// Makes a call that is safe to repeat, until a curator answers it or the timeout has passed.
@@ -95,8 +131,13 @@ impl Session {
     {
         let attempt = async || self.client.call(name, &call).await;
         let outcome = match patiently(self.target.timeout, attempt).await {
-            // The curator's clock is the one that counts.
-            Err(refusal) if refusal.reason == Reason::CertificateExpired => {
+            Err(refusal) if refusal.reason == Reason::Revoked && self.lacks_owner_key()? => {
+                Err(refusal)
+            }
+            // The curator's clock is the one that counts, and a new owner key may have been put in place.
+            Err(refusal)
+                if matches!(refusal.reason, Reason::CertificateExpired | Reason::Revoked) =>
+            {
                 self.renew().await?;
                 patiently(self.target.timeout, attempt).await
             }
@@ -107,6 +148,17 @@ impl Session {
             self.remember(self.context.change_notes(|notes| notes.epoch = notes.epoch.max(epoch)));
         }
         Ok(outcome?)
+    }
+
+    /// Returns, after a moment, if a stream that has broken off is to be opened again.
+    pub async fn resume_after(&self, refusal: Refusal) -> Result<(), Failure> {
+        match refusal.reason {
+            Reason::CertificateExpired => {}
+            Reason::Unavailable => note(format_args!("Connecting again: {refusal}")),
+            _ => return Err(refusal.into()),
+        }
+        tokio::time::sleep(STREAM_PAUSE).await;
+        Ok(())
     }
 
     /// The next message of a stream that is not meant to end.
@@ -171,8 +223,9 @@ pub fn target(globals: &Globals, notes: &Notes, trust: Trust) -> Target {
     target
 }
 
-pub fn as_owner(mut target: Target, owner_key: &PrivateKey) -> Result<Client, Failure> {
-    target.credential = Some(Credential::self_signed(owner_key)?);
+/// A client that proves a key, and has no certificate of the cluster.
+pub fn as_key(mut target: Target, key: &PrivateKey) -> Result<Client, Failure> {
+    target.credential = Some(Credential::self_signed(key)?);
     Ok(Client::new(target))
 }
 

@@ -10,8 +10,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use hearth_model::Reason;
-use hearth_nodefile::NodeFile;
-use hearth_terminal::{Failure, Terminal};
+use hearth_nodefile::{NodeFile, Way};
+use hearth_terminal::{Failure, Terminal, warn};
 use serde_json::json;
 
 /// Makes this machine a node of a Hearth cluster
@@ -38,6 +38,12 @@ enum Command {
     Check { file: PathBuf },
     /// Ask the local daemon what it is doing, and why
     Status(status::Status),
+    /// Print the public half of this machine's join key, for a Host; a blank machine makes one
+    JoinKey {
+        /// As for `run`
+        #[arg(long, env = "HEARTH_TPM", value_name = "auto|none|TCTI", default_value = "auto")]
+        tpm: hearth_node::TpmSource,
+    },
     /// Bring a stopped node, or a lost cluster, back with the recovery key
     Recover(Box<recover::Recover>),
     /// Wipe a stopped node's keys and data
@@ -52,6 +58,7 @@ fn main() -> ExitCode {
         Command::Check { file } => check(&terminal, &file),
         Command::Status(status) => status.execute(&terminal, &state_dir),
         Command::Recover(recover) => recover.execute(&terminal, state_dir),
+        Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
         Command::Reset => reset(&terminal, &state_dir),
     })
 }
@@ -65,7 +72,36 @@ fn silence_tpm_library() {
 
 fn check(terminal: &Terminal, path: &Path) -> Result<(), Failure> {
     let file = NodeFile::load(path).map_err(Failure::invalid)?;
+    if matches!(&file.way, Way::Register(table) if table.token.is_none()) {
+        warn("the file has no token, so it serves only a machine that has a Host");
+    }
     terminal.result(file.to_redacted_json(), file.to_redacted_toml().trim_end());
+    Ok(())
+}
+
+fn join_key(
+    terminal: &Terminal,
+    state_dir: &Path,
+    tpm: &hearth_node::TpmSource,
+) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Failure::failed)?;
+    let machine = runtime.block_on(hearth_node::introduce(state_dir, tpm));
+    let machine = machine.map_err(|error| Failure::failed(format_args!("{error:#}")))?;
+    let json = json!({
+        "changed": machine.is_new,
+        "join_key": machine.join_key.to_string(),
+        "node_id": machine.join_key.node_id(),
+        "state": match (machine.is_bound, machine.is_enrolled) {
+            (false, _) => "blank",
+            (true, false) => "enrolling",
+            (true, true) => "enrolled",
+        },
+        "ca_pins": machine.ca_pins,
+    });
+    terminal.result(json, machine.join_key);
     Ok(())
 }
 

@@ -100,7 +100,7 @@ fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }:
     );
     warn(format_args!(
         "the restored data is from {time}, {} old. Later revocations must be repeated: any node that was \
-         suspended or decommissioned since, and any token that was revoked or spent, is good again. A node \
+         suspended or decommissioned since, and any token, JWT, user or key that has ended, is good again. A node \
          that came up since keeps its data, and cannot join.",
         format_duration(age)
     ));

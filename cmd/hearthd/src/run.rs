@@ -1,10 +1,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::Labels;
-use hearth_node::Node;
+use hearth_model::{Labels, one_line};
+use hearth_node::{Node, StatusBoard};
 use hearth_terminal::Failure;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure;
@@ -45,10 +46,32 @@ impl Run {
                 }
                 tracing::info!("stopping");
             };
-            Node::new(options).map_err(failure)?.run(shutdown).await.map_err(failure)
+            let node = Node::new(options).map_err(failure)?;
+            tokio::spawn(tell_systemd(node.answering(), node.status()));
+            node.run(shutdown).await.map_err(failure)
         });
         runtime.shutdown_timeout(LAST_WRITE);
         outcome
+    }
+}
+
+/// The unit is ready as soon as `hearthd status` answers: a node may wait for approval for days.
+async fn tell_systemd(answering: impl Future<Output = ()>, board: StatusBoard) {
+    if std::env::var_os("NOTIFY_SOCKET").is_none() {
+        return;
+    }
+    answering.await;
+    let mut status = board.current();
+    loop {
+        let reason = status.reason.as_ref().map(|reason| format!(": {}", one_line(reason)));
+        let line = format!("{}{}", status.phase, reason.unwrap_or_default());
+        let sent = tokio::task::spawn_blocking(move || {
+            sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&line)])
+        });
+        if let Ok(Err(error)) = sent.await {
+            tracing::warn!("cannot report to systemd: {error}");
+        }
+        status = board.wait_for(|next| *next != status).await;
     }
 }
 

@@ -47,6 +47,7 @@ impl Status {
         let lines = [
             Some(format!("Phase:   {}", status.phase)),
             status.node_id.map(|id| format!("Node:    {id}")),
+            status.ca_pin.map(|pin| format!("CA pin:  {pin}")),
             reason.map(|reason| format!("Reason:  {reason}")),
         ];
         terminal.result(json!(status), lines.into_iter().flatten().collect::<Vec<_>>().join("\n"));

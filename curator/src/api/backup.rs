@@ -4,7 +4,9 @@ use hearth_proto::v1::*;
 use tonic::Request;
 
 use super::{Handlers, Replies, Reply, reply};
+use crate::audit::Target;
 use crate::gate::Authorized;
+use crate::store::Txn;
 
 const PIECE: usize = 256 << 10;
 
@@ -20,6 +22,15 @@ impl BackupService for Handlers {
             let who = Authorized::of(&request)?;
             let (summary, file) = self.0.back_up().await?;
             tracing::info!("sending a backup to {}", who.peer().address);
+            let record = |txn: &mut Txn| {
+                txn.describe(format_args!("revision {}", summary.revision));
+                who.deed().record(txn, &Target::new(summary.cluster_id));
+                Ok(())
+            };
+            // A store that takes no writes is the one whose backup is needed most.
+            if let Err(refusal) = self.store().transact(record).await {
+                tracing::warn!("cannot record that in the audit log: {refusal}");
+            }
             let mut info = Some(BackupInfo {
                 cluster_id: summary.cluster_id.to_string(),
                 epoch: summary.epoch,

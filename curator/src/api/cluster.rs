@@ -6,6 +6,8 @@ use jiff::Timestamp;
 use tonic::Request;
 
 use super::{Handlers, Reply, reply};
+use crate::audit::Target;
+use crate::gate::Authorized;
 use crate::records::*;
 use crate::rules::plan;
 use crate::store::Txn;
@@ -31,8 +33,10 @@ impl ClusterService for Handlers {
         .await
     }
 
-    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
         reply(async {
+            let who = Authorized::of(&request)?;
+            let (user, role) = who.user()?;
             let view = self.0.view().await?;
             let state = self.store().cached();
             let cluster = state.single::<ClusterRecord>()?;
@@ -64,10 +68,9 @@ impl ClusterService for Handlers {
                 domain: cluster.config.domain.to_string(),
                 epoch: cluster.epoch,
                 ca_pins: list_to_wire(state.single::<AuthorityRecord>()?.bundle.pins()),
-                endpoints: match cluster.config.endpoints.as_slice() {
-                    [] => members.iter().map(|member| member.address.clone()).collect(),
-                    configured => list_to_wire(configured),
-                },
+                endpoints: list_to_wire(state.endpoints()?),
+                user: user.to_string(),
+                user_role: role.to_string(),
                 healthy_nodes: healthy.count().try_into().unwrap_or(u32::MAX),
                 settled: pending.is_none(),
                 pending: pending.unwrap_or_default(),
@@ -95,11 +98,22 @@ impl ClusterService for Handlers {
                 .iter()
                 .try_for_each(|(key, value)| new.config.set(key, value))?;
             old.config.check_change(&new.config)?;
+            let settings: Vec<_> = request
+                .get_ref()
+                .settings
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect();
+            txn.describe(settings.join(" "));
             Ok(ConfigureResponse {
                 changed: txn.put(&Only, &new),
                 config: Some((&new.config).into()),
             })
         };
-        reply(self.store().transact(configure)).await
+        reply(async {
+            let id = self.store().cached().single::<ClusterRecord>()?.id;
+            self.audited(&Authorized::of(&request)?, Target::new(id), configure).await
+        })
+        .await
     }
 }

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use tonic::Request;
 
 use super::{Handlers, Replies, Reply, reply};
-use crate::caller::{Caller, not_allowed};
+use crate::audit::Target;
+use crate::caller::not_allowed;
 use crate::gate::Authorized;
 use crate::records::{NodeRecord, OwnerRecord};
 use crate::rules::certificates::Grant;
@@ -19,11 +20,12 @@ impl EnrolmentService for Handlers {
         reply(async {
             let who = Authorized::of(&request)?;
             let applicant = applicant(&who, request.into_inner())?;
-            let state = self
-                .store()
-                .transact(|txn| enrolment::register(txn, &applicant, Timestamp::now()))
-                .await?;
             let id = who.node()?;
+            let (who, target) =
+                (who.acting_as(format!("node:{id}")), Target::named(id, &applicant.name));
+            let state = self
+                .audited(&who, target, |txn| enrolment::register(txn, &applicant, Timestamp::now()))
+                .await?;
             tracing::info!(
                 "node {id} ({}) registers from {}, and is {state}",
                 applicant.name,
@@ -62,11 +64,12 @@ impl EnrolmentService for Handlers {
 
     async fn commit(&self, request: Request<CommitRequest>) -> Reply<CommitResponse> {
         reply(async {
-            let id = Authorized::of(&request)?.node()?;
+            let who = Authorized::of(&request)?;
+            let id = who.node()?;
+            let target = Target::node(&self.store().cached(), id);
             let key = ClusterUnlockKey(request.get_ref().cluster_unlock_key.as_slice().try_into()?);
             let grant = self
-                .store()
-                .transact(|txn| enrolment::commit(txn, id, &key, Timestamp::now()))
+                .audited(&who, target, |txn| enrolment::commit(txn, id, &key, Timestamp::now()))
                 .await?;
             tracing::info!("node {id} is up");
             let recovery_key =
@@ -115,9 +118,7 @@ impl Handlers {
 }
 
 fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Refusal> {
-    let (Caller::NewKey(join_key) | Caller::JoinKey(join_key)) = who.caller() else {
-        return Err(not_allowed("the caller has proved no join key"));
-    };
+    let join_key = who.caller().key()?;
     let node_key = PublicKey::try_from(request.node_key.as_slice())?;
     if !who.peer().binding.verify_key(&node_key, &request.node_key_proof) {
         return Err(not_allowed("the caller has not proved its node key on this connection"));
@@ -125,7 +126,7 @@ fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Re
     Ok(Applicant {
         join_key,
         node_key,
-        token: request.token.parse().ok(),
+        ticket: (!request.token.is_empty()).then(|| request.token.parse()),
         name: request.name.parse()?,
         address: request.address.parse()?,
         labels: request.labels.try_into()?,

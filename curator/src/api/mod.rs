@@ -1,15 +1,19 @@
 //! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
 
+mod audit;
 mod backup;
 mod cluster;
 mod enrolment;
+mod hosts;
 mod membership;
 mod node_change;
 mod node_view;
 mod nodes;
 mod ownership;
 mod presence;
+mod registrations;
 mod tokens;
+mod users;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hearth_model::{Reason, Refusal};
@@ -20,7 +24,9 @@ use tonic::service::Routes;
 use tonic::{Response, Status};
 
 use crate::Curator;
+use crate::audit::Target;
 use crate::gate::Authorized;
+use crate::store::Txn;
 
 /// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
 const PAGE: usize = 32;
@@ -39,6 +45,10 @@ pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
         .add_service(v1::ownership_service_server::OwnershipServiceServer::new(handlers()))
         .add_service(v1::presence_service_server::PresenceServiceServer::new(handlers()))
         .add_service(v1::token_service_server::TokenServiceServer::new(handlers()))
+        .add_service(v1::audit_service_server::AuditServiceServer::new(handlers()))
+        .add_service(v1::host_service_server::HostServiceServer::new(handlers()))
+        .add_service(v1::registration_service_server::RegistrationServiceServer::new(handlers()))
+        .add_service(v1::user_service_server::UserServiceServer::new(handlers()))
 }
 
 /// Keeps the services' methods off the public [`Curator`], so that none can be called past the gate.
@@ -63,6 +73,46 @@ impl<T> Outbox<T> {
 impl Handlers {
     fn store(&self) -> &crate::store::Store {
         self.0.store()
+    }
+
+    /// Runs a rule for a caller. If it changes anything, the same transaction records that.
+    async fn audited<T>(
+        &self,
+        who: &Authorized,
+        target: Target,
+        rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        who.aim_at(&target);
+        let audited = |txn: &mut Txn| {
+            who.confirm(txn)?;
+            let outcome = rule(txn)?;
+            if txn.has_writes() {
+                who.deed().record(txn, &target);
+            }
+            Ok(outcome)
+        };
+        self.store().transact(audited).await
+    }
+
+    /// Streams a list, in pages.
+    fn pages<Item, T>(
+        &self,
+        who: Authorized,
+        items: Vec<Item>,
+        page: fn(Vec<Item>) -> T,
+    ) -> Replies<T>
+    where
+        Item: Send + 'static,
+        T: Send + 'static,
+    {
+        self.stream(who, async move |_, outbox| {
+            let mut items = items.into_iter();
+            while items.len() > 0 {
+                let next = page(items.by_ref().take(PAGE).collect());
+                outbox.send(next).await?;
+            }
+            Ok(())
+        })
     }
 
     /// Streams what `produce` sends, until it returns, the reader goes, or the caller is revoked.

@@ -8,12 +8,14 @@ use hearth_proto::v1::{KeyHolder, NodeChange};
 use jiff::Timestamp;
 
 use super::Handlers;
+use crate::audit::Target;
+use crate::gate::Authorized;
 use crate::records::{MemberRecord, TombstoneRecord};
-use crate::rules::{members, nodes, plan};
+use crate::rules::{members, nodes, plan, policy};
 use crate::store::{State, Txn};
 
-/// This many of the largest records fit etcd's limit of 1.5 MiB a request.
-const NODES_PER_TRANSACTION: usize = 16;
+/// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
+const NODES_PER_TRANSACTION: usize = 12;
 /// How long a call waits for members to leave, and then for the others to drop their keys.
 const MEMBERS_WAIT: Duration = Duration::from_secs(3);
 
@@ -28,13 +30,18 @@ impl Handlers {
     /// Tries the rule on every node, and applies it only if it refuses none.
     pub(super) async fn change(
         &self,
+        who: &Authorized,
         references: &[String],
         done: &str,
         departure: Departure,
         rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Result<bool, Refusal>,
     ) -> Result<Vec<NodeChange>, Refusal> {
-        self.store().sync().await?;
-        let now = Timestamp::now();
+        let (now, by) = (Timestamp::now(), who.role()?);
+        let rule = |txn: &mut Txn, id, now| {
+            who.aim_at(&Target::node(txn.unguarded(), id));
+            policy::check_node(txn, id, by)?;
+            rule(txn, id, now)
+        };
         let ids = {
             let state = self.store().cached();
             // A deleted node's id gets as far as the rule, so that a deletion can be repeated.
@@ -50,11 +57,15 @@ impl Handlers {
         let mut changes = Vec::new();
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
             let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
+                who.confirm(txn)?;
                 if departure == Departure::Yes {
                     members::check_departure(txn, &ids, &self.0.alive(txn.unguarded()))?;
                 }
                 let one = |id: &NodeId| {
                     let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);
+                    if changed {
+                        who.deed().record(txn, &Target::named(*id, &name));
+                    }
                     Ok(NodeChange { id: id.to_string(), name, changed, key_holders: Vec::new() })
                 };
                 batch.iter().map(one).collect()
@@ -71,6 +82,7 @@ impl Handlers {
 
     pub(super) async fn set_role(
         &self,
+        who: &Authorized,
         references: &[String],
         role: &str,
         has: bool,
@@ -79,7 +91,8 @@ impl Handlers {
         let departure =
             if !has && role == Role::consensus() { Departure::Yes } else { Departure::No };
         let done = format!("{} the role {role}", if has { "gets" } else { "loses" });
-        self.change(references, &done, departure, |txn, id, now| {
+        self.change(who, references, &done, departure, |txn, id, now| {
+            policy::check_roles(&[role.clone()].into(), who.role()?)?;
             nodes::set_role(txn, id, &role, has, now)
         })
         .await
@@ -87,10 +100,11 @@ impl Handlers {
 
     pub(super) async fn decommission(
         &self,
+        who: &Authorized,
         references: &[String],
     ) -> Result<Vec<NodeChange>, Refusal> {
         let mut changes = self
-            .change(references, "is decommissioned", Departure::Yes, nodes::decommission)
+            .change(who, references, "is decommissioned", Departure::Yes, nodes::decommission)
             .await?;
         let ids =
             changes.iter().map(|change| change.id.parse()).collect::<Result<Vec<NodeId>, _>>()?;

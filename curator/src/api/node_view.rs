@@ -5,7 +5,7 @@ use hearth_proto::convert::{list_to_wire, time_to_wire};
 use hearth_proto::v1::Node;
 use jiff::Timestamp;
 
-use crate::records::{NodeRecord, StatusRecord};
+use crate::records::{HostRecord, NodeRecord, OwnerRecord, StatusRecord};
 use crate::store::State;
 
 pub(super) fn matching(state: &State, selector: &Selector) -> Vec<Node> {
@@ -17,6 +17,8 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
     let node = state.get::<NodeRecord>(&id).filter(|node| selector.matches(&node.labels))?;
     let status = state.get::<StatusRecord>(&id);
     let health = state.health(id, node);
+    let host = state.get::<HostRecord>(&id);
+    let recovery_key = &state.single::<OwnerRecord>().ok()?.recovery_key;
     let reason = match (node.state, health) {
         _ if node.suspended => Some("suspended"),
         (NodeState::New, _) => Some("waiting for approval"),
@@ -50,6 +52,11 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
         registered: Some(time_to_wire(node.registered)),
         token_id: node.token.as_ref().map(ToString::to_string).unwrap_or_default(),
         join_key: node.join_key.to_string(),
+        registration: node.registration.as_ref().map(ToString::to_string).unwrap_or_default(),
+        host: host.map(|host| host.name.to_string()).unwrap_or_default(),
+        pod_cidrs: list_to_wire(host.into_iter().flat_map(|host| &host.pod_cidrs)),
+        envelope_current: status
+            .is_some_and(|status| status.recovery_key.as_ref() == Some(recovery_key)),
         claimed_labels: list_to_wire(&node.claimed_labels),
         version: status.and_then(|status| status.version.clone()).unwrap_or_default(),
     })

@@ -3,13 +3,13 @@ use std::collections::{BTreeSet, HashSet};
 use hearth_model::{LabelChange, NodeId, Reason, Refusal, Selector};
 use hearth_proto::v1::node_service_server::NodeService;
 use hearth_proto::v1::*;
-
 use tonic::Request;
 
 use super::node_change::{Departure, distinct};
 use super::node_view::{matching, view};
 use super::{Handlers, Outbox, PAGE, Replies, Reply, reply};
 use crate::Curator;
+use crate::audit::Target;
 use crate::gate::Authorized;
 use crate::records::NodeRecord;
 use crate::rules::nodes;
@@ -21,14 +21,8 @@ impl NodeService for Handlers {
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<Self::ListNodesStream> {
         reply(async {
             let selector = request.get_ref().selector.parse()?;
-            self.store().sync().await?;
             let nodes = matching(&self.store().cached(), &selector);
-            Ok(self.stream(Authorized::of(&request)?, async move |_, outbox| {
-                for page in nodes.chunks(PAGE) {
-                    outbox.send(ListNodesResponse { nodes: page.into() }).await?;
-                }
-                Ok(())
-            }))
+            Ok(self.pages(Authorized::of(&request)?, nodes, |nodes| ListNodesResponse { nodes }))
         })
         .await
     }
@@ -41,7 +35,7 @@ impl NodeService for Handlers {
     ) -> Reply<Self::WatchNodesStream> {
         reply(async {
             let selector = request.get_ref().selector.parse()?;
-            self.store().sync().await?;
+
             Ok(self.stream(Authorized::of(&request)?, |curator, outbox| {
                 watch(curator, selector, outbox)
             }))
@@ -51,7 +45,6 @@ impl NodeService for Handlers {
 
     async fn get_nodes(&self, request: Request<GetNodesRequest>) -> Reply<GetNodesResponse> {
         reply(async {
-            self.store().sync().await?;
             let state = self.store().cached();
             let ids =
                 distinct(&request.get_ref().nodes, |reference| nodes::resolve(&state, reference))?;
@@ -67,11 +60,13 @@ impl NodeService for Handlers {
 
     async fn label_node(&self, request: Request<LabelNodeRequest>) -> Reply<LabelNodeResponse> {
         reply(async {
+            let who = Authorized::of(&request)?;
             let LabelNodeRequest { node, set, remove } = request.into_inner();
             let change = LabelChange::new(set.try_into()?, remove)?;
-            self.store().sync().await?;
+
             let id = nodes::resolve(&self.store().cached(), &node)?;
-            let changed = self.store().transact(|txn| nodes::label(txn, id, &change)).await?;
+            let target = Target::node(&self.store().cached(), id);
+            let changed = self.audited(&who, target, |txn| nodes::label(txn, id, &change)).await?;
             Ok(LabelNodeResponse {
                 changed,
                 node: view(&self.store().cached(), id, &Selector::default()),
@@ -84,21 +79,29 @@ impl NodeService for Handlers {
         &self,
         request: Request<ApproveNodesRequest>,
     ) -> Reply<ApproveNodesResponse> {
-        let changes =
-            self.change(&request.get_ref().nodes, "is approved", Departure::No, nodes::approve);
-        reply(async { Ok(ApproveNodesResponse { changes: changes.await? }) }).await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes =
+                self.change(&who, &asked.nodes, "is approved", Departure::No, nodes::approve);
+            Ok(ApproveNodesResponse { changes: changes.await? })
+        })
+        .await
     }
 
     async fn add_role(&self, request: Request<AddRoleRequest>) -> Reply<AddRoleResponse> {
-        let AddRoleRequest { nodes, role } = request.into_inner();
-        reply(async { Ok(AddRoleResponse { changes: self.set_role(&nodes, &role, true).await? }) })
-            .await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes = self.set_role(&who, &asked.nodes, &asked.role, true);
+            Ok(AddRoleResponse { changes: changes.await? })
+        })
+        .await
     }
 
     async fn remove_role(&self, request: Request<RemoveRoleRequest>) -> Reply<RemoveRoleResponse> {
-        let RemoveRoleRequest { nodes, role } = request.into_inner();
         reply(async {
-            Ok(RemoveRoleResponse { changes: self.set_role(&nodes, &role, false).await? })
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes = self.set_role(&who, &asked.nodes, &asked.role, false);
+            Ok(RemoveRoleResponse { changes: changes.await? })
         })
         .await
     }
@@ -107,35 +110,51 @@ impl NodeService for Handlers {
         &self,
         request: Request<SuspendNodesRequest>,
     ) -> Reply<SuspendNodesResponse> {
-        let changes =
-            self.change(&request.get_ref().nodes, "is suspended", Departure::No, nodes::suspend);
-        reply(async { Ok(SuspendNodesResponse { changes: changes.await? }) }).await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes =
+                self.change(&who, &asked.nodes, "is suspended", Departure::No, nodes::suspend);
+            Ok(SuspendNodesResponse { changes: changes.await? })
+        })
+        .await
     }
 
     async fn resume_nodes(
         &self,
         request: Request<ResumeNodesRequest>,
     ) -> Reply<ResumeNodesResponse> {
-        let changes =
-            self.change(&request.get_ref().nodes, "is resumed", Departure::No, nodes::resume);
-        reply(async { Ok(ResumeNodesResponse { changes: changes.await? }) }).await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes =
+                self.change(&who, &asked.nodes, "is resumed", Departure::No, nodes::resume);
+            Ok(ResumeNodesResponse { changes: changes.await? })
+        })
+        .await
     }
 
     async fn decommission_nodes(
         &self,
         request: Request<DecommissionNodesRequest>,
     ) -> Reply<DecommissionNodesResponse> {
-        let changes = self.decommission(&request.get_ref().nodes);
-        reply(async { Ok(DecommissionNodesResponse { changes: changes.await? }) }).await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes = self.decommission(&who, &asked.nodes);
+            Ok(DecommissionNodesResponse { changes: changes.await? })
+        })
+        .await
     }
 
     async fn delete_nodes(
         &self,
         request: Request<DeleteNodesRequest>,
     ) -> Reply<DeleteNodesResponse> {
-        let changes =
-            self.change(&request.get_ref().nodes, "is deleted", Departure::No, nodes::delete);
-        reply(async { Ok(DeleteNodesResponse { changes: changes.await? }) }).await
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let changes =
+                self.change(&who, &asked.nodes, "is deleted", Departure::No, nodes::delete);
+            Ok(DeleteNodesResponse { changes: changes.await? })
+        })
+        .await
     }
 }
 

@@ -1,4 +1,4 @@
-use hearth_model::{NodeId, Refusal, printable};
+use hearth_model::{NodeId, Refusal, one_line};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::presence_service_server::PresenceService;
@@ -10,10 +10,8 @@ use super::{Handlers, Outbox, Replies, Reply, reply};
 use crate::Curator;
 use crate::gate::Authorized;
 use crate::presence::Report;
-use crate::records::{ClusterRecord, MemberRecord, NodeRecord};
+use crate::records::{ClusterRecord, MemberRecord, NodeRecord, OwnerRecord};
 use crate::store::State;
-
-const MAX_TEXT_BYTES: usize = 1024;
 
 #[tonic::async_trait]
 impl PresenceService for Handlers {
@@ -77,13 +75,14 @@ async fn send_assignments(
 
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
 fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> {
-    let cluster = state.single::<ClusterRecord>()?;
+    let (cluster, owner) = (state.single::<ClusterRecord>()?, state.single::<OwnerRecord>()?);
     Ok(state.get::<NodeRecord>(&id).filter(|_| state.is_present(id)).map(|node| Assignment {
         epoch: cluster.epoch,
         revision: state.revision,
         roles: list_to_wire(&node.roles),
         labels: node.labels.clone().into(),
         curators: list_to_wire(state.directory()),
+        recovery_key: owner.recovery_key.to_string(),
         roster_generation: state.get::<MemberRecord>(&id).map_or(0, |_| cluster.roster_generation),
         certificate_lifetime: Some(duration_to_wire(cluster.config.certificate_lifetime)),
     }))
@@ -91,11 +90,12 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
 
 fn parse(report: v1::Report) -> Result<Report, Refusal> {
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
-    let tamed = |text: String| given(printable(&text[..text.floor_char_boundary(MAX_TEXT_BYTES)]));
+    let tamed = |text: String| given(one_line(&text));
     Ok(Report {
         name: given(report.name).map(|name| name.parse()).transpose()?,
         address: report.address.parse()?,
         version: tamed(report.version),
         reason: tamed(report.reason),
+        recovery_key: report.recovery_key.parse().ok(),
     })
 }

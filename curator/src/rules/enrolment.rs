@@ -1,22 +1,23 @@
 //! Register, commit, join and renew. Each gives the same answer when it is repeated.
 
 use hearth_model::{
-    Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage,
+    Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Ticket, TpmUsage,
     format_time,
 };
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use jiff::Timestamp;
 
 use super::certificates::{Grant, grant_node};
-use super::tokens;
-use crate::records::{ClusterRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use super::{registrations, tokens};
+use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
 /// A machine that has proved both of its keys.
 pub(crate) struct Applicant {
     pub join_key: PublicKey,
     pub node_key: PublicKey,
-    pub token: Option<Token>,
+    /// `None` if it gave none.
+    pub ticket: Option<Result<Ticket, hearth_model::Invalid>>,
     pub name: NodeName,
     pub address: Address,
     pub labels: Labels,
@@ -60,13 +61,33 @@ pub(crate) fn register(
         }
         return Ok(node.state);
     }
-    let (token, policy) = tokens::spend(txn, applicant.token.as_ref(), now)?;
+    let host = txn.get::<HostRecord>(&id).filter(|host| host.join_key == applicant.join_key);
+    let (mut token, mut registration) = (None, None);
+    let (credential, policy) = match (host, &applicant.ticket) {
+        (Some(host), _) => (format!("the Host {}", host.name), &host.policy),
+        (None, Some(Ok(Ticket::Jwt(jwt)))) => {
+            let (name, policy) = registrations::spend(txn, jwt, now)?;
+            (format!("registration {}", registration.insert(name)), policy)
+        }
+        (None, Some(ticket)) => {
+            let (id, policy) =
+                tokens::spend(txn, ticket.as_ref().ok().and_then(Ticket::as_token), now)?;
+            (format!("token {}", token.insert(id)), policy)
+        }
+        (None, None) => {
+            let message = format!(
+                "this node has no token, and no Host has its key, {}; record one with `ctl enroll` or `ctl host apply`, or give it a file from `ctl token create --out`",
+                applicant.join_key
+            );
+            return Err(Refusal::new(Reason::TokenInvalid, message));
+        }
+    };
     let config = &txn.single::<ClusterRecord>()?.config;
     config.tpm.admits(applicant.tpm_usage)?;
     config.storage.admits(applicant.storage)?;
     let claimed = applicant.labels.iter().filter(|(key, _)| policy.labels.get(key).is_none());
     let node = NodeRecord {
-        name: applicant.name.clone(),
+        name: host.map_or(&applicant.name, |host| &host.name).clone(),
         state: if policy.auto_approve { NodeState::Standby } else { NodeState::New },
         suspended: false,
         join_key: applicant.join_key,
@@ -77,7 +98,8 @@ pub(crate) fn register(
         roles: policy.roles.clone(),
         tpm_usage: applicant.tpm_usage,
         storage: applicant.storage,
-        token: Some(token),
+        token,
+        registration,
         registered: now,
         certificate: None,
         left_roster: None,
@@ -90,8 +112,10 @@ pub(crate) fn register(
             version: None,
             reason: None,
             last_seen: now,
+            recovery_key: None,
         },
     );
+    txn.describe(format_args!("by {credential}; it is {}", node.state));
     Ok(node.state)
 }
 

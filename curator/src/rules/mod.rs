@@ -2,11 +2,15 @@
 
 pub(crate) mod certificates;
 pub(crate) mod enrolment;
+pub(crate) mod hosts;
 pub(crate) mod members;
 pub(crate) mod nodes;
 pub(crate) mod plan;
+pub(crate) mod policy;
+pub(crate) mod registrations;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;
+pub(crate) mod users;

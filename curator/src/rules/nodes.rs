@@ -3,7 +3,9 @@
 use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, printable};
 use jiff::Timestamp;
 
-use crate::records::{EvictionRecord, MemberRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use crate::records::{
+    EvictionRecord, HostRecord, MemberRecord, NodeRecord, StatusRecord, TombstoneRecord,
+};
 use crate::store::{State, Txn};
 
 const CANDIDATES_LISTED: usize = 10;
@@ -77,6 +79,8 @@ pub(crate) fn resume(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Re
 
 /// A member is only marked here. It must keep running, and keep its key, until it is out of etcd.
 pub(crate) fn decommission(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, Refusal> {
+    // Its key is refused from now on, so its name and its ranges are free for another.
+    txn.delete::<HostRecord>(&id);
     if let Some(member) = txn.get::<MemberRecord>(&id) {
         set_role(txn, id, &Role::consensus(), false, now)?;
         return Ok(txn.put(&id, &MemberRecord { decommission: true, ..member.clone() }));
@@ -117,6 +121,7 @@ pub(crate) fn set_role(
     } else {
         node.roles.remove(role)
     };
+    txn.describe(role);
     if node.roles.len() > MAX_ROLES {
         return Err(Refusal::new(
             Reason::InvalidInput,
@@ -140,12 +145,14 @@ pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, 
     }
     txn.delete::<NodeRecord>(&id);
     txn.delete::<StatusRecord>(&id);
+    txn.delete::<HostRecord>(&id);
     Ok(txn.put(&id, &TombstoneRecord { name: node.name.clone(), deleted: now }))
 }
 
 pub(crate) fn label(txn: &mut Txn, id: NodeId, change: &LabelChange) -> Result<bool, Refusal> {
     let mut node = find(txn, id)?.clone();
     node.labels = change.apply(&node.labels)?;
+    txn.describe(format_args!("set: [{}]; remove: [{}]", change.set(), change.remove().join(",")));
     node.claimed_labels
         .retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
     Ok(txn.put(&id, &node))

@@ -1,7 +1,8 @@
 //! The rules against an in-process cache, with random histories.
 
 use hearth_model::{
-    AdmissionPolicy, NodeId, NodeState, Reason, Refusal, StorageMode, Token, TpmUsage,
+    AdmissionPolicy, NodeId, NodeState, Reason, Refusal, StorageMode, Ticket, Token, TokenTerms,
+    TpmUsage, UserRole,
 };
 use hearth_pki::{ClusterUnlockKey, PrivateKey, SecretKey};
 use jiff::{SignedDuration, Timestamp};
@@ -32,22 +33,17 @@ pub(super) fn apply<T>(
 fn cluster() -> (State, Token) {
     let (mut state, mut policy) = (crate::store::golden().0, AdmissionPolicy::default());
     policy.uses = Some(USES);
-    let ttl = Some(std::time::Duration::from_hours(1));
-    let new = tokens::NewToken {
-        token: hearth_pki::generate_token(),
-        ttl,
-        policy,
-        description: String::new(),
-    };
-    apply(&mut state, |txn| tokens::create(txn, &new, START)).unwrap();
-    (state, new.token)
+    let terms = TokenTerms::new(std::time::Duration::from_hours(1), policy, String::new());
+    let token = hearth_pki::generate_token();
+    apply(&mut state, |txn| tokens::create(txn, &token, &terms, UserRole::Admin, START)).unwrap();
+    (state, token)
 }
 
 fn applicant(number: u8, token: &Token) -> enrolment::Applicant {
     enrolment::Applicant {
         join_key: PrivateKey::from_seed(&[number; 32]).public(),
         node_key: PrivateKey::from_seed(&[!number; 32]).public(),
-        token: Some(token.clone()),
+        ticket: Some(Ok(Ticket::Token(token.clone()))),
         name: "node".parse().unwrap(),
         address: "10.0.0.1".parse().unwrap(),
         labels: Default::default(),
@@ -111,5 +107,32 @@ fn an_expired_token_says_so_for_thirty_days() {
         apply(&mut state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
         let refusal = apply(&mut state, |txn| enrolment::register(txn, &applicant(1, &token), now));
         assert_eq!(refusal.unwrap_err().reason, reason, "{hours}");
+    }
+}
+
+#[test]
+fn a_token_is_refreshed_from_half_its_life_on_unless_it_was_revoked() {
+    let (mut state, old) = cluster();
+    let terms = state.get::<TokenRecord>(&old.id()).unwrap().terms();
+    let refresh = |state: &mut State, minutes: i64, recorded| {
+        let (now, new) = (START + SignedDuration::from_mins(minutes), hearth_pki::generate_token());
+        apply(state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
+        let outcome = apply(state, |txn| {
+            tokens::refresh(txn, [&old, &new], recorded, UserRole::Operator, now)
+        });
+        outcome.map(|(changed, record)| (changed, record.terms())).map_err(|refusal| refusal.reason)
+    };
+    let (mut greedy, year) = (terms.clone(), 365 * 24 * 60);
+    greedy.policy.roles.insert(hearth_model::Role::consensus());
+    assert_eq!(refresh(&mut state, 29, None), Ok((false, terms.clone())));
+    assert_eq!(refresh(&mut state, 30, Some(&greedy)), Ok((true, terms.clone())));
+    assert_eq!(refresh(&mut state, year, Some(&terms)), Ok((true, terms.clone())));
+    assert_eq!(refresh(&mut state, year, Some(&greedy)), Err(Reason::NotAllowed));
+    assert_eq!(refresh(&mut state, year, None), Err(Reason::TokenInvalid));
+
+    apply(&mut state, |txn| tokens::create(txn, &old, &terms, UserRole::Admin, START)).unwrap();
+    apply(&mut state, |txn| tokens::revoke(txn, &old.id(), START)).unwrap();
+    for minutes in [1, year] {
+        assert_eq!(refresh(&mut state, minutes, Some(&terms)), Err(Reason::TokenRevoked));
     }
 }

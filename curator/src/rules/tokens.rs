@@ -1,31 +1,29 @@
 use std::time::Duration;
 
-use hearth_model::{AdmissionPolicy, Invalid, Reason, Refusal, Token, TokenId, format_time};
+use hearth_model::{
+    AdmissionPolicy, Invalid, Reason, Refusal, Token, TokenId, TokenTerms, UserRole, format_time,
+};
 use hearth_pki::TokenHash;
 use jiff::Timestamp;
 
-use super::nodes::MAX_ROLES;
+use super::policy;
 use crate::records::{EndCause, TokenEnd, TokenRecord};
 use crate::store::Txn;
 
 /// How long an ended token's holder is still told why it ended.
 const TOMBSTONE_LIFE: Duration = Duration::from_hours(30 * 24);
 const SWEEP_BATCH: usize = 100;
-const MAX_DESCRIPTION_BYTES: usize = 1024;
-
-pub(crate) struct NewToken {
-    pub token: Token,
-    /// `None` is for ever.
-    pub ttl: Option<Duration>,
-    pub policy: AdmissionPolicy,
-    pub description: String,
-}
 
 impl TokenRecord {
     /// How the token has ended by `now`, if it has.
     pub(crate) fn end(&self, now: Timestamp) -> Option<TokenEnd> {
         let expired = self.expires.filter(|time| *time <= now);
         self.ended.or(expired.map(|time| TokenEnd { cause: EndCause::Expired, time }))
+    }
+
+    pub(crate) fn terms(&self) -> TokenTerms {
+        let ttl = self.expires.and_then(|time| time.duration_since(self.created).try_into().ok());
+        TokenTerms::new(ttl.unwrap_or_default(), self.policy.clone(), self.description.clone())
     }
 
     pub(crate) fn uses_left(&self) -> Option<u32> {
@@ -35,28 +33,16 @@ impl TokenRecord {
 
 pub(crate) fn create(
     txn: &mut Txn,
-    new: &NewToken,
+    token: &Token,
+    new: &TokenTerms,
+    by: UserRole,
     now: Timestamp,
 ) -> Result<TokenRecord, Refusal> {
-    if new.policy.uses == Some(0) {
-        return Err(Invalid::new(
-            "a token needs at least one use; leave the number out for no limit",
-        )
-        .into());
-    }
-    if new.policy.roles.len() > MAX_ROLES {
-        return Err(Invalid::new(format!("a node has at most {MAX_ROLES} roles")).into());
-    }
-    if new.description.len() > MAX_DESCRIPTION_BYTES {
-        return Err(Invalid::new(format!(
-            "a description has at most {MAX_DESCRIPTION_BYTES} bytes"
-        ))
-        .into());
-    }
-    let id = new.token.id();
+    policy::check(&new.policy, &new.description, by)?;
+    let id = token.id();
     match txn.get::<TokenRecord>(&id) {
         Some(record)
-            if record.hash.matches(&new.token)
+            if record.hash.matches(token)
                 && record.policy == new.policy
                 && record.ended.is_none() =>
         {
@@ -72,7 +58,7 @@ pub(crate) fn create(
     }
     let expires = new.ttl.map(|ttl| now.checked_add(ttl)).transpose();
     let record = TokenRecord {
-        hash: TokenHash::of(&new.token),
+        hash: TokenHash::of(token),
         description: new.description.clone(),
         policy: new.policy.clone(),
         used: 0,
@@ -82,7 +68,50 @@ pub(crate) fn create(
         ended: None,
     };
     txn.put(&id, &record);
+    txn.describe(format_args!(
+        "expires: {}; {}",
+        record.expires.map_or("never".into(), format_time),
+        policy::describe(&record.policy)
+    ));
     Ok(record)
+}
+
+/// Makes `new` if `old` is due to be replaced. Returns whether it is, and the record of whichever is
+/// now to be used. `recorded` is what the caller says of `old`, for when the cluster has forgotten it.
+pub(crate) fn refresh(
+    txn: &mut Txn,
+    [old, new]: [&Token; 2],
+    recorded: Option<&TokenTerms>,
+    by: UserRole,
+    now: Timestamp,
+) -> Result<(bool, TokenRecord), Refusal> {
+    let id = old.id();
+    let terms = match txn.get::<TokenRecord>(&id).filter(|record| record.hash.matches(old)) {
+        Some(record) => {
+            let terms = record.terms();
+            policy::check_roles(&terms.policy.roles, by)?;
+            let age = Duration::try_from(now.duration_since(record.created)).unwrap_or_default();
+            match record.end(now) {
+                Some(TokenEnd { cause: EndCause::Revoked, time }) => {
+                    let message = format!(
+                        "token {id} was revoked at {}, so it is not replaced; to begin again, use `ctl token create --out FILE --force`",
+                        format_time(time)
+                    );
+                    return Err(Refusal::new(Reason::TokenRevoked, message));
+                }
+                None if terms.ttl.is_none_or(|ttl| age < ttl / 2) => return Ok((false, record.clone())),
+                _ => terms,
+            }
+        }
+        None => recorded.cloned().ok_or_else(|| {
+            let message = format!("the cluster does not know token {id}, and its file records no policy; make a new file with `ctl token create --out`");
+            Refusal::new(Reason::TokenInvalid, message)
+        })?,
+    };
+    let record = create(txn, new, &terms, by, now)?;
+    let made = txn.take_description();
+    txn.describe(format_args!("replaced by {}; {made}", new.id()));
+    Ok((true, record))
 }
 
 /// Takes one use. Only whoever has the whole token learns anything about it.
@@ -139,10 +168,12 @@ pub(crate) fn revoke(txn: &mut Txn, id: &TokenId, now: Timestamp) -> Result<bool
     ))
 }
 
-/// Deletes some old tombstones, and says how many.
+/// Deletes some old tombstones, and says how many. A revoked token's stays, or `refresh` would replace it.
 pub(crate) fn sweep(txn: &mut Txn, now: Timestamp) -> usize {
-    let is_old =
-        |end: TokenEnd| end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now);
+    let is_old = |end: TokenEnd| {
+        end.cause != EndCause::Revoked
+            && end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now)
+    };
     let old = txn
         .unguarded()
         .all::<TokenRecord>()

@@ -8,14 +8,16 @@ use tokio::sync::{broadcast, watch};
 
 use super::state::Concern;
 use crate::lock;
+use crate::records::AuditId;
 
-/// A reader of all nodes who falls further behind than this must start again.
-const NODE_FEED_DEPTH: usize = 4096;
+/// A reader of a feed who falls further behind than this must start again.
+const FEED_DEPTH: usize = 4096;
 
 pub(crate) struct Changes {
     everyone: watch::Sender<()>,
     by_node: Mutex<HashMap<NodeId, watch::Sender<()>>>,
     node_feed: broadcast::Sender<NodeId>,
+    audit_feed: broadcast::Sender<AuditId>,
 }
 
 /// The changes that concern everyone, and one node if given.
@@ -27,13 +29,18 @@ pub(crate) struct Subscription {
 
 impl Changes {
     pub fn new() -> Arc<Self> {
-        let node_feed = broadcast::Sender::new(NODE_FEED_DEPTH);
-        Arc::new(Self { everyone: watch::Sender::new(()), by_node: Mutex::default(), node_feed })
+        Arc::new(Self {
+            everyone: watch::Sender::new(()),
+            by_node: Mutex::default(),
+            node_feed: broadcast::Sender::new(FEED_DEPTH),
+            audit_feed: broadcast::Sender::new(FEED_DEPTH),
+        })
     }
 
     pub fn announce(&self, concern: Concern) {
         match concern {
             Concern::NoOne => {}
+            Concern::Audit(id) => drop(self.audit_feed.send(id)),
             Concern::Everyone => self.everyone.send_replace(()),
             Concern::Node(id) => {
                 if let Some(node) = lock(&self.by_node).get(&id) {
@@ -48,6 +55,11 @@ impl Changes {
     pub fn subscribe(self: &Arc<Self>, node: Option<NodeId>) -> Subscription {
         let node = node.map(|id| (id, lock(&self.by_node).entry(id).or_default().subscribe()));
         Subscription { changes: self.clone(), everyone: self.everyone.subscribe(), node }
+    }
+
+    /// The id of each audit entry that is written or dropped.
+    pub fn audit_feed(&self) -> broadcast::Receiver<AuditId> {
+        self.audit_feed.subscribe()
     }
 
     /// The id of each node that changes.

@@ -17,7 +17,7 @@ pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
 use hearth_model::{Reason, Refusal};
 pub(crate) use maintenance::EtcdMember;
-pub use maintenance::peer_url;
+pub use maintenance::{check_etcd_version, peer_url};
 use state::Concern;
 pub(crate) use state::{Record, State};
 use tokio::sync::watch;
@@ -210,13 +210,18 @@ pub(crate) fn check_level(state: &State) -> anyhow::Result<()> {
 /// gets one of its own.
 #[cfg(test)]
 pub(crate) fn golden() -> (State, serde_json::Map<String, serde_json::Value>) {
+read_golden(include_str!("../../golden/store-1.json"))
+}
+
+#[cfg(test)]
+fn read_golden(file: &str) -> (State, serde_json::Map<String, serde_json::Value>) {
     #[derive(serde::Deserialize)]
     struct Golden {
         keys: StoreKeys,
         values: std::collections::BTreeMap<String, hearth_pki::Bytes>,
         records: serde_json::Map<String, serde_json::Value>,
     }
-    let golden: Golden = serde_json::from_str(include_str!("../../golden/store-1.json")).unwrap();
+    let golden: Golden = serde_json::from_str(file).unwrap();
     let mut state = State::default();
     for (path, value) in &golden.values {
         state.apply(path, 1, Some(&golden.keys.decrypt(path, &value.0).unwrap())).unwrap();
@@ -230,16 +235,24 @@ mod tests {
 
     #[test]
     fn a_level_one_store_opens_whole() {
-        let (state, records) = golden();
+        for (state, records) in [golden(), read_golden(include_str!("../../golden/store-1-admission.json"))] {
         let read = state.dump();
         assert_eq!(read.len(), records.len());
         for (path, record) in &records {
             assert_kept(record, &read[path]);
         }
-        check_level(&state).unwrap();
+        check_level(&state).unwrap();}
     }
 
-    /// Records may gain fields.
+    #[test]
+fn a_stored_registration_signs_the_jwt_that_it_did() {
+    let (state, _) = read_golden(include_str!("../../golden/store-1-admission.json"));
+    let name = "edge".parse().unwrap();
+    let jwt = state.get::<crate::records::RegistrationRecord>(&name).unwrap().jwt(&state, &name).unwrap();
+    assert!(include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose()));
+}
+
+/// Records may gain fields.
     fn assert_kept(old: &serde_json::Value, new: &serde_json::Value) {
         match old.as_object() {
             Some(fields) => fields.iter().for_each(|(name, field)| assert_kept(field, &new[name])),

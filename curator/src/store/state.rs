@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use hearth_model::{Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, TokenId};
+use hearth_model::{
+    Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, RegistrationName, TokenId,
+    UserName,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -29,6 +32,7 @@ pub(crate) type Table<T> = BTreeMap<<T as Record>::Id, (i64, T)>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Concern {
     Node(NodeId),
+    Audit(AuditId),
     Everyone,
     NoOne,
 }
@@ -96,6 +100,12 @@ tables! {
     evictions: EvictionRecord [NodeId] at "evictions" concerns |id| Concern::Node(*id);
     upkeep: UpkeepRecord [Only] at "upkeep" concerns |_| Concern::NoOne;
     tokens: TokenRecord [TokenId] at "tokens" concerns |_| Concern::NoOne;
+    registrations: RegistrationRecord [RegistrationName] at "registrations" concerns |_| Concern::NoOne;
+    hosts: HostRecord [NodeId] at "hosts" concerns |id| Concern::Node(*id);
+    host_serial: HostSerialRecord [Only] at "host-serial" concerns |_| Concern::NoOne;
+    users: UserRecord [UserName] at "users" concerns |_| Concern::Everyone;
+    audit: AuditRecord [AuditId] at "audit" concerns |id| Concern::Audit(*id);
+    refusals: RefusalRecord [AuditId] at "refusals" concerns |id| Concern::Audit(*id);
 }
 
 impl State {
@@ -103,7 +113,7 @@ impl State {
         T::table(self).get(id).map(|(_, record)| record)
     }
 
-    pub fn all<T: Record>(&self) -> impl Iterator<Item = (&T::Id, &T)> {
+    pub fn all<T: Record>(&self) -> impl ExactSizeIterator<Item = (&T::Id, &T)> {
         T::table(self).iter().map(|(id, (_, record))| (id, record))
     }
 
@@ -137,6 +147,14 @@ impl State {
     pub fn directory(&self) -> Vec<Address> {
         let configured = self.get::<ClusterRecord>(&Only).map(|cluster| &cluster.config.endpoints);
         configured.into_iter().flatten().chain(self.member_addresses()).cloned().collect()
+    }
+
+    /// The addresses to put in files: the configured ones, or else the members' own.
+    pub fn endpoints(&self) -> Result<Vec<Address>, Refusal> {
+        let mut own: Vec<_> = self.member_addresses().cloned().collect();
+        own.sort();
+        let configured = &self.single::<ClusterRecord>()?.config.endpoints;
+        Ok(if configured.is_empty() { own } else { configured.clone() })
     }
 
     /// For messages.

@@ -11,6 +11,7 @@ use crate::records::Only;
 pub(crate) struct Txn<'a> {
     state: &'a State,
     plan: Plan,
+    description: String,
 }
 
 #[derive(Default)]
@@ -29,7 +30,7 @@ pub(crate) struct Put {
 
 impl<'a> Txn<'a> {
     pub fn new(state: &'a State) -> Self {
-        Self { state, plan: Plan::default() }
+        Self { state, plan: Plan::default(), description: String::new() }
     }
 
     /// For searching. What is found here is not guarded until it is read with [`Self::get`].
@@ -66,6 +67,19 @@ impl<'a> Txn<'a> {
         if self.get::<T>(id).is_some() {
             self.plan.writes.insert(T::path(id), None);
         }
+    }
+
+    /// Says what the rule changes, for the audit log. No secret may be in it.
+    pub fn describe(&mut self, change: impl ToString) {
+        self.description = change.to_string();
+    }
+
+    pub fn take_description(&mut self) -> String {
+        std::mem::take(&mut self.description)
+    }
+
+    pub fn has_writes(&self) -> bool {
+        !self.plan.writes.is_empty()
     }
 
     pub fn into_plan(self) -> Plan {

@@ -11,14 +11,18 @@ use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::to_refusal;
 use hearth_proto::v1::GetInfoRequest;
+use hearth_proto::v1::audit_service_client::AuditServiceClient;
 use hearth_proto::v1::backup_service_client::BackupServiceClient;
 use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
 use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
+use hearth_proto::v1::host_service_client::HostServiceClient;
 use hearth_proto::v1::membership_service_client::MembershipServiceClient;
 use hearth_proto::v1::node_service_client::NodeServiceClient;
 use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
 use hearth_proto::v1::presence_service_client::PresenceServiceClient;
+use hearth_proto::v1::registration_service_client::RegistrationServiceClient;
 use hearth_proto::v1::token_service_client::TokenServiceClient;
+use hearth_proto::v1::user_service_client::UserServiceClient;
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use tokio::net::TcpStream;
@@ -62,7 +66,11 @@ services!(
     nodes: NodeServiceClient,
     ownership: OwnershipServiceClient,
     presence: PresenceServiceClient,
-    tokens: TokenServiceClient
+    tokens: TokenServiceClient,
+    audit: AuditServiceClient,
+    hosts: HostServiceClient,
+    registrations: RegistrationServiceClient,
+    users: UserServiceClient
 );
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.

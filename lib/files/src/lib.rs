@@ -4,7 +4,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use zeroize::Zeroizing;
@@ -57,12 +57,19 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
 
 /// Replaces a file, mode 0600. After a crash it has its old contents or its new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
-    write(path, contents, true).map_err(Error::at("write", path))
+    write(path, contents, Existing::Replace).map_err(Error::at("write", path))
+}
+
+/// Like [`replace`], for a file that someone else has set up. It keeps its owner, its group and their
+/// rights; everyone else gets none.
+pub fn update(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let like = path.metadata().map_err(Error::at("read", path))?;
+    write(path, contents, Existing::Resemble(&like)).map_err(Error::at("write", path))
 }
 
 /// Like [`replace`], but leaves an existing file alone. Returns whether it wrote.
 pub fn create(path: &Path, contents: &[u8]) -> Result<bool, Error> {
-    match write(path, contents, false) {
+    match write(path, contents, Existing::Refuse) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
         Err(error) => Err(Error::at("write", path)(error)),
@@ -131,14 +138,27 @@ pub fn try_lock(dir: &Path) -> Result<Option<File>, Error> {
     }
 }
 
-fn write(path: &Path, contents: &[u8], overwrite: bool) -> io::Result<()> {
+enum Existing<'a> {
+    Refuse,
+    Replace,
+    Resemble(&'a fs::Metadata),
+}
+
+fn write(path: &Path, contents: &[u8], existing: Existing) -> io::Result<()> {
     let name = path.file_name().unwrap_or_default().display();
     hearth_faults::point(format_args!("write {name}: before"));
     let mut temporary = temporary_beside(path)?;
+    if let Existing::Resemble(old) = existing {
+        std::os::unix::fs::fchown(temporary.as_file(), Some(old.uid()), Some(old.gid()))?;
+        temporary.as_file().set_permissions(Permissions::from_mode(old.mode() & 0o660))?;
+    }
     temporary.as_file_mut().write_all(contents)?;
     temporary.as_file().sync_all()?;
     hearth_faults::point(format_args!("write {name}: staged"));
-    if overwrite { temporary.persist(path) } else { temporary.persist_noclobber(path) }?;
+    match existing {
+        Existing::Refuse => temporary.persist_noclobber(path),
+        _ => temporary.persist(path),
+    }?;
     sync_parent(path)?;
     hearth_faults::point(format_args!("write {name}: after"));
     Ok(())

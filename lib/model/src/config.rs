@@ -13,6 +13,9 @@ use crate::{
 const MIN_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24 * 36_500);
 
+/// Every curator has the whole log in memory.
+const AUDIT_COUNTS: std::ops::RangeInclusive<u32> = 10..=500_000;
+
 /// The keys of `[bootstrap.cluster]`, `ctl cluster config` and `ctl cluster configure`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -33,6 +36,20 @@ pub struct ClusterConfig {
     /// How many of them each member keeps.
     #[serde(default = "default_backup_count")]
     pub backup_count: u32,
+    /// How long the audit log keeps an entry.
+    #[serde(with = "duration_as_text", default = "default_audit_retention")]
+    pub audit_retention: Duration,
+    /// The most changes that it keeps.
+    #[serde(default = "default_audit_count")]
+    pub audit_count: u32,
+}
+
+fn default_audit_retention() -> Duration {
+    Duration::from_hours(90 * 24)
+}
+
+fn default_audit_count() -> u32 {
+    50_000
 }
 
 fn default_backup_interval() -> Duration {
@@ -54,6 +71,8 @@ impl Default for ClusterConfig {
             endpoints: Vec::new(),
             backup_interval: default_backup_interval(),
             backup_count: default_backup_count(),
+            audit_retention: default_audit_retention(),
+            audit_count: default_audit_count(),
         }
     }
 }
@@ -68,6 +87,8 @@ impl ClusterConfig {
         "endpoints",
         "backup_interval",
         "backup_count",
+        "audit_retention",
+        "audit_count",
     ];
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
@@ -80,11 +101,9 @@ impl ClusterConfig {
             "storage" => next.storage = scalar.parse()?,
             "certificate_lifetime" => next.certificate_lifetime = parse_duration(scalar)?,
             "backup_interval" => next.backup_interval = parse_duration(scalar)?,
-            "backup_count" => {
-                let not_a_count =
-                    |_| Invalid::new(format!("{} is not a number of backups", quoted(scalar)));
-                next.backup_count = scalar.parse().map_err(not_a_count)?;
-            }
+            "backup_count" => next.backup_count = count(scalar)?,
+            "audit_retention" => next.audit_retention = parse_duration(scalar)?,
+            "audit_count" => next.audit_count = count(scalar)?,
             "endpoints" => {
                 next.endpoints = items(value).map(str::parse).collect::<Result<_, _>>()?
             }
@@ -107,13 +126,15 @@ impl ClusterConfig {
 
     /// Checks the limits that the fields' types do not.
     pub fn check(&self) -> Result<(), Invalid> {
-        let lifetime = self.certificate_lifetime;
-        if !(MIN_CERTIFICATE_LIFETIME..=MAX_CERTIFICATE_LIFETIME).contains(&lifetime)
-            || lifetime.subsec_nanos() != 0
-        {
+        check_certificate_lifetime(self.certificate_lifetime)?;
+        if self.audit_retention < Duration::from_secs(1) {
+            return Err(Invalid::new("the audit log keeps an entry for at least 1s"));
+        }
+        if !AUDIT_COUNTS.contains(&self.audit_count) {
             return Err(Invalid::new(format!(
-                "a certificate lifetime is whole seconds, at least 5s and at most 100 years, not {}",
-                format_duration(lifetime)
+                "the audit log keeps from {} to {} changes",
+                AUDIT_COUNTS.start(),
+                AUDIT_COUNTS.end()
             )));
         }
         if !self.backup_interval.is_zero() && self.backup_interval < Duration::from_secs(1) {
@@ -139,6 +160,18 @@ impl ClusterConfig {
         }
         Ok(())
     }
+}
+
+pub fn check_certificate_lifetime(lifetime: Duration) -> Result<(), Invalid> {
+    if !(MIN_CERTIFICATE_LIFETIME..=MAX_CERTIFICATE_LIFETIME).contains(&lifetime)
+        || lifetime.subsec_nanos() != 0
+    {
+        return Err(Invalid::new(format!(
+            "a certificate lifetime is whole seconds, at least 5s and at most 100 years, not {}",
+            format_duration(lifetime)
+        )));
+    }
+    Ok(())
 }
 
 /// The PCRs of the SHA-256 bank that nodes seal to: at least one, each from 0 to 23.
@@ -168,6 +201,10 @@ impl TryFrom<Vec<u32>> for Pcrs {
         };
         indices.into_iter().map(narrow).collect::<Result<_, _>>().map(Self)
     }
+}
+
+fn count(text: &str) -> Result<u32, Invalid> {
+    text.parse().map_err(|_| Invalid::new(format!("{} is not a whole number", quoted(text))))
 }
 
 fn not_a_pcr(text: &str) -> Invalid {
@@ -209,7 +246,7 @@ mod tests {
     fn the_defaults() {
         assert_eq!(
             serde_json::to_string(&ClusterConfig::default()).unwrap(),
-            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[],"backup_interval":"1h","backup_count":24}"#
+            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[],"backup_interval":"1h","backup_count":24,"audit_retention":"90d","audit_count":50000}"#
         );
     }
 

@@ -9,24 +9,28 @@ mod id;
 mod labels;
 mod lifecycle;
 mod name;
+mod network;
 mod policy;
 mod refusal;
 mod selector;
 mod text;
 mod token;
+mod user;
 
 pub use address::{Address, DEFAULT_PORT};
-pub use config::{ClusterConfig, Pcrs};
+pub use config::{ClusterConfig, Pcrs, check_certificate_lifetime};
 pub use duration::{format_duration, format_time, parse_duration};
 pub use id::{CaPin, ClusterId, NodeId};
 pub use labels::{LabelChange, Labels, MAX_LABELS};
 pub use lifecycle::{Health, NodeState, Phase, Stage};
-pub use name::{Domain, NodeName, Role, UserName};
+pub use name::{Domain, NodeName, RegistrationName, Role, UserName};
+pub use network::PodCidr;
 pub use policy::{StorageMode, TpmMode, TpmUsage};
 pub use refusal::{Reason, Refusal};
 pub use selector::Selector;
-pub use text::{Invalid, closest, printable};
-pub use token::{AdmissionPolicy, Token, TokenId};
+pub use text::{Invalid, closest, one_line, printable};
+pub use token::{AdmissionPolicy, Jwt, Ticket, Token, TokenId, TokenTerms};
+pub use user::UserRole;
 
 #[doc(hidden)]
 pub use serde as __serde;

@@ -66,6 +66,13 @@ name!(
     "a user name: use up to 63 lower-case letters, digits and inner dashes"
 );
 
+name!(
+    /// The last part of a registration's URI.
+    RegistrationName,
+    is_dns_label,
+    "a registration's name: use up to 63 lower-case letters, digits and inner dashes"
+);
+
 impl Default for Domain {
     fn default() -> Self {
         Self("hearth.internal".into())

@@ -16,6 +16,8 @@ named_enum! {
         UnknownKey = "unknown-key",
         Suspended = "suspended",
         Decommissioned = "decommissioned",
+        /// The user, or this certificate of theirs, has been revoked.
+        Revoked = "revoked",
         TokenInvalid = "token-invalid",
         TokenExpired = "token-expired",
         TokenSpent = "token-spent",

@@ -20,6 +20,11 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// [`printable`], of no more than the first kibibyte. For text that a stranger supplies.
+pub fn one_line(text: &str) -> String {
+    printable(&text[..text.floor_char_boundary(1024)])
+}
+
 /// The candidate that `word` is most likely a misspelling of.
 pub fn closest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     if word.len() > 64 {

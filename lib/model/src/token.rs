@@ -1,8 +1,9 @@
-//! Join tokens, in kubeadm's format.
+//! What admits a node: a token in kubeadm's format or a registration's JWT, and what they grant.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -89,6 +90,108 @@ impl fmt::Display for TokenId {
 }
 
 serde_as_text!(TokenId);
+
+/// A JSON Web Token in compact form, of which only the shape is known. It has no `Display`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Jwt(Zeroizing<String>);
+
+impl Jwt {
+    const MAX_BYTES: usize = 8192;
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Jwt {
+    type Err = Invalid;
+
+    /// White space is dropped wherever it is, since editors and mail wrap a line this long.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = Zeroizing::new(text.split_whitespace().collect::<String>());
+        let is_base64 = |part: &str| {
+            !part.is_empty()
+                && part.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
+        };
+        if text.len() > Self::MAX_BYTES || text.split('.').map(is_base64).ne([true; 3]) {
+            return Err(Invalid::new(
+                "a JWT is three parts of base64url with dots between them; copy all of it from `ctl registration show`",
+            ));
+        }
+        Ok(Self(text))
+    }
+}
+
+impl fmt::Debug for Jwt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Jwt(…)")
+    }
+}
+
+/// What a node presents to be admitted: the `token` of a node file.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+#[non_exhaustive]
+pub enum Ticket {
+    Token(Token),
+    Jwt(Jwt),
+}
+
+impl Ticket {
+    pub fn expose(&self) -> &str {
+        match self {
+            Self::Token(token) => token.expose(),
+            Self::Jwt(jwt) => jwt.expose(),
+        }
+    }
+
+    pub fn as_token(&self) -> Option<&Token> {
+        if let Self::Token(token) = self { Some(token) } else { None }
+    }
+}
+
+impl FromStr for Ticket {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        // This is how `{"` begins in base64. A token's dot comes sooner than any JWT's.
+        if text.trim_start().starts_with("eyJ") && text.trim().find('.') != Some(6) {
+            return text.parse().map(Self::Jwt);
+        }
+        text.parse().map(Self::Token)
+    }
+}
+
+impl TryFrom<String> for Ticket {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        Zeroizing::new(text).parse()
+    }
+}
+
+impl Serialize for Ticket {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.expose())
+    }
+}
+
+/// All that it takes to make another token like one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TokenTerms {
+    /// `None` is for ever.
+    pub ttl: Option<Duration>,
+    pub policy: AdmissionPolicy,
+    pub description: String,
+}
+
+impl TokenTerms {
+    /// A `ttl` of zero is for ever.
+    pub fn new(ttl: Duration, policy: AdmissionPolicy, description: String) -> Self {
+        Self { ttl: Some(ttl).filter(|ttl| !ttl.is_zero()), policy, description }
+    }
+}
 
 /// What a credential grants to the nodes that it admits.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -83,6 +83,16 @@ impl<'a> Item<'a> {
         Self { text, key: "", value, span: 0..0 }
     }
 
+    /// To be called before the keys are checked: a newer file may have keys that this release does not know.
+    pub(crate) fn check_version(&self, what: &str) -> Result<(), Error> {
+        match self.entries()?.iter().find(|entry| entry.key == "version") {
+            Some(version) if version.scalar()? != "1" => Err(version.error(format_args!(
+                "this release reads only version 1 of {what}; upgrade Hearth"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn error(&self, message: impl Display) -> Error {
         let line = line_after(&self.text.as_bytes()[..self.span.start]);
         Error { path: None, line: Some(line), message: message.to_string() }
@@ -178,9 +188,14 @@ impl<'a> Fields<'a> {
         self.entries.iter().find(|entry| entry.key == key)
     }
 
+    pub(crate) fn list<T: FromStr<Err = Invalid>>(&self, key: &str) -> Result<Vec<T>, Error> {
+        self.get(key).map_or(Ok(Vec::new()), Item::parse_list)
+    }
+
     pub(crate) fn require(&self, key: &str, hint: &str) -> Result<&Item<'a>, Error> {
-        self.get(key).ok_or_else(|| {
-            self.table.error(format_args!("[{}] has no {key}; {hint}", self.table.key))
+        self.get(key).ok_or_else(|| match self.table.key {
+            "" => self.table.error(format_args!("the file has no {key}; {hint}")),
+            table => self.table.error(format_args!("[{table}] has no {key}; {hint}")),
         })
     }
 }

@@ -1,17 +1,23 @@
 //! The node file: the TOML that tells a blank machine to bootstrap a cluster or to register with one.
 //!
-//! It is read as people save it. An error gives the line, the cause and what to do, and never repeats
+//! Also the two other files that people carry about: [`Host`] records and an [`Invitation`].
+//!
+//! Each is read as people save it. An error gives the line, the cause and what to do, and never repeats
 //! a secret.
 
 mod document;
+mod hosts;
+mod invitation;
 mod read;
 mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use hearth_model::{Address, CaPin, ClusterConfig, Labels, Token};
+use hearth_model::{Address, CaPin, ClusterConfig, Labels, Ticket, Token, TokenTerms};
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
+pub use hosts::Host;
+pub use invitation::Invitation;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -43,8 +49,10 @@ pub struct Bootstrap {
 pub struct Register {
     pub endpoints: Vec<Address>,
     pub ca_pins: Vec<CaPin>,
-    /// Always there in a file that was read.
-    pub token: Option<Token>,
+    /// A machine that has a Host needs none.
+    pub token: Option<Ticket>,
+    /// What the token was made with, for `ctl token refresh`. It grants nothing, and a node ignores it.
+    pub policy: Option<TokenTerms>,
 }
 
 impl NodeFile {
@@ -54,12 +62,16 @@ impl NodeFile {
 
     /// Reads a file of at most 1 MiB.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let unreadable = |message| Error { path: None, line: None, message };
-        let contents = hearth_files::read(path)
-            .map_err(|error| unreadable(error.to_string()))?
-            .ok_or_else(|| unreadable(format!("there is no node file at {}", path.display())))?;
-        Self::parse(&contents).map_err(|error| Error { path: Some(path.into()), ..error })
+        load(path, "node file", Self::parse)
     }
+}
+
+fn load<T>(path: &Path, what: &str, parse: fn(&[u8]) -> Result<T, Error>) -> Result<T, Error> {
+    let unreadable = |message| Error { path: None, line: None, message };
+    let contents = hearth_files::read(path)
+        .map_err(|error| unreadable(error.to_string()))?
+        .ok_or_else(|| unreadable(format!("there is no {what} at {}", path.display())))?;
+    parse(&contents).map_err(|error| Error { path: Some(path.into()), ..error })
 }
 
 impl Bootstrap {
@@ -74,8 +86,8 @@ impl Bootstrap {
 }
 
 impl Register {
-    pub fn new(endpoints: Vec<Address>, ca_pins: Vec<CaPin>, token: Token) -> Self {
-        Self { endpoints, ca_pins, token: Some(token) }
+    pub fn new(endpoints: Vec<Address>, ca_pins: Vec<CaPin>, token: Option<Ticket>) -> Self {
+        Self { endpoints, ca_pins, token, policy: None }
     }
 }
 
@@ -92,7 +104,8 @@ impl fmt::Display for Error {
         match (&self.path, self.line) {
             (Some(path), Some(line)) => write!(f, "{}:{line}: ", path.display())?,
             (None, Some(line)) => write!(f, "line {line}: ")?,
-            (_, None) => {}
+            (Some(path), None) => write!(f, "{}: ", path.display())?,
+            (None, None) => {}
         }
         // A token that was pasted in the wrong place is quoted as a key or an address would be.
         let mut message = self.message.clone();

@@ -1,25 +1,19 @@
-use hearth_model::{Address, ClusterConfig, Labels};
+use hearth_model::{Address, CaPin, ClusterConfig, Labels, TokenTerms, parse_duration};
 
-use crate::document::{self, Item};
+use crate::document::{self, Fields, Item};
 use crate::{Bootstrap, Error, NodeFile, Register, Way};
 
 const TOP: &[&str] = &["version", "labels", "bootstrap", "register"];
 const BOOTSTRAP: &[&str] = &["owner_key", "recovery_key", "claim_secret", "cluster"];
-const REGISTER: &[&str] = &["endpoints", "ca_pins", "token"];
+const REGISTER: &[&str] = &["endpoints", "ca_pins", "token", "policy"];
+const POLICY: &[&str] = &["ttl", "uses", "auto_approve", "roles", "labels", "description"];
 
 impl NodeFile {
     pub fn parse(contents: &[u8]) -> Result<Self, Error> {
         let text = document::decode(contents)?;
         let value = document::parse(&text)?;
         let root = Item::root(&text, &value);
-        // Before the keys are checked: a newer file may have keys that this release does not know.
-        if let Some(version) = root.entries()?.iter().find(|entry| entry.key == "version")
-            && version.scalar()? != "1"
-        {
-            return Err(
-                version.error("this release reads only version 1 of the node file; upgrade Hearth")
-            );
-        }
+        root.check_version("the node file")?;
         let fields = root.fields(TOP, home)?;
         let way = match (fields.get("bootstrap"), fields.get("register")) {
             (Some(table), None) => Way::Bootstrap(bootstrap(table)?),
@@ -41,7 +35,7 @@ impl NodeFile {
     }
 }
 
-fn labels(table: &Item) -> Result<Labels, Error> {
+pub(crate) fn labels(table: &Item) -> Result<Labels, Error> {
     let mut labels = Labels::default();
     for entry in table.entries()? {
         if entry.is_table() {
@@ -88,22 +82,51 @@ fn cluster(table: &Item) -> Result<ClusterConfig, Error> {
 
 fn register(table: &Item) -> Result<Register, Error> {
     let fields = table.fields(REGISTER, home)?;
-    let hint = "`ctl token create --out FILE` writes a whole file";
+    let (endpoints, ca_pins) =
+        cluster_to_call(&fields, "`ctl token create --out FILE` writes a whole file")?;
+    let token = fields.get("token").map(Item::parse).transpose()?;
+    Ok(Register {
+        endpoints,
+        ca_pins,
+        token,
+        policy: fields.get("policy").map(policy).transpose()?,
+    })
+}
+
+/// The keys `endpoints` and `ca_pins`.
+pub(crate) fn cluster_to_call(
+    fields: &Fields,
+    hint: &str,
+) -> Result<(Vec<Address>, Vec<CaPin>), Error> {
     let (endpoints, pins) = (fields.require("endpoints", hint)?, fields.require("ca_pins", hint)?);
     if let Some(empty) = [endpoints, pins].into_iter().find(|list| list.elements().is_empty()) {
         return Err(empty.error(format_args!("{} is empty; {hint}", empty.key)));
     }
-    let register = Register {
-        endpoints: endpoints.parse_list()?,
-        ca_pins: pins.parse_list()?,
-        token: Some(fields.require("token", hint)?.parse()?),
-    };
     // Every endpoint is dialled, and all are kept in the sealed configuration, which has a size limit.
-    if register.endpoints.len() > Address::MAX_LISTED {
+    if endpoints.elements().len() > Address::MAX_LISTED {
         return Err(endpoints
             .error(format_args!("too many endpoints; list at most {}", Address::MAX_LISTED)));
     }
-    Ok(register)
+    Ok((endpoints.parse_list()?, pins.parse_list()?))
+}
+
+fn policy(table: &Item) -> Result<TokenTerms, Error> {
+    let fields = table.fields(POLICY, home)?;
+    let ttl = fields.require("ttl", "give the token's life, such as \"24h\"")?;
+    let ttl = parse_duration(ttl.scalar()?).map_err(|cause| ttl.invalid(cause))?;
+    let description = fields.get("description").map_or(Ok(""), Item::scalar)?;
+    let mut terms = TokenTerms::new(ttl, Default::default(), description.into());
+    if let Some(uses) = fields.get("uses") {
+        terms.policy.uses =
+            Some(uses.scalar()?.parse().map_err(|_| uses.error("uses is a whole number"))?);
+    }
+    if let Some(flag) = fields.get("auto_approve") {
+        terms.policy.auto_approve =
+            flag.scalar()?.parse().map_err(|_| flag.error("auto_approve is true or false"))?;
+    }
+    terms.policy.roles = fields.list("roles")?.into_iter().collect();
+    terms.policy.labels = fields.get("labels").map(labels).transpose()?.unwrap_or_default();
+    Ok(terms)
 }
 
 fn home(key: &str) -> Option<&'static str> {

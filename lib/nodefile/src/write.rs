@@ -1,11 +1,11 @@
 use std::fmt::Display;
 
-use hearth_model::{ClusterConfig, format_duration};
+use hearth_model::{ClusterConfig, Labels, Ticket, TokenTerms, format_duration};
 use serde_json::json;
-use toml::Value;
+use toml_edit::{DocumentMut, InlineTable, Item, Value};
 use zeroize::Zeroizing;
 
-use crate::{Bootstrap, NodeFile, Way};
+use crate::{Bootstrap, Error, NodeFile, Register, Way, document};
 
 impl NodeFile {
     /// The file's text, secrets and all.
@@ -34,7 +34,7 @@ impl NodeFile {
                 "register": {
                     "endpoints": table.endpoints,
                     "ca_pins": table.ca_pins,
-                    "token_id": table.token.as_ref().map(|token| token.id()),
+                    "token_id": table.token.as_ref().and_then(Ticket::as_token).map(|token| token.id()),
                 },
             }),
         }
@@ -53,7 +53,7 @@ impl NodeFile {
                 "\n[bootstrap.cluster]".into(),
                 format!("domain = {}", text(&table.cluster.domain)),
                 format!("tpm = {}", text(table.cluster.tpm)),
-                format!("pcrs = {}", Value::from(table.cluster.pcrs.iter().collect::<Vec<_>>())),
+                format!("pcrs = {}", Value::from_iter(table.cluster.pcrs.iter().map(i64::from))),
                 format!("storage = {}", text(table.cluster.storage)),
                 format!(
                     "certificate_lifetime = {}",
@@ -62,17 +62,13 @@ impl NodeFile {
                 format!("endpoints = {}", list(&table.cluster.endpoints)),
             ],
             Way::Register(table) => {
-                let token = table
-                    .token
-                    .iter()
-                    .map(|token| format!("token = {}", text(show(token.expose()))));
-                let public = [
+                let head = [
                     "# Registers machines with a Hearth cluster. Keep it secret.".into(),
                     "[register]".into(),
-                    format!("endpoints = {}", list(&table.endpoints)),
-                    format!("ca_pins = {}", list(&table.ca_pins)),
                 ];
-                public.into_iter().chain(token).collect()
+                head.into_iter()
+                    .chain(table.values(show).map(|(key, value)| format!("{key} = {value}")))
+                    .collect()
             }
         });
         if let Way::Bootstrap(Bootstrap { cluster, .. }) = &self.way {
@@ -86,6 +82,15 @@ impl NodeFile {
                 ));
                 lines.push(format!("backup_count = {}", cluster.backup_count));
             }
+            if (cluster.audit_retention, cluster.audit_count)
+                != (defaults.audit_retention, defaults.audit_count)
+            {
+                lines.push(format!(
+                    "audit_retention = {}",
+                    text(format_duration(cluster.audit_retention))
+                ));
+                lines.push(format!("audit_count = {}", cluster.audit_count));
+            }
         }
         if !self.labels.is_empty() {
             lines.push("\n[labels]".into());
@@ -98,10 +103,64 @@ impl NodeFile {
     }
 }
 
-fn text(value: impl Display) -> Value {
-    Value::String(value.to_string())
+impl Register {
+    /// The text of a node file with these values in its `[register]` table. Comments and all else stay.
+    pub fn rewrite(&self, file: &[u8]) -> Result<Zeroizing<String>, Error> {
+        let unfit = || Error {
+            path: None,
+            line: None,
+            message: "it is no node file with a [register] table".into(),
+        };
+        let mut document: DocumentMut = document::decode(file)?.parse().map_err(|_| unfit())?;
+        let table =
+            document.get_mut("register").and_then(Item::as_table_like_mut).ok_or_else(unfit)?;
+        for (key, mut value) in self.values(|secret| secret) {
+            match table.get_mut(key) {
+                Some(Item::Value(old)) => {
+                    *value.decor_mut() = old.decor().clone();
+                    *old = value;
+                }
+                _ => {
+                    // A table's name has no space after it, as a value's key has.
+                    table.remove(key);
+                    table.insert(key, value.into());
+                }
+            }
+        }
+        Ok(Zeroizing::new(document.to_string()))
+    }
+
+    fn values(&self, show: fn(&str) -> &str) -> impl Iterator<Item = (&str, Value)> {
+        let token = self.token.as_ref().map(|token| ("token", text(show(token.expose()))));
+        let policy = self.policy.as_ref().map(|terms| ("policy", policy(terms)));
+        [("endpoints", list(&self.endpoints)), ("ca_pins", list(&self.ca_pins))]
+            .into_iter()
+            .chain(token)
+            .chain(policy)
+    }
 }
 
-fn list(values: &[impl Display]) -> Value {
-    Value::Array(values.iter().map(text).collect())
+/// On one line, and without what is at its default.
+fn policy(TokenTerms { ttl, policy, description, .. }: &TokenTerms) -> Value {
+    let values = [
+        ("ttl", Some(text(format_duration(ttl.unwrap_or_default())))),
+        ("uses", policy.uses.map(|uses| i64::from(uses).into())),
+        ("auto_approve", policy.auto_approve.then(|| true.into())),
+        ("roles", (!policy.roles.is_empty()).then(|| list(&policy.roles))),
+        ("labels", (!policy.labels.is_empty()).then(|| labels(&policy.labels))),
+        ("description", (!description.is_empty()).then(|| text(description))),
+    ];
+    InlineTable::from_iter(values.into_iter().filter_map(|(key, value)| Some((key, value?)))).into()
+}
+
+pub(crate) fn labels(labels: &Labels) -> Value {
+    InlineTable::from_iter(labels.iter()).into()
+}
+
+pub(crate) fn text(value: impl Display) -> Value {
+    value.to_string().into()
+}
+
+pub(crate) fn list(values: impl IntoIterator<Item: Display>) -> Value {
+    values.into_iter().map(text).collect()
 }

@@ -1,9 +1,13 @@
 #![cfg(test)]
 
-use hearth_nodefile::NodeFile;
+use hearth_nodefile::{Host, Invitation, NodeFile, Way};
 
 const BOOTSTRAP: &str = include_str!("../golden/bootstrap-1.toml");
 const REGISTER: &str = include_str!("../golden/register-1.toml");
+const JWT: &str = include_str!("../golden/register-1-jwt.toml");
+const POLICY: &str = include_str!("../golden/register-1-policy.toml");
+const HOSTS: &str = include_str!("../golden/hosts-1.toml");
+const INVITATION: &str = include_str!("../golden/invitation-1.toml");
 const SECRET: &str = "0123456789abcdef";
 
 fn parse(text: impl AsRef<[u8]>) -> NodeFile {
@@ -12,9 +16,9 @@ fn parse(text: impl AsRef<[u8]>) -> NodeFile {
 
 #[test]
 fn version_one_files_are_read_and_written_as_they_were() {
-    for golden in [BOOTSTRAP, REGISTER] {
-        assert_eq!(*parse(golden).to_toml(), golden);
-    }
+    for golden in [BOOTSTRAP, REGISTER, JWT, POLICY] { assert_eq!(*parse(golden).to_toml(), golden); }
+assert_eq!(Host::parse_all(HOSTS.as_bytes()).unwrap()[0].to_toml(), HOSTS);
+assert_eq!(*Invitation::parse(INVITATION.as_bytes()).unwrap().to_toml(), INVITATION);
 }
 
 #[test]
@@ -36,6 +40,50 @@ fn files_as_people_save_them_mean_the_same() {
     let utf16: Vec<u8> =
         format!("\u{feff}{REGISTER}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(parse(utf16), parse(REGISTER));
+}
+
+#[test]
+fn a_jwt_may_be_wrapped_and_is_never_repeated() {
+    let jwt = JWT.split('"').find(|part| part.starts_with("eyJ")).unwrap();
+    let wrapped = format!("\"\"{}\r\n  {}\n\"\"", &jwt[..70], &jwt[70..]);
+    assert_eq!(parse(JWT.replace(jwt, &wrapped)), parse(JWT));
+    let signature = &jwt[jwt.len() - 20..];
+    for text in [JWT.replace(jwt, &format!("{jwt}!")), JWT.replace("endpoints = [", &format!("endpoints = ['{jwt}', "))] {
+        assert!(!NodeFile::parse(text.as_bytes()).unwrap_err().to_string().contains(signature));
+    }
+    assert!(!parse(JWT).to_redacted_toml().contains(signature));
+}
+
+#[test]
+fn a_table_is_rewritten_in_place_however_it_is_written() {
+    let Way::Register(table) = parse(POLICY).way else { panic!("no [register]") };
+    for old in [
+        format!("\u{feff}{REGISTER}[labels] # kept\na = 1\n").replace('\n', "\r\n"),
+        format!("{REGISTER}[register.policy]\nttl = '1h'\n[labels] # kept\na = 1\n"),
+        "register = { endpoints = 'a', token = 'x' } # kept\nlabels.a = 1".into(),
+    ] {
+        let new = table.rewrite(old.as_bytes()).unwrap();
+        assert_eq!((parse(&*new).way, parse(&*new).labels.to_string()), (parse(POLICY).way, "a=1".into()));
+        assert!(new.contains("# kept"));
+    }
+}
+
+#[test]
+fn a_host_file_may_be_json_and_its_errors_name_the_cause() {
+    let hosts = Host::parse_all(HOSTS.as_bytes()).unwrap();
+    let json = format!("{{\"version\": 1, \"host\": [{}]}}", hosts[0].to_json());
+    assert_eq!(Host::parse_all(json.as_bytes()).unwrap(), hosts);
+    for (text, expected) in [
+        (HOSTS.replace("pod_cidrs", "pod_cidr"), "line 6: unknown key pod_cidr; did you mean pod_cidrs?"),
+        (HOSTS.replace("[[host]]", ""), "unknown key name; it belongs under [[host]]"),
+        (HOSTS.replace("ssh-ed25519", "ssh-rsa"), "line 3: public_key:"),
+        (format!("version = 2\n{HOSTS}"), "only version 1"),
+        (json.replace("1.0/24", "1.1/24"), "did you mean 10.244.1.0/24?"),
+        (String::new(), "the file has no host"),
+    ] {
+        let error = Host::parse_all(text.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
 }
 
 #[test]

@@ -14,6 +14,9 @@ use crate::bytes::{self, random, sha256};
 /// PKCS#8 v1 of RFC 8410, up to the seed. The crates write v2, which OpenSSL 3.0 cannot read.
 const PKCS8_PREFIX: [u8; 16] = *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
+/// SubjectPublicKeyInfo of the same RFC, up to the key.
+const SPKI_PREFIX: [u8; 12] = *b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+
 #[derive(Clone, PartialEq, Eq)]
 pub struct PrivateKey(SigningKey);
 
@@ -109,6 +112,11 @@ pub struct PublicKey(#[serde(with = "bytes")] [u8; 32]);
 impl PublicKey {
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
+    }
+
+    /// SubjectPublicKeyInfo in PEM, as OpenSSL and JWT libraries read it.
+    pub fn to_pem(&self) -> String {
+        encode_pem("PUBLIC KEY", &[&SPKI_PREFIX[..], &self.0].concat())
     }
 
     /// The id of the node that first registers with this as its join key.

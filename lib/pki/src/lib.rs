@@ -6,6 +6,7 @@
 mod authority;
 mod bytes;
 mod certificate;
+pub mod jwt;
 mod keys;
 mod proof;
 mod recovery;
@@ -17,5 +18,5 @@ pub use bytes::{Bytes, sha256, sha256_hex};
 pub use certificate::{CaBundle, Certificate, Claims, Subject};
 pub use keys::{PrivateKey, PublicKey};
 pub use proof::{ChannelBinding, ClaimSecret, TokenHash, generate_token};
-pub use recovery::{RecoveryKey, RecoveryPublicKey};
+pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
 pub use secret::{ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id};

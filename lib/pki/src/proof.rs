@@ -15,7 +15,7 @@ use crate::{CaBundle, PrivateKey, PublicKey};
 /// The `tls-exporter` value of RFC 9266: the same at both ends of one TLS connection, and at no other.
 /// A proof bound to it is of no use to someone in the middle.
 #[derive(Clone, Copy)]
-pub struct ChannelBinding([u8; 32]);
+pub struct ChannelBinding(pub(crate) [u8; 32]);
 
 impl ChannelBinding {
     pub fn of<Data>(connection: &rustls::ConnectionCommon<Data>) -> Result<Self, rustls::Error> {

@@ -12,6 +12,8 @@ use age::x25519::{Identity, Recipient};
 use hearth_model::{Invalid, serde_as_text};
 use zeroize::Zeroizing;
 
+use crate::{ChannelBinding, SecretKey};
+
 pub struct RecoveryKey(Identity);
 
 impl RecoveryKey {
@@ -53,6 +55,44 @@ impl RecoveryKey {
     }
 }
 
+/// A question that only the holder of the recovery key can answer, on one connection. age keys do
+/// not sign, so it is a secret that is encrypted to the key.
+pub struct RecoveryChallenge(SecretKey);
+
+impl RecoveryChallenge {
+    pub fn generate() -> Self {
+        Self(SecretKey::generate())
+    }
+
+    pub fn ask(
+        &self,
+        key: &RecoveryPublicKey,
+        binding: &ChannelBinding,
+    ) -> Result<Vec<u8>, Invalid> {
+        key.encrypt(&[&Self::preamble(binding), &self.secret_for(key).expose()[..]].concat())
+    }
+
+    /// `None` for anything but a challenge for this key and this connection, so that no one gets an
+    /// envelope or a backup opened by sending it in place of one.
+    pub fn answer(question: &[u8], key: &RecoveryKey, binding: &ChannelBinding) -> Option<Vec<u8>> {
+        let plain = key.decrypt(question).ok()?;
+        plain.strip_prefix(Self::preamble(binding).as_slice()).map(Vec::from)
+    }
+
+    pub fn accepts(&self, answer: &[u8], key: &RecoveryPublicKey) -> bool {
+        SecretKey::try_from(answer).is_ok_and(|answer| answer == self.secret_for(key))
+    }
+
+    /// An answer stops counting once the key is replaced.
+    fn secret_for(&self, key: &RecoveryPublicKey) -> SecretKey {
+        self.0.derive(&key.to_string())
+    }
+
+    fn preamble(binding: &ChannelBinding) -> Vec<u8> {
+        [b"hearth recovery challenge\0", &binding.0[..]].concat()
+    }
+}
+
 /// `age1…`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecoveryPublicKey(Recipient);
@@ -86,3 +126,24 @@ impl fmt::Display for RecoveryPublicKey {
 }
 
 serde_as_text!(RecoveryPublicKey);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_challenge_is_answered_only_by_its_key_on_its_connection() {
+        let (key, other) = (RecoveryKey::generate(), RecoveryKey::generate());
+        let (here, elsewhere) = (ChannelBinding([1; 32]), ChannelBinding([2; 32]));
+        let challenge = RecoveryChallenge::generate();
+        let question = challenge.ask(&key.public(), &here).unwrap();
+        let answer = RecoveryChallenge::answer(&question, &key, &here).unwrap();
+        assert!(challenge.accepts(&answer, &key.public()));
+        assert!(!challenge.accepts(&answer, &other.public()));
+        assert!(!RecoveryChallenge::generate().accepts(&answer, &key.public()));
+        assert_eq!(RecoveryChallenge::answer(&question, &other, &here), None);
+        assert_eq!(RecoveryChallenge::answer(&question, &key, &elsewhere), None);
+        let envelope = key.public().encrypt(b"hearth recovery 1").unwrap();
+        assert_eq!(RecoveryChallenge::answer(&envelope, &key, &here), None);
+    }
+}

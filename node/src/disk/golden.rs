@@ -54,6 +54,16 @@ fn every_file_is_read_and_written_as_it_was() {
 }
 
 #[tokio::test]
+async fn a_join_key_that_was_made_ahead_is_the_same_key() {
+    pinned::<JoinKeyFile>(&read("join-key-sealed"));
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::create_dir(dir.path().join("boot")).unwrap();
+    std::fs::copy(golden("join-key-plain"), dir.path().join("boot/join-key")).unwrap();
+    let machine = crate::introduce(dir.path(), &crate::TpmSource::none()).await.unwrap();
+    assert_eq!(machine.join_key.to_string(), "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIGR3qcK3Jc6vMJ9ahOpXOdzZdUyAmDclGarWUm9/Sjg5");
+}
+
+#[tokio::test]
 async fn the_envelope_opens_the_vault() {
     let recovery_key = RecoveryKey::from_file(&read("recovery.key")).unwrap();
     let envelope: Envelope = pinned(&recovery_key.decrypt(&read("boot/recovery.age")).unwrap());

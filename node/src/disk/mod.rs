@@ -4,6 +4,7 @@ mod directory;
 mod frame;
 #[cfg(test)]
 mod golden;
+mod join_key;
 mod roster;
 mod seal;
 mod sealed;
@@ -20,6 +21,7 @@ pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
 use hearth_model::ClusterId;
+pub(crate) use join_key::JoinKeyFile;
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
 pub(crate) use sealed::{Configuration, Identity, Intent, Sealed, SealedFile, Way};
@@ -56,6 +58,10 @@ impl Layout {
 
     pub fn node_file(&self) -> PathBuf {
         self.boot().join("node.toml")
+    }
+
+    pub fn join_key(&self) -> PathBuf {
+        self.boot().join("join-key")
     }
 
     pub fn sealed(&self) -> PathBuf {
@@ -196,6 +202,7 @@ pub fn reset(state_dir: &Path) -> Result<bool, Error> {
     let (_lock, layout) = (lock(state_dir)?, Layout::new(state_dir));
     // The sealed file goes last: a reset that is cut off leaves a locked node, and can be repeated.
     let own = [
+        layout.join_key(),
         layout.vault(),
         layout.directory(),
         layout.damaged_directory(),

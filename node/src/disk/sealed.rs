@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, anyhow, ensure};
 use hearth_model::{
-    Address, ClusterId, Domain, Labels, NodeId, Pcrs, StorageMode, Token, TpmUsage,
+    Address, ClusterId, Domain, Labels, NodeId, Pcrs, StorageMode, Ticket, TpmUsage,
 };
 use hearth_pki::{
     Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryPublicKey, SecretKey,
@@ -58,7 +58,7 @@ pub(crate) struct Intent {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Way {
     Bootstrap(Box<BootstrapCluster>),
-    Register { token: Option<Token> },
+    Register { token: Option<Ticket> },
 }
 
 /// The file as it lies on disk.
@@ -101,6 +101,21 @@ pub(crate) struct Sealed {
 impl SealedFile {
     pub fn read(layout: &Layout) -> Result<Option<Self>, FileError> {
         frame::read(&layout.sealed())
+    }
+
+    /// `None` only on a blank machine.
+    pub fn find(layout: &Layout) -> anyhow::Result<Option<Self>> {
+        layout.check_no_restore()?;
+        match Self::read(layout)? {
+            None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
+                "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
+             file back, or make it again with `hearthd recover`, or wipe the node with `hearthd reset`; \
+             if that is not Hearth's, move it away",
+                layout.sealed().display(),
+                sign.display()
+            ),
+            file => Ok(file),
+        }
     }
 
     pub fn node_id(&self) -> NodeId {

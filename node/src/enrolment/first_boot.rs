@@ -11,7 +11,7 @@ use hearth_proto::convert::bundle_from_wire;
 use hearth_proto::v1::{GetInfoRequest, GetInfoResponse};
 
 use super::{Enrolment, Setback};
-use crate::disk::{Configuration, Identity, Intent, Roster, Sealed, Way};
+use crate::disk::{Configuration, Identity, Intent, JoinKeyFile, Roster, Sealed, Way};
 use crate::{BootstrapCluster, BootstrapData, BootstrapNode};
 
 /// The only mode that a plain directory gives.
@@ -30,6 +30,9 @@ impl Enrolment {
             _ => unusable(error),
         })?;
         let labels = file.labels.overlaid(&self.daemon.options.labels).map_err(unusable)?;
+        let prepared = JoinKeyFile::open(self.daemon.disk.layout(), &self.daemon.options.tpm).await;
+        let join_key =
+            prepared.map_err(Setback::stuck(Phase::Locked))?.unwrap_or_else(PrivateKey::generate);
         match file.way {
             hearth_nodefile::Way::Bootstrap(Bootstrap {
                 owner_key,
@@ -40,13 +43,12 @@ impl Enrolment {
             }) => {
                 let usage = cluster.tpm.usage(self.has_tpm()).map_err(unusable)?;
                 let cluster = BootstrapCluster::new(owner_key, recovery_key, claim_secret, cluster);
-                self.begin_bootstrap(BootstrapData::new(
-                    BootstrapNode::generate(usage, labels),
-                    cluster,
-                ))
-                .await
+                let node = BootstrapNode { join_key, ..BootstrapNode::generate(usage, labels) };
+                self.begin_bootstrap(BootstrapData::new(node, cluster)).await
             }
-            hearth_nodefile::Way::Register(table) => self.begin_registration(table, labels).await,
+            hearth_nodefile::Way::Register(table) => {
+                self.begin_registration(table, labels, join_key).await
+            }
         }
     }
 
@@ -85,10 +87,11 @@ impl Enrolment {
         &mut self,
         table: Register,
         labels: Labels,
+        join_key: PrivateKey,
     ) -> Result<Sealed, Setback> {
         const PHASE: Phase = Phase::Registering;
         self.daemon.status.attempt(PHASE);
-        let join_key = PrivateKey::generate();
+
         let endpoints = [self.daemon.options.endpoints.clone(), table.endpoints.clone()].concat();
         let mut target = Target::new(endpoints, Trust::Pins(table.ca_pins));
         target.credential =

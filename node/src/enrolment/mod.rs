@@ -15,7 +15,7 @@ use hearth_nodefile::NodeFile;
 use hearth_supervisor::{Backoff, Context};
 
 use crate::Daemon;
-use crate::disk::{Configuration, Layout, Seal, Sealed, SealedFile, Storage};
+use crate::disk::{Configuration, Seal, Sealed, SealedFile, Storage};
 use crate::roles::{self, Remains};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -117,20 +117,8 @@ impl Enrolment {
     /// Unseals the configuration or, on a blank machine, makes it.
     async fn open_configuration(&mut self) -> Result<Sealed, Setback> {
         let daemon = self.daemon.clone();
-        let find = |layout: &Layout| match layout
-            .check_no_restore()
-            .and_then(|()| Ok(SealedFile::read(layout)?))?
-        {
-            None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
-                "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
-                 file back, or make it again with `hearthd recover`, or wipe the node with `hearthd reset`; if that is not Hearth's, move it away",
-                layout.sealed().display(),
-                sign.display()
-            ),
-            file => Ok(file),
-        };
         let Some(file) =
-            daemon.disk.with(find).await.map_err(Setback::stuck::<anyhow::Error>(Phase::Locked))?
+            daemon.disk.with(SealedFile::find).await.map_err(Setback::stuck(Phase::Locked))?
         else {
             return self.first_boot().await;
         };

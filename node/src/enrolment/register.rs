@@ -1,7 +1,7 @@
 //! Register, wait for approval, commit.
 
 use hearth_client::Client;
-use hearth_model::{NodeId, NodeState, Phase, Reason, Refusal, Token};
+use hearth_model::{NodeId, NodeState, Phase, Reason, Refusal, Ticket};
 use hearth_pki::RecoveryPublicKey;
 use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
 
@@ -17,7 +17,7 @@ impl Enrolment {
         client: &Client,
         seal: &Seal,
         intent: &Intent,
-        token: Option<&Token>,
+        token: Option<&Ticket>,
     ) -> Result<(Storage, HeldCertificate), Setback> {
         let (daemon, configuration) = (self.daemon.clone(), &seal.configuration());
         // The file as it is now wins over the intent, so that a token that has ended can be replaced.
@@ -26,7 +26,7 @@ impl Enrolment {
             None => (intent.labels.clone(), token.cloned()),
         };
         let request = RegisterRequest {
-            token: token.as_ref().map(Token::expose).unwrap_or_default().into(),
+            token: token.as_ref().map(Ticket::expose).unwrap_or_default().into(),
             node_key: intent.node_key.public().as_bytes().into(),
             node_key_proof: Vec::new(),
             name: daemon.options.name_to_enrol().to_string(),

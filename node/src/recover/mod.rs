@@ -73,7 +73,6 @@ impl Recovery {
     }
 
     /// Reseals this member, and makes it the whole consensus, with the records that it has.
-
     pub async fn sole_member(&self, epoch: NewEpoch) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let [_, (marker, _)] = layout.restore_markers();

@@ -93,7 +93,7 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
     }
 }
 
-/// Clears up once the node is up: its own node file, and what crashes have left.
+/// Clears up once the node is up: its own node file, a join key that was made ahead, and what crashes have left.
 async fn tidy(daemon: &Daemon, storage: &Storage) -> anyhow::Result<()> {
     let (given, storage) = (daemon.options.node_file.clone(), storage.clone());
     let tidy = move |layout: &Layout| {
@@ -106,6 +106,7 @@ async fn tidy(daemon: &Daemon, storage: &Storage) -> anyhow::Result<()> {
         if !is_unused && given.is_none_or(|given| inode(&given) != inode(&layout.node_file())) {
             hearth_files::remove(&layout.node_file())?;
         }
+        hearth_files::remove(&layout.join_key())?;
         layout.sweep()?;
         storage.restore_envelope(layout)
     };

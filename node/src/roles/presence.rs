@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hearth_client::{Client, Target, describe_clocks};
 use hearth_model::{Address, Phase, Reason, Refusal};
+use hearth_pki::RecoveryPublicKey;
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
 use hearth_proto::v1::{AttendRequest, AttendResponse, Report};
@@ -17,7 +18,6 @@ use tokio_stream::wrappers::WatchStream;
 
 use super::{HeldCertificate, Link, Unlocked, tidy};
 use crate::Daemon;
-
 use crate::options::own_address;
 use crate::status::Topic;
 
@@ -37,6 +37,8 @@ pub(super) struct Presence {
     backoff: Backoff,
     /// The curator's clock, and when that was read.
     curator_time: Option<(Timestamp, Instant)>,
+    /// Whom the cluster wants the recovery envelope to be for.
+    recovery_key: Option<RecoveryPublicKey>,
     is_tidy: bool,
 }
 
@@ -75,6 +77,7 @@ impl Presence {
             published: None,
             backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(4)),
             curator_time: None,
+            recovery_key: None,
             is_tidy: false,
             unlocked,
         }))
@@ -104,6 +107,7 @@ impl Presence {
                 .inspect_err(|error| tracing::warn!("{error:#}"))
                 .is_ok();
         }
+        daemon.status.trust(storage.configuration().identity.ca_bundle.pins().first().copied());
         let node_key = storage.vault().node_key;
         let mut held = match self.certificate.clone().filter(|held| held.renew_at > Instant::now())
         {
@@ -133,7 +137,9 @@ impl Presence {
                 // A message with a time in it differs each time, and a heartbeat must write nothing.
                 let is_news = report.reason.split(':').next() != reason.split(':').next();
                 report.reason = reason;
-                is_news
+                let recipient = self.envelope_recipient();
+                std::mem::replace(&mut report.recovery_key, recipient.clone()) != recipient
+                    || is_news
             });
             tokio::select! {
                 message = client.next(&mut assignments) => {
@@ -176,6 +182,7 @@ impl Presence {
     fn follow(&mut self, message: AttendResponse, epoch: u64) -> Result<Duration, Refusal> {
         let assignment = message.assignment.unwrap_or_default();
         self.curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
+        self.recovery_key = assignment.recovery_key.parse().ok();
         let curators = list_from_wire(&assignment.curators)?;
         self.daemon.directory.change(|directory| {
             if epoch >= directory.epoch {
@@ -200,6 +207,17 @@ impl Presence {
         );
 
         self.daemon.save_directory().await;
+        let (storage, wanted) = (&self.unlocked.storage, self.recovery_key.clone());
+        let mut rewritten = Ok(());
+        if wanted.is_some() && wanted != storage.configuration().recovery_key {
+            rewritten = storage.reseal(|configuration| configuration.recovery_key = wanted).await;
+        }
+        status.note(
+            Topic::Envelope,
+            rewritten.err().map(|error| {
+                format!("cannot write an envelope for the new recovery key: {error:#}")
+            }),
+        );
 
         let now = Timestamp::now();
         let limit = self.daemon.options.clock_leeway.saturating_add(CLOCK_SLACK);
@@ -230,12 +248,22 @@ impl Presence {
         Client::new(target)
     }
 
+    fn envelope_recipient(&self) -> String {
+        self.unlocked
+            .storage
+            .configuration()
+            .recovery_key
+            .map(|key| key.to_string())
+            .unwrap_or_default()
+    }
+
     fn report(&self, address: &Address) -> AttendRequest {
         let report = Report {
             name: self.daemon.options.name.as_ref().map(ToString::to_string).unwrap_or_default(),
             address: address.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             reason: self.daemon.status.standing_note().unwrap_or_default(),
+            recovery_key: self.envelope_recipient(),
         };
         AttendRequest { report: Some(report) }
     }

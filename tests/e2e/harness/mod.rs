@@ -6,6 +6,8 @@ mod members;
 mod ran;
 mod runbook;
 mod simulated;
+mod ssh;
+mod users;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,11 +17,11 @@ use std::time::{Duration, Instant};
 pub use dig::bytes;
 use hearth_launcher::{Machine, Network, Stop};
 pub use host::Host;
-
 pub use ran::{Ran, Stream, run, wrapped};
 pub use runbook::Runbook;
 use serde_json::Value;
 pub use simulated::Simulated;
+pub use ssh::in_own_namespaces;
 use tempfile::TempDir;
 
 /// No test depends on speed; this only keeps a broken one from hanging.

@@ -27,10 +27,7 @@ impl Lab {
     }
 
     pub fn user_credential(&self) -> Credential {
-        let chain =
-            Certificate::all_from_pem(&std::fs::read(self.context_file("client.pem")).unwrap())
-                .unwrap();
-        Credential::new(&self.key("client.key"), &chain).unwrap()
+        self.credentials_of("default").1
     }
 }
 
@@ -55,7 +52,7 @@ impl Simulated {
         let Way::Register(table) = NodeFile::load(node_file).unwrap().way else {
             panic!("no [register]")
         };
-        table.token.unwrap()
+        table.token.unwrap().as_token().unwrap().clone()
     }
 
     pub fn id(&self) -> String {
@@ -83,6 +80,13 @@ impl Simulated {
             async move { curator.enrolment().register(request).await }
         });
         register.await
+    }
+
+    /// Registers with any text for a token, and gives its state or why it has none.
+    pub async fn present(&self, token: &str) -> Result<String, Refusal> {
+        let request =
+            RegisterRequest { token: token.into(), ..self.request(&hearth_pki::generate_token()) };
+        Ok(self.send(request).await?.state)
     }
 
     pub async fn commit(&self) -> Result<Certificate, Refusal> {

@@ -3,13 +3,12 @@ use std::path::{Path, PathBuf};
 use hearth_client::Connection;
 use hearth_curator::Backup;
 use hearth_model::{Reason, format_time};
-use hearth_pki::RecoveryKey;
 use hearth_proto::v1::{BackupInfo, CreateBackupRequest};
 use hearth_terminal::{Failure, note, warn};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::context::{Contexts, RECOVERY_KEY};
+use crate::context::{Contexts, RECOVERY_KEY, read_recovery_key};
 use crate::out_file::OutFile;
 use crate::session::Session;
 use crate::{Globals, show};
@@ -106,15 +105,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
     let own = context.as_ref().ok().and_then(|context| context.notes().ok()?.cluster_id);
     let key_file =
         key_file.map_or_else(|| context.map(|context| context.path(RECOVERY_KEY)), Ok)?;
-    let key = hearth_files::read(&key_file)?.ok_or_else(|| {
-        Failure::invalid(format_args!(
-            "there is no {}; give the recovery key with --recovery-key FILE",
-            key_file.display()
-        ))
-    })?;
-    let key = RecoveryKey::from_file(&key).map_err(|cause| {
-        Failure::invalid(format_args!("cannot use {}: {cause}", key_file.display()))
-    })?;
+    let key = read_recovery_key(&key_file)?;
     let backup = Backup::load(file, &key).map_err(Failure::failed)?;
     let summary = backup.summary();
     if let Some(own) = own.filter(|own| *own != summary.cluster_id) {
@@ -127,6 +118,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         "revision": summary.revision,
         "taken": format_time(summary.taken),
         "nodes": summary.nodes,
+        "ca_pin": summary.ca_bundle.pins().first(),
     });
     let fields = show::fields([
         ("Cluster", summary.cluster_id.to_string()),
@@ -134,6 +126,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         ("Epoch", summary.epoch.to_string()),
         ("Taken", format_time(summary.taken)),
         ("Nodes", summary.nodes.to_string()),
+        ("CA pin", hearth_proto::convert::list_to_wire(summary.ca_bundle.pins()).join(", ")),
     ]);
     globals.terminal.result(json, format_args!("The backup is whole.\n\n{fields}"));
     Ok(())

@@ -133,6 +133,8 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
         "healthy_nodes": status.healthy_nodes,
         "pending": show::or_null(&status.pending),
         "format_level": status.format_level,
+        "user": status.user,
+        "user_role": status.user_role,
     })
 }
 
@@ -145,6 +147,7 @@ pub fn status_text(status: &GetStatusResponse) -> String {
         ("Endpoints", status.endpoints.join(", ")),
         ("Healthy nodes", status.healthy_nodes.to_string()),
         ("Pending", status.pending.clone()),
+        ("You are", format!("{} ({})", status.user, status.user_role)),
     ]);
     let members = status.members.iter().map(|member| {
         let [healthy, leader] = [member.healthy, member.leader].map(show::yes_or_no);
@@ -175,6 +178,8 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "endpoints": config.endpoints,
         "backup_interval": format_duration(duration_from_wire(config.backup_interval)?),
         "backup_count": config.backup_count,
+        "audit_retention": format_duration(duration_from_wire(config.audit_retention)?),
+        "audit_count": config.audit_count,
     });
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));

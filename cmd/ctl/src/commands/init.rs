@@ -20,39 +20,52 @@ pub struct Init {
     #[arg(long)]
     force: bool,
 
-    /// The name in the cluster's certificates; it need not resolve, and never changes
-    #[arg(long, default_value_t)]
-    domain: Domain,
-
     /// A label for the first node
     #[arg(long, value_name = "K=V")]
     label: Vec<String>,
+    #[command(flatten)]
+    cluster: NewCluster,
+}
 
-    /// required, best-effort or disabled
-    #[arg(long, value_name = "MODE", default_value_t = ClusterConfig::default().tpm)]
-    tpm_mode: TpmMode,
-
-    /// The least that a node's storage must give: secrets, encrypted or authenticated
-    #[arg(long, value_name = "MODE", default_value_t = ClusterConfig::default().storage)]
-    storage: StorageMode,
-
-    /// How long nodes' and users' certificates last
-    #[arg(long, value_name = "DURATION", default_value = "24h")]
-    certificate_lifetime: String,
-
+/// The flags that say what a new cluster is like.
+#[derive(clap::Args)]
+#[group(id = "new_cluster")]
+pub struct NewCluster {
+    /// The name in the cluster's certificates; it need not resolve, and never changes [default: hearth.internal]
+    #[arg(long)]
+    domain: Option<Domain>,
+    /// required, best-effort or disabled [default: best-effort]
+    #[arg(long, value_name = "MODE")]
+    tpm_mode: Option<TpmMode>,
+    /// The least that a node's storage must give: secrets, encrypted or authenticated [default: secrets]
+    #[arg(long, value_name = "MODE")]
+    storage: Option<StorageMode>,
+    /// How long nodes' and users' certificates last [default: 24h]
+    #[arg(long, value_name = "DURATION")]
+    certificate_lifetime: Option<String>,
     /// An age public key of your own for recovery, so that none is made here
     #[arg(long, value_name = "age1…")]
     recovery_recipient: Option<String>,
 }
 
+impl NewCluster {
+    pub fn parse(&self) -> Result<(ClusterConfig, Option<RecoveryPublicKey>), Failure> {
+        let mut config = ClusterConfig::default();
+        config.domain = self.domain.clone().unwrap_or(config.domain);
+        config.tpm = self.tpm_mode.unwrap_or(config.tpm);
+        config.storage = self.storage.unwrap_or(config.storage);
+        if let Some(lifetime) = &self.certificate_lifetime {
+            config.set("certificate_lifetime", lifetime)?;
+        }
+        // Parsed here because clap repeats what it refuses, and this may be a private key by mistake.
+        Ok((config, self.recovery_recipient.as_deref().map(str::parse).transpose()?))
+    }
+}
+
 impl Init {
     pub fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let labels = Labels::from_arguments(&self.label)?;
-        let mut config = ClusterConfig::default();
-        (config.domain, config.tpm, config.storage) = (self.domain, self.tpm_mode, self.storage);
-        config.set("certificate_lifetime", &self.certificate_lifetime)?;
-        // Parsed here because clap repeats what it refuses, and this may be a private key by mistake.
-        let recipient = self.recovery_recipient.map(|text| text.parse()).transpose()?;
+        let (config, recipient) = self.cluster.parse()?;
         let out = OutFile::check(&self.out, self.force)?;
 
         let contexts = Contexts::find()?;
@@ -75,11 +88,7 @@ impl Init {
             "recovery_key": table.recovery_key,
         });
         out.write(NodeFile::new(labels, Way::Bootstrap(table)).to_toml().as_bytes())?;
-        if globals.context.is_none() || !contexts.chosen(None).is_ok_and(|current| current.exists())
-        {
-            contexts.make_current(&context.name)?;
-        }
-
+        contexts.adopt(&context, globals.context.is_some())?;
         let (file, dir) = (self.out.display(), context.dir.display());
         globals.terminal.result(result, format_args!("Wrote {file}. The keys are in {dir}."));
         match is_kept_here {

@@ -1,12 +1,20 @@
 //! One module for each command. Each checks all of its arguments before it changes anything.
 
+pub mod audit;
 pub mod backup;
 pub mod cluster;
 pub mod contexts;
 pub mod dev;
+pub mod enroll;
+pub mod host;
 pub mod init;
+pub mod login;
 pub mod node;
 mod node_view;
 mod node_watch;
 pub mod ownership;
+mod policy;
+pub mod registration;
+pub mod rotate;
 pub mod token;
+pub mod user;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::node_view;
 use super::node_watch::watch;
-use crate::session::{Session, pages};
+use crate::session::Session;
 use crate::{Globals, show};
 
 #[derive(clap::Subcommand)]
@@ -180,14 +180,12 @@ impl Command {
 }
 
 pub async fn list(session: &Session, selector: &Selector) -> Result<Vec<Node>, Failure> {
-    let list = async |curator: Connection| {
-        pages(
-            curator.nodes().list_nodes(ListNodesRequest { selector: selector.to_string() }).await?,
-        )
-        .await
-    };
-    let pages = session.call("ListNodes", list).await?;
-    let mut nodes: Vec<_> = pages.into_iter().flat_map(|page| page.nodes).collect();
+    let mut nodes = list!(
+        session,
+        nodes.list_nodes,
+        ListNodesRequest { selector: selector.to_string() },
+        nodes
+    )?;
     node_view::sort(&mut nodes);
     Ok(nodes)
 }
@@ -206,11 +204,8 @@ pub fn warn_if_unused(role: &Role) {
     }
 }
 
-async fn get(session: &Session, nodes: Vec<String>) -> Result<Vec<Node>, Failure> {
-    let get = async |curator: Connection| {
-        curator.nodes().get_nodes(GetNodesRequest { nodes: nodes.clone() }).await
-    };
-    Ok(session.call("GetNodes", get).await?.nodes)
+pub async fn get(session: &Session, nodes: Vec<String>) -> Result<Vec<Node>, Failure> {
+    Ok(call!(session, nodes.get_nodes, GetNodesRequest { nodes })?.nodes)
 }
 
 /// Ids for these references, and words for them, so that what is confirmed is what is changed.

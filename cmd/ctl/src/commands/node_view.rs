@@ -34,6 +34,10 @@ pub fn full_json(node: &Node) -> Value {
     json["join_key"] = node.join_key.clone().into();
     json["claimed_labels"] = node.claimed_labels.clone().into();
     json["version"] = or_null(&node.version).into();
+    json["registration"] = or_null(&node.registration).into();
+    json["host"] = or_null(&node.host).into();
+    json["pod_cidrs"] = node.pod_cidrs.clone().into();
+    json["envelope_current"] = node.envelope_current.into();
     json
 }
 
@@ -60,6 +64,10 @@ pub fn description(node: &Node) -> String {
         ("Certificate expires", time(node.certificate_expires)),
         ("Registered", time(node.registered)),
         ("Token", node.token_id.clone()),
+        ("Registration", node.registration.clone()),
+        ("Host", node.host.clone()),
+        ("Pod CIDRs", node.pod_cidrs.join(",")),
+        ("Envelope current", show::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
     ])

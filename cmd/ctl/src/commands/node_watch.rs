@@ -1,18 +1,14 @@
 //! `ctl node list --watch`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use hearth_client::Connection;
 use hearth_model::{Reason, Selector};
 use hearth_proto::v1::{Node, WatchNodesRequest, WatchNodesResponse};
-use hearth_terminal::{Failure, Terminal, note, print};
+use hearth_terminal::{Failure, Terminal, print};
 
 use super::node_view;
 use crate::session::Session;
-
-/// Keeps a watch that breaks at once, again and again, from spinning.
-const WATCH_PAUSE: Duration = Duration::from_millis(100);
 
 /// Prints the nodes and then their changes. After a break it prints what has changed meanwhile.
 pub async fn watch(
@@ -48,12 +44,7 @@ pub async fn watch(
             }
             show_changes(page, &mut shown, terminal);
         };
-        match refusal.reason {
-            Reason::CertificateExpired => {}
-            Reason::Unavailable => note(format_args!("Connecting again: {refusal}")),
-            _ => return Err(refusal.into()),
-        }
-        tokio::time::sleep(WATCH_PAUSE).await;
+        session.resume_after(refusal).await?;
     }
 }
 

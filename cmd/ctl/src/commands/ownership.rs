@@ -2,7 +2,7 @@
 //! and never because it was the first to answer.
 
 use hearth_client::{Client, Connection};
-use hearth_model::{Address, CaPin, Reason, Refusal};
+use hearth_model::{CaPin, Reason, Refusal};
 use hearth_pki::tls::Trust;
 use hearth_pki::{CaBundle, PrivateKey};
 use hearth_proto::convert::bundle_from_wire;
@@ -12,7 +12,7 @@ use hearth_terminal::{Failure, note};
 use super::cluster;
 use crate::Globals;
 use crate::context::{CLAIM_SECRET, Context, Contexts, Notes, OWNER_KEY};
-use crate::session::{Session, as_owner, patiently, target};
+use crate::session::{Session, as_key, patiently, target};
 
 #[derive(clap::Args)]
 pub struct TakeOwnership {
@@ -63,11 +63,7 @@ pub async fn take(
         (None, None) => claim.by_secret().await?,
     };
     // The addresses first: a context that has a CA can always find its cluster.
-    context.change_notes(|notes| {
-        notes.endpoints.retain(|known| !globals.endpoint.contains(known));
-        notes.endpoints.splice(..0, globals.endpoint.iter().cloned());
-        notes.endpoints.truncate(Address::MAX_LISTED);
-    })?;
+    context.note_endpoints(&globals.endpoint)?;
     if context.cas_or(&cas)? != cas {
         return Err(has_other_ca(&context));
     }
@@ -125,11 +121,11 @@ impl Claim<'_> {
         if matches!(target.trust, Trust::Unproven) {
             target.epoch = 0;
         }
-        as_owner(target, &self.owner_key)
+        as_key(target, &self.owner_key)
     }
 }
 
-fn has_other_ca(context: &Context) -> Failure {
+pub fn has_other_ca(context: &Context) -> Failure {
     let message = format!(
         "context {} already has a cluster, with another CA, and trusts only that; use another --context",
         context.name

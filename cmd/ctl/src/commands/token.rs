@@ -1,22 +1,23 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hearth_client::Connection;
-use hearth_model::{Labels, Role, Token, TokenId, parse_duration};
+use hearth_model::{Ticket, Token, TokenId, TokenTerms, parse_duration};
 use hearth_nodefile::{NodeFile, Register, Way};
-use hearth_proto::convert::{duration_to_wire, list_from_wire, list_to_wire};
-use hearth_proto::v1::*;
-use hearth_terminal::{Failure, note, shell_word, warn};
+use hearth_proto::convert::{duration_from_wire, duration_to_wire, list_to_wire, policy_from_wire};
+use hearth_proto::v1::{CreateTokenRequest, GetStatusResponse, TokenInfo};
+use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
-use crate::out_file::OutFile;
-use crate::session::{Session, pages};
+use super::policy::{self, Grants, NodeFileOut};
+use crate::session::Session;
 use crate::{Globals, show};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a token; its secret is shown only this once
     Create(Create),
+    /// Give a node file a new token once its own is past half its life, expired or spent; safe to run from a timer
+    Refresh { file: PathBuf },
     /// List the tokens that can still admit a node
     List,
     /// End a token; the nodes that it has admitted stay
@@ -32,39 +33,17 @@ pub struct Create {
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
     ttl: Duration,
 
-    /// How many nodes it admits [default: any number]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    uses: Option<u32>,
-
-    /// Let its nodes in without `ctl node approve`
-    #[arg(long)]
-    auto_approve: bool,
-
-    /// A label for its nodes; it wins over their own
-    #[arg(long, value_name = "K=V")]
-    label: Vec<String>,
-
-    /// A role that its nodes get when they come up
-    #[arg(long)]
-    role: Vec<Role>,
-
-    /// A note, for `ctl token list`
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    description: Option<String>,
-
-    /// Write a whole node file for `hearthd run --config`
-    #[arg(long, value_name = "FILE")]
-    out: Option<PathBuf>,
-
-    /// Replace FILE if it exists
-    #[arg(long, requires = "out")]
-    force: bool,
+    #[command(flatten)]
+    grants: Grants,
+    #[command(flatten)]
+    out: NodeFileOut,
 }
 
 impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         match self {
             Self::Create(create) => create.execute(globals).await,
+            Self::Refresh { file } => refresh(&file, globals).await,
             Self::List => list(globals).await,
             Self::Revoke { id } => {
                 // Parsed here because clap repeats what it refuses, and this may hold a secret.
@@ -81,86 +60,147 @@ impl Command {
 
 impl Create {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
-        let request = CreateTokenRequest {
-            token: String::new(),
-            ttl: Some(duration_to_wire(self.ttl)),
-            uses: self.uses,
-            auto_approve: self.auto_approve,
-            labels: Labels::from_arguments(&self.label)?.into(),
-            description: self.description.unwrap_or_default(),
-            roles: list_to_wire(&self.role),
-        };
-        self.role.iter().for_each(super::node::warn_if_unused);
-        let out = self.out.as_ref().map(|path| OutFile::check(path, self.force)).transpose()?;
+        let (policy, description) = self.grants.parse()?;
+        let (terms, out) = (TokenTerms::new(self.ttl, policy, description), self.out.check()?);
         let session = Session::open(globals).await?;
         let status = session.status().await?;
-        let (token, info) = create(&session, request).await?;
-        if let Some(out) = out
-            && let Err(failure) =
-                node_file(&status, &token).and_then(|file| out.write(file.to_toml().as_bytes()))
-        {
-            // No one has the token, so it is of no use.
-            revoke(&session, &token.id()).await.map(drop).unwrap_or_else(warn);
-            return Err(failure);
+        let (token, info) = create(&session, &terms).await?;
+        if let Some(out) = out {
+            let written = table(&status, &token, &info)
+                .and_then(|table| out.write(policy::node_file(table).as_bytes()));
+            revoke_unless(written, &session, &token).await?;
         }
-
         let mut json = info_json(&info);
         json["token"] = token.expose().into();
         json["changed"] = true.into();
-        let [id, expires, uses, approval, ..] = row(&info);
-        let summary = format!("{id} (expires: {expires}; uses: {uses}; approval: {approval})");
-        match &self.out {
-            Some(path) => {
-                let path = path.display();
-                globals.terminal.result(json, format_args!("Wrote {path}, with token {summary}."));
-                note(format_args!(
-                    "On each new machine:  hearthd run --state-dir DIR --config {}",
-                    shell_word(path)
-                ));
-            }
+        match &self.out.out {
+            Some(path) => globals.terminal.result(
+                json,
+                format_args!("Wrote {}, with token {}.", path.display(), summary(&info)),
+            ),
             None => {
                 note(format_args!(
-                    "Made token {summary}. With --out FILE you get a whole node file."
+                    "Made token {}. With --out FILE you get a whole node file.",
+                    summary(&info)
                 ));
                 globals.terminal.result(json, token.expose());
             }
         }
+        self.out.say_how_to_use();
         Ok(())
     }
 }
 
 /// The token is made here, so that a call that has to be repeated makes no second one.
-pub async fn create(
-    session: &Session,
-    mut request: CreateTokenRequest,
-) -> Result<(Token, TokenInfo), Failure> {
+pub async fn create(session: &Session, terms: &TokenTerms) -> Result<(Token, TokenInfo), Failure> {
     let token = hearth_pki::generate_token();
-    request.token = token.expose().into();
-    let create = async |curator: Connection| curator.tokens().create_token(request.clone()).await;
-    Ok((token, session.call("CreateToken", create).await?.info.unwrap_or_default()))
+    let made =
+        call!(session, tokens.create_token, CreateTokenRequest { ..request(&token, terms) })?;
+    Ok((token, made.info.unwrap_or_default()))
 }
 
-pub fn node_file(status: &GetStatusResponse, token: &Token) -> Result<NodeFile, Failure> {
-    let (endpoints, pins) = (list_from_wire(&status.endpoints)?, list_from_wire(&status.ca_pins)?);
-    Ok(NodeFile::new(
-        Labels::default(),
-        Way::Register(Register::new(endpoints, pins, token.clone())),
-    ))
+/// The `[register]` table for a token, with its policy.
+pub fn table(
+    status: &GetStatusResponse,
+    token: &Token,
+    info: &TokenInfo,
+) -> Result<Register, Failure> {
+    let mut table = policy::register_table(status, Some(Ticket::Token(token.clone())))?;
+    let policy = policy_from_wire(info.labels.clone(), &info.roles, info.auto_approve, info.uses)?;
+    table.policy =
+        Some(TokenTerms::new(duration_from_wire(info.ttl)?, policy, info.description.clone()));
+    Ok(table)
+}
+
+async fn refresh(file: &Path, globals: &Globals) -> Result<(), Failure> {
+    let name = file.display();
+    let unfit = |why: &str| Failure::invalid(format_args!("{name} {why}"));
+    // A link is followed, and a device or a pipe is never replaced by a file.
+    let path = file.canonicalize().ok().filter(|path| path.is_file());
+    let path = path.ok_or_else(|| {
+        unfit("is not there, or is no regular file; make it with `ctl token create --out`")
+    })?;
+    let Way::Register(old) = NodeFile::load(file).map_err(Failure::invalid)?.way else {
+        return Err(unfit("is a first node's file, and has no token"));
+    };
+    let token = match &old.token {
+        Some(Ticket::Token(token)) => token,
+        Some(_) => {
+            return Err(unfit(
+                "has a registration's JWT; use `ctl registration renew NAME --out FILE --force`",
+            ));
+        }
+        None => return Err(unfit("has no token")),
+    };
+    hearth_files::check_writable(&path)?;
+    let session = Session::open(globals).await?;
+    let status = session.status().await?;
+    if !old.ca_pins.iter().any(|pin| status.ca_pins.contains(&pin.to_string())) {
+        return Err(Failure::failed(format_args!(
+            "{name} is for another cluster than that of context {}",
+            session.context().name
+        )));
+    }
+    let new = hearth_pki::generate_token();
+    let replacement = match &old.policy {
+        Some(terms) => request(&new, terms),
+        None => CreateTokenRequest { token: new.expose().into(), ..Default::default() },
+    };
+    let reply = call!(
+        session,
+        tokens.refresh_token,
+        RefreshTokenRequest { token: token.expose().into(), replacement: Some(replacement) }
+    )?;
+    let info = reply.info.unwrap_or_default();
+    if reply.changed {
+        let write = || {
+            let text = hearth_files::read(&path)?.ok_or_else(|| unfit("has gone"))?;
+            let text = table(&status, &new, &info)?.rewrite(&text).map_err(Failure::failed)?;
+            Ok(hearth_files::update(&path, text.as_bytes())?)
+        };
+        revoke_unless(write(), &session, &new).await?;
+    }
+    let mut json = info_json(&info);
+    json["changed"] = reply.changed.into();
+    let verb = if reply.changed { "now has" } else { "keeps" };
+    globals.terminal.result(json, format_args!("{name} {verb} token {}.", summary(&info)));
+    Ok(())
+}
+
+fn request(
+    token: &Token,
+    TokenTerms { ttl, policy, description, .. }: &TokenTerms,
+) -> CreateTokenRequest {
+    CreateTokenRequest {
+        token: token.expose().into(),
+        ttl: Some(duration_to_wire(ttl.unwrap_or_default())),
+        uses: policy.uses,
+        auto_approve: policy.auto_approve,
+        labels: policy.labels.clone().into(),
+        description: description.clone(),
+        roles: list_to_wire(&policy.roles),
+    }
+}
+
+/// A token whose file could not be written is of no use to anyone.
+async fn revoke_unless(
+    written: Result<(), Failure>,
+    session: &Session,
+    token: &Token,
+) -> Result<(), Failure> {
+    if written.is_err() {
+        revoke(session, &token.id()).await.map(drop).unwrap_or_else(warn);
+    }
+    written
 }
 
 async fn revoke(session: &Session, id: &TokenId) -> Result<bool, Failure> {
-    let revoke = async |curator: Connection| {
-        curator.tokens().revoke_token(RevokeTokenRequest { id: id.to_string() }).await
-    };
-    Ok(session.call("RevokeToken", revoke).await?.changed)
+    Ok(call!(session, tokens.revoke_token, RevokeTokenRequest { id: id.to_string() })?.changed)
 }
 
 async fn list(globals: &Globals) -> Result<(), Failure> {
-    let list = async |curator: Connection| {
-        pages(curator.tokens().list_tokens(ListTokensRequest {}).await?).await
-    };
-    let pages = Session::open(globals).await?.call("ListTokens", list).await?;
-    let mut tokens: Vec<_> = pages.into_iter().flat_map(|page| page.tokens).collect();
+    let mut tokens =
+        list!(Session::open(globals).await?, tokens.list_tokens, ListTokensRequest {}, tokens)?;
     tokens.sort_by_key(|token| token.created.map(|time| (time.seconds, time.nanos)));
     let header = ["ID", "EXPIRES", "USES LEFT", "APPROVAL", "ROLES", "LABELS", "DESCRIPTION"];
     globals.terminal.result(
@@ -183,12 +223,18 @@ fn info_json(info: &TokenInfo) -> Value {
     })
 }
 
+fn summary(info: &TokenInfo) -> String {
+    let [id, expires, uses, approval, ..] = row(info);
+    format!("{id} (expires: {expires}; uses: {uses}; approval: {approval})")
+}
+
 fn row(info: &TokenInfo) -> [String; 7] {
+    let [expires, uses, approval] = policy::cells(info.expires, info.uses_left, info.auto_approve);
     [
         info.id.clone(),
-        show::time(info.expires).unwrap_or("never".into()),
-        info.uses_left.map_or("unlimited".into(), |left| left.to_string()),
-        if info.auto_approve { "automatic" } else { "manual" }.into(),
+        expires,
+        uses,
+        approval,
         info.roles.join(","),
         show::labels(&info.labels),
         info.description.clone(),

@@ -190,7 +190,7 @@ pub fn server_config(
         .expect("the provider has TLS 1.3")
         .with_client_cert_verifier(Arc::new(AnyClient))
         .with_cert_resolver(Arc::new(Resolver(Box::new(credential))));
-    config.alpn_protocols = vec![PEER_PROTOCOL.into(), b"h2".into()];
+    config.alpn_protocols = vec![PEER_PROTOCOL.into(), b"h2".into(), b"http/1.1".into()];
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Arc::new(config)

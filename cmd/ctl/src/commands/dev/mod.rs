@@ -109,7 +109,7 @@ fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
 }
 
 /// The one beside this program, which is of the same build, or else the one on `PATH`.
-fn find_hearthd() -> Result<PathBuf, Failure> {
+pub fn find_hearthd() -> Result<PathBuf, Failure> {
     let beside = std::env::current_exe().ok().map(|own| own.with_file_name("hearthd"));
     (beside.filter(|path| path.is_file()).or_else(|| find_program("hearthd"))).ok_or_else(|| {
         Failure::failed("there is no hearthd beside ctl or on PATH; build or install it")

@@ -2,10 +2,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hearth_launcher::{Machine, find_program};
-use hearth_model::{ClusterConfig, Health, Labels, NodeState, Role, Selector};
+use hearth_model::{ClusterConfig, Health, Labels, NodeState, Role, Selector, TokenTerms};
 use hearth_nodefile::{NodeFile, Way};
-use hearth_proto::convert::duration_to_wire;
-use hearth_proto::v1::{CreateTokenRequest, Node};
+use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::json;
 
@@ -13,7 +12,7 @@ use super::site::Site;
 use super::{failed, find_hearthd, local_status};
 use crate::Globals;
 use crate::commands::cluster::Goal;
-use crate::commands::{init, node, node_view, ownership, token};
+use crate::commands::{init, node, node_view, ownership, policy, token};
 use crate::context::path_variable;
 use crate::session::{Session, Wait};
 
@@ -62,14 +61,14 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
     let session = ownership::take(site.context.clone(), None, &globals).await.map_err(explain)?;
     let status = session.status().await?;
     if !new.is_empty() {
-        let request = CreateTokenRequest {
-            ttl: Some(duration_to_wire(TOKEN_LIFE.max(globals.timeout))),
-            uses: new.len().try_into().ok(),
-            auto_approve: true,
-            description: "ctl dev up".into(),
-            ..Default::default()
-        };
-        let file = token::node_file(&status, &token::create(&session, request).await?.0)?.to_toml();
+        let mut terms = TokenTerms::new(
+            TOKEN_LIFE.max(globals.timeout),
+            Default::default(),
+            "ctl dev up".into(),
+        );
+        (terms.policy.uses, terms.policy.auto_approve) = (new.len().try_into().ok(), true);
+        let (token, info) = token::create(&session, &terms).await?;
+        let file = policy::node_file(token::table(&status, &token, &info)?);
         new.iter().try_for_each(|machine| machine.give_node_file(file.as_bytes()))?;
         changed |= start(new, &hearthd)?;
     }

@@ -1,0 +1,287 @@
+//! The order of the steps, for each of the three ways to enrol.
+
+use std::cell::Cell;
+
+use hearth_model::{
+    ClusterConfig, Health, Labels, NodeState, Reason, Role, StorageMode, TpmMode, UserRole,
+};
+use hearth_nodefile::{Host, NodeFile, Way};
+use hearth_pki::RecoveryPublicKey;
+use hearth_proto::convert::time_from_wire;
+use hearth_proto::v1::{GetStatusResponse, Node};
+use hearth_terminal::Failure;
+use indicatif::MultiProgress;
+use jiff::Timestamp;
+use tokio::sync::Mutex;
+
+use super::Enroll;
+use super::machine::{Allegiance, Demands, Facts, Identity, Machine, State};
+use super::program::Program;
+use super::ssh::{Destination, Ssh};
+use crate::Globals;
+use crate::commands::{host, init, node, ownership, policy};
+use crate::context::Contexts;
+use crate::session::{Session, Wait};
+
+pub struct Job<'a> {
+    flags: &'a Enroll,
+    globals: &'a Globals,
+    labels: Labels,
+    settings: Vec<String>,
+    program: Program,
+    bars: MultiProgress,
+    /// A new `hearthd` restarts a node, and members must take turns at that.
+    members_turn: Mutex<()>,
+}
+
+/// The cluster that machines are enrolled in, as it was before the first.
+pub struct Cluster<'a> {
+    session: &'a Session,
+    status: GetStatusResponse,
+    hosts: Vec<Host>,
+    demands: Demands,
+}
+
+pub struct Enrolled {
+    pub node: Node,
+    pub changed: bool,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(
+        flags: &'a Enroll,
+        globals: &'a Globals,
+        labels: Labels,
+        settings: Vec<String>,
+        program: Program,
+    ) -> Self {
+        Self {
+            flags,
+            globals,
+            labels,
+            settings,
+            program,
+            bars: MultiProgress::new(),
+            members_turn: Mutex::default(),
+        }
+    }
+
+    pub async fn survey<'s>(&self, session: &'s Session) -> Result<Cluster<'s>, Failure> {
+        let (status, info) =
+            (session.status().await?, call!(session, cluster.get_info, GetInfoRequest {})?);
+        // The cluster would refuse it too, but only after the machine had been changed.
+        let least = if self.flags.role.contains(&Role::consensus()) {
+            UserRole::Admin
+        } else {
+            UserRole::Operator
+        };
+        if status.user_role.parse::<UserRole>().is_ok_and(|role| role < least) {
+            let message = format!(
+                "this needs the role {least}, and {} has the role {}",
+                status.user, status.user_role
+            );
+            return Err(Failure::new(Reason::NotAllowed, message));
+        }
+        let now = Timestamp::now();
+        let clock_offset = time_from_wire(info.time).unwrap_or(now).duration_since(now);
+        let hosts = host::list(session)
+            .await?
+            .into_iter()
+            .map(host::from_wire)
+            .collect::<Result<_, _>>()?;
+        Ok(Cluster {
+            session,
+            status,
+            hosts,
+            demands: Demands { clock_offset, ..self.demands(info.tpm.parse()?) },
+        })
+    }
+
+    pub async fn build_host(&self, destination: &Destination) -> Result<Host, Failure> {
+        let machine = self.machine(destination).await?;
+        let facts = machine.check(self.demands(TpmMode::BestEffort)).await?;
+        let identity = machine.install(&facts, &Allegiance::Any).await?;
+        self.record_for(&facts, &identity, &[])
+    }
+
+    pub async fn enrol(
+        &self,
+        destination: &Destination,
+        cluster: &Cluster<'_>,
+    ) -> Result<Enrolled, Failure> {
+        let machine = self.machine(destination).await?;
+        let facts = machine.check(cluster.demands).await?;
+        let pin = cluster.status.ca_pins.first().cloned().unwrap_or_default();
+        let identity = machine.install(&facts, &Allegiance::Cluster(pin)).await?;
+        let host = self.record(&machine, &facts, &identity, cluster).await?;
+        let file = policy::node_file(policy::register_table(&cluster.status, None)?);
+        let id = host.public_key.node_id().to_string();
+        let is_member = cluster.status.members.iter().any(|member| member.node_id == id);
+        let _turn = if is_member { Some(self.members_turn.lock().await) } else { None };
+        machine
+            .start(
+                Some(file.as_str()).filter(|_| identity.state != State::Enrolled),
+                self.globals.timeout,
+            )
+            .await?;
+        self.finish(&machine, &host, cluster.session).await
+    }
+
+    pub async fn bootstrap(
+        &self,
+        destination: &Destination,
+        (config, recipient): (ClusterConfig, Option<RecoveryPublicKey>),
+    ) -> Result<(Session, Enrolled), Failure> {
+        let contexts = Contexts::find()?;
+        let context = contexts.get(self.globals.context.clone().unwrap_or_default());
+        config.storage.admits(StorageMode::Secrets)?;
+        let machine = self.machine(destination).await?;
+        let facts = machine.check(Demands { etcd: true, ..self.demands(config.tpm) }).await?;
+        // With keys and no CA, an earlier run may have been cut off. Taking ownership will tell.
+        let allegiance = match context.cas()?.and_then(|cas| cas.pins().first().copied()) {
+            Some(pin) => Allegiance::Cluster(pin.to_string()),
+            None if context.owner_key()?.is_some() => Allegiance::Any,
+            None => Allegiance::None,
+        };
+        let identity = machine.install(&facts, &allegiance).await?;
+        let mut file = None;
+        if identity.state == State::Blank {
+            if let Allegiance::Cluster(_) = allegiance {
+                let message = format!(
+                    "context {} already has a cluster; leave out --bootstrap to add this machine to it, or make a second one with --context NAME",
+                    context.name
+                );
+                return Err(Failure::new(Reason::Conflict, message));
+            }
+            let table = init::bootstrap_table(&context, config, recipient)?;
+            file = Some(NodeFile::new(self.labels.clone(), Way::Bootstrap(table)).to_toml());
+        }
+        contexts.adopt(&context, self.globals.context.is_some())?;
+        machine.start(file.as_ref().map(|file| file.as_str()), self.globals.timeout).await?;
+
+        machine.say("taking ownership");
+        let mut globals = self.globals.clone();
+        globals.endpoint.extend(machine.endpoints(&facts));
+        machine.note_change(context.cas()?.is_none());
+        let session = ownership::take(context, None, &globals).await?;
+        let host = self.record(&machine, &facts, &identity, &self.survey(&session).await?).await?;
+        let enrolled = self.finish(&machine, &host, &session).await?;
+        Ok((session, enrolled))
+    }
+
+    async fn machine<'m>(&'m self, destination: &'m Destination) -> Result<Machine<'m>, Failure> {
+        let ssh = Ssh::new(&self.flags.ssh, destination, self.globals.timeout).await?;
+        Ok(Machine {
+            ssh,
+            program: &self.program,
+            settings: &self.settings,
+            bars: &self.bars,
+            changed: Cell::new(false),
+        })
+    }
+
+    fn demands(&self, tpm: TpmMode) -> Demands {
+        let etcd = self.flags.role.contains(&Role::consensus());
+        Demands {
+            etcd,
+            tpm,
+            clock_offset: jiff::SignedDuration::ZERO,
+            clock_leeway: self.globals.clock_leeway,
+        }
+    }
+
+    /// A machine that has a Host keeps what the flags do not change, so that a bare second run undoes nothing.
+    fn record_for(
+        &self,
+        facts: &Facts,
+        identity: &Identity,
+        known: &[Host],
+    ) -> Result<Host, Failure> {
+        let mut host = match (
+            known.iter().find(|host| host.public_key == identity.join_key),
+            &self.flags.name,
+        ) {
+            (Some(host), _) => host.clone(),
+            (None, Some(name)) => Host::new(name.clone(), identity.join_key),
+            (None, None) => Host::new(facts.host_name()?, identity.join_key),
+        };
+        host.roles.extend(self.flags.role.iter().cloned());
+        host.labels = host.labels.overlaid(&self.labels)?;
+        if !self.flags.pod_cidr.is_empty() {
+            host.pod_cidrs = self.flags.pod_cidr.iter().copied().collect();
+        }
+        Ok(host)
+    }
+
+    /// Records the Host. A node that has already registered is past it, and so gets the flags itself.
+    async fn record(
+        &self,
+        machine: &Machine<'_>,
+        facts: &Facts,
+        identity: &Identity,
+        cluster: &Cluster<'_>,
+    ) -> Result<Host, Failure> {
+        let (host, session) = (self.record_for(facts, identity, &cluster.hosts)?, cluster.session);
+        machine.say(format_args!("recording the Host {}", host.name));
+        if !cluster.hosts.contains(&host) {
+            machine.note_change(
+                host::apply(session, std::slice::from_ref(&host)).await?.contains(&true),
+            );
+        }
+        let id = host.public_key.node_id().to_string();
+        let node = match node::get(session, vec![id.clone()]).await {
+            Err(failure) if failure.reason() == Reason::NotFound => return Ok(host),
+            nodes => nodes?.pop().unwrap_or_default(),
+        };
+        if node.suspended {
+            return Err(Failure::new(
+                Reason::Suspended,
+                format!("its node is suspended; first run `ctl node resume {id}`"),
+            ));
+        }
+        let set = self.labels.clone().into();
+        machine.note_change(
+            call!(
+                session,
+                nodes.label_node,
+                LabelNodeRequest { node: id.clone(), set, remove: Vec::new() }
+            )?
+            .changed,
+        );
+        for role in &self.flags.role {
+            machine.note_change(
+                node::add_role(session, role, vec![id.clone()])
+                    .await?
+                    .iter()
+                    .any(|change| change.changed),
+            );
+        }
+        if node.state == NodeState::New.as_str() {
+            call!(session, nodes.approve_nodes, ApproveNodesRequest { nodes: vec![id] })?;
+            machine.note_change(true);
+        }
+        Ok(host)
+    }
+
+    /// Waits until the cluster, too, has the node up and healthy.
+    async fn finish(
+        &self,
+        machine: &Machine<'_>,
+        host: &Host,
+        session: &Session,
+    ) -> Result<Enrolled, Failure> {
+        let mut wait = Wait::new(self.globals.timeout);
+        loop {
+            let node = node::get(session, vec![host.public_key.node_id().to_string()])
+                .await?
+                .pop()
+                .unwrap_or_default();
+            if node.health == Health::Healthy.as_str() {
+                machine.say(format_args!("{} is up, as node {}", node.name, node.id));
+                return Ok(Enrolled { node, changed: machine.changed.get() });
+            }
+            wait.pause(&node.reason).await;
+            wait.within(async {}).await.ok_or_else(|| wait.timed_out(&node.reason))?;
+        }
+    }
+}

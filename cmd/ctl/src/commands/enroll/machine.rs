@@ -1,0 +1,223 @@
+//! The steps on one machine. Each can be repeated.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use hearth_model::{
+    Address, CaPin, DEFAULT_PORT, NodeName, Reason, TpmMode, format_duration, one_line,
+};
+use hearth_pki::PublicKey;
+use hearth_terminal::{Failure, note};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::program::Program;
+use super::ssh::{Results, Ssh};
+
+const UNIT: &str = include_str!("hearthd.service");
+const BAR: &str = "{prefix} {wide_bar} {bytes}/{total_bytes}";
+
+pub struct Machine<'a> {
+    pub ssh: Ssh<'a>,
+    pub program: &'a Program,
+    /// `KEY=VALUE` for `/etc/default/hearthd`.
+    pub settings: &'a [String],
+    pub bars: &'a MultiProgress,
+    /// Whether anything has been changed for it, there or in the cluster.
+    pub changed: Cell<bool>,
+}
+
+/// What a machine must meet.
+#[derive(Clone, Copy)]
+pub struct Demands {
+    pub etcd: bool,
+    pub tpm: TpmMode,
+    /// How far the cluster's clock is ahead of this computer's.
+    pub clock_offset: jiff::SignedDuration,
+    pub clock_leeway: Duration,
+}
+
+pub struct Facts {
+    host_name: String,
+    listen: Option<String>,
+    has_program: bool,
+}
+
+/// Whose node a machine may already be.
+pub enum Allegiance {
+    Any,
+    Cluster(String),
+    None,
+}
+
+/// What `hearthd join-key` says.
+#[derive(Deserialize)]
+pub struct Identity {
+    #[serde(deserialize_with = "parse_key")]
+    pub join_key: PublicKey,
+    pub state: State,
+    ca_pins: Vec<CaPin>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Blank,
+    Enrolling,
+    Enrolled,
+}
+
+impl Machine<'_> {
+    pub fn say(&self, step: impl std::fmt::Display) {
+        self.bars.suspend(|| note(format_args!("{}: {step}", self.ssh.destination)));
+    }
+
+    pub fn note_change(&self, changed: bool) {
+        self.changed.set(self.changed.get() || changed);
+    }
+
+    /// Changes nothing, and names all that is wrong at once.
+    pub async fn check(&self, demands: Demands) -> Result<Facts, Failure> {
+        self.say("checking the machine");
+        let before = Timestamp::now();
+        let found = self.step(&["check", &self.program.libraries.join(" ")], &[], |_| {}).await?;
+        let text = |key| one_line(found.get(key).unwrap_or_default());
+        let (system, architecture, mut faults) = (text("system"), text("architecture"), Vec::new());
+        if found.get("time").is_none() {
+            return Err(Failure::failed(
+                "it did not run the check; the user needs a login shell, and no forced command",
+            ));
+        }
+        if system != "Linux" || self.program.architecture.is_some_and(|own| own != architecture) {
+            let own = self.program.architecture.unwrap_or_default();
+            faults.push(format!("it is {system} on {architecture}, and this hearthd is for Linux on {own}; give another with --hearthd"));
+        } else if found.get("missing").is_some() {
+            let missing = one_line(&found.all("missing").collect::<Vec<_>>().join(", "));
+            let hint = if missing.contains("tss2") {
+                " (in Debian, tpm2-tools brings libtss2)"
+            } else {
+                ""
+            };
+            faults.push(format!("it lacks the libraries {missing}; install them{hint}"));
+        }
+        match found.get("etcd").filter(|_| demands.etcd).map(hearth_curator::check_etcd_version) {
+            None if demands.etcd => faults.push("it has no etcd, and a consensus member needs it; install it (in Debian, etcd-server)".into()),
+            Some(Err(error)) => faults.push(one_line(&error.to_string())),
+            _ => {}
+        }
+        faults
+            .extend(demands.tpm.usage(text("tpm") != "none").err().map(|refusal| refusal.message));
+        // Its clock was read at some moment of the step, and to the second.
+        let theirs = text("time")
+            .parse()
+            .ok()
+            .and_then(|second| Timestamp::from_second(second).ok())
+            .unwrap_or_default();
+        let [earliest, latest] = [before, Timestamp::now()]
+            .map(|time| time.checked_add(demands.clock_offset).unwrap_or(time));
+        let ours = theirs.clamp(earliest.min(latest), latest);
+        if theirs.duration_since(ours).unsigned_abs()
+            > demands.clock_leeway + Duration::from_secs(1)
+        {
+            faults.push(hearth_client::describe_clocks(theirs, ours));
+        }
+        if !faults.is_empty() {
+            return Err(Failure::new(Reason::PolicyForbids, faults.join(". Also, ")));
+        }
+        Ok(Facts {
+            host_name: found.get("name").unwrap_or_default().into(),
+            listen: found.get("listen").map(Into::into),
+            has_program: found.get("installed") == Some(&self.program.digest),
+        })
+    }
+
+    /// Installs `hearthd` and its settings, and has it make its join key or show the one that it has.
+    pub async fn install(
+        &self,
+        facts: &Facts,
+        allegiance: &Allegiance,
+    ) -> Result<Identity, Failure> {
+        let bytes = if facts.has_program { &[][..] } else { &self.program.bytes };
+        self.say(if facts.has_program { "hearthd is there already" } else { "uploading hearthd" });
+        // It draws only on a terminal, and clears itself when dropped.
+        let bar = ProgressBar::new(bytes.len() as u64)
+            .with_style(ProgressStyle::with_template(BAR).map_err(Failure::failed)?);
+        let bar = self.bars.add(bar.with_prefix(self.ssh.destination.to_string()));
+        let pin = match allegiance {
+            Allegiance::Any => "",
+            Allegiance::Cluster(pin) => pin,
+            Allegiance::None => "no cluster",
+        };
+        let results = self
+            .step(&["upload", &self.program.digest, pin], bytes, |sent| bar.inc(sent as u64))
+            .await;
+        bar.finish_and_clear();
+        let identity =
+            results?.get("identity").and_then(|json| serde_json::from_str::<Identity>(json).ok());
+        let identity = identity
+            .ok_or_else(|| Failure::failed("the program gave no join key; is it hearthd?"))?;
+        if identity.state != State::Blank
+            && !pin.is_empty()
+            && !identity.ca_pins.iter().any(|own| own.to_string() == pin)
+        {
+            let message = "it is already a node of another cluster, and is left as it is; to free it, stop hearthd there and run `hearthd reset`";
+            return Err(Failure::new(Reason::Conflict, message));
+        }
+        self.say(format_args!("its join key is {}", identity.join_key));
+        Ok(identity)
+    }
+
+    /// Installs the unit, starts it unless it runs as it should, and waits until the node is running.
+    pub async fn start(&self, node_file: Option<&str>, timeout: Duration) -> Result<(), Failure> {
+        self.say("starting hearthd, and waiting for the node");
+        let words = ["start", UNIT, &format_duration(timeout)];
+        let results =
+            self.ssh.run(&words, node_file.unwrap_or_default().as_bytes(), |_| {}).await?;
+        self.note_change(results.get("changed").is_some());
+        if results.get("unsupervised").is_some() {
+            let variables =
+                if self.settings.is_empty() { "" } else { "set -a; . /etc/default/hearthd; " };
+            return Err(Failure::failed(format_args!(
+                "it has no systemd, so hearthd is installed and ready, but not started. Have its init run this as root, \
+                 now and at every boot, and then repeat this command: sh -c '{variables}exec /usr/local/bin/hearthd run'"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Where this computer can reach the node: by the name that SSH does, and by the address that it listens on.
+    pub fn endpoints(&self, facts: &Facts) -> Vec<Address> {
+        let own = facts.listen.as_deref().and_then(|text| text.parse::<Address>().ok());
+        let by_ssh = Address::parse_with_port(
+            &self.ssh.host_name,
+            own.as_ref().map_or(DEFAULT_PORT, Address::port),
+        );
+        by_ssh.into_iter().chain(own).filter(|address| address.check_dialable().is_ok()).collect()
+    }
+
+    async fn step(
+        &self,
+        words: &[&str],
+        input: &[u8],
+        sent: impl Fn(usize),
+    ) -> Result<Results, Failure> {
+        let words: Vec<_> =
+            words.iter().copied().chain(self.settings.iter().map(String::as_str)).collect();
+        let results = self.ssh.run(&words, input, sent).await?;
+        self.note_change(results.get("changed").is_some());
+        Ok(results)
+    }
+}
+
+impl Facts {
+    pub fn host_name(&self) -> Result<NodeName, Failure> {
+        self.host_name.parse().map_err(|cause| {
+            Failure::failed(format_args!("its host name will not do ({cause}); give it a --name"))
+        })
+    }
+}
+
+fn parse_key<'de, D: serde::Deserializer<'de>>(from: D) -> Result<PublicKey, D::Error> {
+    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+}

@@ -1,0 +1,83 @@
+//! `ctl login`. The key is on disk before the invitation is spent on it, and the certificate before the
+//! invitation is removed, so a login that is cut off can be repeated.
+
+use std::path::PathBuf;
+
+use hearth_client::Connection;
+use hearth_model::Reason;
+use hearth_nodefile::Invitation;
+use hearth_pki::Certificate;
+use hearth_pki::tls::Trust;
+use hearth_proto::convert::bundle_from_wire;
+use hearth_proto::v1::LoginRequest;
+use hearth_terminal::{Failure, note, warn};
+use serde_json::json;
+
+use super::ownership::has_other_ca;
+use crate::Globals;
+use crate::context::Contexts;
+use crate::session::{Session, as_key, patiently, target};
+
+#[derive(clap::Args)]
+pub struct Login {
+    /// The invitation, from `ctl user invite`
+    file: PathBuf,
+}
+
+impl Login {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let invitation = Invitation::load(&self.file).map_err(Failure::invalid)?;
+        let contexts = Contexts::find()?;
+        let context = contexts.get(globals.context.clone().unwrap_or_default());
+        if context.owner_key()?.is_some() {
+            let message = format!(
+                "context {} is an owner's, and its keys are never replaced; log in with --context NAME",
+                context.name
+            );
+            return Err(Failure::new(Reason::Conflict, message));
+        }
+        let trust = match context.cas()? {
+            Some(cas) if cas.pins().iter().any(|pin| invitation.ca_pins.contains(pin)) => {
+                Trust::Bundle(cas)
+            }
+            Some(_) => return Err(has_other_ca(&context)),
+            None => Trust::Pins(invitation.ca_pins.clone()),
+        };
+        let mut target = target(globals, &context.notes()?, trust);
+        target.endpoints.extend(invitation.endpoints.iter().cloned());
+        let client = as_key(target, &context.client_key_or_new()?)?;
+        let request = LoginRequest {
+            name: invitation.user.to_string(),
+            secret: invitation.secret.expose().into(),
+        };
+        let login = async |curator: Connection| curator.users().login(request.clone()).await;
+        let reply = patiently(globals.timeout, async || client.call("Login", login).await).await?;
+
+        let cas = bundle_from_wire(&reply.ca_bundle)?;
+        context.note_endpoints(&[globals.endpoint.as_slice(), &invitation.endpoints].concat())?;
+        context.cas_or(&cas)?;
+        context.save_client_certificate(&Certificate::try_from(reply.certificate.as_slice())?)?;
+        contexts.adopt(&context, globals.context.is_some())?;
+        // A pipe is not ours to remove, and holds nothing any more.
+        if let Some(file) = self
+            .file
+            .canonicalize()
+            .ok()
+            .filter(|file| file.is_file() && !self.file.starts_with("/dev"))
+            && let Err(error) =
+                hearth_files::remove(&file).and_then(|_| hearth_files::remove(&self.file))
+        {
+            warn(format_args!("the invitation is spent, but its file stays: {error}"));
+        }
+
+        let globals = Globals { context: Some(context.name.clone()), ..globals.clone() };
+        let status = Session::open(&globals).await?.status().await?;
+        let (user, role, name) = (&invitation.user, &status.user_role, &context.name);
+        let json = json!({"changed": true, "context": name.to_string(), "name": user, "role": role, "cluster_id": status.cluster_id});
+        globals.terminal.result(json, format_args!("You are {user} ({role}), in context {name}."));
+        if contexts.current()? != *name {
+            note(format_args!("To make it the current one:  ctl context use {name}"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hearth_model::{UserName, UserRole, format_duration, parse_duration};
+use hearth_nodefile::Invitation;
+use hearth_proto::convert::{duration_from_wire, duration_to_wire, list_from_wire};
+use hearth_proto::v1::User;
+use hearth_terminal::{Failure, note, shell_word};
+use serde_json::{Value, json};
+
+use crate::out_file::OutFile;
+use crate::session::Session;
+use crate::{Globals, show};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write an invitation that one person can use once, with `ctl login`
+    Invite(Invite),
+    /// List the users, and those who are invited
+    List,
+    /// End a user's invitation, certificates and open streams, at once
+    Revoke { name: UserName },
+}
+
+#[derive(clap::Args)]
+pub struct Invite {
+    name: UserName,
+    /// viewer, operator or admin
+    #[arg(long)]
+    role: UserRole,
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Replace FILE if it exists
+    #[arg(long)]
+    force: bool,
+    /// How long the invitation lasts
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    ttl: Duration,
+    /// A shorter life for the user's certificates than the cluster's
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    certificate_lifetime: Option<Duration>,
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        match self {
+            Self::Invite(invite) => return invite.execute(globals).await,
+            Self::List => {
+                let users = list!(
+                    Session::open(globals).await?,
+                    users.list_users,
+                    ListUsersRequest {},
+                    users
+                )?;
+                let header = ["NAME", "ROLE", "STATE", "INVITED", "BY", "INVITATION EXPIRES"];
+                globals.terminal.result(
+                    users.iter().map(json).collect(),
+                    show::table(header, users.iter().map(row)),
+                );
+            }
+            Self::Revoke { name } => {
+                let session = Session::open(globals).await?;
+                let changed = call!(
+                    session,
+                    users.revoke_user,
+                    RevokeUserRequest { name: name.to_string() }
+                )?
+                .changed;
+                let text = format!("{name} is {}revoked.", if changed { "" } else { "already " });
+                globals.terminal.result(json!({"changed": changed, "name": name}), text);
+                if changed {
+                    note(
+                        "Any tokens, registrations, Hosts and invitations that they made stay; `ctl audit` shows them.",
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Invite {
+    async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let out = OutFile::check(&self.out, self.force)?;
+        let session = Session::open(globals).await?;
+        let (status, secret) = (session.status().await?, hearth_pki::generate_token());
+        let reply = call!(
+            session,
+            users.invite_user,
+            InviteUserRequest {
+                name: self.name.to_string(),
+                role: self.role.to_string(),
+                secret: secret.expose().into(),
+                ttl: Some(duration_to_wire(self.ttl)),
+                certificate_lifetime: self.certificate_lifetime.map(duration_to_wire),
+            }
+        )?;
+        // People often reach the cluster by another address than its nodes do.
+        let mut endpoints = list_from_wire(&status.endpoints)?;
+        let own = session.context().notes()?.endpoints;
+        endpoints.extend(
+            own.into_iter().filter(|address| !status.endpoints.contains(&address.to_string())),
+        );
+        endpoints.truncate(hearth_model::Address::MAX_LISTED);
+        out.write(
+            Invitation::new(self.name.clone(), endpoints, list_from_wire(&status.ca_pins)?, secret)
+                .to_toml()
+                .as_bytes(),
+        )?;
+        let (user, path) = (reply.user.unwrap_or_default(), self.out.display());
+        let mut json = json(&user);
+        (json["changed"], json["out"]) = (true.into(), path.to_string().into());
+        let expires = show::time(user.invitation_expires).unwrap_or_default();
+        globals.terminal.result(
+            json,
+            format_args!(
+                "Wrote {path}, which makes {} {} once, until {expires}.",
+                self.name,
+                with_article(self.role)
+            ),
+        );
+        note(format_args!(
+            "Send it by a private way. On their computer:  ctl login {}",
+            shell_word(path)
+        ));
+        Ok(())
+    }
+}
+
+fn with_article(role: UserRole) -> String {
+    format!("{} {role}", if role == UserRole::Viewer { "a" } else { "an" })
+}
+
+fn json(user: &User) -> Value {
+    json!({
+        "name": user.name,
+        "role": user.role,
+        "state": user.state,
+        "invited": show::time(user.invited),
+        "invited_by": user.invited_by,
+        "invitation_expires": show::time(user.invitation_expires),
+        "certificate_lifetime": duration_from_wire(user.certificate_lifetime).ok().map(format_duration),
+    })
+}
+
+fn row(user: &User) -> [String; 6] {
+    let [invited, expires] =
+        [user.invited, user.invitation_expires].map(|time| show::time(time).unwrap_or_default());
+    [
+        user.name.clone(),
+        user.role.clone(),
+        user.state.clone(),
+        invited,
+        user.invited_by.clone(),
+        expires,
+    ]
+}

@@ -1,0 +1,87 @@
+use hearth_model::{Reason, Refusal};
+use hearth_proto::convert::{time_from_wire, time_to_wire};
+use hearth_proto::v1::audit_service_server::AuditService;
+use hearth_proto::v1::{AuditEntry, ReadAuditRequest, ReadAuditResponse};
+use jiff::Timestamp;
+use tonic::Request;
+
+use super::{Handlers, Outbox, Replies, Reply, reply};
+use crate::Curator;
+use crate::gate::Authorized;
+use crate::records::{AuditId, AuditRecord, RefusalRecord};
+use crate::store::State;
+
+const PAGE: usize = 256;
+
+#[tonic::async_trait]
+impl AuditService for Handlers {
+    type ReadAuditStream = Replies<ReadAuditResponse>;
+
+    async fn read_audit(&self, request: Request<ReadAuditRequest>) -> Reply<Self::ReadAuditStream> {
+        reply(async {
+            let ReadAuditRequest { since, follow } = *request.get_ref();
+            let since = time_from_wire(since).unwrap_or(Timestamp::MIN);
+            Ok(self.stream(Authorized::of(&request)?, move |curator, outbox| {
+                read(curator, since, follow, outbox)
+            }))
+        })
+        .await
+    }
+}
+
+async fn read(
+    curator: Curator,
+    since: Timestamp,
+    follow: bool,
+    outbox: Outbox<ReadAuditResponse>,
+) -> Result<(), Refusal> {
+    let store = curator.store();
+    let mut feed = store.changes().audit_feed();
+    let mut backlog: Vec<AuditId> = {
+        let state = store.cached();
+        let refusals = state.all::<RefusalRecord>().map(|(id, _)| id);
+        state
+            .all::<AuditRecord>()
+            .map(|(id, _)| id)
+            .chain(refusals)
+            .filter(|id| id.time >= since)
+            .copied()
+            .collect()
+    };
+    backlog.sort();
+    for page in backlog.chunks(PAGE) {
+        let entries = page.iter().filter_map(|id| view(&store.cached(), id)).collect();
+        outbox.send(ReadAuditResponse { entries }).await?;
+    }
+    if !follow {
+        return Ok(());
+    }
+    loop {
+        let behind =
+            |_| Refusal::new(Reason::Unavailable, "the reader fell too far behind; read again");
+        let id = feed.recv().await.map_err(behind)?;
+        let entry = view(&store.cached(), &id);
+        if let Some(entry) =
+            entry.filter(|_| id.time >= since && backlog.binary_search(&id).is_err())
+        {
+            outbox.send(ReadAuditResponse { entries: vec![entry] }).await?;
+        }
+    }
+}
+
+fn view(state: &State, id: &AuditId) -> Option<AuditEntry> {
+    let refusal = || state.get::<RefusalRecord>(id).map(|refusal| (&refusal.0, "refused"));
+    let (record, outcome) =
+        state.get::<AuditRecord>(id).map(|change| (change, "ok")).or_else(refusal)?;
+    Some(AuditEntry {
+        id: id.to_string(),
+        time: Some(time_to_wire(id.time)),
+        actor: record.actor.clone(),
+        action: record.action.clone(),
+        target: record.target.clone(),
+        target_name: record.target_name.clone().unwrap_or_default(),
+        outcome: outcome.into(),
+        detail: record.detail.clone(),
+        address: record.address.map(|address| address.to_string()).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,95 @@
+//! Recording refusals. Anyone can cause one, so only so many are written.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use hearth_model::{Reason, Refusal};
+
+use super::{Deed, Target, next_id};
+use crate::records::RefusalRecord;
+use crate::store::Txn;
+use crate::{Curator, lock};
+
+/// Each curator writes this many at once, and then one in each interval.
+const BURST: u32 = 30;
+const INTERVAL: Duration = Duration::from_secs(6);
+/// A node that is refused asks again every few seconds, for as long as it is on.
+const REPEAT_AFTER: Duration = Duration::from_mins(10);
+const WRITE_DEADLINE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Limiter {
+    /// When each allowance is whole again: that of users, and that of all others. No stranger uses
+    /// up the first.
+    whole_at: [Option<Instant>; 2],
+    written: HashMap<String, Instant>,
+    left_out: u64,
+}
+
+impl Limiter {
+    /// If this refusal is to be written: how many have been left out since the last that was.
+    fn admit(&mut self, sameness: String, by_user: bool, now: Instant) -> Option<u64> {
+        let whole_at = &mut self.whole_at[usize::from(by_user)];
+        let next = whole_at.map_or(now, |time| time.max(now)) + INTERVAL;
+        let is_recent = |time: &Instant| now.duration_since(*time) < REPEAT_AFTER;
+        if next > now + INTERVAL * BURST || self.written.get(&sameness).is_some_and(is_recent) {
+            self.left_out += 1;
+            return None;
+        }
+        *whole_at = Some(next);
+        self.written.retain(|_, time| is_recent(time));
+        self.written.insert(sameness, now);
+        Some(std::mem::take(&mut self.left_out))
+    }
+}
+
+impl Curator {
+    /// Records a refusal, unless it is only a slip or a passing trouble.
+    pub(crate) async fn record_refusal(&self, deed: &Deed, target: &Target, refusal: &Refusal) {
+        use Reason::*;
+        if matches!(
+            refusal.reason,
+            InvalidInput
+                | NotFound
+                | Ambiguous
+                | CertificateExpired
+                | Unavailable
+                | TimedOut
+                | Failed
+        ) {
+            return;
+        }
+        let sameness = format!("{} {} {} {}", deed.actor, deed.action, refusal.reason, target.id);
+        let by_user = !deed.actor.contains(':');
+        let admitted = lock(&self.0.limiter).admit(sameness, by_user, Instant::now());
+        let Some(left_out) = admitted else { return };
+        let (id, mut entry) =
+            (next_id(), deed.entry(target, &format!("{}: {refusal}", refusal.reason)));
+        if left_out > 0 {
+            entry.detail += &format!(" [{left_out} earlier refusals are not recorded]");
+        }
+        let write = |txn: &mut Txn| Ok(txn.put(&id, &RefusalRecord(entry.clone())));
+        let written = tokio::time::timeout(WRITE_DEADLINE, self.store().transact(write)).await;
+        if !matches!(written, Ok(Ok(_))) {
+            tracing::warn!("cannot record that {} was refused {}", deed.actor, deed.action);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_bounded_and_counted_and_hides_no_user() {
+        let (mut limiter, start) = (Limiter::default(), Instant::now());
+        let written = (0..1000).filter_map(|n| limiter.admit(n.to_string(), false, start)).count();
+        assert_eq!(written, BURST as usize);
+        assert_eq!(limiter.admit("alice".into(), true, start), Some(970));
+        assert_eq!(limiter.admit("a".into(), false, start + INTERVAL), Some(0));
+        assert_eq!(limiter.admit("b".into(), false, start + INTERVAL), None);
+        assert_eq!(limiter.admit("alice".into(), true, start + REPEAT_AFTER / 2), None);
+        assert_eq!(limiter.admit("alice".into(), true, start + REPEAT_AFTER), Some(2));
+        assert_eq!(limiter.written.len(), 2);
+    }
+}

@@ -1,0 +1,62 @@
+//! What all credentials for nodes share: the limits on a policy, and who may grant it.
+
+use std::collections::BTreeSet;
+
+use hearth_model::{AdmissionPolicy, Invalid, NodeId, Refusal, Role, UserRole};
+
+use super::nodes::MAX_ROLES;
+use crate::caller::not_allowed;
+use crate::records::{MemberRecord, NodeRecord};
+use crate::store::Txn;
+
+const MAX_DESCRIPTION_BYTES: usize = 1024;
+
+/// Checks a policy that a user asks for.
+pub(crate) fn check(
+    policy: &AdmissionPolicy,
+    description: &str,
+    by: UserRole,
+) -> Result<(), Refusal> {
+    let fault = if policy.uses == Some(0) {
+        "there must be at least one use; leave the number out for no limit".into()
+    } else if policy.roles.len() > MAX_ROLES {
+        format!("a node has at most {MAX_ROLES} roles")
+    } else if description.len() > MAX_DESCRIPTION_BYTES {
+        format!("a description has at most {MAX_DESCRIPTION_BYTES} bytes")
+    } else {
+        return check_roles(&policy.roles, by);
+    };
+    Err(Invalid::new(fault).into())
+}
+
+/// A member holds the CA's key, so whoever can make one can make themselves an admin.
+pub(crate) fn check_roles(roles: &BTreeSet<Role>, by: UserRole) -> Result<(), Refusal> {
+    check_admin(roles.contains(&Role::consensus()), by)
+}
+
+/// Leaves members, and nodes that are to become members, to admins.
+pub(crate) fn check_node(txn: &mut Txn, id: NodeId, by: UserRole) -> Result<(), Refusal> {
+    check_admin(txn.get::<MemberRecord>(&id).is_some(), by)?;
+    txn.get::<NodeRecord>(&id).map_or(Ok(()), |node| check_roles(&node.roles, by))
+}
+
+fn check_admin(is_needed: bool, by: UserRole) -> Result<(), Refusal> {
+    if is_needed && by < UserRole::Admin {
+        return Err(not_allowed(format!(
+            "this concerns the role consensus, so it needs the role admin, and the caller has the role {by}"
+        )));
+    }
+    Ok(())
+}
+
+/// For the audit log.
+pub(crate) fn describe(policy: &AdmissionPolicy) -> String {
+    let roles: Vec<_> = policy.roles.iter().map(Role::as_str).collect();
+    format!(
+        "approval: {}; uses: {}; roles: [{}]; labels: [{}]",
+        if policy.auto_approve { "automatic" } else { "manual" },
+        policy.uses.map_or("unlimited".into(), |uses| uses.to_string()),
+        roles.join(","),
+        policy.labels
+    )
+}

@@ -1,0 +1,277 @@
+//! Registrations: a named key that signs JWTs, each of which admits nodes by the same policy.
+
+use std::time::Duration;
+
+use hearth_model::{
+    AdmissionPolicy, DEFAULT_PORT, Invalid, Jwt, Reason, Refusal, RegistrationName, TokenTerms,
+    UserRole, format_time,
+};
+use hearth_pki::{PrivateKey, PublicKey, jwt};
+use jiff::Timestamp;
+
+use super::policy;
+use crate::records::{ClusterRecord, RegistrationRecord};
+use crate::store::{State, Txn};
+
+pub(crate) const PATH: &str = "/registrations/";
+/// A JWT of a key that is older than these looks like a guess.
+const EARLIER_KEYS: usize = 16;
+/// The curator that signed a JWT may be this far ahead of the one that checks it.
+const CLOCK_LEEWAY: i64 = 600;
+const MAX_URL_BYTES: usize = 1024;
+
+/// A registration that is to be made. The `ttl` of its terms is that of each JWT.
+pub(crate) struct NewRegistration {
+    pub name: RegistrationName,
+    pub url: Option<String>,
+    pub terms: TokenTerms,
+}
+
+impl RegistrationRecord {
+    pub fn uses_left(&self) -> Option<u32> {
+        self.policy.uses.map(|uses| uses.saturating_sub(self.used))
+    }
+
+    pub fn duration(&self) -> Option<Duration> {
+        self.expires?.duration_since(self.issued).try_into().ok()
+    }
+
+    pub fn public_key(&self) -> Option<PublicKey> {
+        self.key.as_ref().map(PrivateKey::public)
+    }
+
+    pub fn jwt(&self, state: &State, name: &RegistrationName) -> Result<Jwt, Refusal> {
+        let claims = jwt::Claims {
+            iss: issuer(state)?,
+            sub: self.uri.clone(),
+            aud: self.uri.clone(),
+            iat: self.issued.as_second(),
+            nbf: self.issued.as_second(),
+            exp: self.expires.map(Timestamp::as_second),
+            jti: self.serial.to_string(),
+        };
+        Ok(jwt::sign(name, self.key.as_ref().ok_or_else(|| missing(name))?, &claims)?)
+    }
+
+    /// Dates the next JWT. Its times are whole seconds, so its life is rounded up.
+    fn issue(&mut self, duration: Option<Duration>, now: Timestamp) -> Result<(), Invalid> {
+        let too_long = |_| Invalid::new("the duration is too long; use 0 for no limit");
+        let whole = |life: Duration| Duration::from_secs(life.as_secs_f64().ceil() as u64);
+        (self.serial, self.issued) =
+            (self.serial + 1, Timestamp::from_second(now.as_second()).unwrap_or(now));
+        let life = duration.filter(|life| !life.is_zero()).map(whole);
+        self.expires =
+            life.map(|life| self.issued.checked_add(life)).transpose().map_err(too_long)?;
+        Ok(())
+    }
+
+    fn replace_key(&mut self, key: Option<PrivateKey>) {
+        self.earlier_keys.splice(..0, self.public_key());
+        self.earlier_keys.truncate(EARLIER_KEYS);
+        self.key = key;
+    }
+
+    fn save(self, txn: &mut Txn, name: &RegistrationName) -> Self {
+        let expires = self.expires.map_or("never".into(), format_time);
+        txn.describe(format_args!("expires: {expires}; {}", policy::describe(&self.policy)));
+        txn.put(name, &self);
+        self
+    }
+}
+
+/// Returns whether it is new, and the record either way.
+pub(crate) fn create(
+    txn: &mut Txn,
+    new: &NewRegistration,
+    by: UserRole,
+    now: Timestamp,
+) -> Result<(bool, RegistrationRecord), Refusal> {
+    policy::check(&new.terms.policy, &new.terms.description, by)?;
+    let uri = match &new.url {
+        Some(url) => check_url(url)?,
+        None => {
+            let port =
+                txn.unguarded().endpoints()?.first().map_or(DEFAULT_PORT, |first| first.port());
+            format!(
+                "https://{}:{port}{PATH}{}",
+                txn.single::<ClusterRecord>()?.config.domain,
+                new.name
+            )
+        }
+    };
+    let old = txn.get::<RegistrationRecord>(&new.name);
+    if old.is_some_and(|old| old.key.is_some()) {
+        return Ok((false, find(txn, &new.name, by)?.clone()));
+    }
+    let mut record = RegistrationRecord {
+        key: Some(PrivateKey::generate()),
+        earlier_keys: old.map(|old| old.earlier_keys.clone()).unwrap_or_default(),
+        uri,
+        description: new.terms.description.clone(),
+        policy: new.terms.policy.clone(),
+        used: 0,
+        created: now,
+        serial: 0,
+        issued: now,
+        expires: None,
+    };
+    record.issue(new.terms.ttl, now)?;
+    Ok((true, record.save(txn, &new.name)))
+}
+
+/// A registration whose JWT the caller may have.
+pub(crate) fn find<'a>(
+    txn: &mut Txn<'a>,
+    name: &RegistrationName,
+    by: UserRole,
+) -> Result<&'a RegistrationRecord, Refusal> {
+    let record = txn.get::<RegistrationRecord>(name).filter(|record| record.key.is_some());
+    let record = record.ok_or_else(|| missing(name))?;
+    policy::check_roles(&record.policy.roles, by).map(|()| record)
+}
+
+/// What the next JWT is signed with, and the sign that an earlier try of the same call has signed it.
+pub(crate) enum Reissue {
+    SameKey { serial: Option<u64> },
+    NewKey { old: Option<String> },
+}
+
+/// A `duration` of `None` keeps the one that it has.
+pub(crate) fn reissue(
+    txn: &mut Txn,
+    name: &RegistrationName,
+    how: &Reissue,
+    duration: Option<Duration>,
+    by: UserRole,
+    now: Timestamp,
+) -> Result<RegistrationRecord, Refusal> {
+    let mut record = find(txn, name, by)?.clone();
+    match how {
+        Reissue::SameKey { serial: Some(seen) } if record.serial > *seen => return Ok(record),
+        Reissue::SameKey { .. } => {}
+        Reissue::NewKey { old: Some(old) }
+            if record.public_key().is_some_and(|key| key.to_pem() != *old) =>
+        {
+            return Ok(record);
+        }
+        Reissue::NewKey { .. } => record.replace_key(Some(PrivateKey::generate())),
+    }
+    record.issue(duration.or(record.duration()), now)?;
+    Ok(record.save(txn, name))
+}
+
+pub(crate) fn delete(
+    txn: &mut Txn,
+    name: &RegistrationName,
+    by: UserRole,
+) -> Result<bool, Refusal> {
+    if txn.get::<RegistrationRecord>(name).is_some_and(|record| record.key.is_none()) {
+        return Ok(false);
+    }
+    let mut record = find(txn, name, by)?.clone();
+    record.replace_key(None);
+    Ok(txn.put(name, &record))
+}
+
+/// Takes one use.
+pub(crate) fn spend<'a>(
+    txn: &mut Txn<'a>,
+    jwt: &Jwt,
+    now: Timestamp,
+) -> Result<(RegistrationName, &'a AdmissionPolicy), Refusal> {
+    let (name, record) = verify(txn, jwt, None, now)?;
+    // An unlimited one's record is never written, so that a fleet does not queue on it.
+    if record.policy.uses.is_some() {
+        txn.put(&name, &RegistrationRecord { used: record.used + 1, ..record.clone() });
+    }
+    Ok((name, &record.policy))
+}
+
+/// Checks that a JWT could admit a node now, and is for `path` if it was sent to one. Only a JWT that
+/// the cluster has signed gets any refusal but [`unknown_jwt`].
+pub(crate) fn verify<'a>(
+    txn: &mut Txn<'a>,
+    jwt: &Jwt,
+    path: Option<&str>,
+    now: Timestamp,
+) -> Result<(RegistrationName, &'a RegistrationRecord), Refusal> {
+    let name = jwt::registration(jwt).ok_or_else(unknown_jwt)?;
+    let record = txn.get::<RegistrationRecord>(&name).ok_or_else(unknown_jwt)?;
+    let refuse = |reason, what: String| {
+        Err(Refusal::new(reason, format!("this JWT of registration {name} {what}")))
+    };
+    let Some(claims) = record.public_key().and_then(|key| jwt::verify(jwt, &key)) else {
+        if record.earlier_keys.iter().all(|key| jwt::verify(jwt, key).is_none()) {
+            return Err(unknown_jwt());
+        }
+        return refuse(Reason::TokenRevoked, "was revoked, by `ctl registration rotate` or `delete`; get a current one with `ctl registration show`".into());
+    };
+    let is_own_path = |path: &str| {
+        path.strip_prefix(PATH) == Some(name.as_str())
+            || record.uri.parse::<http::Uri>().is_ok_and(|uri| uri.path() == path)
+    };
+    if claims.iss != issuer(txn.unguarded())?
+        || [&claims.sub, &claims.aud] != [&record.uri; 2]
+        || !path.is_none_or(is_own_path)
+    {
+        return refuse(Reason::TokenInvalid, "is for another audience".into());
+    }
+    let time =
+        |second| Timestamp::from_second(second).map_or("a time out of range".into(), format_time);
+    if let Some(end) = claims.exp.filter(|end| *end <= now.as_second()) {
+        return refuse(
+            Reason::TokenExpired,
+            format!("expired at {}; get another with `ctl registration renew {name}`", time(end)),
+        );
+    }
+    if claims.nbf > now.as_second() + CLOCK_LEEWAY {
+        return refuse(
+            Reason::TokenInvalid,
+            format!(
+                "is not valid until {}, and the curator's clock says {}",
+                time(claims.nbf),
+                format_time(now)
+            ),
+        );
+    }
+    if record.uses_left() == Some(0) {
+        return refuse(
+            Reason::TokenSpent,
+            "has spent its last use; make another registration".into(),
+        );
+    }
+    Ok((name, record))
+}
+
+pub(crate) fn unknown_jwt() -> Refusal {
+    Refusal::new(
+        Reason::TokenInvalid,
+        "the cluster does not know this JWT; get a current one with `ctl registration show`",
+    )
+}
+
+fn issuer(state: &State) -> Result<String, Refusal> {
+    Ok(format!("spiffe://{}", state.single::<ClusterRecord>()?.config.domain))
+}
+
+fn check_url(url: &str) -> Result<String, Invalid> {
+    let is_fit = |uri: http::Uri| {
+        uri.scheme_str() == Some("https")
+            && uri
+                .authority()
+                .is_some_and(|host| !host.host().is_empty() && !host.as_str().contains('@'))
+    };
+    if url.len() > MAX_URL_BYTES || !url.is_ascii() || !url.parse().is_ok_and(is_fit) {
+        return Err(Invalid::new(
+            "a registration's URL is https://HOST[:PORT]/PATH, in ASCII and with no user name",
+        ));
+    }
+    Ok(url.into())
+}
+
+fn missing(name: &RegistrationName) -> Refusal {
+    Refusal::new(
+        Reason::NotFound,
+        format!("there is no registration {name}; see `ctl registration list`"),
+    )
+}

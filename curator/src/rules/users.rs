@@ -1,0 +1,273 @@
+//! People: the owner, and the users who come in by an invitation.
+
+use std::time::Duration;
+
+use hearth_model::{
+    Invalid, Reason, Refusal, Token, UserName, UserRole, check_certificate_lifetime,
+    format_duration, format_time,
+};
+use hearth_pki::{PublicKey, RecoveryPublicKey, Subject, TokenHash, Validity};
+use jiff::Timestamp;
+
+use super::certificates::Grant;
+use crate::caller::not_allowed;
+use crate::records::{ClusterRecord, Only, OwnerRecord, UserRecord};
+use crate::store::{State, Txn};
+
+/// An invitation that is older than these looks like a guess.
+const EARLIER_INVITATIONS: usize = 8;
+const ASK_AGAIN: &str = "ask an admin for a new invitation";
+
+pub(crate) struct NewUser {
+    pub name: UserName,
+    pub role: UserRole,
+    pub secret: Token,
+    pub ttl: Duration,
+    pub certificate_lifetime: Option<Duration>,
+}
+
+/// The role of a certificate's holder, unless the certificate has been revoked.
+pub(crate) fn role_of(
+    state: &State,
+    name: &UserName,
+    generation: u64,
+) -> Result<UserRole, Refusal> {
+    let message = match state.get::<UserRecord>(name) {
+        _ if *name == UserName::owner() => {
+            if state.single::<OwnerRecord>()?.generation == generation {
+                return Ok(UserRole::Admin);
+            }
+            "this certificate is from an owner key that has been replaced".into()
+        }
+        Some(UserRecord { revoked: Some(time), .. }) => return Err(revoked(name, *time)),
+        Some(user) if user.generation == generation && user.key.is_some() => return Ok(user.role),
+        Some(_) => {
+            format!("this certificate of {name} was revoked; log in with the new invitation")
+        }
+        None => return Err(not_allowed(format!("the cluster has no user {name}; {ASK_AGAIN}"))),
+    };
+    Err(Refusal::new(Reason::Revoked, message))
+}
+
+/// The user who has logged in with a key. One who is not revoked comes first.
+pub(crate) fn with_key<'a>(
+    state: &'a State,
+    key: &PublicKey,
+) -> Option<(&'a UserName, &'a UserRecord)> {
+    let holders = state.all::<UserRecord>().filter(|(_, user)| user.key == Some(*key));
+    holders.min_by_key(|(_, user)| user.revoked)
+}
+
+/// The refusal for a key that is no current user's.
+pub(crate) fn unknown_key(state: &State, key: &PublicKey) -> Refusal {
+    match with_key(state, key) {
+        Some((name, UserRecord { revoked: Some(time), .. })) => revoked(name, *time),
+        _ => Refusal::new(
+            Reason::UnknownKey,
+            format!(
+                "this key is no user's: it was revoked, or came after a backup that was restored; {ASK_AGAIN}"
+            ),
+        ),
+    }
+}
+
+pub(crate) fn not_the_owner(state: &State) -> Refusal {
+    let advice = match state.single::<OwnerRecord>().ok().and_then(|owner| owner.rotated) {
+        Some(time) => format!(
+            ", which was replaced at {}; use the context in which that was done, or take the cluster back with `ctl owner rotate --recovery-key FILE`",
+            format_time(time)
+        ),
+        None => "; use the context in which `ctl init` made the first node's file".into(),
+    };
+    not_allowed(format!("this key is not the cluster's owner key{advice}"))
+}
+
+pub(crate) fn invite(
+    txn: &mut Txn,
+    new: &NewUser,
+    by: &UserName,
+    now: Timestamp,
+) -> Result<UserRecord, Refusal> {
+    let NewUser { name, role, .. } = new;
+    check_not_owner(name)?;
+    if let Some(lifetime) = new.certificate_lifetime {
+        check_certificate_lifetime(lifetime)?;
+        let longest = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
+        if lifetime > longest {
+            return Err(Invalid::new(format!(
+                "a user's certificates cannot outlast the cluster's, which last {}",
+                format_duration(longest)
+            ))
+            .into());
+        }
+    }
+    let expires = now.checked_add(new.ttl).ok().filter(|_| !new.ttl.is_zero());
+    let expires = expires.ok_or_else(|| {
+        Invalid::new("an invitation must expire; give a time to live such as 24h")
+    })?;
+    let old = txn.get::<UserRecord>(name);
+    match old {
+        Some(old) if old.invitation.matches(&new.secret) => return Ok(old.clone()),
+        Some(UserRecord { key: Some(_), revoked: None, .. }) => {
+            let message = format!(
+                "{name} is already a user; for another role or a new computer, first run `ctl user revoke {name}`, or choose another name"
+            );
+            return Err(Refusal::new(Reason::Conflict, message));
+        }
+        _ => {}
+    }
+    let earlier = old
+        .into_iter()
+        .flat_map(|old| std::iter::once(&old.invitation).chain(&old.earlier_invitations));
+    let user = UserRecord {
+        role: *role,
+        // From the clock too, so that a restore of an older backup gives out no generation twice.
+        generation: old
+            .map_or(1, |old| old.generation + 1)
+            .max(now.as_millisecond().unsigned_abs()),
+        invitation: TokenHash::of(&new.secret),
+        earlier_invitations: earlier.take(EARLIER_INVITATIONS).cloned().collect(),
+        invited: now,
+        invited_by: by.clone(),
+        invitation_expires: expires,
+        key: None,
+        certificate_seconds: new.certificate_lifetime.map(|lifetime| lifetime.as_secs()),
+        revoked: None,
+    };
+    txn.put(name, &user);
+    txn.describe(format_args!("role: {role}; expires: {}", format_time(expires)));
+    Ok(user)
+}
+
+/// Spends an invitation on a key. The same key gets the same answer again, even after it has expired.
+pub(crate) fn login(
+    txn: &mut Txn,
+    name: &UserName,
+    secret: &Token,
+    key: PublicKey,
+    now: Timestamp,
+) -> Result<Grant, Refusal> {
+    let refuse = |reason, what: String| Err(Refusal::new(reason, format!("{what}; {ASK_AGAIN}")));
+    let user = match txn.get::<UserRecord>(name) {
+        Some(user) if user.invitation.matches(secret) => user,
+        Some(user) if user.earlier_invitations.iter().any(|hash| hash.matches(secret)) => {
+            return refuse(
+                Reason::TokenRevoked,
+                format!("this invitation was revoked, and there is a later one for {name}"),
+            );
+        }
+        _ => {
+            return refuse(
+                Reason::TokenInvalid,
+                "the cluster does not know this invitation".into(),
+            );
+        }
+    };
+    match (user.revoked, user.key) {
+        (Some(time), _) => {
+            return refuse(
+                Reason::TokenRevoked,
+                format!("this invitation was revoked at {}", format_time(time)),
+            );
+        }
+        (_, Some(spent_on)) if spent_on != key => {
+            return refuse(
+                Reason::TokenSpent,
+                format!(
+                    "this invitation is spent: someone has logged in with it, so if that was not you, have {name} revoked"
+                ),
+            );
+        }
+        (_, None) if user.invitation_expires <= now => {
+            return refuse(
+                Reason::TokenExpired,
+                format!("this invitation expired at {}", format_time(user.invitation_expires)),
+            );
+        }
+        _ => {}
+    }
+    if let Some((other, _)) = with_key(txn.unguarded(), &key)
+        .filter(|(other, user)| *other != name && user.revoked.is_none())
+    {
+        return Err(Refusal::new(
+            Reason::Conflict,
+            format!("this context's key is that of {other}; log in with another --context"),
+        ));
+    }
+    txn.put(name, &UserRecord { key: Some(key), ..user.clone() });
+    txn.describe(format_args!("key: {key}"));
+    grant(txn, name, user, key, now)
+}
+
+pub(crate) fn renew(
+    txn: &mut Txn,
+    name: &UserName,
+    key: PublicKey,
+    now: Timestamp,
+) -> Result<Grant, Refusal> {
+    let user =
+        txn.get::<UserRecord>(name).filter(|user| user.key == Some(key) && user.revoked.is_none());
+    let user = user.ok_or_else(|| unknown_key(txn.unguarded(), &key))?;
+    grant(txn, name, user, key, now)
+}
+
+pub(crate) fn revoke(txn: &mut Txn, name: &UserName, now: Timestamp) -> Result<bool, Refusal> {
+    check_not_owner(name)?;
+    let missing =
+        || Refusal::new(Reason::NotFound, format!("there is no user {name}; see `ctl user list`"));
+    let user = txn.get::<UserRecord>(name).ok_or_else(missing)?;
+    Ok(txn.put(name, &UserRecord { revoked: user.revoked.or(Some(now)), ..user.clone() }))
+}
+
+/// The caller has proved its right to this.
+pub(crate) fn replace_owner_key(
+    txn: &mut Txn,
+    key: PublicKey,
+    now: Timestamp,
+) -> Result<bool, Refusal> {
+    let old = txn.single::<OwnerRecord>()?;
+    // As for a user, the clock keeps a restore from giving out a generation twice.
+    let generation = (old.generation + 1).max(now.as_millisecond().unsigned_abs());
+    Ok(txn.put(&Only, &OwnerRecord { key, generation, rotated: Some(now), ..old.clone() }))
+}
+
+/// The caller has proved its right to this.
+pub(crate) fn replace_recovery_key(
+    txn: &mut Txn,
+    key: &RecoveryPublicKey,
+) -> Result<bool, Refusal> {
+    let old = txn.single::<OwnerRecord>()?;
+    Ok(txn.put(&Only, &OwnerRecord { recovery_key: key.clone(), ..old.clone() }))
+}
+
+fn grant(
+    txn: &mut Txn,
+    name: &UserName,
+    user: &UserRecord,
+    key: PublicKey,
+    now: Timestamp,
+) -> Result<Grant, Refusal> {
+    let longest = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
+    let validity = Validity::starting(
+        now,
+        user.certificate_lifetime().map_or(longest, |own| own.min(longest)),
+    );
+    Ok(Grant {
+        subject: Subject::User { name: name.clone(), generation: user.generation },
+        key,
+        validity,
+    })
+}
+
+fn check_not_owner(name: &UserName) -> Result<(), Invalid> {
+    if *name == UserName::owner() {
+        return Err(Invalid::new(
+            "owner is the holder of the owner key, which only `ctl owner rotate` replaces",
+        ));
+    }
+    Ok(())
+}
+
+fn revoked(name: &UserName, time: Timestamp) -> Refusal {
+    Refusal::new(Reason::Revoked, format!("the user {name} was revoked at {}", format_time(time)))
+}

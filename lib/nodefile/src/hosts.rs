@@ -1,0 +1,97 @@
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use hearth_model::{Labels, NodeName, PodCidr, Role};
+use hearth_pki::PublicKey;
+use serde_json::json;
+
+use crate::document::{self, Item};
+use crate::write::{labels, list, text};
+use crate::{Error, read};
+
+const KEYS: &[&str] = &["name", "public_key", "roles", "labels", "pod_cidrs"];
+const HINT: &str = "`ctl enroll --build-host` prints a whole record";
+
+/// One machine that may register with no token. A host file has one `[[host]]` table for each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Host {
+    pub name: NodeName,
+    /// The public half of its join key.
+    pub public_key: PublicKey,
+    pub roles: BTreeSet<Role>,
+    pub labels: Labels,
+    pub pod_cidrs: BTreeSet<PodCidr>,
+}
+
+impl Host {
+    pub fn new(name: NodeName, public_key: PublicKey) -> Self {
+        Self {
+            name,
+            public_key,
+            roles: BTreeSet::new(),
+            labels: Labels::default(),
+            pod_cidrs: BTreeSet::new(),
+        }
+    }
+
+    pub fn load_all(path: &Path) -> Result<Vec<Self>, Error> {
+        crate::load(path, "host file", Self::parse_all)
+    }
+
+    /// Reads TOML, or the same structure in JSON.
+    pub fn parse_all(contents: &[u8]) -> Result<Vec<Self>, Error> {
+        let text = document::decode(contents)?;
+        if !text.trim_start().starts_with('{') {
+            return Self::from_toml(&text);
+        }
+        let table: toml::Table = serde_json::from_str(&text).map_err(|error| Error {
+            path: None,
+            line: Some(error.line()),
+            message: format!("this is not a host file in JSON; {HINT}"),
+        })?;
+        Self::from_toml(&table.to_string()).map_err(|error| Error { line: None, ..error })
+    }
+
+    /// One table. Several can be joined into one file.
+    pub fn to_toml(&self) -> String {
+        format!(
+            "[[host]]\nname = {}\npublic_key = {}\nroles = {}\nlabels = {}\npod_cidrs = {}\n",
+            text(&self.name),
+            text(self.public_key),
+            list(&self.roles),
+            labels(&self.labels),
+            list(&self.pod_cidrs),
+        )
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        json!({
+            "name": self.name,
+            "public_key": self.public_key.to_string(),
+            "roles": self.roles,
+            "labels": self.labels,
+            "pod_cidrs": self.pod_cidrs,
+        })
+    }
+
+    fn from_toml(text: &str) -> Result<Vec<Self>, Error> {
+        let value = document::parse(text)?;
+        let root = Item::root(text, &value);
+        root.check_version("a host file")?;
+        let top = root
+            .fields(&["version", "host"], |key| KEYS.contains(&key).then_some("under [[host]]"))?;
+        top.require("host", HINT)?.elements().iter().map(Self::from_table).collect()
+    }
+
+    fn from_table(table: &Item) -> Result<Self, Error> {
+        let fields = table.fields(KEYS, |_| None)?;
+        Ok(Self {
+            name: fields.require("name", HINT)?.parse()?,
+            public_key: fields.require("public_key", HINT)?.parse()?,
+            roles: fields.list("roles")?.into_iter().collect(),
+            labels: fields.get("labels").map(read::labels).transpose()?.unwrap_or_default(),
+            pod_cidrs: fields.list("pod_cidrs")?.into_iter().collect(),
+        })
+    }
+}
