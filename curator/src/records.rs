@@ -164,6 +164,9 @@ pub(crate) struct TokenRecord {
     pub expires: Option<Timestamp>,
     /// Expiry is not written here: it follows from the time.
     pub ended: Option<TokenEnd>,
+    /// Whether `ctl token refresh` has moved on from it.
+    #[serde(default)]
+    pub replaced: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -228,6 +231,9 @@ pub(crate) struct UserRecord {
     pub invitation_expires: Timestamp,
     /// The key that the invitation was spent on.
     pub key: Option<PublicKey>,
+    /// Those that were revoked. No invitation is ever spent on one.
+    #[serde(default)]
+    pub earlier_keys: Vec<PublicKey>,
     /// If it is to be shorter than the cluster's.
     pub certificate_seconds: Option<u64>,
     pub revoked: Option<Timestamp>,

@@ -37,6 +37,7 @@ fn each_change_and_refusal_is_recorded_once_with_who_and_what() {
         "op node.decommission node-1 refused",
         &format!("op token.revoke {id} ok"),
         "op registration.create edge ok",
+        "op registration.show edge ok",
         &format!("owner backup.create {} ok", text(&cluster)),
     ];
     assert_eq!(lab.audit(&since), expected);

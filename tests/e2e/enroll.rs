@@ -80,6 +80,11 @@ fn a_first_node_and_then_two_more_as_root_and_through_sudo() {
 
         run(&mut lab.enroll("behind --pod-cidr 10.244.0.128/25"))
             .fails(1, &["overlaps 10.244.0.0/24"]);
+        run(&mut lab.enroll("root@10.9.0.3 --name renamed")).succeeds();
+        eventually(
+            || lab.ctl("-o json node describe renamed").json(),
+            |node| node["host"] == "renamed",
+        );
         run(&mut lab.enroll("behind --bootstrap --context other"))
             .fails(1, &["node of another cluster"]);
         assert_eq!(

@@ -111,4 +111,3 @@ fn apply(lab: &Lab, file: &str, flags: &str) -> Ran {
     std::fs::write(lab.path("hosts.toml"), file).unwrap();
     lab.ctl(&format!("-o json host apply hosts.toml {flags}"))
 }
-

@@ -1,5 +1,7 @@
 //! Replacing the owner key and the recovery key.
 
+use std::process::Stdio;
+
 use hearth_pki::RecoveryKey;
 use serde_json::json;
 
@@ -19,7 +21,17 @@ fn a_lost_laptop_does_not_lose_the_cluster() {
     for words in ["node list", "takeownership", "owner rotate --yes"] {
         lab.ctl_as("thief", words).fails(1, &["replaced at"]);
     }
-    lab.json("node list");
+    assert_ne!(lab.credentials_of("default").0, lab.credentials_of("thief").0);
+    let racers = [(); 4].map(|()| {
+        lab.ctl_command("owner rotate --yes")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap()
+    });
+    let raced =
+        racers.map(|mut racer| racer.wait().unwrap().success()).iter().filter(|won| **won).count();
+    lab.json("takeownership");
 
     // This time the thief is quicker, and the owner has only the recovery key and a new computer.
     lab.copy_context("default", "thief", OWNERS_FILES);
@@ -46,7 +58,10 @@ fn a_lost_laptop_does_not_lose_the_cluster() {
     let rotations: Vec<_> =
         lab.audit("").into_iter().filter(|line| line.contains("owner.rotate")).collect();
     let (done, refused) = ("owner owner.rotate owner ok", "key owner.rotate owner refused");
-    assert_eq!(rotations, [done, refused, done, refused, done]);
+    assert_eq!(
+        rotations,
+        [vec![done, refused], vec![done; raced], vec![done, refused, done]].concat()
+    );
 }
 
 #[test]
@@ -58,6 +73,11 @@ fn every_node_writes_an_envelope_for_a_new_recovery_key() {
     std::fs::copy(lab.context_file("recovery.key"), lab.path("old.key")).unwrap();
     let rotated = lab.json("recovery rotate --yes --timeout 90s --recovery-key old.key");
     assert_eq!(rotated["nodes_behind"], json!([{"id": lab.node(&away)["id"], "name": "node-3"}]));
+    let again = lab.json("recovery rotate --yes --recovery-key old.key");
+    assert_eq!(
+        (&again["changed"], &again["recovery_key"]),
+        (&json!(false), &rotated["recovery_key"])
+    );
     away.start();
     eventually(|| lab.node(&away), |node| node["envelope_current"] == true);
     for host in [&first, &worker, &away] {
@@ -68,6 +88,8 @@ fn every_node_writes_an_envelope_for_a_new_recovery_key() {
     lab.ctl("backup verify backup.age --recovery-key old.key").fails(1, &["another recovery key"]);
     lab.ctl("owner rotate --yes --recovery-key old.key").fails(1, &["not the cluster's current"]);
     let kept = files_under(&lab.context_file("retired"));
+    run(lab.ctl_command("token create --force --out").arg(&kept[0]))
+        .fails(1, &["belongs to a context"]);
     assert_eq!(std::fs::read(&kept[0]).unwrap(), std::fs::read(lab.path("old.key")).unwrap());
 
     first.kill();

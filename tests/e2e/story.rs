@@ -23,7 +23,10 @@ fn bootstrap_take_ownership_register_reboot_join() {
         &cluster["members"][0],
         json!({"node_id": id, "voter": true, "healthy": true, "leader": true}),
     );
-    assert_eq!(first.status(), json!({"phase": "running", "node_id": id, "reason": null}));
+    assert_eq!(
+        first.status(),
+        json!({"phase": "running", "node_id": id, "reason": null, "ca_pin": lab.json("cluster status")["ca_pin"]})
+    );
     assert_fields(
         &lab.nodes()[0],
         json!({

@@ -94,6 +94,9 @@ fn refresh_replaces_a_token_only_when_it_is_due() {
     }
 
     lab.json(&format!("token revoke {}", text(&again["id"])));
+    let secret = Simulated::token_in(&file).expose()[7..].to_owned();
+    refresh().fails(1, &["was revoked"]);
+    std::fs::write(&file, read().replace(&secret, &"0".repeat(16))).unwrap();
     let before = read();
     assert_eq!(refresh().fails(1, &["was revoked"]).json()["error"]["code"], "token-revoked");
     assert_eq!(read(), before);

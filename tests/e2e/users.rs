@@ -102,8 +102,7 @@ fn a_certificate_renews_after_a_holiday_until_its_user_is_revoked() {
     follower.until(|entry| entry["error"]["code"] == "revoked");
     lab.ctl_as("bob", "node list").fails(1, &["bob was revoked at"]);
 
-    // The same name on a new computer brings no old key back.
-    std::fs::remove_dir_all(lab.path("contexts/bob")).unwrap();
+    // A new invitation brings no old key back, also in the same context.
     lab.add_user("bob", "admin");
     lab.ctl_as("bob", "user list").succeeds();
     lab.ctl_as("stolen", "node list").fails(1, &["revoked"]);
@@ -135,7 +134,7 @@ fn no_one_grants_more_than_they_have() {
 
     lab.json("host apply member-host.toml");
     lab.json("registration create members --role consensus");
-    lab.json("token create --role consensus --ttl 1s --out member.toml");
+    let token = lab.json("token create --role consensus --ttl 1s --out member.toml");
     lab.json("token create --out forged.toml");
     let forged = std::fs::read_to_string(lab.path("forged.toml"))
         .unwrap()
@@ -148,6 +147,7 @@ fn no_one_grants_more_than_they_have() {
     for words in [
         "token create --role consensus",
         "token refresh member.toml",
+        &format!("token revoke {}", text(&token["id"])),
         "token refresh forged.toml",
         "registration create mine --role consensus",
         "registration create members",
@@ -176,6 +176,7 @@ fn no_one_grants_more_than_they_have() {
         );
     }
     lab.ctl_as("root", &format!("node approve {member}")).succeeds();
+    lab.ctl_as("root", "token refresh forged.toml").fails(1, &["never takes a file's word"]);
     lab.ctl_as("root", "--yes owner rotate").fails(1, &["no owner key"]);
     lab.ctl_as("root", "--yes recovery rotate --recovery-key contexts/default/recovery.key")
         .fails(1, &["only the owner"]);

@@ -112,6 +112,8 @@ impl OwnershipService for Handlers {
                 if *old != key && !who.peer().challenge.accepts(&asked.recovery_answer, old) {
                     return Err(not_the_recovery_key());
                 }
+                // Whoever has all of it can make a file that passes for a backup, and viewers read this.
+                txn.describe(format_args!("the new key begins {:.12}", key.to_string()));
                 users::replace_recovery_key(txn, &key)
             };
             Ok(RotateRecoveryKeyResponse {

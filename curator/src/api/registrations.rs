@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tonic::Request;
 
 use super::{Handlers, Replies, Reply, reply};
-use crate::audit::Target;
+use crate::audit::{Deed, Target};
 use crate::gate::Authorized;
 use crate::records::{AuthorityRecord, RegistrationRecord};
 use crate::rules::registrations::{self, NewRegistration, Reissue};
@@ -33,6 +33,9 @@ impl RegistrationService for Handlers {
             let create =
                 |txn: &mut Txn| registrations::create(txn, &new, who.role()?, Timestamp::now());
             let (changed, record) = self.audited(&who, Target::new(&new.name), create).await?;
+            if !changed {
+                self.record_showing(&who, &new.name).await?;
+            }
             let held = TokenTerms::new(
                 record.duration().unwrap_or_default(),
                 record.policy.clone(),
@@ -73,8 +76,7 @@ impl RegistrationService for Handlers {
     ) -> Reply<GetRegistrationResponse> {
         reply(async {
             let (who, name) = (Authorized::of(&request)?, request.get_ref().name.parse()?);
-            let find = |txn: &mut Txn| registrations::find(txn, &name, who.role()?).cloned();
-            let record = self.audited(&who, Target::new(&name), find).await?;
+            let record = self.record_showing(&who, &name).await?;
             Ok(GetRegistrationResponse { registration: self.with_jwt(&name, &record)? })
         })
         .await
@@ -138,6 +140,22 @@ impl Handlers {
             registrations::reissue(txn, &name, &how, duration, who.role()?, Timestamp::now())
         };
         self.with_jwt(&name, &self.audited(who, Target::new(&name), reissue).await?)
+    }
+
+    /// A JWT outlasts its reader's revocation, so who has seen it is recorded.
+    async fn record_showing(
+        &self,
+        who: &Authorized,
+        name: &RegistrationName,
+    ) -> Result<RegistrationRecord, Refusal> {
+        let (deed, target) =
+            (Deed { action: "registration.show", ..who.deed().clone() }, Target::new(name));
+        who.aim_at(&target);
+        let find = |txn: &mut Txn| {
+            deed.record(txn, &target);
+            registrations::find(txn, name, who.role()?).cloned()
+        };
+        self.store().transact(find).await
     }
 
     fn with_jwt(

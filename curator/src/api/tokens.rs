@@ -84,7 +84,9 @@ impl TokenService for Handlers {
             let (who, id): (_, TokenId) =
                 (Authorized::of(&request)?, request.get_ref().id.parse()?);
             let changed = self
-                .audited(&who, Target::new(&id), |txn| tokens::revoke(txn, &id, Timestamp::now()))
+                .audited(&who, Target::new(&id), |txn| {
+                    tokens::revoke(txn, &id, who.role()?, Timestamp::now())
+                })
                 .await?;
             tracing::info!("token {id} is revoked");
             Ok(RevokeTokenResponse { changed })

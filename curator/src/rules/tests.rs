@@ -117,9 +117,8 @@ fn a_token_is_refreshed_from_half_its_life_on_unless_it_was_revoked() {
     let refresh = |state: &mut State, minutes: i64, recorded| {
         let (now, new) = (START + SignedDuration::from_mins(minutes), hearth_pki::generate_token());
         apply(state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
-        let outcome = apply(state, |txn| {
-            tokens::refresh(txn, [&old, &new], recorded, UserRole::Operator, now)
-        });
+        let outcome =
+            apply(state, |txn| tokens::refresh(txn, [&old, &new], recorded, UserRole::Admin, now));
         outcome.map(|(changed, record)| (changed, record.terms())).map_err(|refusal| refusal.reason)
     };
     let (mut greedy, year) = (terms.clone(), 365 * 24 * 60);
@@ -127,11 +126,16 @@ fn a_token_is_refreshed_from_half_its_life_on_unless_it_was_revoked() {
     assert_eq!(refresh(&mut state, 29, None), Ok((false, terms.clone())));
     assert_eq!(refresh(&mut state, 30, Some(&greedy)), Ok((true, terms.clone())));
     assert_eq!(refresh(&mut state, year, Some(&terms)), Ok((true, terms.clone())));
-    assert_eq!(refresh(&mut state, year, Some(&greedy)), Err(Reason::NotAllowed));
+    assert_eq!(refresh(&mut state, year, Some(&greedy)), Err(Reason::TokenInvalid));
+    assert_eq!(refresh(&mut state, year, None), Err(Reason::TokenInvalid));
+
+    // A token that makes members is remembered until it has been replaced.
+    apply(&mut state, |txn| tokens::create(txn, &old, &greedy, UserRole::Admin, START)).unwrap();
+    assert_eq!(refresh(&mut state, year, None), Ok((true, greedy.clone())));
     assert_eq!(refresh(&mut state, year, None), Err(Reason::TokenInvalid));
 
     apply(&mut state, |txn| tokens::create(txn, &old, &terms, UserRole::Admin, START)).unwrap();
-    apply(&mut state, |txn| tokens::revoke(txn, &old.id(), START)).unwrap();
+    apply(&mut state, |txn| tokens::revoke(txn, &old.id(), UserRole::Admin, START)).unwrap();
     for minutes in [1, year] {
         assert_eq!(refresh(&mut state, minutes, Some(&terms)), Err(Reason::TokenRevoked));
     }

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use hearth_model::{
-    AdmissionPolicy, Invalid, Reason, Refusal, Token, TokenId, TokenTerms, UserRole, format_time,
+    AdmissionPolicy, Invalid, Reason, Refusal, Role, Token, TokenId, TokenTerms, UserRole,
+    format_time,
 };
 use hearth_pki::TokenHash;
 use jiff::Timestamp;
@@ -24,6 +25,14 @@ impl TokenRecord {
     pub(crate) fn terms(&self) -> TokenTerms {
         let ttl = self.expires.and_then(|time| time.duration_since(self.created).try_into().ok());
         TokenTerms::new(ttl.unwrap_or_default(), self.policy.clone(), self.description.clone())
+    }
+
+    fn is_revoked(&self) -> bool {
+        self.ended.is_some_and(|end| end.cause == EndCause::Revoked)
+    }
+
+    fn makes_members(&self) -> bool {
+        self.policy.roles.contains(&Role::consensus())
     }
 
     pub(crate) fn uses_left(&self) -> Option<u32> {
@@ -66,6 +75,7 @@ pub(crate) fn create(
         expires: expires
             .map_err(|_| Invalid::new("the time to live is too long; use 0 for no limit"))?,
         ended: None,
+        replaced: false,
     };
     txn.put(&id, &record);
     txn.describe(format_args!(
@@ -86,7 +96,10 @@ pub(crate) fn refresh(
     now: Timestamp,
 ) -> Result<(bool, TokenRecord), Refusal> {
     let id = old.id();
-    let terms = match txn.get::<TokenRecord>(&id).filter(|record| record.hash.matches(old)) {
+    let held = txn
+        .get::<TokenRecord>(&id)
+        .filter(|record| record.hash.matches(old) || record.is_revoked());
+    let terms = match held {
         Some(record) => {
             let terms = record.terms();
             policy::check_roles(&terms.policy.roles, by)?;
@@ -99,15 +112,31 @@ pub(crate) fn refresh(
                     );
                     return Err(Refusal::new(Reason::TokenRevoked, message));
                 }
-                None if terms.ttl.is_none_or(|ttl| age < ttl / 2) => return Ok((false, record.clone())),
+                None if terms.ttl.is_none_or(|ttl| age < ttl / 2) => {
+                    return Ok((false, record.clone()));
+                }
                 _ => terms,
             }
         }
-        None => recorded.cloned().ok_or_else(|| {
-            let message = format!("the cluster does not know token {id}, and its file records no policy; make a new file with `ctl token create --out`");
-            Refusal::new(Reason::TokenInvalid, message)
-        })?,
+        None => {
+            let unknown = |why: &str| {
+                let message = format!(
+                    "the cluster does not know token {id}, and {why}; make a new file with `ctl token create --out`"
+                );
+                Refusal::new(Reason::TokenInvalid, message)
+            };
+            let terms = recorded.ok_or_else(|| unknown("its file records no policy"))?;
+            policy::check_roles(&terms.policy.roles, by)?;
+            // Or whoever can write the file could have an admin's timer make them a member.
+            if terms.policy.roles.contains(&Role::consensus()) {
+                return Err(unknown("never takes a file's word for the role consensus"));
+            }
+            terms.clone()
+        }
     };
+    if let Some(record) = held.filter(|record| record.makes_members()) {
+        txn.put(&id, &TokenRecord { replaced: true, ..record.clone() });
+    }
     let record = create(txn, new, &terms, by, now)?;
     let made = txn.take_description();
     txn.describe(format_args!("replaced by {}; {made}", new.id()));
@@ -152,11 +181,17 @@ pub(crate) fn spend<'a>(
 }
 
 /// Returns whether this is a change. An expired token is revoked too, as a clock can go back.
-pub(crate) fn revoke(txn: &mut Txn, id: &TokenId, now: Timestamp) -> Result<bool, Refusal> {
+pub(crate) fn revoke(
+    txn: &mut Txn,
+    id: &TokenId,
+    by: UserRole,
+    now: Timestamp,
+) -> Result<bool, Refusal> {
     let missing =
         || Refusal::new(Reason::NotFound, format!("there is no token {id}; see `ctl token list`"));
     let record = txn.get::<TokenRecord>(id).ok_or_else(missing)?;
-    if record.ended.is_some_and(|end| end.cause == EndCause::Revoked) {
+    policy::check_roles(&record.policy.roles, by)?;
+    if record.is_revoked() {
         return Ok(false);
     }
     Ok(txn.put(
@@ -168,15 +203,13 @@ pub(crate) fn revoke(txn: &mut Txn, id: &TokenId, now: Timestamp) -> Result<bool
     ))
 }
 
-/// Deletes some old tombstones, and says how many. A revoked token's stays, or `refresh` would replace it.
+/// Deletes some old tombstones, and says how many. Those stay that `refresh` cannot do without.
 pub(crate) fn sweep(txn: &mut Txn, now: Timestamp) -> usize {
-    let is_old = |end: TokenEnd| {
-        end.cause != EndCause::Revoked
-            && end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now)
-    };
-    let old = txn
-        .unguarded()
-        .all::<TokenRecord>()
-        .filter(|(_, record)| record.end(now).is_some_and(is_old));
+    let is_old =
+        |end: TokenEnd| end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now);
+    let old = txn.unguarded().all::<TokenRecord>().filter(|(_, record)| {
+        let is_needed = record.is_revoked() || record.makes_members() && !record.replaced;
+        !is_needed && record.end(now).is_some_and(is_old)
+    });
     old.take(SWEEP_BATCH).map(|(id, _)| txn.delete::<TokenRecord>(id)).count()
 }

@@ -49,13 +49,18 @@ pub(crate) fn role_of(
     Err(Refusal::new(Reason::Revoked, message))
 }
 
-/// The user who has logged in with a key. One who is not revoked comes first.
+/// The user who has logged in with a key.
 pub(crate) fn with_key<'a>(
     state: &'a State,
     key: &PublicKey,
 ) -> Option<(&'a UserName, &'a UserRecord)> {
-    let holders = state.all::<UserRecord>().filter(|(_, user)| user.key == Some(*key));
-    holders.min_by_key(|(_, user)| user.revoked)
+    state.all::<UserRecord>().find(|(_, user)| user.key == Some(*key))
+}
+
+fn was_revoked(state: &State, key: &PublicKey) -> bool {
+    state.all::<UserRecord>().any(|(_, user)| {
+        user.earlier_keys.contains(key) || user.revoked.is_some() && user.key == Some(*key)
+    })
 }
 
 /// The refusal for a key that is no current user's.
@@ -131,6 +136,11 @@ pub(crate) fn invite(
         invited_by: by.clone(),
         invitation_expires: expires,
         key: None,
+        earlier_keys: old
+            .into_iter()
+            .flat_map(|old| old.earlier_keys.iter().chain(&old.key))
+            .copied()
+            .collect(),
         certificate_seconds: new.certificate_lifetime.map(|lifetime| lifetime.as_secs()),
         revoked: None,
     };
@@ -186,9 +196,13 @@ pub(crate) fn login(
         }
         _ => {}
     }
-    if let Some((other, _)) = with_key(txn.unguarded(), &key)
-        .filter(|(other, user)| *other != name && user.revoked.is_none())
-    {
+    if was_revoked(txn.unguarded(), &key) {
+        return Err(Refusal::new(
+            Reason::Revoked,
+            "this key was revoked, and whoever has a copy would be let back in; log in with a new one",
+        ));
+    }
+    if let Some((other, _)) = with_key(txn.unguarded(), &key).filter(|(other, _)| *other != name) {
         return Err(Refusal::new(
             Reason::Conflict,
             format!("this context's key is that of {other}; log in with another --context"),

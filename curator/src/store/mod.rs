@@ -210,7 +210,7 @@ pub(crate) fn check_level(state: &State) -> anyhow::Result<()> {
 /// gets one of its own.
 #[cfg(test)]
 pub(crate) fn golden() -> (State, serde_json::Map<String, serde_json::Value>) {
-read_golden(include_str!("../../golden/store-1.json"))
+    read_golden(include_str!("../../golden/store-1.json"))
 }
 
 #[cfg(test)]
@@ -235,24 +235,33 @@ mod tests {
 
     #[test]
     fn a_level_one_store_opens_whole() {
-        for (state, records) in [golden(), read_golden(include_str!("../../golden/store-1-admission.json"))] {
-        let read = state.dump();
-        assert_eq!(read.len(), records.len());
-        for (path, record) in &records {
-            assert_kept(record, &read[path]);
+        for (state, records) in
+            [golden(), read_golden(include_str!("../../golden/store-1-admission.json"))]
+        {
+            let read = state.dump();
+            assert_eq!(read.len(), records.len());
+            for (path, record) in &records {
+                assert_kept(record, &read[path]);
+            }
+            check_level(&state).unwrap();
         }
-        check_level(&state).unwrap();}
     }
 
     #[test]
-fn a_stored_registration_signs_the_jwt_that_it_did() {
-    let (state, _) = read_golden(include_str!("../../golden/store-1-admission.json"));
-    let name = "edge".parse().unwrap();
-    let jwt = state.get::<crate::records::RegistrationRecord>(&name).unwrap().jwt(&state, &name).unwrap();
-    assert!(include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose()));
-}
+    fn a_stored_registration_signs_the_jwt_that_it_did() {
+        let (state, _) = read_golden(include_str!("../../golden/store-1-admission.json"));
+        let name = "edge".parse().unwrap();
+        let jwt = state
+            .get::<crate::records::RegistrationRecord>(&name)
+            .unwrap()
+            .jwt(&state, &name)
+            .unwrap();
+        assert!(
+            include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose())
+        );
+    }
 
-/// Records may gain fields.
+    /// Records may gain fields.
     fn assert_kept(old: &serde_json::Value, new: &serde_json::Value) {
         match old.as_object() {
             Some(fields) => fields.iter().for_each(|(name, field)| assert_kept(field, &new[name])),

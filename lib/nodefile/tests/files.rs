@@ -16,9 +16,11 @@ fn parse(text: impl AsRef<[u8]>) -> NodeFile {
 
 #[test]
 fn version_one_files_are_read_and_written_as_they_were() {
-    for golden in [BOOTSTRAP, REGISTER, JWT, POLICY] { assert_eq!(*parse(golden).to_toml(), golden); }
-assert_eq!(Host::parse_all(HOSTS.as_bytes()).unwrap()[0].to_toml(), HOSTS);
-assert_eq!(*Invitation::parse(INVITATION.as_bytes()).unwrap().to_toml(), INVITATION);
+    for golden in [BOOTSTRAP, REGISTER, JWT, POLICY] {
+        assert_eq!(*parse(golden).to_toml(), golden);
+    }
+    assert_eq!(Host::parse_all(HOSTS.as_bytes()).unwrap()[0].to_toml(), HOSTS);
+    assert_eq!(*Invitation::parse(INVITATION.as_bytes()).unwrap().to_toml(), INVITATION);
 }
 
 #[test]
@@ -48,7 +50,10 @@ fn a_jwt_may_be_wrapped_and_is_never_repeated() {
     let wrapped = format!("\"\"{}\r\n  {}\n\"\"", &jwt[..70], &jwt[70..]);
     assert_eq!(parse(JWT.replace(jwt, &wrapped)), parse(JWT));
     let signature = &jwt[jwt.len() - 20..];
-    for text in [JWT.replace(jwt, &format!("{jwt}!")), JWT.replace("endpoints = [", &format!("endpoints = ['{jwt}', "))] {
+    for text in [
+        JWT.replace(jwt, &format!("{jwt}!")),
+        JWT.replace("endpoints = [", &format!("endpoints = ['{jwt}', ")),
+    ] {
         assert!(!NodeFile::parse(text.as_bytes()).unwrap_err().to_string().contains(signature));
     }
     assert!(!parse(JWT).to_redacted_toml().contains(signature));
@@ -63,7 +68,10 @@ fn a_table_is_rewritten_in_place_however_it_is_written() {
         "register = { endpoints = 'a', token = 'x' } # kept\nlabels.a = 1".into(),
     ] {
         let new = table.rewrite(old.as_bytes()).unwrap();
-        assert_eq!((parse(&*new).way, parse(&*new).labels.to_string()), (parse(POLICY).way, "a=1".into()));
+        assert_eq!(
+            (parse(&*new).way, parse(&*new).labels.to_string()),
+            (parse(POLICY).way, "a=1".into())
+        );
         assert!(new.contains("# kept"));
     }
 }
@@ -74,7 +82,10 @@ fn a_host_file_may_be_json_and_its_errors_name_the_cause() {
     let json = format!("{{\"version\": 1, \"host\": [{}]}}", hosts[0].to_json());
     assert_eq!(Host::parse_all(json.as_bytes()).unwrap(), hosts);
     for (text, expected) in [
-        (HOSTS.replace("pod_cidrs", "pod_cidr"), "line 6: unknown key pod_cidr; did you mean pod_cidrs?"),
+        (
+            HOSTS.replace("pod_cidrs", "pod_cidr"),
+            "line 6: unknown key pod_cidr; did you mean pod_cidrs?",
+        ),
         (HOSTS.replace("[[host]]", ""), "unknown key name; it belongs under [[host]]"),
         (HOSTS.replace("ssh-ed25519", "ssh-rsa"), "line 3: public_key:"),
         (format!("version = 2\n{HOSTS}"), "only version 1"),

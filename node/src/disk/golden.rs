@@ -60,7 +60,10 @@ async fn a_join_key_that_was_made_ahead_is_the_same_key() {
     std::fs::create_dir(dir.path().join("boot")).unwrap();
     std::fs::copy(golden("join-key-plain"), dir.path().join("boot/join-key")).unwrap();
     let machine = crate::introduce(dir.path(), &crate::TpmSource::none()).await.unwrap();
-    assert_eq!(machine.join_key.to_string(), "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIGR3qcK3Jc6vMJ9ahOpXOdzZdUyAmDclGarWUm9/Sjg5");
+    assert_eq!(
+        machine.join_key.to_string(),
+        "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIGR3qcK3Jc6vMJ9ahOpXOdzZdUyAmDclGarWUm9/Sjg5"
+    );
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::ownership::has_other_ca;
 use crate::Globals;
-use crate::context::Contexts;
+use crate::context::{CLIENT_KEY, Contexts};
 use crate::session::{Session, as_key, patiently, target};
 
 #[derive(clap::Args)]
@@ -45,13 +45,24 @@ impl Login {
         };
         let mut target = target(globals, &context.notes()?, trust);
         target.endpoints.extend(invitation.endpoints.iter().cloned());
-        let client = as_key(target, &context.client_key_or_new()?)?;
         let request = LoginRequest {
             name: invitation.user.to_string(),
             secret: invitation.secret.expose().into(),
         };
-        let login = async |curator: Connection| curator.users().login(request.clone()).await;
-        let reply = patiently(globals.timeout, async || client.call("Login", login).await).await?;
+        let login = async || -> Result<_, Failure> {
+            let client = as_key(target.clone(), &context.client_key_or_new()?)?;
+            let login = async |curator: Connection| curator.users().login(request.clone()).await;
+            Ok(patiently(globals.timeout, async || client.call("Login", login).await).await?)
+        };
+        let _lock = context.lock()?;
+        let reply = match login().await {
+            // The context's key is that of a user who was revoked, and is of no more use.
+            Err(failure) if failure.reason() == Reason::Revoked => {
+                context.retire(CLIENT_KEY)?;
+                login().await?
+            }
+            reply => reply?,
+        };
 
         let cas = bundle_from_wire(&reply.ca_bundle)?;
         context.note_endpoints(&[globals.endpoint.as_slice(), &invitation.endpoints].concat())?;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use hearth_model::{Address, RegistrationName, parse_duration};
-use hearth_proto::convert::{duration_to_wire, list_to_wire};
+use hearth_model::{Address, Reason, RegistrationName, format_time, parse_duration};
+use hearth_proto::convert::{duration_to_wire, list_to_wire, time_from_wire};
 use hearth_proto::v1::{GetStatusResponse, Registration};
 use hearth_terminal::{Failure, shell_word, warn};
 use serde_json::{Value, json};
@@ -94,7 +94,7 @@ impl Command {
             Self::Renew(Reissue { subject, duration }) => {
                 let renew = async |session: &Session, name: String| {
                     let (serial, duration) =
-                        (Some(get(session, &name).await?.serial), duration.map(duration_to_wire));
+                        (Some(find(session, &name).await?.serial), duration.map(duration_to_wire));
                     let reply = call!(
                         session,
                         registrations.renew_registration,
@@ -107,7 +107,7 @@ impl Command {
             Self::Rotate(Reissue { subject, duration }) => {
                 let rotate = async |session: &Session, name: String| {
                     let (public_key, duration) =
-                        (get(session, &name).await?.public_key, duration.map(duration_to_wire));
+                        (find(session, &name).await?.public_key, duration.map(duration_to_wire));
                     globals
                         .terminal
                         .confirm(format_args!("This ends every JWT that {name} has issued."))?;
@@ -161,6 +161,15 @@ impl Subject {
             let table = policy::register_table(&status, Some(registration.token.parse()?))?;
             out.write(policy::node_file(table).as_bytes())?;
         }
+        if let Some(time) =
+            time_from_wire(registration.expires).filter(|time| *time <= jiff::Timestamp::now())
+        {
+            warn(format_args!(
+                "this JWT expired at {}; get another with `ctl registration renew {}`",
+                format_time(time),
+                self.name
+            ));
+        }
         let curl = curl(&session, &status, &registration)?;
         let mut json = public_json(&registration);
         (json["token"], json["curl"]) = (registration.token.as_str().into(), curl.as_str().into());
@@ -181,6 +190,23 @@ impl Subject {
         self.out.say_how_to_use();
         Ok(())
     }
+}
+
+/// Without its JWT.
+async fn find(session: &Session, name: &str) -> Result<Registration, Failure> {
+    let all = list!(
+        session,
+        registrations.list_registrations,
+        ListRegistrationsRequest {},
+        registrations
+    )?;
+    let missing = || {
+        Failure::new(
+            Reason::NotFound,
+            format!("there is no registration {name}; see `ctl registration list`"),
+        )
+    };
+    all.into_iter().find(|one| one.name == name).ok_or_else(missing)
 }
 
 async fn get(session: &Session, name: &str) -> Result<Registration, Failure> {

@@ -17,7 +17,7 @@ use tonic::Status;
 
 use super::{node, ownership};
 use crate::Globals;
-use crate::context::{Context, Contexts, OWNER_KEY, RECOVERY_KEY, read_recovery_key};
+use crate::context::{CLIENT_KEY, Context, Contexts, OWNER_KEY, RECOVERY_KEY, read_recovery_key};
 use crate::session::{Session, Wait, as_key, patiently, target};
 
 #[derive(clap::Subcommand)]
@@ -52,6 +52,7 @@ impl Owner {
         let recovery_key = recovery_key.as_deref().map(read_recovery_key).transpose()?;
         let contexts = Contexts::find()?;
         let context = contexts.chosen(globals.context.as_ref())?;
+        let _lock = context.lock()?;
         let old = if recovery_key.is_some() { None } else { context.owner_key()? };
         let is_resumed = context.has_next(OWNER_KEY);
         if old.is_none() && recovery_key.is_none() && !is_resumed {
@@ -87,6 +88,8 @@ impl Owner {
         let reply = settle(reply, &context, OWNER_KEY, is_resumed)?;
         context.note_endpoints(&globals.endpoint)?;
         let cas = context.cas_or(&bundle_from_wire(&reply.ca_bundle)?)?;
+        // Whoever has a copy of the old context must not be able to use the next certificate.
+        context.retire(CLIENT_KEY)?;
         context.promote_next(OWNER_KEY)?;
         contexts.adopt(&context, true)?;
         Session::without_certificate(context.clone(), &cas, globals)?.renew().await?;
@@ -111,11 +114,9 @@ impl Recovery {
             recovery_recipient.as_deref().map(str::parse).transpose()?;
         let session = Session::open(globals).await?;
         let context = session.context();
+        let _lock = context.lock()?;
         let is_resumed = context.has_next(RECOVERY_KEY);
-        // One that was cut off may already have moved the old key, and then needs none.
-        let old = read_recovery_key(&old_file).or_else(|failure| {
-            if is_resumed { context.next_recovery_key() } else { Err(failure) }
-        })?;
+        let (old, notes) = (read_recovery_key(&old_file)?, context.notes()?);
         let owner_key = context.owner_key()?.ok_or_else(|| {
             Failure::new(
                 Reason::NotAllowed,
@@ -129,10 +130,16 @@ impl Recovery {
             .terminal
             .confirm("This replaces the key that opens every node and every later backup.")?;
 
+        // This key has already been replaced from here, by a run that may have been cut off while it waited.
+        let done = notes
+            .recovery_recipient
+            .clone()
+            .filter(|_| !is_resumed && notes.replaced_recipient == Some(old.public()));
+        let given = given.or(done);
         let new = given
             .clone()
             .map_or_else(|| context.next_recovery_key().map(|key| key.public()), Ok)?;
-        let client = as_key(target(globals, &context.notes()?, trust(context, None)?), &owner_key)?;
+        let client = as_key(target(globals, &notes, trust(context, None)?), &owner_key)?;
         let rotate = async |curator: Connection| {
             let request = RotateRecoveryKeyRequest {
                 recovery_key: new.to_string(),
@@ -144,7 +151,12 @@ impl Recovery {
             patiently(globals.timeout, async || client.call("RotateRecoveryKey", rotate).await)
                 .await;
         let changed = settle(reply, context, RECOVERY_KEY, is_resumed)?.changed || given.is_none();
-        context.change_notes(|notes| notes.recovery_recipient = Some(new.clone()))?;
+        context.change_notes(|notes| {
+            notes.recovery_recipient = Some(new.clone());
+            if changed && old.public() != new {
+                notes.replaced_recipient = Some(old.public());
+            }
+        })?;
         let retired = match given {
             None => context.promote_next(RECOVERY_KEY)?,
             Some(_) if context.recovery_key()?.is_some_and(|own| own.public() != new) => {
@@ -153,28 +165,25 @@ impl Recovery {
             Some(_) => None,
         };
 
+        // This comes before the wait, which an impatient owner may cut off.
+        if context.recovery_key()?.is_some() {
+            note(format_args!(
+                "The new recovery key is {}. Move it offline.",
+                context.path(RECOVERY_KEY).display()
+            ));
+        }
+        let place = retired.map(|path| format!(", now {},", path.display())).unwrap_or_default();
+        note(format_args!(
+            "Keep the old key{place} for as long as you keep older backups. Take a new one with `ctl backup create`."
+        ));
+
         let behind = await_envelopes(&session, globals).await?;
         let json = json!({
             "changed": changed,
             "recovery_key": new,
             "nodes_behind": behind.iter().map(|node| json!({"id": node.id, "name": node.name})).collect::<Vec<_>>(),
         });
-        match given {
-            None => globals.terminal.result(
-                json,
-                format_args!(
-                    "The new recovery key is {}. Move it offline.",
-                    context.path(RECOVERY_KEY).display()
-                ),
-            ),
-            Some(_) => {
-                globals.terminal.result(json, format_args!("The recovery key is now {new}."))
-            }
-        }
-        let place = retired.map(|path| format!(", now {},", path.display())).unwrap_or_default();
-        note(format_args!(
-            "Keep the old key{place} for as long as you keep older backups. Take a new one with `ctl backup create`."
-        ));
+        globals.terminal.result(json, format_args!("The recovery key is now {new}."));
         if !behind.is_empty() {
             let names: Vec<_> = behind.iter().take(20).map(|node| node.name.as_str()).collect();
             warn(format_args!(

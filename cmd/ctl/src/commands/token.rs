@@ -224,8 +224,9 @@ fn info_json(info: &TokenInfo) -> Value {
 }
 
 fn summary(info: &TokenInfo) -> String {
-    let [id, expires, uses, approval, ..] = row(info);
-    format!("{id} (expires: {expires}; uses: {uses}; approval: {approval})")
+    let [id, expires, uses, approval, roles, ..] = row(info);
+    let roles = if roles.is_empty() { roles } else { format!("; roles: {roles}") };
+    format!("{id} (expires: {expires}; uses: {uses}; approval: {approval}{roles})")
 }
 
 fn row(info: &TokenInfo) -> [String; 7] {

@@ -70,7 +70,7 @@ impl Command {
                 globals.terminal.result(json!({"changed": changed, "name": name}), text);
                 if changed {
                     note(
-                        "Any tokens, registrations, Hosts and invitations that they made stay; `ctl audit` shows them.",
+                        "Credentials that they made or saw stay good. `ctl audit` shows which to revoke or rotate.",
                     );
                 }
             }

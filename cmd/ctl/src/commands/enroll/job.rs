@@ -157,11 +157,11 @@ impl<'a> Job<'a> {
             file = Some(NodeFile::new(self.labels.clone(), Way::Bootstrap(table)).to_toml());
         }
         contexts.adopt(&context, self.globals.context.is_some())?;
+        let mut globals = self.globals.clone();
+        globals.endpoint.extend(machine.endpoints(&facts));
         machine.start(file.as_ref().map(|file| file.as_str()), self.globals.timeout).await?;
 
         machine.say("taking ownership");
-        let mut globals = self.globals.clone();
-        globals.endpoint.extend(machine.endpoints(&facts));
         machine.note_change(context.cas()?.is_none());
         let session = ownership::take(context, None, &globals).await?;
         let host = self.record(&machine, &facts, &identity, &self.survey(&session).await?).await?;
@@ -201,7 +201,11 @@ impl<'a> Job<'a> {
             known.iter().find(|host| host.public_key == identity.join_key),
             &self.flags.name,
         ) {
-            (Some(host), _) => host.clone(),
+            (Some(host), name) => {
+                let mut host = host.clone();
+                host.name = name.clone().unwrap_or(host.name);
+                host
+            }
             (None, Some(name)) => Host::new(name.clone(), identity.join_key),
             (None, None) => Host::new(facts.host_name()?, identity.join_key),
         };
@@ -223,6 +227,12 @@ impl<'a> Job<'a> {
     ) -> Result<Host, Failure> {
         let (host, session) = (self.record_for(facts, identity, &cluster.hosts)?, cluster.session);
         machine.say(format_args!("recording the Host {}", host.name));
+        let is_free = cluster.hosts.iter().all(|other| other.name != host.name);
+        if let Some(old) =
+            cluster.hosts.iter().find(|old| is_free && old.public_key == host.public_key)
+        {
+            call!(session, hosts.delete_host, DeleteHostRequest { name: old.name.to_string() })?;
+        }
         if !cluster.hosts.contains(&host) {
             machine.note_change(
                 host::apply(session, std::slice::from_ref(&host)).await?.contains(&true),

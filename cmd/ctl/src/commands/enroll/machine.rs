@@ -46,6 +46,7 @@ pub struct Facts {
 
 /// Whose node a machine may already be.
 pub enum Allegiance {
+    /// A node's program and settings are then left as they are.
     Any,
     Cluster(String),
     None,
@@ -145,9 +146,8 @@ impl Machine<'_> {
             .with_style(ProgressStyle::with_template(BAR).map_err(Failure::failed)?);
         let bar = self.bars.add(bar.with_prefix(self.ssh.destination.to_string()));
         let pin = match allegiance {
-            Allegiance::Any => "",
             Allegiance::Cluster(pin) => pin,
-            Allegiance::None => "no cluster",
+            Allegiance::Any | Allegiance::None => "no cluster",
         };
         let results = self
             .step(&["upload", &self.program.digest, pin], bytes, |sent| bar.inc(sent as u64))
@@ -158,7 +158,7 @@ impl Machine<'_> {
         let identity = identity
             .ok_or_else(|| Failure::failed("the program gave no join key; is it hearthd?"))?;
         if identity.state != State::Blank
-            && !pin.is_empty()
+            && !matches!(allegiance, Allegiance::Any)
             && !identity.ca_pins.iter().any(|own| own.to_string() == pin)
         {
             let message = "it is already a node of another cluster, and is left as it is; to free it, stop hearthd there and run `hearthd reset`";

@@ -51,7 +51,7 @@ stage() {
 commit() {
     if [ ! -e "$1" ] || [ "$(digest "$1")" != "$(digest "$staged")" ]; then
         sync "$staged"
-        [ ! -e "$1" ] || [ ! -d /run/systemd/system ] || : >"$stale"
+        [ ! -e "$unit" ] || : >"$stale"
         mv -f "$staged" "$1"
         sync "${1%/*}"
         say changed "$1"
@@ -91,7 +91,7 @@ check() {
 }
 
 # upload DIGEST PIN SETTING...: the program is on standard input, unless it is installed already. That of
-# a node whose cluster does not have PIN is left as it is. An empty PIN is any cluster.
+# a node whose cluster does not have PIN is left as it is.
 upload() {
     wanted=$1 pin=$2
     shift 2

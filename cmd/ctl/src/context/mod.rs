@@ -2,29 +2,30 @@
 //!
 //! A key or a CA is only ever written where there is none. A key that is rotated is moved, and kept.
 
+mod rotation;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use hearth_model::{Address, ClusterId, Invalid, Reason, Refusal};
+use hearth_model::{Address, ClusterId, Invalid, Reason};
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::rotation::{NEXT, RETIRED};
+
 pub const OWNER_KEY: &str = "owner.key";
 pub const RECOVERY_KEY: &str = "recovery.key";
 pub const CLAIM_SECRET: &str = "claim.secret";
 pub const CA: &str = "ca.pem";
-const CLIENT_KEY: &str = "client.key";
+pub const CLIENT_KEY: &str = "client.key";
 const CLIENT_CERTIFICATE: &str = "client.pem";
 const NOTES: &str = "context.json";
 const FILES: [&str; 7] =
     [OWNER_KEY, RECOVERY_KEY, CLAIM_SECRET, CA, CLIENT_KEY, CLIENT_CERTIFICATE, NOTES];
 
-/// A key that is to replace another has that one's name and this, until the cluster has taken it.
-const NEXT: &str = ".next";
-const RETIRED: &str = "retired";
 /// Holds the current context's name. No context's name starts with a dot.
 const CURRENT: &str = ".current";
 /// Of every JSON file that `ctl` keeps.
@@ -123,7 +124,16 @@ impl Contexts {
             path.canonicalize().ok().or_else(absent)
         };
         let is_it = |own: PathBuf| place(&own).is_some_and(|own| Some(own) == place(file));
-        Ok(self.all()?.iter().any(|context| FILES.iter().any(|name| is_it(context.path(name)))))
+        let has_it = |context: &Context| {
+            let mut own = FILES
+                .iter()
+                .flat_map(|name| [context.path(name), context.path(&format!("{name}{NEXT}"))]);
+            own.any(is_it)
+                || place(file)
+                    .zip(place(&context.path(RETIRED)))
+                    .is_some_and(|(file, dir)| file.starts_with(dir))
+        };
+        Ok(self.all()?.iter().any(has_it))
     }
 }
 
@@ -145,6 +155,9 @@ pub struct Notes {
     pub endpoints: Vec<Address>,
     /// Kept so that `init` makes no second recovery key once the first has been moved offline.
     pub recovery_recipient: Option<RecoveryPublicKey>,
+    /// The one before it, so that repeating a rotation that has worked is no error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaced_recipient: Option<RecoveryPublicKey>,
 }
 
 impl Context {
@@ -175,63 +188,6 @@ impl Context {
     pub fn recovery_key_or_new(&self) -> Result<RecoveryKey, Failure> {
         let new = RecoveryKey::generate().to_file();
         self.keep(RECOVERY_KEY, new.as_bytes(), RecoveryKey::from_file)
-    }
-
-    /// The owner key's successor. It is made once, so a rotation that is cut off can be finished.
-    pub fn next_owner_key(&self) -> Result<PrivateKey, Failure> {
-        self.keep(
-            &format!("{OWNER_KEY}{NEXT}"),
-            PrivateKey::generate().to_pem().as_bytes(),
-            PrivateKey::from_pem,
-        )
-    }
-
-    pub fn next_recovery_key(&self) -> Result<RecoveryKey, Failure> {
-        let new = RecoveryKey::generate().to_file();
-        self.keep(&format!("{RECOVERY_KEY}{NEXT}"), new.as_bytes(), RecoveryKey::from_file)
-    }
-
-    pub fn has_next(&self, key: &str) -> bool {
-        self.path(&format!("{key}{NEXT}")).exists()
-    }
-
-    /// For a successor that the cluster has refused, and has never had.
-    pub fn discard_next(&self, key: &str) -> Result<(), Failure> {
-        Ok(hearth_files::remove(&self.path(&format!("{key}{NEXT}"))).map(drop)?)
-    }
-
-    /// Puts a key's successor in its place. The old one is kept, since backups from before still need it;
-    /// this returns where.
-    pub fn promote_next(&self, key: &str) -> Result<Option<PathBuf>, Failure> {
-        let (next, retired) = (self.path(&format!("{key}{NEXT}")), self.retire(key)?);
-        let contents = hearth_files::read(&next)?
-            .ok_or_else(|| Failure::failed(format!("{} has gone", next.display())))?;
-        hearth_files::replace(&self.path(key), &contents)?;
-        hearth_files::remove(&next)?;
-        Ok(retired)
-    }
-
-    /// Moves a key, if it is there, to where it is kept and never used.
-    pub fn retire(&self, key: &str) -> Result<Option<PathBuf>, Failure> {
-        let Some(old) = hearth_files::read(&self.path(key))? else { return Ok(None) };
-        let name = format!(
-            "{}-{}-{key}",
-            jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
-            &hearth_pki::sha256_hex(&old)[..8]
-        );
-        let place = self.path(RETIRED).join(name);
-        hearth_files::create_dir(&self.path(RETIRED))?;
-        hearth_files::create(&place, &old)?;
-        hearth_files::remove(&self.path(key))?;
-        Ok(Some(place))
-    }
-
-    pub fn explain_unfinished_rotation(&self, mut refusal: Refusal) -> Refusal {
-        if refusal.reason == Reason::NotAllowed && self.has_next(OWNER_KEY) {
-            refusal.message =
-                "`ctl owner rotate` was cut off in this context; run it again to finish".into();
-        }
-        refusal
     }
 
     pub fn claim_secret(&self) -> Result<Option<ClaimSecret>, Failure> {
