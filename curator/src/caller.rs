@@ -1,7 +1,7 @@
 //! Who is calling.
 
 use std::net::SocketAddr;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use hearth_model::{NodeId, Reason, Refusal, UserName, UserRole, format_time};
@@ -9,6 +9,8 @@ use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, RecoveryChallen
 use hearth_proto::v1;
 use jiff::Timestamp;
 
+use crate::challenge::{self, Challenge};
+use crate::lock;
 use crate::records::{AuthorityRecord, NodeRecord, OwnerRecord};
 use crate::rules::enrolment::{standing, unknown};
 use crate::rules::users;
@@ -19,6 +21,8 @@ pub struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) binding: ChannelBinding,
     pub(crate) challenge: LazyLock<RecoveryChallenge>,
+    /// The latest to a TPM.
+    pub(crate) tpm_challenge: Mutex<Option<Box<Challenge>>>,
     proof: Proof,
     connected: Timestamp,
 }
@@ -60,7 +64,22 @@ impl Peer {
             proof.unwrap_or(Proof::ForeignCertificate)
         });
         let challenge: LazyLock<_> = LazyLock::new(RecoveryChallenge::generate);
-        Self { address, binding, challenge, proof, connected: Timestamp::now() }
+        Self {
+            address,
+            binding,
+            challenge,
+            tpm_challenge: Mutex::default(),
+            proof,
+            connected: Timestamp::now(),
+        }
+    }
+
+    /// What a call's evidence proves, or why it proves nothing.
+    pub(crate) fn examine(
+        &self,
+        evidence: Option<&v1::Evidence>,
+    ) -> Result<challenge::Proof, hearth_model::Invalid> {
+        Challenge::examine(lock(&self.tpm_challenge).as_deref_mut(), evidence, &self.binding)
     }
 
     /// Checks the peer against its record.

@@ -129,16 +129,7 @@ impl FirstNode {
         };
         let (id, since) = (self.join_key.node_id(), cluster.roster_generation);
         txn.put(&id, &node);
-        txn.put(
-            &id,
-            &StatusRecord {
-                address: self.address.clone(),
-                version: None,
-                reason: None,
-                last_seen: now,
-                recovery_key: None,
-            },
-        );
+        txn.put(&id, &StatusRecord::new(self.address.clone(), now));
         txn.put(&id, &MemberRecord { since, roster_confirmed: since, ..Default::default() });
     }
 }

@@ -8,6 +8,8 @@ mod api;
 mod audit;
 mod backup;
 mod caller;
+mod challenge;
+mod clones;
 mod founding;
 mod gate;
 mod presence;
@@ -94,6 +96,8 @@ struct Parts {
     settings: Settings,
     store: Store,
     roll: Roll,
+    /// What is written under it goes when this curator does.
+    lease: i64,
     limiter: Mutex<audit::Limiter>,
     credential: Mutex<Option<(Validity, Credential)>>,
 }
@@ -200,6 +204,7 @@ async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         settings,
         store,
         roll: publisher.roll(),
+        lease: publisher.lease(),
         limiter: Mutex::default(),
         credential: Mutex::default(),
     };

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hearth_model::{Address, NodeId, NodeName, Reason, Refusal};
-use hearth_pki::RecoveryPublicKey;
 use hearth_supervisor::StopSignal;
 use jiff::Timestamp;
 use tokio::sync::Notify;
@@ -25,15 +24,14 @@ const LEASE_RENEWAL: Duration = Duration::from_secs(3);
 const BRIEFLY: Duration = Duration::from_millis(500);
 /// Each node takes two of the 128 comparisons that etcd allows a transaction.
 const BATCH: usize = 60;
+const MAX_INSTANCES: usize = 8;
 
 /// What a node says of itself.
 #[derive(Clone)]
 pub(crate) struct Report {
     pub name: Option<NodeName>,
-    pub address: Address,
-    pub version: Option<String>,
-    pub reason: Option<String>,
-    pub recovery_key: Option<RecoveryPublicKey>,
+    /// Its `last_seen` is set when it is written.
+    pub status: StatusRecord,
 }
 
 #[derive(Clone, Default)]
@@ -41,19 +39,32 @@ pub(crate) struct Roll(Arc<(Mutex<Entries>, Notify)>);
 
 #[derive(Default)]
 struct Entries {
-    /// How many streams each node has open. A new one often comes before the old one is found dead.
-    streams: BTreeMap<NodeId, usize>,
+    /// Each node's open streams. A new one often comes before the old one is found dead.
+    streams: BTreeMap<NodeId, BTreeMap<u64, Occupant>>,
+    seats_made: u64,
     /// The nodes whose records are out of date, each with its news if it has any.
     unpublished: BTreeMap<NodeId, Option<Report>>,
 }
 
+/// A run of a daemon, with its address if it is a clone.
+type Occupant = (u64, Option<Address>);
+
 /// Keeps a node on the roll until dropped.
-pub(crate) struct Seat(Roll, NodeId);
+pub(crate) struct Seat {
+    roll: Roll,
+    node: NodeId,
+    number: u64,
+}
 
 impl Roll {
-    pub fn seat(&self, node: NodeId) -> Seat {
-        self.change(node, |entries| *entries.streams.entry(node).or_default() += 1);
-        Seat(self.clone(), node)
+    pub fn seat(&self, node: NodeId, instance: u64) -> Seat {
+        let mut number = 0;
+        self.change(node, |entries| {
+            entries.seats_made += 1;
+            number = entries.seats_made;
+            entries.streams.entry(node).or_default().insert(number, (instance, None));
+        });
+        Seat { roll: self.clone(), node, number }
     }
 
     fn change(&self, node: NodeId, change: impl FnOnce(&mut Entries)) {
@@ -63,13 +74,17 @@ impl Roll {
         self.0.1.notify_one();
     }
 
-    /// Waits for news, and takes a batch of it: each node, whether it is here, and its report.
-    async fn next_batch(&self) -> Vec<(NodeId, bool, Option<Report>)> {
+    /// Waits for news, and takes a batch of it: each node, its presence if it is here, and its report.
+    async fn next_batch(&self) -> Vec<(NodeId, Option<PresenceRecord>, Option<Report>)> {
         loop {
             let batch: Vec<_> = {
-                let Entries { streams, unpublished } = &mut *lock(&self.0.0);
+                let Entries { streams, unpublished, .. } = &mut *lock(&self.0.0);
                 let news = std::iter::from_fn(|| unpublished.pop_first()).take(BATCH);
-                news.map(|(node, report)| (node, streams.contains_key(&node), report)).collect()
+                let presence = |seats: &BTreeMap<u64, Occupant>| PresenceRecord {
+                    instances: seats.values().take(MAX_INSTANCES).cloned().collect(),
+                };
+                news.map(|(node, report)| (node, streams.get(&node).map(presence), report))
+                    .collect()
             };
             if !batch.is_empty() {
                 return batch;
@@ -81,15 +96,30 @@ impl Roll {
 
 impl Seat {
     pub fn report(&self, report: Report) {
-        self.0.change(self.1, |entries| drop(entries.unpublished.insert(self.1, Some(report))));
+        self.roll
+            .change(self.node, |entries| drop(entries.unpublished.insert(self.node, Some(report))));
+    }
+
+    /// With an address, shows this stream as a clone's.
+    pub fn mark(&self, clone_at: Option<Address>) {
+        self.roll.change(self.node, |entries| {
+            if let Some((_, address)) =
+                entries.streams.get_mut(&self.node).and_then(|seats| seats.get_mut(&self.number))
+            {
+                *address = clone_at;
+            }
+        });
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.0.change(self.1, |entries| match entries.streams.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(entries.streams.remove(&self.1)),
+        self.roll.change(self.node, |entries| {
+            let seats = entries.streams.entry(self.node).or_default();
+            seats.remove(&self.number);
+            if seats.is_empty() {
+                entries.streams.remove(&self.node);
+            }
         });
     }
 }
@@ -112,7 +142,7 @@ impl Publisher {
             let stale: BTreeSet<_> =
                 all.filter(|id| id.curator == curator && **id != own).take(BATCH).collect();
             stale.iter().for_each(|id| txn.delete::<PresenceRecord>(id));
-            txn.put_leased(&own, &PresenceRecord {}, lease);
+            txn.put_leased(&own, &PresenceRecord::default(), lease);
             if let Some(member) = txn.get::<MemberRecord>(&curator) {
                 txn.put(&curator, &MemberRecord { format_level: FORMAT_LEVEL, ..member.clone() });
             }
@@ -120,6 +150,10 @@ impl Publisher {
         };
         while store.transact(start).await? {}
         Ok(Self { store, curator, lease, roll: Roll::default() })
+    }
+
+    pub fn lease(&self) -> i64 {
+        self.lease
     }
 
     pub fn roll(&self) -> Roll {
@@ -185,7 +219,7 @@ impl Publisher {
             }
             let write_all = |txn: &mut Txn| {
                 batch.iter().for_each(|(node, here, report)| {
-                    self.write(txn, *node, *here, report.as_ref(), now)
+                    self.write(txn, *node, here.as_ref(), report.as_ref(), now)
                 });
                 Ok(())
             };
@@ -197,25 +231,22 @@ impl Publisher {
         &self,
         txn: &mut Txn,
         node: NodeId,
-        here: bool,
+        here: Option<&PresenceRecord>,
         report: Option<&Report>,
         now: Timestamp,
     ) {
         let attendance = Attendance { node, curator: self.curator };
-        if here {
-            txn.put_leased(&attendance, &PresenceRecord {}, self.lease);
-        } else if node != self.curator {
-            txn.delete::<PresenceRecord>(&attendance);
+        match here {
+            Some(presence) => txn.put_leased(&attendance, presence, self.lease),
+            None if node == self.curator => {
+                txn.put_leased(&attendance, &PresenceRecord::default(), self.lease)
+            }
+            None => txn.delete::<PresenceRecord>(&attendance),
         }
         // A deleted node has no status, and gets none.
         if let Some(old) = txn.get::<StatusRecord>(&node) {
-            let status = match report.cloned() {
-                Some(Report { address, version, reason, recovery_key, .. }) => {
-                    StatusRecord { address, version, reason, last_seen: now, recovery_key }
-                }
-                None => StatusRecord { last_seen: now, ..old.clone() },
-            };
-            txn.put(&node, &status);
+            let status = report.map_or(old, |report| &report.status);
+            txn.put(&node, &StatusRecord { last_seen: now, ..status.clone() });
         }
     }
 }

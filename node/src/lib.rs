@@ -5,8 +5,10 @@
 //! root.listener                 the node's one port
 //! root.peers                    traffic between members, on a thread of its own
 //! root.enrolment                bootstraps, registers or joins, and opens storage
+//! root.rescue                   while the TPM will not unseal, tells a curator so
 //! root.roles                    the role server; runs the rest while storage is open
 //! root.roles.presence           the standing connection to a curator; renews the certificate
+//! root.roles.sealing            keeps the seal and the envelope as the cluster wants them
 //! root.roles.consensus          keeps the roster; on a member, runs those below
 //! root.roles.consensus.etcd
 //! root.roles.consensus.curator
@@ -20,11 +22,13 @@ mod bootstrap;
 mod disk;
 mod enrolment;
 mod etcd;
+mod evidence;
 mod introduction;
 mod listener;
 mod options;
 mod peers;
 mod recover;
+mod rescue;
 mod roles;
 mod status;
 mod tpm;
@@ -73,10 +77,14 @@ struct Shared {
     disk: Disk,
     status: StatusBoard,
     tree: Tree,
+    /// Tells this run from another, such as a clone's.
+    instance: u64,
     /// `listener`: where the port is bound.
     bound: Latest<SocketAddr>,
     /// `enrolment`: there once the configuration is open, and the directory read.
     seal: Latest<Seal>,
+    /// `enrolment`: there while the TPM will not unseal it.
+    plight: Latest<rescue::Plight>,
     /// Whoever learns of a curator or an epoch.
     directory: SharedDirectory,
     peers: Peers,
@@ -116,7 +124,9 @@ impl Node {
             status: StatusBoard::new(supervisor.tree()),
             bound: Latest::default(),
             tree: supervisor.tree(),
+            instance: fastrand::u64(1..),
             seal: Latest::default(),
+            plight: Latest::default(),
             directory: SharedDirectory::default(),
             peers: Peers::default(),
             unlocked: Latest::default(),
@@ -164,6 +174,7 @@ async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     context.spawn("listener", runnable(&daemon, listener::run))?;
     context.spawn("peers", runnable(&daemon, peers::run))?;
     context.spawn("enrolment", runnable(&daemon, enrolment::run))?;
+    context.spawn("rescue", runnable(&daemon, rescue::report))?;
     context.spawn("roles", runnable(&daemon, roles::run))?;
     Ok(())
 }

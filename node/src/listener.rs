@@ -10,6 +10,7 @@ use anyhow::anyhow;
 use hearth_curator::{Api, Curator};
 use hearth_pki::tls::{Credential, PEER_PROTOCOL, server_config};
 use hearth_pki::{ChannelBinding, PrivateKey};
+use hearth_proto::v1::rescue_service_server::RescueServiceServer;
 use hearth_supervisor::Context;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
@@ -18,8 +19,9 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::rustls::ServerConfig;
+use tower::ServiceExt;
 
-use crate::Daemon;
+use crate::{Daemon, rescue};
 
 const BACKLOG: i32 = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -145,10 +147,18 @@ async fn serve(
     let session = tls.get_ref().1;
     let is_http2 = session.alpn_protocol() == Some(b"h2");
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
-    let peer = api.peer(address, ChannelBinding::of(session)?, certificate.map(|der| der.as_ref()));
+    let binding = ChannelBinding::of(session)?;
+    let peer = api.peer(address, binding, certificate.map(|der| der.as_ref()));
+    let rescue = RescueServiceServer::new(rescue::Service(acceptor.daemon, binding));
     let service = hyper::service::service_fn(move |request: http::Request<_>| {
-        let response = api.clone().handle(peer.clone(), request.map(tonic::body::Body::new));
-        async { Ok::<_, Infallible>(response.await) }
+        let (api, peer, rescue) = (api.clone(), peer.clone(), rescue.clone());
+        async move {
+            let request = request.map(tonic::body::Body::new);
+            if request.uri().path().starts_with(rescue::PATH) {
+                return rescue.oneshot(request).await;
+            }
+            Ok(api.handle(peer, request).await)
+        }
     });
     if !is_http2 {
         // This is for fetching a registration. With no pings to find a silent client, there is one request.

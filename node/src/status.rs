@@ -55,7 +55,7 @@ pub(crate) enum Topic {
     Presence,
     Roster,
     Vault,
-    Envelope,
+    Seal,
     Directory,
     Backup,
     Clock,

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
+use hearth_attest::{Credential, Parcel, PcrValues, Quote};
 use hearth_model::{AdmissionPolicy, ClusterConfig, Invalid};
 use hearth_pki::{CaBundle, Certificate};
 use jiff::Timestamp;
@@ -77,6 +78,49 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             backup_count: config.backup_count,
             audit_retention: Some(duration_to_wire(config.audit_retention)),
             audit_count: config.audit_count,
+            attestation: config.attestation.to_string(),
         }
+    }
+}
+
+impl From<Credential> for v1::Credential {
+    fn from(Credential { blob, seed }: Credential) -> Self {
+        Self { blob, seed }
+    }
+}
+
+impl From<v1::Credential> for Credential {
+    fn from(v1::Credential { blob, seed }: v1::Credential) -> Self {
+        Self { blob, seed }
+    }
+}
+
+impl From<Parcel> for v1::Parcel {
+    fn from(Parcel { credential, ciphertext }: Parcel) -> Self {
+        Self { credential: Some(credential.into()), ciphertext }
+    }
+}
+
+impl From<v1::Parcel> for Parcel {
+    fn from(v1::Parcel { credential, ciphertext }: v1::Parcel) -> Self {
+        Self { credential: credential.unwrap_or_default().into(), ciphertext }
+    }
+}
+
+impl TryFrom<&v1::Evidence> for Quote {
+    type Error = Invalid;
+
+    fn try_from(evidence: &v1::Evidence) -> Result<Self, Invalid> {
+        if !evidence.failure.is_empty() {
+            return Err(Invalid::new(format!(
+                "its TPM gave no quote, and it says: {}",
+                hearth_model::one_line(&evidence.failure)
+            )));
+        }
+        Ok(Self {
+            message: evidence.quote.clone(),
+            signature: evidence.signature.clone(),
+            pcrs: PcrValues::from_wire(&evidence.pcrs)?,
+        })
     }
 }

@@ -15,7 +15,7 @@ pub fn to_status(refusal: Refusal) -> Status {
     let code = match refusal.reason {
         Reason::InvalidInput | Reason::Ambiguous => Code::InvalidArgument,
         Reason::NotFound => Code::NotFound,
-        Reason::Conflict | Reason::PolicyForbids => Code::FailedPrecondition,
+        Reason::Conflict | Reason::PolicyForbids | Reason::WouldLockOut => Code::FailedPrecondition,
         Reason::CertificateExpired => Code::Unauthenticated,
         Reason::Unavailable => Code::Unavailable,
         Reason::TimedOut => Code::DeadlineExceeded,

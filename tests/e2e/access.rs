@@ -19,7 +19,13 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
     ("RenewCertificate", &["join key", "node"]),
-    ("Attend FetchRoster ConfirmRoster", &["node"]),
+    ("Attend Attest FetchRoster ConfirmRoster", &["node"]),
+    ("GetChallenge", &["new key", "join key", "node", "revoked user's key"]),
+    ("ReportLock", &["new key", "revoked user's key"]),
+    ("DescribeLock ProveTpm Deliver", &["anyone"]),
+    ("ListTrust ListPolicies", VIEWERS),
+    ("Reseal GetLock Unlock", OPERATORS),
+    ("AddTrust RemoveTrust AddPolicy RemovePolicy ForgetTpm", ADMINS),
     ("ProveClaim IssueOwnerCertificate RotateRecoveryKey", &["owner key"]),
     ("GetRecoveryChallenge RotateOwnerKey", &["new key", "owner key", "revoked user's key"]),
     ("Login", &["new key", "user's key", "revoked user's key"]),
@@ -222,7 +228,7 @@ async fn call_empty(client: &Client, path: &str) -> Result<(), Refusal> {
 
 async fn join(client: &Client) -> Result<Vec<u8>, Refusal> {
     let joined =
-        client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
+        client.call("Join", async |curator| curator.enrolment().join(JoinRequest::default()).await);
     Ok(joined.await?.cluster_unlock_key)
 }
 

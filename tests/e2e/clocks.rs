@@ -55,7 +55,7 @@ fn further_apart_the_message_shows_both_and_the_node_recovers() {
 }
 
 /// Has a program add the offset in a file to its wall clock.
-fn with_clock<'a>(command: &'a mut Command, offset_file: &Path) -> &'a mut Command {
+pub fn with_clock<'a>(command: &'a mut Command, offset_file: &Path) -> &'a mut Command {
     let libraries = std::fs::read_dir("/usr/lib")
         .unwrap()
         .map(|dir| dir.unwrap().path().join("faketime/libfaketimeMT.so.1"));

@@ -138,9 +138,10 @@ fn labels_selectors_and_names() {
         ["tier=edge", "tier!=edge", "tier in (a, edge),!batch", "good", ""].map(matching),
         [1, 2, 1, 0, 3]
     );
+    let approved = &lab.json("node approve -l batch=1")["nodes"];
     assert_eq!(
-        lab.json("node approve -l batch=1")["nodes"],
-        json!([{"id": ids[1], "name": "twin", "changed": true}])
+        (&approved[0]["id"], &approved[0]["changed"], &approved[1]),
+        (&json!(ids[1]), &json!(true), &json!(null))
     );
     assert_eq!(lab.json("node approve -l batch=1")["changed"], false);
 

@@ -25,6 +25,10 @@ fn a_cluster_stored_in_format_1_comes_back() {
     assert_eq!(lab.node(&sealed)["labels"], json!({"batch": "golden"}));
     assert_eq!(lab.node(&plain)["tpm_usage"], "not-present");
     assert_eq!(lab.json("token list")[0]["uses_left"], 7);
+    // Their TPMs are recorded at their next join.
+    for host in [&first, &sealed] {
+        eventually(|| lab.node(host), |node| node["attested"] == true);
+    }
     lab.set_members("add", &[&sealed], 2);
 }
 
@@ -38,6 +42,21 @@ fn three_members_stored_in_format_1_come_back() {
     lab.take_ownership(&hosts[0]);
     lab.wait_voters(3);
     assert_eq!(lab.nodes().len(), 4);
+}
+
+/// It enforces attestation, so this also pins the attestation key's template.
+#[test]
+fn a_cluster_stored_with_policies_users_and_a_permit_comes_back() {
+    let lab = unpack("attested-1.tar.gz");
+    let (first, worker) = (lab.host(), lab.host());
+    first.start();
+    lab.take_ownership(&first);
+    worker.update_firmware(7);
+    worker.start_with(|run| run.args(["--endpoint", &first.address().to_string()]));
+    worker.wait_phase("running");
+    let node =
+        lab.json(&format!("--context alice --endpoint {} node describe node-2", first.address()));
+    assert_eq!((&node["attested"], &node["tpm"]["ek_kind"]), (&json!(true), &json!("rsa-2048")));
 }
 
 fn unpack(archive: &str) -> Lab {

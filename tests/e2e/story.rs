@@ -33,7 +33,7 @@ fn bootstrap_take_ownership_register_reboot_join() {
             "id": id, "name": "node-1", "state": "up", "suspended": false, "health": "healthy",
             "reason": null, "address": first.address(), "roles": ["consensus"],
             "labels": {"rack": "1", "zone": "flag"}, "tpm_usage": "present-and-used",
-            "storage": "secrets", "attested": false,
+            "storage": "secrets", "attested": true,
         }),
     );
     assert_eq!(std::fs::read(&file).unwrap(), given);

@@ -162,6 +162,7 @@ fn no_one_grants_more_than_they_have() {
         &format!("node resume {member}"),
         "node role remove consensus node-1",
         "node decommission node-1",
+        "node reseal node-1 --next-boot",
         "user invite friend --role viewer --out friend.toml",
         "cluster configure --set tpm=disabled",
         "backup create --out backup.age",

@@ -85,6 +85,9 @@ enum Command {
     /// Manage the records that each admit one machine's key
     #[command(subcommand)]
     Host(host::Command),
+    /// Say which TPMs and which boot states the cluster accepts
+    #[command(subcommand)]
+    Attestation(attestation::Command),
     /// Invite, list and revoke people
     #[command(subcommand)]
     User(user::Command),
@@ -135,6 +138,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Owner(command) => command.execute(globals).await,
         Command::Recovery(command) => command.execute(globals).await,
         Command::Audit(command) => command.execute(globals).await,
+        Command::Attestation(command) => command.execute(globals).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "ctl", &mut script);

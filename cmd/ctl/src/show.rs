@@ -17,7 +17,7 @@ pub fn table<const N: usize>(
 }
 
 /// Lines of `Name:  value`.
-pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+pub fn fields(fields: impl IntoIterator<Item = (impl std::fmt::Display, String)>) -> String {
     render(borderless(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
 }
 

@@ -71,8 +71,10 @@ async fn read(
 
 fn view(state: &State, id: &AuditId) -> Option<AuditEntry> {
     let refusal = || state.get::<RefusalRecord>(id).map(|refusal| (&refusal.0, "refused"));
-    let (record, outcome) =
-        state.get::<AuditRecord>(id).map(|change| (change, "ok")).or_else(refusal)?;
+    let (record, outcome) = state
+        .get::<AuditRecord>(id)
+        .map(|change| (change, if change.failed { "failed" } else { "ok" }))
+        .or_else(refusal)?;
     Some(AuditEntry {
         id: id.to_string(),
         time: Some(time_to_wire(id.time)),

@@ -9,6 +9,7 @@ use super::{Handlers, Reply, reply};
 use crate::audit::Target;
 use crate::gate::Authorized;
 use crate::records::*;
+use crate::rules::attestation::Standard;
 use crate::rules::plan;
 use crate::store::Txn;
 
@@ -98,6 +99,10 @@ impl ClusterService for Handlers {
                 .iter()
                 .try_for_each(|(key, value)| new.config.set(key, value))?;
             old.config.check_change(&new.config)?;
+            if !request.get_ref().force {
+                Standard { config: &new.config, ..Standard::of(txn.unguarded())? }
+                    .check_lockouts(txn.unguarded())?;
+            }
             let settings: Vec<_> = request
                 .get_ref()
                 .settings

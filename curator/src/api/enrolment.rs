@@ -1,4 +1,4 @@
-use hearth_model::Refusal;
+use hearth_model::{NodeState, Refusal};
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use hearth_proto::convert::duration_to_wire;
 use hearth_proto::v1::enrolment_service_server::EnrolmentService;
@@ -13,6 +13,8 @@ use crate::gate::Authorized;
 use crate::records::{NodeRecord, OwnerRecord};
 use crate::rules::certificates::Grant;
 use crate::rules::enrolment::{self, Applicant};
+use crate::rules::seals;
+use crate::store::Txn;
 
 #[tonic::async_trait]
 impl EnrolmentService for Handlers {
@@ -65,12 +67,17 @@ impl EnrolmentService for Handlers {
     async fn commit(&self, request: Request<CommitRequest>) -> Reply<CommitResponse> {
         reply(async {
             let who = Authorized::of(&request)?;
-            let id = who.node()?;
-            let target = Target::node(&self.store().cached(), id);
-            let key = ClusterUnlockKey(request.get_ref().cluster_unlock_key.as_slice().try_into()?);
-            let grant = self
-                .audited(&who, target, |txn| enrolment::commit(txn, id, &key, Timestamp::now()))
-                .await?;
+            let (id, asked) = (who.node()?, request.get_ref());
+            let key = ClusterUnlockKey(asked.cluster_unlock_key.as_slice().try_into()?);
+            let commit = |txn: &mut Txn| {
+                let is_news = enrolment::known(txn, id)?.state != NodeState::Up;
+                let grant = enrolment::commit(txn, id, &key, Timestamp::now())?;
+                if is_news {
+                    who.deed().record(txn, &Target::node(txn.unguarded(), id));
+                }
+                Ok(grant)
+            };
+            let grant = self.if_attested(&who, asked.evidence.as_ref(), commit).await?;
             tracing::info!("node {id} is up");
             let recovery_key =
                 self.store().cached().single::<OwnerRecord>()?.recovery_key.to_string();
@@ -83,11 +90,18 @@ impl EnrolmentService for Handlers {
         reply(async {
             let who = Authorized::of(&request)?;
             let id = who.node()?;
-            let (key, grant) =
-                self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+            let (asked, now) = (request.get_ref(), Timestamp::now());
+            let join = |txn: &mut Txn| {
+                let permit =
+                    if asked.uses_permit { seals::require_permit(txn, id, now)? } else { 0 };
+                Ok((enrolment::join(txn, id, now)?, permit))
+            };
+            let ((key, grant), permit) =
+                self.if_attested(&who, asked.evidence.as_ref(), join).await?;
             tracing::info!("node {id} joins from {}", who.peer().address);
             Ok(JoinResponse {
                 cluster_unlock_key: key.0.expose().into(),
+                permit,
                 certificate: Some(self.certify(&grant)?),
             })
         })
@@ -132,5 +146,6 @@ fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Re
         labels: request.labels.try_into()?,
         tpm_usage: request.tpm_usage.parse()?,
         storage: request.storage.parse()?,
+        proof: who.peer().examine(request.evidence.as_ref()),
     })
 }

@@ -1,5 +1,6 @@
 //! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
 
+mod attestation;
 mod audit;
 mod backup;
 mod cluster;
@@ -12,6 +13,7 @@ mod nodes;
 mod ownership;
 mod presence;
 mod registrations;
+mod seals;
 mod tokens;
 mod users;
 
@@ -45,6 +47,8 @@ pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
         .add_service(v1::ownership_service_server::OwnershipServiceServer::new(handlers()))
         .add_service(v1::presence_service_server::PresenceServiceServer::new(handlers()))
         .add_service(v1::token_service_server::TokenServiceServer::new(handlers()))
+        .add_service(v1::attestation_service_server::AttestationServiceServer::new(handlers()))
+        .add_service(v1::seal_service_server::SealServiceServer::new(handlers()))
         .add_service(v1::audit_service_server::AuditServiceServer::new(handlers()))
         .add_service(v1::host_service_server::HostServiceServer::new(handlers()))
         .add_service(v1::registration_service_server::RegistrationServiceServer::new(handlers()))

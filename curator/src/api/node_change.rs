@@ -15,7 +15,7 @@ use crate::rules::{members, nodes, plan, policy};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
-const NODES_PER_TRANSACTION: usize = 12;
+const NODES_PER_TRANSACTION: usize = 8;
 /// How long a call waits for members to leave, and then for the others to drop their keys.
 const MEMBERS_WAIT: Duration = Duration::from_secs(3);
 

@@ -1,15 +1,30 @@
 //! A node as users see it: its record, its own report and its presence, in one.
 
-use hearth_model::{Health, NodeId, NodeState, Selector};
+use hearth_model::{AttestationMode, Health, NodeId, NodeState, Selector, TpmUsage};
 use hearth_proto::convert::{list_to_wire, time_to_wire};
-use hearth_proto::v1::Node;
+use hearth_proto::v1::{Node, Tpm};
 use jiff::Timestamp;
 
-use crate::records::{HostRecord, NodeRecord, OwnerRecord, StatusRecord};
+use crate::records::*;
+use crate::rules::attestation::{Fault, Standard};
+use crate::rules::seals;
 use crate::store::State;
 
 pub(super) fn matching(state: &State, selector: &Selector) -> Vec<Node> {
     state.all::<NodeRecord>().filter_map(|(id, _)| view(state, *id, selector)).collect()
+}
+
+/// As [`view`], with the values of its PCRs.
+pub(super) fn in_full(state: &State, id: NodeId) -> Option<Node> {
+    let mut node = view(state, id, &Selector::default())?;
+    if let Some((tpm, pcrs)) = node
+        .tpm
+        .as_mut()
+        .zip(state.get::<AttestationRecord>(&id).and_then(|record| record.pcrs.as_ref()))
+    {
+        tpm.pcrs = pcrs.to_wire();
+    }
+    Some(node)
 }
 
 /// The node, if it exists and matches.
@@ -19,12 +34,38 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
     let health = state.health(id, node);
     let host = state.get::<HostRecord>(&id);
     let recovery_key = &state.single::<OwnerRecord>().ok()?.recovery_key;
+    let (standard, record) = (Standard::of(state).ok()?, state.get::<AttestationRecord>(&id));
+    let verdict =
+        (standard.config.attestation != AttestationMode::Off).then(|| standard.judge(node, record));
+    let fault = verdict.as_ref().and_then(|verdict| verdict.as_ref().err());
+    let clones = list_to_wire(state.instances(id).filter_map(|(_, address)| address.as_ref()));
+    let lockout = || {
+        let why = standard
+            .lockout(state, &id, node)
+            .map(|fault| fault.to_string())
+            .or_else(|| lapsed_permit(state, id, health));
+        why.map(|why| format!("it gets no unlock key: {why}"))
+    };
     let reason = match (node.state, health) {
-        _ if node.suspended => Some("suspended"),
-        (NodeState::New, _) => Some("waiting for approval"),
-        (NodeState::Standby, _) => Some("approved, and yet to come up"),
-        (_, Health::Unreachable) => Some("not connected to any curator"),
-        (_, Health::Healthy) => status.and_then(|status| status.reason.as_deref()),
+        _ if node.suspended => Some("suspended".into()),
+        (NodeState::New, _) => Some("waiting for approval".into()),
+        (NodeState::Standby, _) => lockout().or(Some("approved, and yet to come up".into())),
+        (_, Health::Locked) => Some(format!(
+            "{}; if you expected that, run `ctl node unlock`",
+            seals::why_locked(&moved_pcrs(state, id))
+        )),
+        (_, Health::Unreachable) => lockout().or(Some("not connected to any curator".into())),
+        (_, Health::Healthy) if !clones.is_empty() => Some(format!(
+            "a clone at {} has this identity too; decommission the node, and reset both machines",
+            clones.join(" and ")
+        )),
+        (_, Health::Healthy) => status
+            .and_then(|status| status.reason.clone())
+            .or_else(lockout)
+            .or_else(|| match fault? {
+                Fault::Identity(why) | Fault::State(why) => Some(format!("not attested: {why}")),
+                Fault::NoTpm | Fault::Unchecked => None,
+            }),
         _ => None,
     };
     let last_seen = match health {
@@ -40,14 +81,19 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
         state: node.state.to_string(),
         suspended: node.suspended,
         health: health.to_string(),
-        reason: reason.unwrap_or_default().into(),
+        reason: reason.unwrap_or_default(),
         last_seen: last_seen.map(time_to_wire),
         address: status.map(|status| status.address.to_string()).unwrap_or_default(),
         roles: list_to_wire(node.roles.iter().filter(|_| node.state == NodeState::Up)),
         labels: node.labels.clone().into(),
         tpm_usage: node.tpm_usage.to_string(),
         storage: node.storage.to_string(),
-        attested: false,
+        attested: verdict == Some(Ok(()))
+            && node.state != NodeState::Decommissioned
+            && health != Health::Locked,
+        tpm: (node.tpm_usage == TpmUsage::PresentAndUsed)
+            .then(|| Tpm { locked_out: lockout().is_some(), ..tpm(state, id, fault) }),
+        clones,
         certificate_expires: node.certificate.map(|validity| time_to_wire(validity.expires)),
         registered: Some(time_to_wire(node.registered)),
         token_id: node.token.as_ref().map(ToString::to_string).unwrap_or_default(),
@@ -60,4 +106,50 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
         claimed_labels: list_to_wire(&node.claimed_labels),
         version: status.and_then(|status| status.version.clone()).unwrap_or_default(),
     })
+}
+
+fn tpm(state: &State, id: NodeId, fault: Option<&Fault>) -> Tpm {
+    let (record, status) = (state.get::<AttestationRecord>(&id), state.get::<StatusRecord>(&id));
+    let permit = seals::current_permit(state, id, Timestamp::now());
+    let mut tpm = Tpm {
+        failure: fault.map(ToString::to_string).unwrap_or_default(),
+        pcrs_since: record.and_then(|record| record.pcrs_since).map(time_to_wire),
+        sealed_pcrs: status
+            .into_iter()
+            .flat_map(|status| status.sealed_pcrs.indices())
+            .map(u32::from)
+            .collect(),
+        moved_pcrs: moved_pcrs(state, id).into_iter().map(u32::from).collect(),
+        lock_report: state.get::<LockRecord>(&id).map_or(0, |lock| lock.stream),
+        reseal_expires: permit.map(|permit| time_to_wire(permit.expires)),
+        reseal_armed: status.is_some_and(|status| {
+            status.permit != 0 && permit.is_none_or(|permit| permit.id == status.permit)
+        }),
+        ..Default::default()
+    };
+    if let Some(hardware) = record.and_then(|record| record.hardware.as_ref()) {
+        (tpm.ek_hash, tpm.ek_kind) = (hardware.ek_hash.to_string(), hardware.ek_kind.clone());
+        tpm.ek_issuer = hardware.ek_issuer.clone().unwrap_or_default();
+        tpm.trusted_by = hardware.trusted_by.as_ref().map(ToString::to_string).unwrap_or_default();
+    }
+    tpm
+}
+
+/// For a node that has come up under changed PCRs, on a permit that no longer stands.
+fn lapsed_permit(state: &State, id: NodeId, health: Health) -> Option<String> {
+    let (status, quoted) =
+        (state.get::<StatusRecord>(&id)?, state.get::<AttestationRecord>(&id)?.pcrs.as_ref()?);
+    let has_lapsed =
+        status.permit != 0 && seals::current_permit(state, id, Timestamp::now()).is_none();
+    (health == Health::Unreachable && has_lapsed && !status.sealed_pcrs.unmet_by(quoted).is_empty())
+        .then(|| seals::no_permit(id).message)
+}
+
+fn moved_pcrs(state: &State, id: NodeId) -> Vec<u8> {
+    let quoted = state.get::<AttestationRecord>(&id).and_then(|record| record.pcrs.as_ref());
+    state
+        .get::<LockRecord>(&id)
+        .zip(quoted)
+        .map(|(lock, quoted)| lock.sealed_pcrs.unmet_by(quoted))
+        .unwrap_or_default()
 }

@@ -6,7 +6,7 @@ use hearth_proto::v1::*;
 use tonic::Request;
 
 use super::node_change::{Departure, distinct};
-use super::node_view::{matching, view};
+use super::node_view::{in_full, matching, view};
 use super::{Handlers, Outbox, PAGE, Replies, Reply, reply};
 use crate::Curator;
 use crate::audit::Target;
@@ -49,10 +49,7 @@ impl NodeService for Handlers {
             let ids =
                 distinct(&request.get_ref().nodes, |reference| nodes::resolve(&state, reference))?;
             Ok(GetNodesResponse {
-                nodes: ids
-                    .into_iter()
-                    .filter_map(|id| view(&state, id, &Selector::default()))
-                    .collect(),
+                nodes: ids.into_iter().filter_map(|id| in_full(&state, id)).collect(),
             })
         })
         .await

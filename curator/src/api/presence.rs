@@ -1,17 +1,22 @@
-use hearth_model::{NodeId, Refusal, one_line};
+use hearth_attest::PcrValues;
+use hearth_model::{Address, NodeId, Refusal, one_line};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::presence_service_server::PresenceService;
-use hearth_proto::v1::{self, Assignment, AttendRequest, AttendResponse};
+use hearth_proto::v1::{Assignment, AttendRequest, AttendResponse};
 use jiff::Timestamp;
+use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Streaming};
 
 use super::{Handlers, Outbox, Replies, Reply, reply};
 use crate::Curator;
+use crate::audit::{Deed, Target};
+use crate::clones::Rivalry;
 use crate::gate::Authorized;
 use crate::presence::Report;
-use crate::records::{ClusterRecord, MemberRecord, NodeRecord, OwnerRecord};
-use crate::store::State;
+use crate::records::{ClusterRecord, MemberRecord, NodeRecord, OwnerRecord, StatusRecord};
+use crate::rules::{attestation, seals};
+use crate::store::{State, Txn};
 
 #[tonic::async_trait]
 impl PresenceService for Handlers {
@@ -24,9 +29,10 @@ impl PresenceService for Handlers {
         reply(async move {
             let who = Authorized::of(&request)?;
             let (id, reports) = (who.node()?, request.into_inner());
+            let deed = who.deed().clone();
             Ok(self.stream(who, async move |curator, outbox| {
                 tokio::select! {
-                    outcome = take_reports(&curator, id, reports) => outcome,
+                    outcome = take_reports(&curator, id, deed, reports) => outcome,
                     outcome = send_assignments(&curator, id, outbox) => outcome,
                 }
             }))
@@ -35,18 +41,75 @@ impl PresenceService for Handlers {
     }
 }
 
+/// Passes on what the node says of itself, unless another machine has its identity and was there first.
 async fn take_reports(
     curator: &Curator,
     id: NodeId,
+    deed: Deed,
     mut reports: Streaming<AttendRequest>,
 ) -> Result<(), Refusal> {
-    let mut seat = None;
-    while let Some(message) = reports.message().await.map_err(to_refusal)? {
-        if let Some(report) = message.report.map(parse).transpose()? {
-            seat.get_or_insert_with(|| curator.0.roll.seat(id)).report(report);
+    let store = curator.store();
+    let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
+    let (mut report, mut spent_permit) = parse(first)?;
+    let (instance, mut is_due) = (report.status.instance, true);
+    let (seat, mut rivalry) = (curator.0.roll.seat(id, instance), Rivalry::default());
+    let (mut subscription, mut had_rival) = (store.changes().subscribe(Some(id)), false);
+    let record = |txn: &mut Txn, action| {
+        Deed { action, ..deed.clone() }.record(txn, &Target::node(txn.unguarded(), id))
+    };
+    loop {
+        let rival = rival_of(&store.cached(), id, instance);
+        let was_clone = rivalry.is_clone;
+        let verdict_due = rivalry.observe(rival.is_some(), Instant::now());
+        if rivalry.is_clone != was_clone {
+            seat.mark(rivalry.is_clone.then(|| report.status.address.clone()));
+        }
+        if let Some(other) = rival.as_ref().filter(|_| rivalry.is_clone && !was_clone) {
+            let words = format!(
+                "two machines have this identity, at {other} and at {}",
+                report.status.address
+            );
+            tracing::warn!("node {id}: {words}");
+            let write = |txn: &mut Txn| {
+                txn.describe(&words);
+                record(txn, "node.clone");
+                Ok(())
+            };
+            store.transact(write).await?;
+        }
+        is_due |= std::mem::replace(&mut had_rival, rival.is_some()) && rival.is_none();
+        // At the same address it is most likely the same machine, and no one would see a flap.
+        if is_due && !rivalry.is_clone && rival.is_none_or(|other| other == report.status.address) {
+            let note = |txn: &mut Txn| {
+                seals::note_sealing(txn, id, &report.status.sealed_pcrs, spent_permit);
+                let is_news = txn.has_writes();
+                if is_news {
+                    record(txn, "node.seal");
+                }
+                Ok(is_news)
+            };
+            let is_news = note(&mut Txn::new(&store.cached()))?;
+            if is_news {
+                store.transact(note).await?;
+            }
+            seat.report(report.clone());
+            is_due = false;
+        }
+        tokio::select! {
+            message = reports.message() => match message.map_err(to_refusal)? {
+                Some(message) => ((report, spent_permit), is_due) = (parse(message)?, true),
+                None => return Ok(()),
+            },
+            () = subscription.changed() => {}
+            () = sleep_until(verdict_due.unwrap_or_else(Instant::now)), if verdict_due.is_some() => {}
         }
     }
-    Ok(())
+}
+
+/// Where the incumbent is, if that is another run of the daemon, and still connected.
+fn rival_of(state: &State, id: NodeId, instance: u64) -> Option<Address> {
+    let status = state.get::<StatusRecord>(&id).filter(|status| status.instance != instance)?;
+    state.instances(id).any(|(other, _)| *other == status.instance).then(|| status.address.clone())
 }
 
 async fn send_assignments(
@@ -76,26 +139,41 @@ async fn send_assignments(
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
 fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> {
     let (cluster, owner) = (state.single::<ClusterRecord>()?, state.single::<OwnerRecord>()?);
-    Ok(state.get::<NodeRecord>(&id).filter(|_| state.is_present(id)).map(|node| Assignment {
+    let Some(node) = state.get::<NodeRecord>(&id).filter(|_| state.is_present(id)) else {
+        return Ok(None);
+    };
+    let permit = seals::current_permit(state, id, Timestamp::now());
+    Ok(Some(Assignment {
         epoch: cluster.epoch,
         revision: state.revision,
         roles: list_to_wire(&node.roles),
         labels: node.labels.clone().into(),
         curators: list_to_wire(state.directory()),
         recovery_key: owner.recovery_key.to_string(),
+        pcrs: cluster.config.pcrs.iter().map(u32::from).collect(),
+        permit: permit.map_or(0, |permit| permit.id),
+        permit_expires: permit.map(|permit| time_to_wire(permit.expires)),
+        attest: attestation::reason_to_recheck(state, id, node)?,
         roster_generation: state.get::<MemberRecord>(&id).map_or(0, |_| cluster.roster_generation),
         certificate_lifetime: Some(duration_to_wire(cluster.config.certificate_lifetime)),
     }))
 }
 
-fn parse(report: v1::Report) -> Result<Report, Refusal> {
+/// The report, and the last permit that the node has used.
+fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
+    let report = message.report.unwrap_or_default();
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
-    let tamed = |text: String| given(one_line(&text));
-    Ok(Report {
-        name: given(report.name).map(|name| name.parse()).transpose()?,
-        address: report.address.parse()?,
-        version: tamed(report.version),
-        reason: tamed(report.reason),
+    let status = StatusRecord {
+        version: given(one_line(&report.version)),
+        reason: given(one_line(&report.reason)),
         recovery_key: report.recovery_key.parse().ok(),
-    })
+        instance: report.instance,
+        sealed_pcrs: PcrValues::from_wire(&report.sealed_pcrs)?,
+        permit: report.permit,
+        ..StatusRecord::new(report.address.parse()?, Timestamp::now())
+    };
+    Ok((
+        Report { name: given(report.name).map(|name| name.parse()).transpose()?, status },
+        report.spent_permit,
+    ))
 }

@@ -53,6 +53,12 @@ impl Deed {
         txn.put(&next_id(), &entry);
     }
 
+    /// Likewise, for a check that has failed.
+    pub fn record_failure(&self, txn: &mut Txn, target: &Target) {
+        let entry = AuditRecord { failed: true, ..self.entry(target, &txn.take_description()) };
+        txn.put(&next_id(), &entry);
+    }
+
     fn entry(&self, target: &Target, detail: &str) -> AuditRecord {
         AuditRecord {
             actor: self.actor.clone(),
@@ -61,6 +67,7 @@ impl Deed {
             target: one_line(&target.id),
             target_name: target.name.clone(),
             detail: one_line(detail),
+            failed: false,
         }
     }
 }

@@ -59,7 +59,13 @@ impl Curator {
         ) {
             return;
         }
-        let sameness = format!("{} {} {} {}", deed.actor, deed.action, refusal.reason, target.id);
+        // This one reason stands for many causes.
+        let cause = if refusal.reason == AttestationFailed {
+            &refusal.message
+        } else {
+            refusal.reason.as_str()
+        };
+        let sameness = format!("{} {} {cause} {}", deed.actor, deed.action, target.id);
         let by_user = !deed.actor.contains(':');
         let admitted = lock(&self.0.limiter).admit(sameness, by_user, Instant::now());
         let Some(left_out) = admitted else { return };

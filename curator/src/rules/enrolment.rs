@@ -1,14 +1,15 @@
 //! Register, commit, join and renew. Each gives the same answer when it is repeated.
 
 use hearth_model::{
-    Address, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Ticket, TpmUsage,
-    format_time,
+    Address, Invalid, Labels, NodeId, NodeName, NodeState, Reason, Refusal, StorageMode, Ticket,
+    TpmUsage, format_time,
 };
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use jiff::Timestamp;
 
 use super::certificates::{Grant, grant_node};
-use super::{registrations, tokens};
+use super::{attestation, registrations, tokens, trust};
+use crate::challenge::Proof;
 use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
@@ -17,12 +18,13 @@ pub(crate) struct Applicant {
     pub join_key: PublicKey,
     pub node_key: PublicKey,
     /// `None` if it gave none.
-    pub ticket: Option<Result<Ticket, hearth_model::Invalid>>,
+    pub ticket: Option<Result<Ticket, Invalid>>,
     pub name: NodeName,
     pub address: Address,
     pub labels: Labels,
     pub tpm_usage: TpmUsage,
     pub storage: StorageMode,
+    pub proof: Result<Proof, Invalid>,
 }
 
 /// A node's record, if the node may be served. `None` means that the cluster has never known it.
@@ -75,11 +77,15 @@ pub(crate) fn register(
             (format!("token {}", token.insert(id)), policy)
         }
         (None, None) => {
-            let message = format!(
-                "this node has no token, and no Host has its key, {}; record one with `ctl enroll` or `ctl host apply`, or give it a file from `ctl token create --out`",
-                applicant.join_key
-            );
-            return Err(Refusal::new(Reason::TokenInvalid, message));
+            let ek = applicant
+                .proof
+                .as_ref()
+                .ok()
+                .and_then(|proof| Some(proof.endorsement.as_ref()?.key.hash()));
+            match ek.map(|ek| trust::spend(txn, ek, id)).transpose()?.flatten() {
+                Some(policy) => ("its listed endorsement key".into(), policy),
+                None => return Err(no_credential(applicant, ek)),
+            }
         }
     };
     let config = &txn.single::<ClusterRecord>()?.config;
@@ -104,18 +110,18 @@ pub(crate) fn register(
         certificate: None,
         left_roster: None,
     };
+    if let Some(refusal) = attestation::check(txn, id, &node, &applicant.proof, now)?.refusal {
+        return Err(refusal);
+    }
+    let check = Some(txn.take_description())
+        .filter(|words| !words.is_empty() && node.tpm_usage == TpmUsage::PresentAndUsed);
     txn.put(&id, &node);
-    txn.put(
-        &id,
-        &StatusRecord {
-            address: applicant.address.clone(),
-            version: None,
-            reason: None,
-            last_seen: now,
-            recovery_key: None,
-        },
-    );
-    txn.describe(format_args!("by {credential}; it is {}", node.state));
+    txn.put(&id, &StatusRecord::new(applicant.address.clone(), now));
+    txn.describe(format_args!(
+        "by {credential}; it is {}{}",
+        node.state,
+        check.map(|words| format!("; {words}")).unwrap_or_default()
+    ));
     Ok(node.state)
 }
 
@@ -172,6 +178,18 @@ fn lost_in_restore(state: &State, what: &str) -> Refusal {
         )
     });
     Refusal::new(Reason::UnknownKey, format!("{what}; {why}"))
+}
+
+fn no_credential(applicant: &Applicant, ek: Option<hearth_attest::EkHash>) -> Refusal {
+    let listing = ek
+        .map(|ek| format!(", list its TPM with `ctl attestation trust add --ek {ek}`"))
+        .unwrap_or_default();
+    let message = format!(
+        "this node has no token, and no Host has its key, {}; record one with `ctl enroll` or `ctl host apply`{listing}, \
+         or give it a file from `ctl token create --out`",
+        applicant.join_key
+    );
+    Refusal::new(Reason::TokenInvalid, message)
 }
 
 fn guarded_standing<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<Option<&'a NodeRecord>, Refusal> {

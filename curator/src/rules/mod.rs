@@ -1,5 +1,6 @@
 //! The cluster's rules: plain functions of the records and the time.
 
+pub(crate) mod attestation;
 pub(crate) mod certificates;
 pub(crate) mod enrolment;
 pub(crate) mod hosts;
@@ -8,9 +9,11 @@ pub(crate) mod nodes;
 pub(crate) mod plan;
 pub(crate) mod policy;
 pub(crate) mod registrations;
+pub(crate) mod seals;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;
+pub(crate) mod trust;
 pub(crate) mod users;

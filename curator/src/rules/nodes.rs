@@ -4,7 +4,8 @@ use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, printa
 use jiff::Timestamp;
 
 use crate::records::{
-    EvictionRecord, HostRecord, MemberRecord, NodeRecord, StatusRecord, TombstoneRecord,
+    AttestationRecord, EvictionRecord, HostRecord, MemberRecord, NodeRecord, PermitRecord,
+    StatusRecord, TombstoneRecord,
 };
 use crate::store::{State, Txn};
 
@@ -81,6 +82,13 @@ pub(crate) fn resume(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Re
 pub(crate) fn decommission(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, Refusal> {
     // Its key is refused from now on, so its name and its ranges are free for another.
     txn.delete::<HostRecord>(&id);
+    let is_news = find(txn, id)?.state != NodeState::Decommissioned;
+    if let Some(hardware) =
+        txn.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref())
+        && is_news
+    {
+        super::trust::note_admitted(txn, hardware.ek_hash, id);
+    }
     if let Some(member) = txn.get::<MemberRecord>(&id) {
         set_role(txn, id, &Role::consensus(), false, now)?;
         return Ok(txn.put(&id, &MemberRecord { decommission: true, ..member.clone() }));
@@ -145,6 +153,8 @@ pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, 
     }
     txn.delete::<NodeRecord>(&id);
     txn.delete::<StatusRecord>(&id);
+    txn.delete::<AttestationRecord>(&id);
+    txn.delete::<PermitRecord>(&id);
     txn.delete::<HostRecord>(&id);
     Ok(txn.put(&id, &TombstoneRecord { name: node.name.clone(), deleted: now }))
 }

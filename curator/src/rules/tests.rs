@@ -49,6 +49,7 @@ fn applicant(number: u8, token: &Token) -> enrolment::Applicant {
         labels: Default::default(),
         tpm_usage: TpmUsage::NotPresent,
         storage: StorageMode::Secrets,
+        proof: Err(hearth_model::Invalid::new("it has shown no quote")),
     }
 }
 

@@ -235,9 +235,11 @@ mod tests {
 
     #[test]
     fn a_level_one_store_opens_whole() {
-        for (state, records) in
-            [golden(), read_golden(include_str!("../../golden/store-1-admission.json"))]
-        {
+        let later = [
+            include_str!("../../golden/store-1-admission.json"),
+            include_str!("../../golden/store-1-attestation.json"),
+        ];
+        for (state, records) in later.map(read_golden).into_iter().chain([golden()]) {
             let read = state.dump();
             assert_eq!(read.len(), records.len());
             for (path, record) in &records {

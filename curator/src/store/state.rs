@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use hearth_model::{
-    Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, RegistrationName, TokenId,
-    UserName,
+    Address, Health, Invalid, NodeId, NodeState, PolicyName, Reason, Refusal, RegistrationName,
+    TokenId, UserName,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -106,6 +106,11 @@ tables! {
     users: UserRecord [UserName] at "users" concerns |_| Concern::Everyone;
     audit: AuditRecord [AuditId] at "audit" concerns |id| Concern::Audit(*id);
     refusals: RefusalRecord [AuditId] at "refusals" concerns |id| Concern::Audit(*id);
+    attestations: AttestationRecord [NodeId] at "attestations" concerns |id| Concern::Node(*id);
+    trust: TrustRecord [TrustId] at "trust" concerns |_| Concern::Everyone;
+    policies: PolicyRecord [PolicyName] at "policies" concerns |_| Concern::Everyone;
+    permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
+    locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
 }
 
 impl State {
@@ -130,13 +135,35 @@ impl State {
 
     /// Whether any curator has the node connected.
     pub fn is_present(&self, node: NodeId) -> bool {
+        self.presences(node).next().is_some()
+    }
+
+    /// Each run of a daemon that is connected as this node, with its address if it is a clone.
+    pub fn instances(&self, node: NodeId) -> impl Iterator<Item = (&u64, &Option<Address>)> {
+        self.presences(node).flat_map(|presence| &presence.instances)
+    }
+
+    /// A dead curator's records last as long as its lease, so the later word counts.
+    fn is_locked(&self, node: NodeId) -> bool {
+        let came = self
+            .members
+            .keys()
+            .filter_map(|curator| {
+                Some(self.presence.get(&Attendance { node, curator: *curator })?.0)
+            })
+            .max();
+        self.locks.get(&node).map(|(revision, _)| *revision) > came
+    }
+
+    fn presences(&self, node: NodeId) -> impl Iterator<Item = &PresenceRecord> {
         self.members
             .keys()
-            .any(|curator| self.presence.contains_key(&Attendance { node, curator: *curator }))
+            .filter_map(move |curator| self.get(&Attendance { node, curator: *curator }))
     }
 
     pub fn health(&self, id: NodeId, node: &NodeRecord) -> Health {
         match node.state {
+            NodeState::Up if self.is_locked(id) => Health::Locked,
             NodeState::Up if !node.suspended && self.is_present(id) => Health::Healthy,
             NodeState::Up => Health::Unreachable,
             _ => Health::Unknown,

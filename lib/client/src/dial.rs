@@ -7,10 +7,11 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_model::{Address, Reason, Refusal};
 use hearth_pki::ChannelBinding;
-use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator};
+use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator, unverified_client_config};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::to_refusal;
 use hearth_proto::v1::GetInfoRequest;
+use hearth_proto::v1::attestation_service_client::AttestationServiceClient;
 use hearth_proto::v1::audit_service_client::AuditServiceClient;
 use hearth_proto::v1::backup_service_client::BackupServiceClient;
 use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
@@ -21,12 +22,16 @@ use hearth_proto::v1::node_service_client::NodeServiceClient;
 use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
 use hearth_proto::v1::presence_service_client::PresenceServiceClient;
 use hearth_proto::v1::registration_service_client::RegistrationServiceClient;
+use hearth_proto::v1::rescue_service_client::RescueServiceClient;
+use hearth_proto::v1::seal_service_client::SealServiceClient;
 use hearth_proto::v1::token_service_client::TokenServiceClient;
 use hearth_proto::v1::user_service_client::UserServiceClient;
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::{Target, describe_clocks};
@@ -67,11 +72,29 @@ services!(
     ownership: OwnershipServiceClient,
     presence: PresenceServiceClient,
     tokens: TokenServiceClient,
+    attestation: AttestationServiceClient,
     audit: AuditServiceClient,
+    seals: SealServiceClient,
     hosts: HostServiceClient,
     registrations: RegistrationServiceClient,
     users: UserServiceClient
 );
+
+/// A connection to whatever is at an address, to rescue a locked node. Nothing about it is verified.
+pub async fn dial_locked(
+    address: &Address,
+) -> Result<(ChannelBinding, RescueServiceClient<Channel>), Refusal> {
+    let dial = async {
+        let (tcp, name) = connect(address).await?;
+        let tls = TlsConnector::from(unverified_client_config()).connect(name, tcp).await;
+        open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
+            .await
+    };
+    let (binding, channel) = tokio::time::timeout(DIAL_TIMEOUT, dial)
+        .await
+        .map_err(|_| unavailable("it does not answer"))??;
+    Ok((binding, RescueServiceClient::new(channel)))
+}
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.
 pub(crate) async fn any(target: &Target) -> Result<Connection, Refusal> {
@@ -119,10 +142,7 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
 }
 
 async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> {
-    let tcp = TcpStream::connect((address.host(), address.port())).await.map_err(unavailable)?;
-    tcp.set_nodelay(true).map_err(unavailable)?;
-    // An IP address as the name sends no SNI; the check goes by the certificate alone.
-    let name = tcp.peer_addr().map_err(unavailable)?.ip().into();
+    let (tcp, name) = connect(address).await?;
     let (config, check) =
         CuratorCheck::client_config(target.trust.clone(), target.credential.as_ref());
     let handshake = TlsConnector::from(config).connect(name, tcp).await;
@@ -144,18 +164,7 @@ async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> 
             ),
         ));
     }
-    let binding = ChannelBinding::of(tls.get_ref().1).map_err(unavailable)?;
-    let mut stream = Some(TokioIo::new(tls));
-    let only_once = tower::service_fn(move |_| {
-        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
-    });
-    let channel = Endpoint::from_static("http://curator")
-        .origin(format!("https://{}", curator.domain).parse().map_err(unavailable)?)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
-        .connect_with_connector(only_once)
-        .await
-        .map_err(unavailable)?;
+    let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
     let connection = Connection { address: address.clone(), curator, binding, channel };
     if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
         // Only the public call is made on a connection whose dates are wrong.
@@ -171,6 +180,33 @@ async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> 
         ));
     }
     Ok(connection)
+}
+
+async fn connect(address: &Address) -> Result<(TcpStream, ServerName<'static>), Refusal> {
+    let tcp = TcpStream::connect((address.host(), address.port())).await.map_err(unavailable)?;
+    tcp.set_nodelay(true).map_err(unavailable)?;
+    // An IP address as the name sends no SNI; the check goes by the certificate alone.
+    let name = tcp.peer_addr().map_err(unavailable)?.ip().into();
+    Ok((tcp, name))
+}
+
+async fn open_channel(
+    tls: TlsStream<TcpStream>,
+    authority: &str,
+) -> Result<(ChannelBinding, Channel), Refusal> {
+    let binding = ChannelBinding::of(tls.get_ref().1).map_err(unavailable)?;
+    let mut stream = Some(TokioIo::new(tls));
+    let only_once = tower::service_fn(move |_| {
+        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+    });
+    let channel = Endpoint::from_static("http://curator")
+        .origin(format!("https://{authority}").parse().map_err(unavailable)?)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_with_connector(only_once)
+        .await
+        .map_err(unavailable)?;
+    Ok((binding, channel))
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> Refusal {

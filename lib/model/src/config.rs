@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::quoted;
 use crate::{
-    Address, Domain, Invalid, StorageMode, TpmMode, closest, format_duration, parse_duration,
+    Address, AttestationMode, Domain, Invalid, StorageMode, TpmMode, closest, format_duration,
+    parse_duration,
 };
 
 const MIN_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(5);
@@ -42,6 +43,12 @@ pub struct ClusterConfig {
     /// The most changes that it keeps.
     #[serde(default = "default_audit_count")]
     pub audit_count: u32,
+    #[serde(default = "default_attestation")]
+    pub attestation: AttestationMode,
+}
+
+fn default_attestation() -> AttestationMode {
+    AttestationMode::Report
 }
 
 fn default_audit_retention() -> Duration {
@@ -73,6 +80,7 @@ impl Default for ClusterConfig {
             backup_count: default_backup_count(),
             audit_retention: default_audit_retention(),
             audit_count: default_audit_count(),
+            attestation: default_attestation(),
         }
     }
 }
@@ -89,6 +97,7 @@ impl ClusterConfig {
         "backup_count",
         "audit_retention",
         "audit_count",
+        "attestation",
     ];
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
@@ -103,6 +112,7 @@ impl ClusterConfig {
             "backup_interval" => next.backup_interval = parse_duration(scalar)?,
             "backup_count" => next.backup_count = count(scalar)?,
             "audit_retention" => next.audit_retention = parse_duration(scalar)?,
+            "attestation" => next.attestation = scalar.parse()?,
             "audit_count" => next.audit_count = count(scalar)?,
             "endpoints" => {
                 next.endpoints = items(value).map(str::parse).collect::<Result<_, _>>()?
@@ -155,10 +165,17 @@ impl ClusterConfig {
         if next.domain != self.domain {
             return Err(Invalid::new("the domain is in every certificate, and never changes"));
         }
-        if next.pcrs != self.pcrs {
-            return Err(Invalid::new("pcrs cannot be changed: the nodes are sealed to them"));
+        next.check_whole()
+    }
+
+    /// Checks what [`Self::set`] cannot, since it depends on two keys.
+    pub fn check_whole(&self) -> Result<(), Invalid> {
+        if (self.tpm, self.attestation) == (TpmMode::Disabled, AttestationMode::Enforce) {
+            return Err(Invalid::new(
+                "with tpm = \"disabled\" no new node could pass attestation = \"enforce\"",
+            ));
         }
-        Ok(())
+        self.check()
     }
 }
 
@@ -246,7 +263,7 @@ mod tests {
     fn the_defaults() {
         assert_eq!(
             serde_json::to_string(&ClusterConfig::default()).unwrap(),
-            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[],"backup_interval":"1h","backup_count":24,"audit_retention":"90d","audit_count":50000}"#
+            r#"{"domain":"hearth.internal","tpm":"best-effort","pcrs":[7],"storage":"secrets","certificate_lifetime":"24h","endpoints":[],"backup_interval":"1h","backup_count":24,"audit_retention":"90d","audit_count":50000,"attestation":"report"}"#
         );
     }
 
@@ -283,10 +300,12 @@ mod tests {
     }
 
     #[test]
-    fn the_domain_and_the_pcrs_are_fixed() {
+    fn the_domain_is_fixed_and_enforcing_needs_tpms() {
         let config = ClusterConfig::default();
         assert!(config.check_change(&with("domain", "other.example").unwrap()).is_err());
-        assert!(config.check_change(&with("pcrs", "4").unwrap()).is_err());
+        let mut both = with("tpm", "disabled").unwrap();
+        both.set("attestation", "enforce").unwrap();
+        assert!(config.check_change(&both).is_err());
         assert!(config.check_change(&with("tpm", "required").unwrap()).is_ok());
     }
 }

@@ -73,6 +73,13 @@ name!(
     "a registration's name: use up to 63 lower-case letters, digits and inner dashes"
 );
 
+name!(
+    /// Names a set of accepted PCR values.
+    PolicyName,
+    |text: &str| text.len() <= 63 && text.split('.').all(is_dns_word),
+    "a policy's name: use up to 63 lower-case letters, digits, and inner dashes and dots"
+);
+
 impl Default for Domain {
     fn default() -> Self {
         Self("hearth.internal".into())

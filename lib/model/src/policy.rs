@@ -33,6 +33,17 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// What the cluster makes of a node's quote.
+    AttestationMode, "an attestation mode" {
+        Off = "off",
+        /// A failure is shown and recorded.
+        Report = "report",
+        /// A node that fails gets no unlock key.
+        Enforce = "enforce",
+    }
+}
+
 impl TpmMode {
     /// The usage that this mode gives a machine.
     pub fn usage(self, tpm_present: bool) -> Result<TpmUsage, Refusal> {

@@ -23,6 +23,9 @@ named_enum! {
         TokenSpent = "token-spent",
         TokenRevoked = "token-revoked",
         PolicyForbids = "policy-forbids",
+        AttestationFailed = "attestation-failed",
+        /// The change would keep nodes from getting their unlock keys. It can be forced.
+        WouldLockOut = "would-lock-out",
         /// The other end did not prove that it is a curator of the expected cluster.
         Untrusted = "untrusted",
         ClockSkew = "clock-skew",

@@ -77,6 +77,7 @@ fn cluster(table: &Item) -> Result<ClusterConfig, Error> {
         }
         .map_err(|cause| entry.invalid(cause))?;
     }
+    config.check_whole().map_err(|cause| table.error(cause))?;
     Ok(config)
 }
 

@@ -91,6 +91,9 @@ impl NodeFile {
                 ));
                 lines.push(format!("audit_count = {}", cluster.audit_count));
             }
+            if cluster.attestation != defaults.attestation {
+                lines.push(format!("attestation = {}", text(cluster.attestation)));
+            }
         }
         if !self.labels.is_empty() {
             lines.push("\n[labels]".into());

@@ -31,6 +31,11 @@ impl ChannelBinding {
         key.verifies(&self.key_statement(), proof)
     }
 
+    /// SHA-256 of the purpose, a zero byte, this value and the data.
+    pub fn digest(&self, purpose: &str, data: &[u8]) -> [u8; 32] {
+        sha256(&Zeroizing::new([purpose.as_bytes(), &[0], &self.0, data].concat()))
+    }
+
     fn key_statement(&self) -> Vec<u8> {
         [b"hearth key proof\0", &self.0[..]].concat()
     }

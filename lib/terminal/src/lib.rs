@@ -100,15 +100,25 @@ impl Terminal {
 
     /// Asks before something that cannot be undone.
     pub fn confirm(&self, what: impl Display) -> Result<(), Failure> {
+        self.ask(format_args!("{what} This cannot be undone."))
+    }
+
+    /// Whether there is someone to ask.
+    pub fn is_attended(&self) -> bool {
+        io::stdin().is_terminal() && io::stderr().is_terminal()
+    }
+
+    /// Asks whether to go on. With no one to ask, that needs `--yes`.
+    pub fn ask(&self, what: impl Display) -> Result<(), Failure> {
         if self.yes {
             return Ok(());
         }
-        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        if !self.is_attended() {
             return Err(Failure::invalid(format_args!(
-                "{what} This cannot be undone, and there is no terminal to ask on; add --yes"
+                "{what} There is no terminal to ask on; add --yes"
             )));
         }
-        let _ = write!(io::stderr(), "{} This cannot be undone. Go on? [y/N] ", safe(&what));
+        let _ = write!(io::stderr(), "{} Go on? [y/N] ", safe(&what));
         let mut answer = String::new();
         io::stdin().lock().read_line(&mut answer).map_err(Failure::failed)?;
         match answer.trim().to_lowercase().as_str() {

@@ -39,6 +39,11 @@ impl Directory {
         }
     }
 
+    /// For a locked node, which changes nothing.
+    pub fn peek(layout: &Layout) -> Self {
+        frame::read(&layout.directory()).ok().flatten().unwrap_or_default()
+    }
+
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
         hearth_files::create_dir(&layout.boot())?;
         frame::write(&layout.directory(), self)

@@ -29,7 +29,8 @@ impl JoinKeyFile {
         let seed = SecretKey::generate();
         let file = match source.find() {
             Some(tpm) => {
-                let (to, key) = tpm.seal(&seed, &ClusterConfig::default().pcrs).await?;
+                let (to, key) =
+                    tpm.seal(&seed, &tpm.read(&ClusterConfig::default().pcrs).await?).await?;
                 Self::Sealed { to, key }
             }
             None => Self::Plain(seed),

@@ -1,5 +1,6 @@
 //! The state directory. `docs/formats.md` describes its files, and `golden/` pins them.
 
+mod configuration;
 mod directory;
 mod frame;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
@@ -24,7 +26,7 @@ use hearth_model::ClusterId;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
-pub(crate) use sealed::{Configuration, Identity, Intent, Sealed, SealedFile, Way};
+pub(crate) use sealed::{Provisional, Sealed, SealedFile};
 pub(crate) use storage::{Storage, StoreAccess, Vault};
 use tokio::sync::Mutex;
 

@@ -40,6 +40,10 @@ impl Seal {
         self.sealed.borrow().configuration.clone()
     }
 
+    pub fn sealed(&self) -> Sealed {
+        self.sealed.borrow().clone()
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Sealed> {
         self.sealed.subscribe()
     }
@@ -48,12 +52,13 @@ impl Seal {
     pub async fn change(
         &self,
         own_key: Option<ClusterUnlockKey>,
-        change: impl FnOnce(&mut Configuration) + Send + 'static,
+        change: impl FnOnce(&mut Sealed) + Send + 'static,
     ) -> anyhow::Result<()> {
         let current = self.sealed.clone();
         let write = move |layout: &Layout| {
             let mut sealed = current.borrow().clone();
-            change(&mut sealed.configuration);
+            change(&mut sealed);
+            sealed.provisional = None;
             write_envelope(layout, &sealed, own_key)?;
             sealed.write(layout)?;
             current.send_replace(sealed);

@@ -1,65 +1,18 @@
-//! The sealed configuration: what a node needs before its storage is open.
+//! The configuration, sealed to the TPM.
 
 use anyhow::{Context as _, anyhow, ensure};
-use hearth_model::{
-    Address, ClusterId, Domain, Labels, NodeId, Pcrs, StorageMode, Ticket, TpmUsage,
-};
-use hearth_pki::{
-    Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryPublicKey, SecretKey,
-};
+use hearth_attest::PcrValues;
+use hearth_model::{NodeId, Pcrs, TpmUsage, format_time};
+use hearth_pki::{Bytes, SecretKey};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
-use super::{FileError, Layout, Roster};
-use crate::tpm::{SealedKey, SealedTo, Tpm};
-use crate::{BootstrapCluster, TpmSource};
+use super::{Configuration, FileError, Identity, Layout};
+use crate::TpmSource;
+use crate::tpm::{SealedKey, SealedTo, Tpm, TpmError};
 
 const BOUND_TO: &[u8] = b"hearth sealed configuration";
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Configuration {
-    #[serde(flatten)]
-    pub identity: Identity,
-    pub join_key: PrivateKey,
-    pub node_unlock_key: NodeUnlockKey,
-    pub storage: StorageMode,
-    pub tpm_usage: TpmUsage,
-    /// The TPM's P-256 endorsement key, as a `TPMT_PUBLIC`.
-    pub endorsement_key: Option<Bytes>,
-    /// Whom the recovery envelope is for. A node that registers learns it when it commits.
-    pub recovery_key: Option<RecoveryPublicKey>,
-    /// The addresses that the node was first given.
-    pub endpoints: Vec<Address>,
-    /// Only on a member.
-    pub roster: Option<Roster>,
-    /// Only until enrolment is finished.
-    pub intent: Option<Intent>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Identity {
-    pub node_id: NodeId,
-    pub cluster_id: ClusterId,
-    pub domain: Domain,
-    /// Empty on a first node until it has made the CA.
-    pub ca_bundle: CaBundle,
-}
-
-/// An enrolment that has begun, with all that is needed to finish it after a crash.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Intent {
-    pub node_key: PrivateKey,
-    pub cluster_unlock_key: ClusterUnlockKey,
-    pub labels: Labels,
-    pub way: Way,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Way {
-    Bootstrap(Box<BootstrapCluster>),
-    Register { token: Option<Ticket> },
-}
 
 /// The file as it lies on disk.
 #[derive(Serialize, Deserialize)]
@@ -80,7 +33,13 @@ struct Header {
 #[serde(rename_all = "lowercase")]
 enum Body {
     Plain(Box<Configuration>),
-    Sealed { key: SealedKey, ciphertext: Bytes },
+    Sealed {
+        key: SealedKey,
+        ciphertext: Bytes,
+        /// The same key for any boot state, while there is a permit.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        spare: Option<SealedKey>,
+    },
 }
 
 impl Format for SealedFile {
@@ -95,7 +54,23 @@ impl Format for SealedFile {
 #[derive(Clone)]
 pub(crate) struct Sealed {
     pub configuration: Configuration,
-    seal: Option<(SealedTo, SealedKey, SecretKey)>,
+    binding: Option<Binding>,
+    /// If it has been sealed to a new boot state in memory only. That is written once storage has opened.
+    pub provisional: Option<Provisional>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Binding {
+    key: SecretKey,
+    to: SealedTo,
+    sealed_key: SealedKey,
+    spare: Option<SealedKey>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Provisional {
+    OnPermit,
+    Rescued,
 }
 
 impl SealedFile {
@@ -126,29 +101,55 @@ impl SealedFile {
         self.header.tpm.as_ref()?.pcrs()
     }
 
-    pub async fn open(self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
+    /// What a locked node has to go by.
+    pub fn header(&self) -> (&Identity, Option<&SealedTo>) {
+        (&self.header.identity, self.header.tpm.as_ref())
+    }
+
+    pub async fn open(&self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
         let damaged = |why| FileError::Damaged { path: layout.sealed(), why };
-        let (sealed_key, ciphertext) = match self.body {
-            Body::Plain(configuration) => return Ok(Sealed::plain(*configuration)),
-            Body::Sealed { key, ciphertext } => (key, ciphertext),
+        let (sealed_key, ciphertext, spare) = match &self.body {
+            Body::Plain(configuration) => return Ok(Sealed::plain(*configuration.clone())),
+            Body::Sealed { key, ciphertext, spare } => (key.clone(), ciphertext, spare.clone()),
         };
-        let to = self.header.tpm.ok_or_else(|| damaged("its header names no TPM"))?;
+        let to = self.header.tpm.clone().ok_or_else(|| damaged("its header names no TPM"))?;
         let tpm = source.find().ok_or_else(|| {
-            anyhow!("this node is sealed to a TPM, and its TPM is missing (--tpm is {source}); give it its TPM back")
-        })?;
-        let key = tpm.unseal(&to, &sealed_key).await?;
+        anyhow!("this node is sealed to a TPM, and its TPM is missing (--tpm is {source}); give it its TPM back")
+    })?;
+        let (key, change) = match (tpm.unseal(&to, &sealed_key).await, &spare) {
+            (Err(change @ TpmError::PcrsChanged(_)), Some(spare)) => {
+                (tpm.unseal(&to.in_any_state(), spare).await?, Some(change))
+            }
+            (key, _) => (key?, None),
+        };
         let json =
             key.decrypt(&ciphertext.0, BOUND_TO).map_err(|_| damaged("it does not decrypt"))?;
-        Ok(Sealed {
-            configuration: frame::from_json(&layout.sealed(), &json)?,
-            seal: Some((to, sealed_key, key)),
-        })
+        let configuration: Configuration = frame::from_json(&layout.sealed(), &json)?;
+        match (change, configuration.permit) {
+            (None, _) => Ok(Sealed {
+                configuration,
+                binding: Some(Binding { key, to, sealed_key, spare }),
+                provisional: None,
+            }),
+            (Some(_), Some(permit)) if permit.expires > Timestamp::now() => {
+                let pcrs = to.pcrs().ok_or_else(|| damaged("its header names no PCRs"))?;
+                let sealed = Sealed::to_tpm(configuration, tpm, &pcrs).await?;
+                Ok(Sealed { provisional: Some(Provisional::OnPermit), ..sealed })
+            }
+            (Some(change), permit) => {
+                let time = permit
+                    .map(|permit| format!(" at {}", format_time(permit.expires)))
+                    .unwrap_or_default();
+                Err(anyhow::Error::from(change)
+                    .context(format!("its permit to reseal expired{time}")))
+            }
+        }
     }
 }
 
 impl Sealed {
     pub fn plain(configuration: Configuration) -> Self {
-        Self { configuration, seal: None }
+        Self { configuration, binding: None, provisional: None }
     }
 
     /// Protects a configuration as its `tpm_usage` says. Nothing is written.
@@ -178,34 +179,89 @@ impl Sealed {
     }
 
     pub fn pcrs(&self) -> Option<Pcrs> {
-        self.seal.as_ref()?.0.pcrs()
+        self.binding.as_ref()?.to.pcrs()
     }
 
-    async fn to_tpm(configuration: Configuration, tpm: &Tpm, pcrs: &Pcrs) -> anyhow::Result<Self> {
+    pub fn pcr_values(&self) -> PcrValues {
+        self.binding.as_ref().map(|binding| binding.to.pcrs.clone()).unwrap_or_default()
+    }
+
+    /// Its binding as it would be to these PCRs, and with or without a spare. Nothing is written.
+    pub async fn rebind(&self, tpm: &Tpm, pcrs: &Pcrs, has_spare: bool) -> anyhow::Result<Binding> {
+        let mut binding = self.binding.clone().context("this node is not sealed to a TPM")?;
+        if binding.to.pcrs().as_ref() != Some(pcrs) {
+            // A PCR that it is sealed to already keeps its value from boot, whatever has extended it since.
+            let now = tpm.read(pcrs).await?;
+            let values = PcrValues(
+                now.0
+                    .iter()
+                    .map(|(index, now)| (*index, *binding.to.pcrs.0.get(index).unwrap_or(now)))
+                    .collect(),
+            );
+            (binding.to, binding.sealed_key) =
+                seal(tpm, &binding.key, &values, values == now).await?;
+        }
+        binding.spare = match binding.spare.filter(|_| has_spare) {
+            None if has_spare => {
+                Some(seal(tpm, &binding.key, &PcrValues::default(), true).await?.1)
+            }
+            spare => spare,
+        };
+        Ok(binding)
+    }
+
+    pub fn bind(&mut self, binding: Binding) {
+        self.binding = Some(binding);
+    }
+
+    /// This uses up a permit.
+    async fn to_tpm(
+        mut configuration: Configuration,
+        tpm: &Tpm,
+        pcrs: &Pcrs,
+    ) -> anyhow::Result<Self> {
         let key = SecretKey::generate();
-        let (to, sealed_key) = tpm.seal(&key, pcrs).await?;
-        // Found out now, this costs nothing; found out at the next boot, it costs the node.
-        let unsealed = tpm
-            .unseal(&to, &sealed_key)
-            .await
-            .context("the TPM does not give back what it has just sealed")?;
-        ensure!(unsealed == key, "the TPM gave back another key than the one that it sealed");
-        Ok(Self { configuration, seal: Some((to, sealed_key, key)) })
+        let (to, sealed_key) = seal(tpm, &key, &tpm.read(pcrs).await?, true).await?;
+        configuration.spent_permit =
+            configuration.permit.take().map_or(configuration.spent_permit, |permit| permit.id);
+        Ok(Self {
+            configuration,
+            binding: Some(Binding { key, to, sealed_key, spare: None }),
+            provisional: None,
+        })
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
-        let body = match &self.seal {
+        let body = match &self.binding {
             None => Body::Plain(Box::new(self.configuration.clone())),
-            Some((_, sealed_key, key)) => Body::Sealed {
+            Some(Binding { key, sealed_key, spare, .. }) => Body::Sealed {
                 key: sealed_key.clone(),
                 ciphertext: Bytes(key.encrypt(&frame::to_json(&self.configuration), BOUND_TO)),
+                spare: spare.clone(),
             },
         };
         let header = Header {
             identity: self.configuration.identity.clone(),
-            tpm: self.seal.as_ref().map(|(to, ..)| to.clone()),
+            tpm: self.binding.as_ref().map(|binding| binding.to.clone()),
         };
         hearth_files::create_dir(&layout.boot())?;
         frame::write(&layout.sealed(), &SealedFile { header, body })
     }
+}
+
+async fn seal(
+    tpm: &Tpm,
+    key: &SecretKey,
+    values: &PcrValues,
+    can_check: bool,
+) -> anyhow::Result<(SealedTo, SealedKey)> {
+    let (to, sealed_key) = tpm.seal(key, values).await?;
+    // Found out now, this costs nothing; found out at the next boot, it costs the node.
+    if can_check {
+        let unsealed = tpm.unseal(&to, &sealed_key).await.map_err(|error| {
+            anyhow!("the TPM does not give back what it has just sealed: {error}")
+        })?;
+        ensure!(unsealed == *key, "the TPM gave back another key than the one that it sealed");
+    }
+    Ok((to, sealed_key))
 }

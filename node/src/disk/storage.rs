@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
 use super::roster::first;
-use super::{Configuration, Layout, Seal};
+use super::{Configuration, Layout, Seal, Sealed};
 
 const BOUND_TO: &[u8] = b"hearth vault";
 
@@ -148,6 +148,13 @@ impl Storage {
     pub async fn reseal(
         &self,
         change: impl FnOnce(&mut Configuration) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        self.change_seal(|sealed| change(&mut sealed.configuration)).await
+    }
+
+    pub async fn change_seal(
+        &self,
+        change: impl FnOnce(&mut Sealed) + Send + 'static,
     ) -> anyhow::Result<()> {
         self.0.seal.change(Some(self.0.cluster_unlock_key.clone()), change).await
     }

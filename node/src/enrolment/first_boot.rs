@@ -57,7 +57,7 @@ impl Enrolment {
         BootstrapData { node, cluster }: BootstrapData,
     ) -> Result<Sealed, Setback> {
         let config = cluster.configuration.clone();
-        config.check().map_err(unusable)?;
+        config.check_whole().map_err(unusable)?;
         config.storage.admits(STORAGE).map_err(unusable)?;
         let usage = config.tpm.usage(self.has_tpm()).map_err(unusable)?;
         if usage != node.tpm_usage {
@@ -174,6 +174,8 @@ fn intend(identity: Identity, node: BootstrapNode, way: Way) -> Configuration {
         recovery_key: None,
         endpoints: Vec::new(),
         roster: None,
+        permit: None,
+        spent_permit: 0,
         intent: Some(Intent {
             node_key: node.private_key,
             cluster_unlock_key: node.cluster_unlock_key,

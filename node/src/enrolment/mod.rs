@@ -12,11 +12,14 @@ use std::time::Duration;
 use hearth_client::Client;
 use hearth_model::{Invalid, Phase, Reason, Refusal};
 use hearth_nodefile::NodeFile;
-use hearth_supervisor::{Backoff, Context};
+use hearth_supervisor::{Backoff, Context, Published};
+use tokio::sync::mpsc;
 
 use crate::Daemon;
 use crate::disk::{Configuration, Seal, Sealed, SealedFile, Storage};
+use crate::rescue::Plight;
 use crate::roles::{self, Remains};
+use crate::tpm::TpmError;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
@@ -51,18 +54,30 @@ struct Enrolment {
     /// Calls with the join key. It is kept between tries, to spare the curator handshakes.
     client: Option<Client>,
     backoff: Backoff,
+    rescue: Option<Rescue>,
 }
 
-/// Reads `bound`; writes `seal` and `unlocked`.
+/// A standing offer to be unlocked.
+struct Rescue {
+    /// Why the node is locked. The offer is made anew when this changes.
+    cause: String,
+    _plight: Published<Plight>,
+    arrivals: mpsc::Receiver<Sealed>,
+    arrived: Option<Sealed>,
+}
+
+/// Reads `bound`; writes `plight`, `seal` and `unlocked`.
 pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     let backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
-    let mut enrolment = Enrolment { daemon: daemon.clone(), file: None, client: None, backoff };
+    let mut enrolment =
+        Enrolment { daemon: daemon.clone(), file: None, client: None, backoff, rescue: None };
     let seal = loop {
         match enrolment.open().await {
             Ok(seal) => break seal,
             Err(setback) => enrolment.wait(setback).await,
         }
     };
+    enrolment.rescue = None;
     let _published = daemon.seal.publish(seal.clone());
     daemon.status.identify(seal.configuration().identity.node_id);
     daemon.status.enter(seal.configuration().phase(), None);
@@ -117,16 +132,26 @@ impl Enrolment {
     /// Unseals the configuration or, on a blank machine, makes it.
     async fn open_configuration(&mut self) -> Result<Sealed, Setback> {
         let daemon = self.daemon.clone();
+        // It stands again only if this try fails in the same way.
+        let mut rescue = self.rescue.take();
+        if let Some(sealed) = rescue.as_mut().and_then(|rescue| rescue.arrived.take()) {
+            return Ok(sealed);
+        }
         let Some(file) =
             daemon.disk.with(SealedFile::find).await.map_err(Setback::stuck(Phase::Locked))?
         else {
             return self.first_boot().await;
         };
         daemon.status.identify(file.node_id());
-        let sealed = file
-            .open(daemon.disk.layout(), &daemon.options.tpm)
-            .await
-            .map_err(Setback::stuck(Phase::Locked))?;
+        let opened = file.open(daemon.disk.layout(), &daemon.options.tpm).await;
+        if let Err(error) = &opened
+            && let Some(TpmError::PcrsChanged(_) | TpmError::Different) = error.downcast_ref()
+        {
+            let cause = format!("{error:#}");
+            let same = rescue.filter(|rescue| rescue.cause == cause);
+            self.rescue = same.or_else(|| self.offer_rescue(&file, cause));
+        }
+        let sealed = opened.map_err(Setback::stuck(Phase::Locked))?;
         if daemon.options.node_file.is_some() {
             tracing::info!(
                 "this node already has a cluster, {}; no node file changes that",
@@ -134,6 +159,17 @@ impl Enrolment {
             );
         }
         Ok(sealed)
+    }
+
+    fn offer_rescue(&self, file: &SealedFile, cause: String) -> Option<Rescue> {
+        let ((identity, to), (rescued, arrivals)) = (file.header(), mpsc::channel(1));
+        let plight = Plight {
+            identity: identity.clone(),
+            sealed_pcrs: to?.pcrs.clone(),
+            tpm: self.daemon.options.tpm.find()?.clone(),
+            rescued,
+        };
+        Some(Rescue { cause, _plight: self.daemon.plight.publish(plight), arrivals, arrived: None })
     }
 
     /// Reads the node file, afresh if it can, so that a mended one takes effect with no restart.
@@ -171,8 +207,13 @@ impl Enrolment {
                 if phase != Phase::Decommissioned {
                     // Word of a curator is worth a try at once.
                     let mut directory = self.daemon.directory.subscribe();
-                    let _ =
-                        tokio::time::timeout(self.backoff.next_delay(), directory.changed()).await;
+                    let news = async {
+                        match &mut self.rescue {
+                            Some(rescue) => rescue.arrived = rescue.arrivals.recv().await,
+                            None => drop(directory.changed().await),
+                        }
+                    };
+                    let _ = tokio::time::timeout(self.backoff.next_delay(), news).await;
                     return;
                 }
             }

@@ -7,6 +7,7 @@ use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
 
 use super::{Enrolment, Setback};
 use crate::disk::{Intent, Seal, Storage, Vault};
+use crate::evidence::Witness;
 use crate::roles::HeldCertificate;
 
 const PHASE: Phase = Phase::Registering;
@@ -26,6 +27,7 @@ impl Enrolment {
             None => (intent.labels.clone(), token.cloned()),
         };
         let request = RegisterRequest {
+            evidence: None,
             token: token.as_ref().map(Ticket::expose).unwrap_or_default().into(),
             node_key: intent.node_key.public().as_bytes().into(),
             node_key_proof: Vec::new(),
@@ -35,12 +37,17 @@ impl Enrolment {
             storage: configuration.storage.to_string(),
             address: daemon.options.advertised(daemon.bound.wait().await).to_string(),
         };
+        let witness = Witness::of(configuration, &daemon.options.tpm);
+
         let registered = client.call("Register", |curator| {
             let request = RegisterRequest {
                 node_key_proof: curator.binding.prove_key(&intent.node_key),
                 ..request.clone()
             };
-            async move { curator.enrolment().register(request).await }
+            async move {
+                let evidence = witness.testify(&curator).await?;
+                curator.enrolment().register(RegisterRequest { evidence, ..request }).await
+            }
         });
         let registered = registered.await.map_err(|mut refusal| {
             if refusal.reason == Reason::PolicyForbids {
@@ -58,9 +65,11 @@ impl Enrolment {
         daemon.status.attempt(PHASE);
 
         let committed = client.call("Commit", |curator| {
-            let request =
-                CommitRequest { cluster_unlock_key: intent.cluster_unlock_key.0.expose().into() };
-            async move { curator.enrolment().commit(request).await }
+            let cluster_unlock_key = intent.cluster_unlock_key.0.expose().into();
+            async move {
+                let evidence = witness.testify(&curator).await?;
+                curator.enrolment().commit(CommitRequest { cluster_unlock_key, evidence }).await
+            }
         });
         let committed = committed.await.map_err(Setback::refused(PHASE))?;
         let save = async {

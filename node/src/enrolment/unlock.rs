@@ -2,15 +2,17 @@
 
 use anyhow::ensure;
 use hearth_client::{Client, Target};
-
 use hearth_model::{Address, Labels, Phase, Reason};
 use hearth_nodefile::Register;
 use hearth_pki::ClusterUnlockKey;
 use hearth_pki::tls::{Credential, Trust};
-use hearth_proto::v1::{JoinRequest, NodeCertificate};
+use hearth_proto::v1::JoinResponse;
 
 use super::{Enrolment, Setback};
-use crate::disk::{Configuration, Intent, Layout, Seal, Storage, StoreAccess, Vault, Way};
+use crate::disk::{
+    Configuration, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
+};
+use crate::evidence::{self, Witness};
 use crate::roles::{HeldCertificate, Unlocked, Unlocking};
 use crate::{BootstrapCluster, BootstrapData, BootstrapNode, etcd};
 
@@ -20,7 +22,12 @@ impl Enrolment {
         daemon.bound.wait().await;
         if configuration.intent.is_none() {
             // A node with nothing to open does not ask for its key.
-            daemon.disk.with(Storage::check).await.map_err(locked)?;
+            daemon
+                .disk
+                .with(Storage::check)
+                .await
+                .inspect_err(|_| daemon.peers.note_no_call())
+                .map_err(locked)?;
         }
         let in_file = self.file_for(configuration).await.map(|(_, table)| table.endpoints);
         let fallback = [in_file.unwrap_or_default(), configuration.endpoints.clone()].concat();
@@ -29,7 +36,8 @@ impl Enrolment {
             .roster
             .as_ref()
             .and_then(|roster| roster.key_of(configuration.identity.node_id));
-        let (mut certificate, mut bootstrap) = (None, None);
+        let (mut certificate, mut bootstrap, mut permit) = (None, None, 0);
+        let provisional = seal.sealed().provisional;
         let storage = match (&configuration.intent, own_key) {
             (Some(intent @ Intent { way: Way::Bootstrap(cluster), .. }), _) => {
                 bootstrap = Some(bootstrap_data(configuration, intent, cluster));
@@ -43,15 +51,26 @@ impl Enrolment {
             }
             (None, Some(key)) => self.open_alone(seal, key).await.map_err(locked)?,
             (None, None) => {
-                let (key, wire) = tokio::select! {
-                    key = daemon.peers.unlock_key() => (key, None),
-                    joined = self.join(configuration, &fallback) => joined?,
+                let uses_permit = provisional == Some(Provisional::OnPermit);
+                let (key, joined) = tokio::select! {
+                    key = daemon.peers.unlock_key() => (key, JoinResponse::default()),
+                    joined = self.join(configuration, &fallback, uses_permit) => joined?,
                 };
+                permit = joined.permit;
                 let storage = Storage::open(seal, &key, None).await.map_err(locked)?;
-                certificate = HeldCertificate::receive(wire, &storage.vault().node_key).ok();
+                certificate =
+                    HeldCertificate::receive(joined.certificate, &storage.vault().node_key).ok();
                 storage
             }
         };
+        if provisional.is_some() {
+            let spend = move |configuration: &mut Configuration| {
+                configuration.spent_permit =
+                    if permit == 0 { configuration.spent_permit } else { permit };
+            };
+            storage.reseal(spend).await.map_err(locked)?;
+            tracing::warn!("this node is now sealed to its new boot state");
+        }
         let epoch = self.client.as_ref().map_or(0, Client::epoch);
         daemon.directory.change(|directory| directory.learn(epoch, &[]));
         Ok(Unlocked::new(Unlocking {
@@ -104,20 +123,16 @@ impl Enrolment {
         &mut self,
         configuration: &Configuration,
         fallback: &[Address],
-    ) -> Result<(ClusterUnlockKey, Option<NodeCertificate>), Setback> {
+        uses_permit: bool,
+    ) -> Result<(ClusterUnlockKey, JoinResponse), Setback> {
         loop {
             let client = self.client(configuration, fallback)?;
-            let joined =
-                client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await);
-            let mut refusal = match joined.await {
-                Ok(joined) => {
-                    let key = joined
-                        .cluster_unlock_key
-                        .as_slice()
-                        .try_into()
-                        .map_err(Setback::stuck(Phase::Joining))?;
-                    return Ok((ClusterUnlockKey(key), joined.certificate));
-                }
+            let joined = Witness::of(configuration, &self.daemon.options.tpm)
+                .join(&client, uses_permit)
+                .await;
+            self.daemon.peers.note_call(joined.as_ref().err());
+            let mut refusal = match joined {
+                Ok(joined) => return Ok(joined),
                 Err(refusal) => refusal,
             };
             let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
@@ -153,6 +168,9 @@ impl Enrolment {
         client.retarget(|target| {
             target.endpoints = directory.endpoints(&first, fallback);
             target.trust = trust;
+            if Witness::of(configuration, &self.daemon.options.tpm).has_tpm() {
+                target.timeout = evidence::CALL_TIMEOUT;
+            }
             target.credential = Some(credential);
             target.epoch = target.epoch.max(directory.epoch);
             target.clock_leeway = self.daemon.options.clock_leeway;

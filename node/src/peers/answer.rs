@@ -80,6 +80,7 @@ async fn answer(
         if reply.fellow
             && hello.wants_key
             && party.daemon.curator.get().is_none()
+            && *party.daemon.peers.is_alone.borrow()
             && let Some(key) = &member.cluster_unlock_key
         {
             tracing::info!("there is no quorum, so {member} gets its unlock key from this member");

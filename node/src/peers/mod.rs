@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
-use hearth_model::{Address, NodeId};
+use hearth_model::{Address, NodeId, Reason, Refusal};
 use hearth_pki::tls::Credential;
 use hearth_pki::{CaBundle, ClusterUnlockKey};
 use hearth_supervisor::{Context, Latest};
@@ -41,6 +41,9 @@ pub(crate) struct Peers {
     links: tunnel::Links,
     /// There while enrolment waits for the unlock key.
     key_wanted: Latest<mpsc::Sender<ClusterUnlockKey>>,
+    /// Whether this node's last try at a curator has met silence. Until then there may be a quorum, whose
+    /// policies are not to be got round, so it neither asks for a key nor gives one.
+    is_alone: watch::Sender<bool>,
 }
 
 /// Where the members are. Only an answer proves an address; the rest are tried.
@@ -62,8 +65,28 @@ impl Peers {
             .map_err(|_| anyhow!("too many peers are waiting"))
     }
 
-    /// Asks the fellow members until one gives this node its key. On a worker it never resolves.
+    /// Takes note of how a call to the curators has ended.
+    pub fn note_call(&self, refusal: Option<&Refusal>) {
+        // The last two are of something that cannot be this node's curator, and must not hold it up.
+        let is_silence = refusal.is_some_and(|refusal| {
+            matches!(
+                refusal.reason,
+                Reason::Unavailable | Reason::TimedOut | Reason::Untrusted | Reason::ClockSkew
+            )
+        });
+        self.is_alone.send_replace(is_silence);
+    }
+
+    /// For a node that cannot even try.
+    pub fn note_no_call(&self) {
+        self.is_alone.send_replace(true);
+    }
+
+    /// Once no curator answers, asks the fellow members until one gives this node its key. On a worker it
+    /// never resolves.
     pub async fn unlock_key(&self) -> ClusterUnlockKey {
+        // The sender is in `self`, so the channel is open.
+        drop(self.is_alone.subscribe().wait_for(|is_alone| *is_alone).await);
         let (sender, mut keys) = mpsc::channel(1);
         let _wanted = self.key_wanted.publish(sender.clone());
         keys.recv().await.expect("this function keeps a sender")

@@ -15,13 +15,13 @@ use hearth_curator::{Backup, FirstNode, SoleMember, Summary};
 use hearth_model::{ClusterConfig, NodeId, StorageMode};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
-use hearth_proto::v1::JoinRequest;
 pub(crate) use offline::{dump, etcd_works};
 use restore::Restore;
 
 use crate::disk::{
     Configuration, Directory, Disk, Envelope, Identity, Seal, Sealed, SealedFile, Storage, Vault,
 };
+use crate::evidence::{self, Witness};
 use crate::{BootstrapNode, Error, Options};
 
 /// A stopped node's state directory, locked, and the key to recover it with.
@@ -144,6 +144,8 @@ impl Recovery {
             endpoints: Vec::new(),
             roster: None,
             intent: None,
+            permit: None,
+            spent_permit: 0,
         };
         let member = SoleMember::New(Box::new(FirstNode {
             name: self.options.name_to_enrol(),
@@ -195,9 +197,7 @@ impl Recovery {
             Target::new(endpoints, Trust::Bundle(configuration.identity.ca_bundle.clone()));
         target.credential = Some(Credential::self_signed(&configuration.join_key)?);
         (target.epoch, target.clock_leeway) = (directory.epoch, self.options.clock_leeway);
-        let joined = Client::new(target)
-            .call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await)
-            .await?;
-        Ok(ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?))
+        target.timeout = evidence::CALL_TIMEOUT;
+        Ok(Witness::of(configuration, &self.options.tpm).join(&Client::new(target), false).await?.0)
     }
 }

@@ -257,7 +257,7 @@ pub(crate) async fn erase_membership(
     remains: Remains,
 ) -> anyhow::Result<()> {
     if let Some(roster) = seal.configuration().roster {
-        seal.change(None, |configuration| configuration.roster = None).await?;
+        seal.change(None, |sealed| sealed.configuration.roster = None).await?;
         tracing::info!("this node is no longer a consensus member, and erases what it had as one");
         hearth_faults::point(format_args!("membership {}: roster erased", roster.generation));
     }

@@ -5,6 +5,7 @@ mod certificate;
 mod consensus;
 mod member;
 mod presence;
+mod sealing;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
@@ -41,6 +42,7 @@ pub(crate) struct Link {
     client: Client,
     /// As in the assignment.
     roster_generation: u64,
+    orders: sealing::Orders,
 }
 
 /// One spell of open storage. It lasts until the cluster dismisses the node.
@@ -81,6 +83,8 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
                 "consensus",
                 runnable(&(daemon.clone(), unlocked.clone()), consensus::run),
             )?;
+            context
+                .spawn("sealing", runnable(&(daemon.clone(), unlocked.clone()), sealing::run))?;
             context.spawn(
                 "presence",
                 runnable(&presence::Presence::new(&daemon, unlocked), presence::run),
@@ -88,6 +92,7 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
         }
         changes.changed().await?;
         context.stop_child("presence").await;
+        context.stop_child("sealing").await;
         context.stop_child("consensus").await;
         daemon.status.clear_notes();
     }

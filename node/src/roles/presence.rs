@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use hearth_client::{Client, Target, describe_clocks};
 use hearth_model::{Address, Phase, Reason, Refusal};
-use hearth_pki::RecoveryPublicKey;
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
 use hearth_proto::v1::{AttendRequest, AttendResponse, Report};
@@ -16,13 +15,17 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::WatchStream;
 
+use super::sealing::Orders;
 use super::{HeldCertificate, Link, Unlocked, tidy};
 use crate::Daemon;
+use crate::evidence::Witness;
 use crate::options::own_address;
 use crate::status::Topic;
 
 /// How often a node that has a problem of its own looks whether it has gone. A well node sets no timer.
 const RECHECK: Duration = Duration::from_secs(2);
+/// How often a node that is not attested tries again, in case its TPM has had a passing fault.
+const RECHECK_TPM: Duration = Duration::from_mins(5);
 /// A stream that has lasted this long is replaced at once when it breaks.
 const STEADY: Duration = Duration::from_secs(1);
 /// The curator's time is a moment old when it arrives, so clocks just at the limit draw no warning.
@@ -37,8 +40,9 @@ pub(super) struct Presence {
     backoff: Backoff,
     /// The curator's clock, and when that was read.
     curator_time: Option<(Timestamp, Instant)>,
-    /// Whom the cluster wants the recovery envelope to be for.
-    recovery_key: Option<RecoveryPublicKey>,
+    /// Whether a curator has checked its TPM in this spell, and the last `attest` that it has answered.
+    is_checked: bool,
+    rechecked: String,
     is_tidy: bool,
 }
 
@@ -50,6 +54,7 @@ pub(super) async fn run(presence: Arc<Mutex<Presence>>, context: Context) -> any
         let (mut curators, had_curator) =
             (daemon.curator.subscribe(), daemon.curator.get().is_some());
         let Err(refusal) = presence.attend(&context).await;
+        daemon.peers.note_call(Some(&refusal));
         match refusal.reason {
             Reason::Suspended | Reason::Decommissioned => {
                 presence.unlocked.dismiss(refusal);
@@ -77,7 +82,9 @@ impl Presence {
             published: None,
             backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(4)),
             curator_time: None,
-            recovery_key: None,
+            // A certificate comes only with a check.
+            is_checked: unlocked.certificate.is_some(),
+            rechecked: String::new(),
             is_tidy: false,
             unlocked,
         }))
@@ -121,25 +128,32 @@ impl Presence {
         };
         self.hold(&held);
 
+        if !self.is_checked {
+            self.attest(&first, &held).await?;
+        }
         let client = self.client(&first, held.credential.clone());
-        let reports = watch::Sender::new(self.report(&daemon.options.advertised(bound)));
+        let (mut sealed, mut recheck_at) = (storage.seal().subscribe(), None);
+        let address = daemon.options.advertised(bound);
+        let reports = watch::Sender::new(self.report(&address));
         let attend = client.call("Attend", |curator| {
             let reports = WatchStream::new(reports.subscribe());
             async move { curator.presence().attend(reports).await }
         });
         let mut assignments = attend.await?;
+        daemon.peers.note_call(None);
         let (mut wanted_lifetime, mut link, opened) = (held.lifetime, None, Instant::now());
         loop {
             let problem = daemon.status.standing_note();
-            reports.send_if_modified(|request| {
-                let (report, reason) =
-                    (request.report.get_or_insert_default(), problem.clone().unwrap_or_default());
-                // A message with a time in it differs each time, and a heartbeat must write nothing.
-                let is_news = report.reason.split(':').next() != reason.split(':').next();
-                report.reason = reason;
-                let recipient = self.envelope_recipient();
-                std::mem::replace(&mut report.recovery_key, recipient.clone()) != recipient
-                    || is_news
+            let news = self.report(&address);
+            reports.send_if_modified(|old| {
+                // A reason with a time in it differs each time, and a heartbeat must write nothing.
+                let gist = |request: &AttendRequest| {
+                    request.report.clone().map(|report| Report {
+                        reason: report.reason.split(':').take(1).collect(),
+                        ..report
+                    })
+                };
+                gist(&std::mem::replace(old, news.clone())) != gist(&news)
             });
             tokio::select! {
                 message = client.next(&mut assignments) => {
@@ -147,9 +161,10 @@ impl Presence {
                         self.backoff.reset();
                     }
                     let message = message?;
-                    let roster_generation = message.assignment.as_ref().map_or(0, |assignment| assignment.roster_generation);
+                    let assignment = message.assignment.clone().unwrap_or_default();
+                    let orders = Orders::new(&assignment, time_from_wire(message.time));
                     let lifetime = self.follow(message, client.epoch())?;
-                    let news = Link { client: client.clone(), roster_generation };
+                    let news = Link { client: client.clone(), roster_generation: assignment.roster_generation, orders };
                     match &link {
                         None => link = Some(self.unlocked.link.publish(news)),
                         Some(published) => published.replace(news),
@@ -161,6 +176,15 @@ impl Presence {
                     context.healthy();
                     daemon.status.note(Topic::Presence, None);
                     daemon.status.enter(Phase::Running, None);
+                    recheck_at = (!assignment.attest.is_empty()).then(|| recheck_at.unwrap_or(Instant::now() + RECHECK_TPM));
+                    if !assignment.attest.is_empty() && assignment.attest != self.rechecked {
+                        (self.rechecked, self.is_checked) = (assignment.attest, false);
+                        self.attest(&first, &held).await?;
+                    }
+                }
+                () = sleep_until(recheck_at.unwrap_or(opened)), if recheck_at.is_some() => {
+                    self.attest(&first, &held).await?;
+                    recheck_at = Some(Instant::now() + RECHECK_TPM);
                 }
                 () = sleep_until(held.renew_at) => {
                     held = HeldCertificate::request(&client, &node_key).await?;
@@ -171,6 +195,7 @@ impl Presence {
                 }
                 () = sleep(RECHECK), if problem.is_some() => self.look_after_itself(&held).await,
                 () = daemon.status.note_differs(&problem) => {}
+                _ = sealed.changed() => {}
                 _ = directory.changed() => if daemon.directory.get().epoch > client.epoch() {
                     return Err(Refusal::new(Reason::Unavailable, "the cluster has moved on to a later epoch"));
                 },
@@ -182,7 +207,7 @@ impl Presence {
     fn follow(&mut self, message: AttendResponse, epoch: u64) -> Result<Duration, Refusal> {
         let assignment = message.assignment.unwrap_or_default();
         self.curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
-        self.recovery_key = assignment.recovery_key.parse().ok();
+
         let curators = list_from_wire(&assignment.curators)?;
         self.daemon.directory.change(|directory| {
             if epoch >= directory.epoch {
@@ -207,18 +232,6 @@ impl Presence {
         );
 
         self.daemon.save_directory().await;
-        let (storage, wanted) = (&self.unlocked.storage, self.recovery_key.clone());
-        let mut rewritten = Ok(());
-        if wanted.is_some() && wanted != storage.configuration().recovery_key {
-            rewritten = storage.reseal(|configuration| configuration.recovery_key = wanted).await;
-        }
-        status.note(
-            Topic::Envelope,
-            rewritten.err().map(|error| {
-                format!("cannot write an envelope for the new recovery key: {error:#}")
-            }),
-        );
-
         let now = Timestamp::now();
         let limit = self.daemon.options.clock_leeway.saturating_add(CLOCK_SLACK);
         let theirs =
@@ -248,22 +261,32 @@ impl Presence {
         Client::new(target)
     }
 
-    fn envelope_recipient(&self) -> String {
-        self.unlocked
-            .storage
-            .configuration()
-            .recovery_key
-            .map(|key| key.to_string())
-            .unwrap_or_default()
+    async fn attest(&mut self, first: &[Address], held: &HeldCertificate) -> Result<(), Refusal> {
+        let witness = Witness::of(&self.unlocked.storage.configuration(), &self.daemon.options.tpm);
+        if witness.has_tpm() {
+            witness.attest(&self.client(first, held.credential.clone())).await?;
+        }
+        self.is_checked = true;
+        Ok(())
     }
 
     fn report(&self, address: &Address) -> AttendRequest {
+        let sealed = self.unlocked.storage.seal().sealed();
+        let configuration = &sealed.configuration;
         let report = Report {
             name: self.daemon.options.name.as_ref().map(ToString::to_string).unwrap_or_default(),
             address: address.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             reason: self.daemon.status.standing_note().unwrap_or_default(),
-            recovery_key: self.envelope_recipient(),
+            recovery_key: configuration
+                .recovery_key
+                .as_ref()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+            instance: self.daemon.instance,
+            sealed_pcrs: sealed.pcr_values().to_wire(),
+            permit: configuration.permit.map_or(0, |permit| permit.id),
+            spent_permit: configuration.spent_permit,
         };
         AttendRequest { report: Some(report) }
     }

@@ -1,5 +1,7 @@
 //! Finding the TPM, and calling it with a deadline.
 
+mod endorsement;
+mod quoting;
 mod sealing;
 
 use std::fmt;
@@ -8,15 +10,19 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use endorsement::{Endorsements, Kind};
+use hearth_attest::{Credential, PcrValues, Quote};
 use hearth_model::{Invalid, Pcrs};
 use hearth_pki::{Bytes, SecretKey};
 pub(crate) use sealing::{SealedKey, SealedTo};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, OnceCell, oneshot};
 use tss_esapi::TctiNameConf;
 
 const DEVICE: &str = "/dev/tpmrm0";
 /// Slow hardware takes several seconds to make a key.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// And up to a minute for an RSA key.
+pub(crate) const RSA_DEADLINE: Duration = Duration::from_mins(2);
 
 /// Which TPM to use: `auto`, `none`, or a TCTI such as `swtpm:host=127.0.0.1,port=2321`.
 #[derive(Clone, Debug)]
@@ -36,6 +42,8 @@ pub(crate) struct Tpm {
     tcti: TctiNameConf,
     /// Held by the thread that calls the TPM, so that a hung one is not joined by more.
     turn: Arc<Mutex<()>>,
+    /// Those with a certificate, and all of them. They are slow to read, and never change.
+    endorsements: Arc<[OnceCell<Endorsements>; 2]>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,11 +58,11 @@ pub(crate) enum TpmError {
     NoSuchPcr(u8),
     #[error(
         "this is another TPM than the one that sealed this node, or it has been cleared; put the disk back in \
-         its own machine, or seal it to this TPM with `hearthd recover`"
+         its own machine, or run `ctl node unlock` for a cleared TPM and `hearthd recover` for a new one"
     )]
     Different,
     #[error(
-        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings, or accept it with `hearthd recover`"
+        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings, or accept it with `ctl node unlock`"
     )]
     PcrsChanged(String),
 }
@@ -120,7 +128,7 @@ impl Tpm {
             return Err(invalid("a simulated TPM is reached only by host and port"));
         }
         let tcti = name.parse().map_err(|_| invalid("this is not a TCTI"))?;
-        Ok(Self { name: name.into(), tcti, turn: Arc::default() })
+        Ok(Self { name: name.into(), tcti, turn: Arc::default(), endorsements: Arc::default() })
     }
 
     /// Checks that the TPM answers.
@@ -128,14 +136,19 @@ impl Tpm {
         self.call(|tpm| tpm.get_random(1).map(drop).map_err(sealing::failed("answer"))).await
     }
 
-    /// Seals a key to the PCRs as they are now.
+    pub async fn read(&self, pcrs: &Pcrs) -> Result<PcrValues, TpmError> {
+        let pcrs = pcrs.clone();
+        self.call(move |tpm| sealing::read_pcrs(tpm, pcrs.iter())).await
+    }
+
+    /// With no values, the key is sealed to this TPM in any boot state.
     pub async fn seal(
         &self,
         key: &SecretKey,
-        pcrs: &Pcrs,
+        values: &PcrValues,
     ) -> Result<(SealedTo, SealedKey), TpmError> {
-        let (key, pcrs) = (key.clone(), pcrs.clone());
-        self.call(move |tpm| sealing::seal(tpm, &key, &pcrs)).await
+        let (key, values) = (key.clone(), values.clone());
+        self.call(move |tpm| sealing::seal(tpm, &key, &values)).await
     }
 
     pub async fn unseal(&self, to: &SealedTo, sealed: &SealedKey) -> Result<SecretKey, TpmError> {
@@ -143,12 +156,56 @@ impl Tpm {
         self.call(move |tpm| sealing::unseal(tpm, &to, &sealed)).await
     }
 
+    /// The `TPMT_PUBLIC` of the P-256 one, which is much quicker to derive than the RSA one.
     pub async fn endorsement_key(&self) -> Result<Bytes, TpmError> {
-        self.call(sealing::endorsement_key).await
+        self.call(|tpm| Kind::P256.public(tpm).map(Bytes)).await
+    }
+
+    /// The endorsement keys that have a certificate, or with `all` those that have none too.
+    pub async fn endorsements(&self, all: bool) -> Result<Endorsements, TpmError> {
+        let read =
+            || self.call_within(RSA_DEADLINE, move |tpm| endorsement::endorsements(tpm, all));
+        self.endorsements[usize::from(all)].get_or_try_init(read).await.cloned()
+    }
+
+    /// Its `TPMT_PUBLIC`.
+    pub async fn attestation_key(&self) -> Result<Vec<u8>, TpmError> {
+        self.call(|tpm| Ok(quoting::attestation_key(tpm)?.1)).await
+    }
+
+    pub async fn quote(&self, data: Vec<u8>, pcrs: &Pcrs) -> Result<Quote, TpmError> {
+        let indices: Vec<_> = pcrs.iter().collect();
+        self.call(move |tpm| {
+            let (key, _) = quoting::attestation_key(tpm)?;
+            quoting::quote(tpm, key, &data, &indices)
+        })
+        .await
+    }
+
+    /// Opens a credential for the attestation key. With no `endorsement_key`, it is under the P-256 one.
+    pub async fn activate(
+        &self,
+        credential: Credential,
+        endorsement_key: Option<&[u8]>,
+    ) -> Result<SecretKey, TpmError> {
+        let kind = endorsement_key.and_then(Kind::of).unwrap_or(Kind::P256);
+        self.call_within(RSA_DEADLINE, move |tpm| {
+            let (subject, _) = quoting::attestation_key(tpm)?;
+            endorsement::activate(tpm, kind, subject, &credential)
+        })
+        .await
     }
 
     async fn call<T: Send + 'static>(
         &self,
+        operation: impl Fn(&mut tss_esapi::Context) -> Result<T, TpmError> + Send + 'static,
+    ) -> Result<T, TpmError> {
+        self.call_within(DEADLINE, operation).await
+    }
+
+    async fn call_within<T: Send + 'static>(
+        &self,
+        deadline: Duration,
         operation: impl Fn(&mut tss_esapi::Context) -> Result<T, TpmError> + Send + 'static,
     ) -> Result<T, TpmError> {
         let (tpm, (reply, outcome)) = (self.clone(), oneshot::channel());
@@ -162,7 +219,7 @@ impl Tpm {
                 .map_err(|error| self.unavailable(error))?;
             outcome.await.map_err(|_| self.unavailable("its library failed"))?
         };
-        tokio::time::timeout(DEADLINE, call)
+        tokio::time::timeout(deadline, call)
             .await
             .map_err(|_| self.unavailable("it does not answer"))?
     }

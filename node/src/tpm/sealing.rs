@@ -3,13 +3,11 @@
 //! The key crosses the bus only in a session that is salted to the TPM's storage key and encrypts its
 //! parameters. Every object has `noDA`: without it, three power cuts lock the TPM out.
 
-use std::collections::BTreeMap;
-
 use data_encoding::HEXLOWER;
+use hearth_attest::{PcrValue, PcrValues};
 use hearth_model::Pcrs;
 use hearth_pki::{Bytes, SecretKey, sha256};
 use serde::{Deserialize, Serialize};
-use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek};
 use tss_esapi::attributes::{ObjectAttributesBuilder, SessionAttributesBuilder};
 use tss_esapi::constants::tss::{TPM2_LOADED_SESSION_FIRST, TPM2_TRANSIENT_FIRST};
 use tss_esapi::constants::{CapabilityType, SessionType, Tss2ResponseCodeKind};
@@ -36,15 +34,19 @@ const UNSEAL_TRIES: usize = 5;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SealedTo {
     pcr_bank: Bank,
-    /// Values in hex, by index.
-    pcrs: BTreeMap<u8, String>,
+    pub pcrs: PcrValues,
     /// The name of the storage key, in hex. It differs for each TPM, and after each clearing.
     parent_name: String,
 }
 
 impl SealedTo {
     pub fn pcrs(&self) -> Option<Pcrs> {
-        self.pcrs.keys().map(|index| u32::from(*index)).collect::<Vec<_>>().try_into().ok()
+        self.pcrs.indices().map(u32::from).collect::<Vec<_>>().try_into().ok()
+    }
+
+    /// The same TPM, in any boot state.
+    pub fn in_any_state(&self) -> Self {
+        Self { pcrs: PcrValues::default(), ..self.clone() }
     }
 }
 
@@ -61,16 +63,15 @@ pub(crate) struct SealedKey {
     private: Bytes,
 }
 
+/// With no values, the TPM unseals in any boot state.
 pub(super) fn seal(
     tpm: &mut Context,
     key: &SecretKey,
-    pcrs: &Pcrs,
+    values: &PcrValues,
 ) -> Result<(SealedTo, SealedKey), TpmError> {
-    let values = read_pcrs(tpm, pcrs.iter())?;
     let (parent, parent_name) = storage_key(tpm)?;
-    let sealed = create(tpm, parent, key, &values).map_err(failed("seal the key"))?;
-    let pcrs = values.iter().map(|(index, value)| (*index, HEXLOWER.encode(value))).collect();
-    Ok((SealedTo { pcr_bank: Bank::Sha256, pcrs, parent_name }, sealed))
+    let sealed = create(tpm, parent, key, values).map_err(failed("seal the key"))?;
+    Ok((SealedTo { pcr_bank: Bank::Sha256, pcrs: values.clone(), parent_name }, sealed))
 }
 
 pub(super) fn unseal(
@@ -87,26 +88,16 @@ pub(super) fn unseal(
         Ok(key) => return Ok(key),
         Err(error) => error,
     };
-    let now = read_pcrs(tpm, to.pcrs.keys().copied())?;
-    let moved: Vec<_> = (now.iter().zip(to.pcrs.values()))
-        .map(|((index, now), then)| (index, HEXLOWER.encode(now), then))
-        .filter(|(_, now, then)| now != *then)
-        .map(|(index, now, then)| format!("PCR {index} is {now}, and was {then}"))
+    let now = read_pcrs(tpm, to.pcrs.indices())?;
+    let moved: Vec<_> = (now.0.iter().zip(to.pcrs.0.values()))
+        .filter(|((_, now), then)| now != then)
+        .map(|((index, now), then)| format!("PCR {index} is {now}, and was {then}"))
         .collect();
     Err(if moved.is_empty() {
         failed("unseal the key")(error)
     } else {
         TpmError::PcrsChanged(moved.join(", "))
     })
-}
-
-/// The `TPMT_PUBLIC` of the P-256 endorsement key, which is much quicker to derive than the RSA one.
-pub(super) fn endorsement_key(tpm: &mut Context) -> Result<Bytes, TpmError> {
-    let algorithm = AsymmetricAlgorithmSelection::Ecc(EccCurve::NistP256);
-    ek::create_ek_public_from_default_template_2(algorithm, DefaultKey)
-        .and_then(|template| primary(tpm, Hierarchy::Endorsement, template))
-        .and_then(|(_, public)| public.marshall().map(Bytes))
-        .map_err(failed("make its endorsement key"))
 }
 
 /// A TPM has room for about three objects, and with no resource manager a killed process leaves its own.
@@ -172,7 +163,7 @@ fn storage_key(tpm: &mut Context) -> Result<(KeyHandle, String), TpmError> {
     Ok(key)
 }
 
-fn primary(
+pub(super) fn primary(
     tpm: &mut Context,
     hierarchy: Hierarchy,
     template: Public,
@@ -187,15 +178,17 @@ fn create(
     tpm: &mut Context,
     parent: KeyHandle,
     key: &SecretKey,
-    values: &BTreeMap<u8, Vec<u8>>,
+    values: &PcrValues,
 ) -> Result<SealedKey, Error> {
     let trial = session(tpm, None, SessionType::Trial)?;
-    let digest = sha256(&values.values().flatten().copied().collect::<Vec<_>>());
-    tpm.policy_pcr(
-        trial.try_into()?,
-        digest.as_slice().try_into()?,
-        selection(values.keys().copied())?,
-    )?;
+    if !values.0.is_empty() {
+        let digest = sha256(&values.concatenated());
+        tpm.policy_pcr(
+            trial.try_into()?,
+            digest.as_slice().try_into()?,
+            selection(values.indices())?,
+        )?;
+    }
     let policy = tpm.policy_get_digest(trial.try_into()?)?;
     // No `userWithAuth`: the policy is the only way in.
     let attributes = (ObjectAttributesBuilder::new()
@@ -238,11 +231,13 @@ fn open(
     loop {
         let salted = session(tpm, Some(parent), SessionType::Policy)?;
         // With no digest given, the TPM takes the PCRs as they are, and judges them itself.
-        tpm.policy_pcr(
-            PolicySession::try_from(salted)?,
-            Digest::default(),
-            selection(to.pcrs.keys().copied())?,
-        )?;
+        if !to.pcrs.0.is_empty() {
+            tpm.policy_pcr(
+                PolicySession::try_from(salted)?,
+                Digest::default(),
+                selection(to.pcrs.indices())?,
+            )?;
+        }
         hearth_faults::point(format_args!("TPM: about to unseal"));
         match tpm.execute_with_session(Some(salted), |tpm| tpm.unseal(object.into())) {
             Err(error)
@@ -262,7 +257,7 @@ fn open(
 }
 
 /// With `salt_key`, what the session carries is encrypted under a key that the bus never sees.
-fn session(
+pub(super) fn session(
     tpm: &mut Context,
     salt_key: Option<KeyHandle>,
     kind: SessionType,
@@ -277,20 +272,21 @@ fn session(
     Ok(session)
 }
 
-fn read_pcrs(
+pub(super) fn read_pcrs(
     tpm: &mut Context,
     indices: impl Iterator<Item = u8>,
-) -> Result<BTreeMap<u8, Vec<u8>>, TpmError> {
+) -> Result<PcrValues, TpmError> {
     let read = |index| {
         let (_, _, values) = selection([index].into_iter())
             .and_then(|one| tpm.pcr_read(one))
             .map_err(failed("read a PCR"))?;
-        Ok((index, values.value().first().ok_or(TpmError::NoSuchPcr(index))?.to_vec()))
+        let value = values.value().first().and_then(|digest| digest.value().try_into().ok());
+        Ok((index, PcrValue(value.ok_or(TpmError::NoSuchPcr(index))?)))
     };
-    indices.map(read).collect()
+    indices.map(read).collect::<Result<_, _>>().map(PcrValues)
 }
 
-fn selection(indices: impl Iterator<Item = u8>) -> Result<PcrSelectionList, Error> {
+pub(super) fn selection(indices: impl Iterator<Item = u8>) -> Result<PcrSelectionList, Error> {
     let slots = indices.map(|index| PcrSlot::try_from(1u32.unbounded_shl(index.into())));
     PcrSelectionList::builder().with_selection(HASH, &slots.collect::<Result<Vec<_>, _>>()?).build()
 }

@@ -40,9 +40,10 @@ impl Lab {
 
         let join_key: PrivateKey = from_value(configuration["join_key"].clone()).unwrap();
         let client = self.client(curator, Some(Credential::self_signed(&join_key).unwrap()));
-        let joined = block_on(
-            client.call("Join", async |curator| curator.enrolment().join(JoinRequest {}).await),
-        );
+        let joined =
+            block_on(client.call("Join", async |curator| {
+                curator.enrolment().join(JoinRequest::default()).await
+            }));
         let unlock_key =
             ClusterUnlockKey(joined.unwrap().cluster_unlock_key.as_slice().try_into().unwrap());
         let own_copy: Option<ClusterUnlockKey> =

@@ -109,12 +109,20 @@ impl Host {
         files_under(&self.state_dir()).into_iter().map(hash).collect()
     }
 
-    /// One of tpm2-tools, on this machine's TPM.
+    /// One of tpm2-tools, on this machine's TPM and in its directory.
     #[track_caller]
     pub fn tpm2(&self, words: &str) -> String {
-        run(Command::new("tpm2").env("TPM2TOOLS_TCTI", self.tcti()).args(words.split_whitespace()))
+        let tool = |words: &str| {
+            run(Command::new("tpm2")
+                .current_dir(self.dir())
+                .env("TPM2TOOLS_TCTI", self.tcti())
+                .args(words.split_whitespace()))
             .succeeds()
             .stdout
+        };
+        // swtpm has no resource manager, and keeps what a tool or a killed daemon has loaded.
+        tool("flushcontext -t");
+        tool(words)
     }
 
     /// `etcdctl` on this member's etcd.

@@ -7,6 +7,7 @@ mod ran;
 mod runbook;
 mod simulated;
 mod ssh;
+mod tpm;
 mod users;
 
 use std::path::{Path, PathBuf};

@@ -90,7 +90,7 @@ impl Simulated {
     }
 
     pub async fn commit(&self) -> Result<Certificate, Refusal> {
-        let request = CommitRequest { cluster_unlock_key: self.unlock_key.into() };
+        let request = CommitRequest { cluster_unlock_key: self.unlock_key.into(), evidence: None };
         let commit = self
             .client
             .call("Commit", async |curator| curator.enrolment().commit(request.clone()).await);

@@ -4,10 +4,11 @@ use std::time::Duration;
 use hearth_client::Connection;
 use hearth_model::{ClusterConfig, format_duration};
 use hearth_proto::convert::duration_from_wire;
-use hearth_proto::v1::{self, ConfigureRequest, GetConfigRequest, GetStatusResponse};
-use hearth_terminal::Failure;
+use hearth_proto::v1::{self, GetConfigRequest, GetStatusResponse};
+use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
+use super::attestation::ask_about_lockouts;
 use crate::session::{Session, Wait};
 use crate::{Globals, show};
 
@@ -57,11 +58,28 @@ impl Command {
                 show_config(session.call("GetConfig", get).await?.config)?
             }
             Self::Configure { set } => {
-                let request = ConfigureRequest { settings: settings(&set)? };
-                let session = Session::open(globals).await?;
-                let configure =
-                    async |curator: Connection| curator.cluster().configure(request.clone()).await;
-                let reply = session.call("Configure", configure).await?;
+                let (settings, session) = (settings(&set)?, Session::open(globals).await?);
+                let mut chosen = ClusterConfig::default();
+                settings.get("pcrs").map(|list| chosen.set("pcrs", list)).transpose()?;
+                if chosen.pcrs.iter().any(|index| index == 10) {
+                    globals.terminal.ask("Careful: with IMA the kernel extends PCR 10 for as long as it runs, so every node would lock at its next boot.")?;
+                }
+                if chosen.pcrs.iter().any(|index| index == 16 || index == 23) {
+                    warn("any program can reset PCRs 16 and 23, so they protect nothing");
+                }
+                let configure = async |force| {
+                    call!(
+                        session,
+                        cluster.configure,
+                        ConfigureRequest { settings: settings.clone(), force }
+                    )
+                };
+                let reply = ask_about_lockouts(globals, configure).await?;
+                if reply.changed && settings.contains_key("pcrs") {
+                    note(
+                        "Each node now seals to these PCRs as they are at this moment; `ctl node describe` shows when it has.",
+                    );
+                }
                 let (mut json, text) = show_config(reply.config)?;
                 json["changed"] = reply.changed.into();
                 (json, text)
@@ -180,6 +198,7 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "backup_count": config.backup_count,
         "audit_retention": format_duration(duration_from_wire(config.audit_retention)?),
         "audit_count": config.audit_count,
+        "attestation": config.attestation,
     });
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));

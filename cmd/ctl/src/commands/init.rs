@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use hearth_model::{ClusterConfig, Domain, Labels, StorageMode, TpmMode};
+use hearth_model::{AttestationMode, ClusterConfig, Domain, Labels, StorageMode, TpmMode};
 use hearth_nodefile::{Bootstrap, NodeFile, Way};
 use hearth_pki::RecoveryPublicKey;
 use hearth_terminal::{Failure, note, shell_word, warn};
@@ -40,6 +40,9 @@ pub struct NewCluster {
     /// The least that a node's storage must give: secrets, encrypted or authenticated [default: secrets]
     #[arg(long, value_name = "MODE")]
     storage: Option<StorageMode>,
+    /// off, report or enforce [default: report]
+    #[arg(long, value_name = "MODE")]
+    attestation: Option<AttestationMode>,
     /// How long nodes' and users' certificates last [default: 24h]
     #[arg(long, value_name = "DURATION")]
     certificate_lifetime: Option<String>,
@@ -54,6 +57,8 @@ impl NewCluster {
         config.domain = self.domain.clone().unwrap_or(config.domain);
         config.tpm = self.tpm_mode.unwrap_or(config.tpm);
         config.storage = self.storage.unwrap_or(config.storage);
+        config.attestation = self.attestation.unwrap_or(config.attestation);
+        config.check_whole()?;
         if let Some(lifetime) = &self.certificate_lifetime {
             config.set("certificate_lifetime", lifetime)?;
         }

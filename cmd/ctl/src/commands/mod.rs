@@ -1,5 +1,6 @@
 //! One module for each command. Each checks all of its arguments before it changes anything.
 
+pub mod attestation;
 pub mod audit;
 pub mod backup;
 pub mod cluster;
@@ -10,6 +11,8 @@ pub mod host;
 pub mod init;
 pub mod login;
 pub mod node;
+mod node_reseal;
+mod node_unlock;
 mod node_view;
 mod node_watch;
 pub mod ownership;

@@ -56,6 +56,12 @@ pub enum Command {
     Suspend(Nodes),
     /// Let suspended nodes run again
     Resume(Nodes),
+    /// Let nodes come up once under changed PCRs, before a firmware update
+    Reseal(super::node_reseal::Reseal),
+    /// Give nodes whose PCRs have changed their secrets back, with the recovery key
+    Unlock(super::node_unlock::Unlock),
+    /// Forget which TPM nodes have, after it was replaced; the next that each proves is recorded
+    ForgetTpm(Nodes),
     /// Destroy the cluster's half of nodes' disk keys, for good
     Decommission(Nodes),
     /// Remove the records of new or decommissioned nodes
@@ -130,7 +136,16 @@ impl Command {
                     let new = matching.filter(|node| node.state == NodeState::New.as_str());
                     nodes = new.map(|node| node.id).collect();
                 }
-                (change!(session, approve_nodes, ApproveNodesRequest, nodes), "approved")
+                // Read first, so that what is shown is what was approved.
+                let shown = get(&session, nodes).await?;
+                let changes = change!(
+                    session,
+                    approve_nodes,
+                    ApproveNodesRequest,
+                    shown.iter().map(|node| node.id.clone()).collect()
+                );
+                report_approval(&changes, &shown, terminal);
+                return Ok(());
             }
             Self::Role(RoleCommand::Add(RoleChange { role, nodes })) => {
                 let changes = add_role(&open.await?, &role, nodes.nodes).await?;
@@ -141,6 +156,21 @@ impl Command {
                 let changes =
                     change!(open.await?, remove_role, RemoveRoleRequest, nodes.nodes, role);
                 report_role(&changes, &role, false, terminal);
+                return Ok(());
+            }
+            Self::Reseal(reseal) => return reseal.execute(globals).await,
+            Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
+            Self::ForgetTpm(Nodes { nodes }) => {
+                let session = open.await?;
+                let (nodes, names) = pin_down(&session, nodes).await?;
+                terminal.confirm(format_args!(
+                    "This takes whichever TPM next comes with the keys of {names} for its own."
+                ))?;
+                let changes =
+                    call!(session, attestation.forget_tpm, ForgetTpmRequest { nodes })?.changes;
+                show_changes(&changes, terminal, |changed| {
+                    format!("{} no TPM on record", if changed { "now has" } else { "has" })
+                });
                 return Ok(());
             }
             Self::Suspend(Nodes { nodes }) => {
@@ -246,6 +276,12 @@ async fn label(
     let label = async |curator: Connection| curator.nodes().label_node(request.clone()).await;
     let reply = session.call("LabelNode", label).await?;
     let node = reply.node.unwrap_or_default();
+    if reply.changed && node.tpm.as_ref().is_some_and(|tpm| tpm.locked_out) {
+        warn(format_args!(
+            "with these labels {} would not come back from a reboot; see `ctl node describe`",
+            node.name
+        ));
+    }
     let mut json = node_view::json(&node);
     json["changed"] = reply.changed.into();
     let labels = show::labels(&node.labels);
@@ -285,7 +321,31 @@ fn report_role(changes: &[NodeChange], role: &Role, has: bool, terminal: &Termin
     }
 }
 
-fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool) -> String) {
+fn report_approval(changes: &[NodeChange], nodes: &[Node], terminal: &Terminal) {
+    let (mut json, lines) = describe_changes(changes, |changed| {
+        format!("is {}approved", if changed { "" } else { "already " })
+    });
+    let mut text = Vec::new();
+    for ((index, line), node) in lines.into_iter().enumerate().zip(nodes) {
+        json["nodes"][index]["attested"] = node.attested.into();
+        json["nodes"][index]["tpm"] = node_view::tpm_json(node);
+        text.push(line);
+        text.extend(
+            show::fields(node_view::hardware(node)).lines().map(|line| format!("  {line}")),
+        );
+    }
+    terminal.result(json, show::or_null(&text.join("\n")).unwrap_or("No new node matches."));
+}
+
+pub fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool) -> String) {
+    let (json, lines) = describe_changes(changes, words);
+    terminal.result(json, lines.join("\n"));
+}
+
+fn describe_changes(
+    changes: &[NodeChange],
+    words: impl Fn(bool) -> String,
+) -> (Value, Vec<String>) {
     let json = changes.iter().map(|one| {
         let mut json = json!({"id": one.id, "name": one.name, "changed": one.changed});
         if !one.key_holders.is_empty() {
@@ -299,9 +359,11 @@ fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool
     });
     let json =
         json!({"changed": changes.iter().any(|one| one.changed), "nodes": json.collect::<Value>()});
-    let lines = changes
-        .iter()
-        .map(|one| printable(&format!("{} ({}) {}", one.name, one.id, words(one.changed))));
-    let text = lines.collect::<Vec<_>>().join("\n");
-    terminal.result(json, show::or_null(&text).unwrap_or("No new node matches."));
+    (
+        json,
+        changes
+            .iter()
+            .map(|one| printable(&format!("{} ({}) {}", one.name, one.id, words(one.changed))))
+            .collect(),
+    )
 }

@@ -1,12 +1,15 @@
 //! How nodes are shown.
 
+use hearth_attest::PcrValue;
+use hearth_proto::convert::list_to_wire;
 use hearth_proto::v1::Node;
 use serde_json::{Value, json};
 
 use crate::show::{self, or_null};
 
-const HEADER: [&str; 9] =
-    ["NAME", "ID", "STATE", "HEALTH", "ROLES", "ADDRESS", "TPM", "LABELS", "REASON"];
+const SECURE_BOOT_PCR: u32 = 7;
+const HEADER: [&str; 10] =
+    ["NAME", "ID", "STATE", "HEALTH", "ROLES", "ADDRESS", "TPM", "ATTESTED", "LABELS", "REASON"];
 
 pub fn json(node: &Node) -> Value {
     json!({
@@ -38,6 +41,8 @@ pub fn full_json(node: &Node) -> Value {
     json["host"] = or_null(&node.host).into();
     json["pod_cidrs"] = node.pod_cidrs.clone().into();
     json["envelope_current"] = node.envelope_current.into();
+    json["tpm"] = tpm_json(node);
+    json["clones"] = node.clones.clone().into();
     json
 }
 
@@ -47,7 +52,7 @@ pub fn table(nodes: &[Node]) -> String {
 
 pub fn description(node: &Node) -> String {
     let time = |time| show::time(time).unwrap_or_default();
-    show::fields([
+    let own = [
         ("Name", node.name.clone()),
         ("Id", node.id.clone()),
         ("State", state(node)),
@@ -58,9 +63,7 @@ pub fn description(node: &Node) -> String {
         ("Roles", node.roles.join(",")),
         ("Labels", show::labels(&node.labels)),
         ("Self-claimed labels", node.claimed_labels.join(",")),
-        ("TPM", node.tpm_usage.clone()),
         ("Storage", node.storage.clone()),
-        ("Attested", show::yes_or_no(node.attested)),
         ("Certificate expires", time(node.certificate_expires)),
         ("Registered", time(node.registered)),
         ("Token", node.token_id.clone()),
@@ -70,11 +73,70 @@ pub fn description(node: &Node) -> String {
         ("Envelope current", show::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
-    ])
+    ];
+    let sealing = node.tpm.iter().flat_map(|tpm| {
+        let permit = match (show::time(tpm.reseal_expires), tpm.reseal_armed) {
+            (Some(end), true) => format!("until {end}"),
+            (Some(end), false) => format!("until {end}, and not yet on its disk"),
+            (None, _) => String::new(),
+        };
+        [("Sealed to PCRs", list_to_wire(&tpm.sealed_pcrs).join(",")), ("Permit to reseal", permit)]
+    });
+    show::fields(
+        own.into_iter()
+            .chain(sealing)
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(hardware(node)),
+    )
+}
+
+/// Its TPM's identity, and the PCRs that anything has been measured into.
+pub fn hardware(node: &Node) -> Vec<(String, String)> {
+    let mut fields = vec![
+        ("TPM".into(), node.tpm_usage.clone()),
+        ("Attested".into(), show::yes_or_no(node.attested)),
+    ];
+    let Some(tpm) = &node.tpm else { return fields };
+    if !tpm.failure.is_empty() {
+        fields[1].1 = format!("no: {}", tpm.failure);
+    }
+    let key =
+        or_null(&tpm.ek_hash).map(|hash| format!("{hash} ({})", tpm.ek_kind)).unwrap_or_default();
+    let voucher = or_null(&tpm.trusted_by)
+        .map_or("not verified".into(), |entry| format!("trusted by {entry}"));
+    let issuer = or_null(&tpm.ek_issuer).unwrap_or("none");
+    fields.extend([
+        ("Endorsement key".into(), key),
+        ("EK certificate".into(), format!("{issuer} ({voucher})")),
+    ]);
+    for (index, value) in &tpm.pcrs {
+        let is_used = value.parse::<PcrValue>().is_ok_and(|value| !value.is_unused());
+        if is_used || tpm.sealed_pcrs.contains(index) || *index == SECURE_BOOT_PCR {
+            let moved = if tpm.moved_pcrs.contains(index) { " (changed)" } else { "" };
+            fields.push((format!("PCR {index}"), format!("{value}{moved}")));
+        }
+    }
+    fields
+}
+
+pub fn tpm_json(node: &Node) -> Value {
+    let Some(tpm) = &node.tpm else { return Value::Null };
+    json!({
+        "ek_hash": or_null(&tpm.ek_hash),
+        "ek_kind": or_null(&tpm.ek_kind),
+        "ek_issuer": or_null(&tpm.ek_issuer),
+        "trusted_by": or_null(&tpm.trusted_by),
+        "failure": or_null(&tpm.failure),
+        "pcrs": tpm.pcrs,
+        "pcrs_since": show::time(tpm.pcrs_since),
+        "sealed_pcrs": tpm.sealed_pcrs,
+        "moved_pcrs": tpm.moved_pcrs,
+        "reseal_expires": show::time(tpm.reseal_expires),
+    })
 }
 
 /// A node's line in the table.
-pub fn row(node: &Node) -> [String; 9] {
+pub fn row(node: &Node) -> [String; 10] {
     [
         node.name.clone(),
         node.id.clone(),
@@ -83,6 +145,7 @@ pub fn row(node: &Node) -> [String; 9] {
         node.roles.join(","),
         node.address.clone(),
         node.tpm_usage.clone(),
+        show::yes_or_no(node.attested),
         show::labels(&node.labels),
         node.reason.clone(),
     ]

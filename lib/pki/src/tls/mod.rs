@@ -80,7 +80,9 @@ pub struct VerifiedCurator {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Distrust {
-    #[error("it runs no curator: it is a worker, or a member that is starting or has no quorum")]
+    #[error(
+        "it runs no curator: it is a worker, or a member that is starting, has no quorum, or needs `ctl node unlock`"
+    )]
     NotCurator,
     #[error("it belongs to another cluster, whose CA has the pin {0}")]
     OtherCluster(CaPin),
@@ -146,6 +148,11 @@ pub const PEER_PROTOCOL: &[u8] = b"hearth-peer/1";
 /// [`server_config`]; [`proven_key`] then says which it is.
 pub fn peer_client_config(credential: &Credential) -> Arc<ClientConfig> {
     client_config(Arc::new(AnyServer), Some(credential), PEER_PROTOCOL)
+}
+
+/// For gRPC to a node that has no certificate, such as a locked one. Any server gets through.
+pub fn unverified_client_config() -> Arc<ClientConfig> {
+    client_config(Arc::new(AnyServer), None, b"h2")
 }
 
 /// The key that the other end of a finished handshake has proved with a self-signed certificate.

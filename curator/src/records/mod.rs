@@ -1,21 +1,27 @@
 //! What the store holds. `docs/formats.md` describes it, and `golden/` pins it.
 
-use std::collections::BTreeSet;
+mod admission;
+mod audit;
+mod tpm;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
 
+use hearth_attest::PcrValues;
 use hearth_model::{
-    Address, AdmissionPolicy, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName,
-    NodeState, PodCidr, RegistrationName, Role, Stage, StorageMode, TokenId, TpmUsage, UserName,
-    UserRole,
+    Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState,
+    RegistrationName, Role, Stage, StorageMode, TokenId, TpmUsage,
 };
 use hearth_pki::{
-    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PrivateKey, PublicKey, RecoveryPublicKey,
-    TokenHash, Validity,
+    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+pub(crate) use self::admission::*;
+pub(crate) use self::audit::*;
+pub(crate) use self::tpm::*;
 
 /// The highest format level that this release can serve.
 pub const FORMAT_LEVEL: u32 = 1;
@@ -98,6 +104,30 @@ pub(crate) struct StatusRecord {
     /// Whom its recovery envelope is for.
     #[serde(default)]
     pub recovery_key: Option<RecoveryPublicKey>,
+    /// The run of the daemon that has said this.
+    #[serde(default)]
+    pub instance: u64,
+    #[serde(default)]
+    pub sealed_pcrs: PcrValues,
+    /// The permit to reseal that it has on disk, or 0.
+    #[serde(default)]
+    pub permit: u64,
+}
+
+impl StatusRecord {
+    /// Of a node that has yet to report.
+    pub fn new(address: Address, now: Timestamp) -> Self {
+        Self {
+            address,
+            version: None,
+            reason: None,
+            last_seen: now,
+            recovery_key: None,
+            instance: 0,
+            sealed_pcrs: PcrValues::default(),
+            permit: 0,
+        }
+    }
 }
 
 /// A node that is in the roster, as against one that only has the role. The defaults are those of a
@@ -152,143 +182,13 @@ pub(crate) struct TombstoneRecord {
     pub deleted: Timestamp,
 }
 
-/// A token, or its tombstone once it has ended.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct TokenRecord {
-    pub hash: TokenHash,
-    pub description: String,
-    pub policy: AdmissionPolicy,
-    /// Not counted for an unlimited token.
-    pub used: u32,
-    pub created: Timestamp,
-    pub expires: Option<Timestamp>,
-    /// Expiry is not written here: it follows from the time.
-    pub ended: Option<TokenEnd>,
-    /// Whether `ctl token refresh` has moved on from it.
-    #[serde(default)]
-    pub replaced: bool,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct TokenEnd {
-    pub cause: EndCause,
-    pub time: Timestamp,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum EndCause {
-    Expired,
-    Spent,
-    Revoked,
-}
-
-/// A registration, or what is left of a deleted one. Its JWT is signed afresh from these fields.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct RegistrationRecord {
-    /// `None` once it is deleted.
-    pub key: Option<PrivateKey>,
-    /// The latest first. They serve only to tell a JWT's holder that it was revoked.
-    pub earlier_keys: Vec<PublicKey>,
-    pub uri: String,
-    pub description: String,
-    pub policy: AdmissionPolicy,
-    /// Not counted if its uses are unlimited.
-    pub used: u32,
-    pub created: Timestamp,
-    /// These three are of the latest JWT.
-    pub serial: u64,
-    pub issued: Timestamp,
-    pub expires: Option<Timestamp>,
-}
-
-/// One join key that needs no token. Its id is the node id of that key.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct HostRecord {
-    pub name: NodeName,
-    pub join_key: PublicKey,
-    pub policy: AdmissionPolicy,
-    pub pod_cidrs: BTreeSet<PodCidr>,
-}
-
-/// Rises whenever a Host is applied, so that two at once cannot take the same name or range.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct HostSerialRecord {
-    pub serial: u64,
-}
-
-/// A named user. The record outlives a revocation, so that the generation never goes back.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct UserRecord {
-    pub role: UserRole,
-    /// The user's certificates are good only if they carry this.
-    pub generation: u64,
-    pub invitation: TokenHash,
-    /// The latest first. They serve only to tell a holder that theirs was revoked.
-    pub earlier_invitations: Vec<TokenHash>,
-    pub invited: Timestamp,
-    pub invited_by: UserName,
-    pub invitation_expires: Timestamp,
-    /// The key that the invitation was spent on.
-    pub key: Option<PublicKey>,
-    /// Those that were revoked. No invitation is ever spent on one.
-    #[serde(default)]
-    pub earlier_keys: Vec<PublicKey>,
-    /// If it is to be shorter than the cluster's.
-    pub certificate_seconds: Option<u64>,
-    pub revoked: Option<Timestamp>,
-}
-
-impl UserRecord {
-    pub fn certificate_lifetime(&self) -> Option<Duration> {
-        self.certificate_seconds.map(Duration::from_secs)
-    }
-}
-
-/// One change, in the audit log.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct AuditRecord {
-    pub actor: String,
-    pub address: Option<std::net::IpAddr>,
-    pub action: String,
-    pub target: String,
-    pub target_name: Option<String>,
-    pub detail: String,
-}
-
-/// One refusal. They are kept apart from changes, so that no flood of them pushes a change out.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(crate) struct RefusalRecord(pub AuditRecord);
-
-/// `NANOSECONDS-RANDOM`, which sorts by time.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct AuditId {
-    pub time: Timestamp,
-    pub salt: u32,
-}
-
-impl fmt::Display for AuditId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:020}-{:08x}", self.time.as_nanosecond(), self.salt)
-    }
-}
-
-impl FromStr for AuditId {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let id = text.rsplit_once('-').and_then(|(time, salt)| {
-            let time = Timestamp::from_nanosecond(time.parse().ok()?).ok()?;
-            Some(Self { time, salt: u32::from_str_radix(salt, 16).ok()? })
-        });
-        id.ok_or_else(|| Invalid::new("it is not the id of an audit entry"))
-    }
-}
-
 /// A node is connected to a curator. It is held by that curator's lease.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct PresenceRecord {}
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct PresenceRecord {
+    /// Each run of a daemon that is connected as this node, with its address if it is a clone.
+    #[serde(default)]
+    pub instances: BTreeMap<u64, Option<Address>>,
+}
 
 /// `NODE/CURATOR`. A curator is always present to itself.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,0 +1,106 @@
+//! Unlocking a node at its own address, with no curator between.
+
+use std::time::Duration;
+
+use hearth_attest::{Credential, Nonce, PcrValues, Quote, activation_answer};
+use hearth_model::{Address, Reason, Refusal};
+use hearth_pki::{ChannelBinding, SecretKey};
+use hearth_proto::to_refusal;
+use hearth_proto::v1::rescue_service_client::RescueServiceClient;
+use hearth_proto::v1::{Challenge, DeliverRequest, DescribeLockRequest, Lock, ProveTpmRequest};
+use hearth_terminal::Failure;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::parcel::Secrets;
+
+/// Something that says that it is a locked node.
+pub struct Claimant {
+    pub lock: Lock,
+    binding: ChannelBinding,
+    service: RescueServiceClient<Channel>,
+    timeout: Duration,
+}
+
+/// One that has shown, on this connection, that it has the TPM that its envelope names.
+pub struct Proven {
+    claimant: Claimant,
+    pub secrets: Secrets,
+    pub moved: Vec<u8>,
+}
+
+impl Claimant {
+    pub async fn dial(address: &Address, timeout: Duration) -> Result<Self, Refusal> {
+        let (binding, mut service) = hearth_client::dial_locked(address).await?;
+        let lock = within(timeout, service.describe_lock(DescribeLockRequest {}))
+            .await?
+            .lock
+            .unwrap_or_default();
+        Ok(Self { lock, binding, service, timeout })
+    }
+
+    /// An impostor must not get even the parcel, which would open if it ever got the machine too.
+    pub async fn prove(mut self, secrets: Secrets) -> Result<Proven, Failure> {
+        let impostor = |why: &dyn std::fmt::Display| {
+            Failure::new(
+                Reason::Untrusted,
+                format!(
+                    "it does not have the TPM that node {} enrolled with, so nothing was sent: {why}",
+                    secrets.node_id
+                ),
+            )
+        };
+        let (secret, nonce) = (SecretKey::generate(), Nonce::generate());
+        let sealed = PcrValues::from_wire(&self.lock.sealed_pcrs).map_err(|why| impostor(&why))?;
+        let challenge = Challenge {
+            nonce: nonce.0.into(),
+            pcrs: sealed.indices().map(u32::from).collect(),
+            credential: Some(
+                Credential::make(&secrets.endorsement_key, &secrets.attestation_key, &secret)
+                    .map_err(Failure::failed)?
+                    .into(),
+            ),
+            endorsement_key: Vec::new(),
+        };
+        let evidence = match within(
+            self.timeout,
+            self.service.prove_tpm(ProveTpmRequest { challenge: Some(challenge) }),
+        )
+        .await
+        {
+            Err(refusal) if refusal.reason == Reason::Failed => return Err(impostor(&refusal)),
+            reply => reply?.evidence.unwrap_or_default(),
+        };
+        let quote = Quote::try_from(&evidence).map_err(|why| impostor(&why))?;
+        quote
+            .verify(&secrets.attestation_key, &self.binding, Some(nonce))
+            .map_err(|why| impostor(&why))?;
+        if SecretKey::try_from(evidence.activation.as_slice()).ok()
+            != Some(activation_answer(&secret, &self.binding))
+        {
+            return Err(impostor(&"it did not open the credential"));
+        }
+        Ok(Proven { claimant: self, moved: sealed.unmet_by(&quote.pcrs), secrets })
+    }
+}
+
+impl Proven {
+    pub async fn deliver(&mut self) -> Result<(), Failure> {
+        let request = DeliverRequest { parcel: Some(self.secrets.parcel()?.into()) };
+        Ok(within(self.claimant.timeout, self.claimant.service.deliver(request)).await.map(drop)?)
+    }
+}
+
+async fn within<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Refusal> {
+    let reply = tokio::time::timeout(timeout, call)
+        .await
+        .map_err(|_| Refusal::new(Reason::TimedOut, "it does not answer"))?;
+    reply.map(Response::into_inner).map_err(|status| {
+        let mut refusal = to_refusal(status);
+        refusal.message = refusal.message.replace("the curator", "the node");
+        refusal
+    })
+}

@@ -1,0 +1,304 @@
+//! `ctl node unlock`. The recovery key stays on this computer, and the secrets leave it only in a parcel
+//! that the node's own TPM must open.
+
+mod direct;
+mod parcel;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use direct::{Claimant, Proven};
+use futures_util::future::join_all;
+use hearth_attest::PcrValues;
+use hearth_model::{Address, Health, NodeState, Reason, printable};
+use hearth_pki::RecoveryKey;
+use hearth_proto::v1::Node;
+use hearth_terminal::{Failure, note, warn};
+use parcel::Secrets;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::node;
+use crate::Globals;
+use crate::context::{Contexts, Notes, RECOVERY_KEY, read_recovery_key};
+use crate::session::{Session, Wait, patiently};
+
+/// For finding out whether the members are locked, and whether there is a quorum.
+const GLANCE: Duration = Duration::from_millis(1900);
+/// After an outage, what the cluster says of a node may be this old.
+const STALE: Duration = Duration::from_secs(12);
+
+#[derive(clap::Args)]
+pub struct Unlock {
+    /// Ids, names, or unique prefixes of ids
+    #[arg(
+        value_name = "NODE",
+        required_unless_present = "node_address",
+        conflicts_with = "node_address"
+    )]
+    nodes: Vec<String>,
+    /// The locked node's own address, for when it cannot reach a curator; may be repeated
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    node_address: Vec<Address>,
+    /// [default: the context's recovery.key]
+    #[arg(long, value_name = "FILE")]
+    recovery_key: Option<PathBuf>,
+}
+
+struct Job<'a> {
+    globals: &'a Globals,
+    key: RecoveryKey,
+    notes: Notes,
+}
+
+/// What has come of one node. `moved` is there if it was locked.
+struct Outcome {
+    id: Option<String>,
+    name: String,
+    moved: Option<Vec<u8>>,
+}
+
+/// Where things stand with a node that is reached through the cluster.
+#[derive(Default)]
+struct Progress {
+    /// Whether the cluster's word on it is known to be current.
+    is_certain: bool,
+    /// The report of its lock that has got a parcel, and the PCR values that the owner has agreed to.
+    served: Option<u64>,
+    agreed: Option<BTreeMap<u32, String>>,
+}
+
+impl Unlock {
+    pub async fn execute(mut self, globals: &Globals) -> Result<(), Failure> {
+        let context = Contexts::find()?.chosen(globals.context.as_ref())?;
+        let key = read_recovery_key(&self.recovery_key.unwrap_or(context.path(RECOVERY_KEY)))?;
+        let job = Job { globals, key, notes: context.notes()? };
+        let mut outcomes = Vec::new();
+        let locked_members =
+            if self.nodes.is_empty() { Vec::new() } else { job.locked_members().await? };
+        let glance = Globals { timeout: GLANCE.min(globals.timeout), ..globals.clone() };
+        let is_in_doubt = self.nodes.is_empty() || !locked_members.is_empty();
+        let session = if is_in_doubt { Session::open(&glance).await.ok() } else { None };
+        if session.is_none() {
+            for (address, secrets) in locked_members {
+                let is_it = |reference: &str| {
+                    secrets.name.as_deref() == Some(reference)
+                        || reference.len() > 3 && secrets.node_id.as_str().starts_with(reference)
+                };
+                if self.nodes.extract_if(.., |reference| is_it(reference)).count() > 0 {
+                    self.node_address.push(address);
+                }
+            }
+        }
+        for address in &self.node_address {
+            outcomes.push(
+                job.unlock_at(address, session.as_ref())
+                    .await
+                    .map_err(|failure| about(address, &failure))?,
+            );
+        }
+        if !self.nodes.is_empty() {
+            let session = Session::open(globals).await.map_err(|failure| {
+                Failure::new(
+                    failure.reason(),
+                    format!(
+                        "{failure}. If the members are locked, unlock each with --node-address ADDR"
+                    ),
+                )
+            })?;
+            outcomes.extend(job.unlock_through(&session, self.nodes).await?);
+        } else if outcomes.iter().any(|outcome| outcome.moved.is_some()) {
+            note(
+                "A node seals itself again once its storage opens, for which a member needs a fellow. If it restarts before that, repeat this.",
+            );
+        }
+        let json = |one: &Outcome| json!({"id": one.id, "name": one.name, "changed": one.moved.is_some(), "moved_pcrs": one.moved});
+        let line = |one: &Outcome| match &one.moved {
+            Some(moved) => printable(&format!("{} is unlocked ({})", one.name, describe(moved))),
+            None => printable(&format!("{} is not locked", one.name)),
+        };
+        let changed = outcomes.iter().any(|one| one.moved.is_some());
+        let text = outcomes.iter().map(line).collect::<Vec<_>>().join("\n");
+        globals.terminal.result(
+            json!({"changed": changed, "nodes": outcomes.iter().map(json).collect::<Value>()}),
+            text,
+        );
+        Ok(())
+    }
+}
+
+impl Job<'_> {
+    /// With no quorum, this is the only way from a member's name to its address.
+    async fn locked_members(&self) -> Result<Vec<(Address, Secrets)>, Failure> {
+        let mut known =
+            [self.globals.endpoint.as_slice(), &self.notes.curators, &self.notes.endpoints]
+                .concat();
+        known.sort();
+        known.dedup();
+        let look = async |address: Address| {
+            let claimant =
+                tokio::time::timeout(GLANCE, Claimant::dial(&address, GLANCE)).await.ok()?.ok()?;
+            let secrets = Secrets::open(&claimant.lock, &self.key, self.notes.cluster_id);
+            Some(
+                secrets
+                    .map_err(|failure| about(&address, &failure))
+                    .map(|secrets| (address, secrets)),
+            )
+        };
+        let found: Vec<_> =
+            join_all(known.into_iter().map(look)).await.into_iter().flatten().collect();
+        // If no envelope opens, it is the key that is wrong.
+        if found.iter().all(Result::is_err) {
+            return found.into_iter().collect();
+        }
+        Ok(found
+            .into_iter()
+            .filter_map(|one| one.inspect_err(|failure| warn(failure)).ok())
+            .collect())
+    }
+
+    async fn unlock_at(
+        &self,
+        address: &Address,
+        session: Option<&Session>,
+    ) -> Result<Outcome, Failure> {
+        let timeout = self.globals.timeout;
+        let claimant =
+            match patiently(timeout, async || Claimant::dial(address, timeout).await).await {
+                Err(refusal) if refusal.reason == Reason::NotFound => {
+                    return Ok(Outcome { id: None, name: address.to_string(), moved: None });
+                }
+                claimant => claimant?,
+            };
+        let secrets = Secrets::open(&claimant.lock, &self.key, self.notes.cluster_id)?;
+        let (id, mut name) = (secrets.node_id.to_string(), secrets.name.clone());
+        if let Some(session) = session {
+            name = node::get(session, vec![id.clone()])
+                .await?
+                .pop()
+                .map(|node| check_standing(&node).map(|()| node.name))
+                .transpose()?;
+        }
+        let mut proven: Proven = claimant.prove(secrets).await?;
+        let name = name.unwrap_or(id.clone());
+        self.ask(&name, &proven.moved)?;
+        proven.deliver().await?;
+        note(format_args!("{name} has its secrets."));
+        Ok(Outcome { id: Some(id), name, moved: Some(proven.moved) })
+    }
+
+    /// Each locked node gets its parcel as soon as it has reported, and again if it restarts meanwhile.
+    async fn unlock_through(
+        &self,
+        session: &Session,
+        references: Vec<String>,
+    ) -> Result<Vec<Outcome>, Failure> {
+        let mut nodes = node::get(session, references).await?;
+        nodes.iter().try_for_each(|node| {
+            check_standing(node).map_err(|failure| about(&node.name, &failure))
+        })?;
+        let mut outcomes: Vec<_> = nodes
+            .iter()
+            .map(|node| Outcome { id: Some(node.id.clone()), name: node.name.clone(), moved: None })
+            .collect();
+        let (mut wait, start) = (Wait::new(self.globals.timeout), Instant::now());
+        let is_open = async |node: &Node| {
+            let answer =
+                tokio::time::timeout(GLANCE, Claimant::dial(&node.address.parse().ok()?, GLANCE))
+                    .await
+                    .ok()?;
+            answer.err().filter(|refusal| refusal.reason == Reason::NotFound)
+        };
+        let progress =
+            |answer: Option<_>| Progress { is_certain: answer.is_some(), ..Default::default() };
+        let mut progress: Vec<_> =
+            join_all(nodes.iter().map(is_open)).await.into_iter().map(progress).collect();
+        loop {
+            let mut awaited = None;
+            for ((node, outcome), progress) in nodes.iter().zip(&mut outcomes).zip(&mut progress) {
+                let (tpm, is_locked) =
+                    (node.tpm.clone().unwrap_or_default(), node.health == Health::Locked.as_str());
+                progress.is_certain |= is_locked || start.elapsed() > STALE;
+                if is_locked && progress.served != Some(tpm.lock_report) {
+                    progress.served = Some(tpm.lock_report);
+                    let moved: Vec<u8> = tpm
+                        .moved_pcrs
+                        .iter()
+                        .filter_map(|index| u8::try_from(*index).ok())
+                        .collect();
+                    // What the owner has agreed to is one boot state, and not whichever comes next.
+                    if progress.agreed.replace(tpm.pcrs.clone()).as_ref() != Some(&tpm.pcrs) {
+                        self.ask(&node.name, &moved)?;
+                    }
+                    match self.pass_on(session, node).await {
+                        // It has gone since it was listed, and will report anew.
+                        Err(failure) if failure.reason() == Reason::Conflict => {}
+                        passed => passed.map_err(|failure| about(&node.name, &failure))?,
+                    }
+                    outcome.moved = Some(moved);
+                }
+                let is_at_rest =
+                    node.health == Health::Healthy.as_str() || !is_locked && tpm.locked_out;
+                if !(is_at_rest && progress.is_certain) {
+                    awaited = Some(format!("{} is {}: {}", node.name, node.health, node.reason));
+                }
+            }
+            let Some(cause) = awaited else { break };
+            wait.pause(&cause).await;
+            let advice = "; if it cannot reach a curator, give its address with --node-address";
+            wait.within(async {}).await.ok_or_else(|| wait.timed_out(&(cause + advice)))?;
+            nodes = node::get(session, nodes.into_iter().map(|node| node.id).collect()).await?;
+        }
+        for node in nodes.iter().filter(|node| node.health != Health::Healthy.as_str()) {
+            warn(format_args!("{} is not locked, but {}", node.name, node.reason));
+        }
+        Ok(outcomes)
+    }
+
+    async fn pass_on(&self, session: &Session, node: &Node) -> Result<(), Failure> {
+        let lock = call!(session, seals.get_lock, GetLockRequest { node: node.id.clone() })?
+            .lock
+            .unwrap_or_default();
+        let parcel = Secrets::open(&lock, &self.key, self.notes.cluster_id)?.parcel()?;
+        call!(
+            session,
+            seals.unlock,
+            UnlockRequest { node: node.id.clone(), parcel: Some(parcel.into()) }
+        )
+        .map(drop)
+    }
+
+    fn ask(&self, name: &str, moved: &[u8]) -> Result<(), Failure> {
+        if !self.globals.terminal.is_attended() {
+            return Ok(());
+        }
+        self.globals.terminal.ask(format_args!(
+            "{name} is locked: {}. This gives its secrets to whatever it has booted.",
+            describe(moved)
+        ))
+    }
+}
+
+fn check_standing(node: &Node) -> Result<(), Failure> {
+    if node.suspended || node.state != NodeState::Up.as_str() {
+        let state = if node.suspended { "suspended" } else { &node.state };
+        return Err(Failure::new(
+            Reason::Conflict,
+            format!("it is {state}, so it is not unlocked"),
+        ));
+    }
+    Ok(())
+}
+
+fn describe(moved: &[u8]) -> String {
+    if moved.is_empty() {
+        "its TPM was cleared".into()
+    } else {
+        format!("{} changed", PcrValues::name(moved))
+    }
+}
+
+fn about(subject: &dyn std::fmt::Display, failure: &Failure) -> Failure {
+    Failure::new(failure.reason(), format!("{subject}: {failure}"))
+}

@@ -1,0 +1,201 @@
+use std::time::Duration;
+
+use hearth_attest::PcrValues;
+use hearth_model::{Invalid, NodeId, Reason, Refusal};
+use hearth_pki::Bytes;
+use hearth_proto::convert::optional_duration_from_wire;
+use hearth_proto::v1::seal_service_server::SealService;
+use hearth_proto::v1::*;
+use jiff::Timestamp;
+use tonic::Request;
+
+use super::node_change::Departure;
+use super::{Handlers, Outbox, Replies, Reply, reply};
+use crate::audit::Target;
+use crate::gate::Authorized;
+use crate::records::{AttestationRecord, LockRecord};
+use crate::rules::{enrolment, nodes, policy, seals};
+use crate::store::{Store, Txn};
+
+const DEFAULT_TTL: Duration = Duration::from_hours(24);
+/// An envelope with the largest roster and list of endpoints is a third of this.
+const MAX_ENVELOPE_BYTES: usize = 128 << 10;
+/// After this many, the store has been away for so long that the curator's lease has gone too.
+const WITHDRAW_TRIES: usize = 10;
+
+#[tonic::async_trait]
+impl SealService for Handlers {
+    async fn reseal(&self, request: Request<ResealRequest>) -> Reply<ResealResponse> {
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let ttl = optional_duration_from_wire(asked.ttl)?.unwrap_or(DEFAULT_TTL);
+            let done = if asked.permit == 0 {
+                "loses its permit to reseal"
+            } else {
+                "gets a permit to reseal"
+            };
+            let permit =
+                |txn: &mut Txn, node, now| seals::permit(txn, node, asked.permit, ttl, now);
+            Ok(ResealResponse {
+                changes: self.change(&who, &asked.nodes, done, Departure::No, permit).await?,
+            })
+        })
+        .await
+    }
+
+    type ReportLockStream = Replies<ReportLockResponse>;
+
+    async fn report_lock(
+        &self,
+        request: Request<ReportLockRequest>,
+    ) -> Reply<Self::ReportLockStream> {
+        reply(async {
+            let (who, ReportLockRequest { lock, evidence }) =
+                (Authorized::of(&request)?, request.into_inner());
+            let (lock, shown) = (lock.unwrap_or_default(), who.peer().examine(evidence.as_ref()));
+            let id: NodeId = lock.node_id.parse()?;
+            let record = LockRecord {
+                stream: fastrand::u64(..),
+                lease: self.0.0.lease,
+                sealed_pcrs: PcrValues::from_wire(&lock.sealed_pcrs)?,
+                envelope: bounded(lock.envelope)?,
+                parcel: None,
+            };
+            let (who, target) =
+                (who.acting_as(format!("node:{id}")), Target::node(&self.store().cached(), id));
+            // Made first, so that a caller who hangs up during the write leaves no record.
+            let mut standing = Standing {
+                store: self.store().clone(),
+                id,
+                stream: record.stream,
+                may_be_written: shown.is_ok(),
+            };
+            let written = self
+                .audited(&who, target, |txn| {
+                    seals::lock(txn, id, &record, &shown, Timestamp::now())
+                })
+                .await;
+            standing.may_be_written =
+                written.as_ref().err().is_none_or(|refusal| refusal.reason == Reason::Unavailable);
+            written.map(|()| self.stream(who, |_, outbox| standing.relay(outbox)))
+        })
+        .await
+    }
+
+    async fn get_lock(&self, request: Request<GetLockRequest>) -> Reply<GetLockResponse> {
+        reply(async {
+            let state = self.store().cached();
+            let id = nodes::resolve(&state, &request.get_ref().node)?;
+            let lock = find(&mut Txn::new(&state), id, &Authorized::of(&request)?)?;
+            let hardware =
+                state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
+            let lock = Lock {
+                node_id: id.to_string(),
+                envelope: lock.envelope.0.clone(),
+                attestation_key: hardware
+                    .map(|hardware| hardware.attestation_key.0.clone())
+                    .unwrap_or_default(),
+                sealed_pcrs: lock.sealed_pcrs.to_wire(),
+            };
+            Ok(GetLockResponse { lock: Some(lock) })
+        })
+        .await
+    }
+
+    async fn unlock(&self, request: Request<UnlockRequest>) -> Reply<UnlockResponse> {
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.into_inner());
+            let id = nodes::resolve(&self.store().cached(), &asked.node)?;
+            let hearth_attest::Parcel { credential, ciphertext } =
+                asked.parcel.unwrap_or_default().into();
+            let parcel =
+                [bounded(credential.blob)?, bounded(credential.seed)?, bounded(ciphertext)?];
+            let pass_on = |txn: &mut Txn| {
+                let lock = find(txn, id, &who)?;
+                if lock.parcel.as_ref() != Some(&parcel) {
+                    txn.put_leased(
+                        &id,
+                        &LockRecord { parcel: Some(parcel.clone()), ..lock.clone() },
+                        lock.lease,
+                    );
+                }
+                Ok(UnlockResponse {})
+            };
+            let target = Target::node(&self.store().cached(), id);
+            self.audited(&who, target, pass_on).await
+        })
+        .await
+    }
+}
+
+/// Keeps a node's lock on record until dropped.
+struct Standing {
+    store: Store,
+    id: NodeId,
+    stream: u64,
+    may_be_written: bool,
+}
+
+impl Standing {
+    async fn relay(self, outbox: Outbox<ReportLockResponse>) -> Result<(), Refusal> {
+        let (mut subscription, mut sent) = (self.store.changes().subscribe(Some(self.id)), None);
+        loop {
+            let parcel = {
+                let state = self.store.cached();
+                enrolment::known(&mut Txn::new(&state), self.id)?;
+                let own =
+                    state.get::<LockRecord>(&self.id).filter(|lock| lock.stream == self.stream);
+                own.ok_or_else(|| Refusal::new(Reason::Unavailable, "the report has lapsed"))?
+                    .parcel
+                    .clone()
+            };
+            if sent.replace(parcel.clone()).as_ref() != Some(&parcel) {
+                let wire = |[blob, seed, ciphertext]: [Bytes; 3]| Parcel {
+                    credential: Some(Credential { blob: blob.0, seed: seed.0 }),
+                    ciphertext: ciphertext.0,
+                };
+                outbox.send(ReportLockResponse { parcel: parcel.map(wire) }).await?;
+            }
+            subscription.changed().await;
+        }
+    }
+}
+
+impl Drop for Standing {
+    fn drop(&mut self) {
+        let (store, id, stream) = (self.store.clone(), self.id, self.stream);
+        let withdraw = move |txn: &mut Txn| {
+            if txn.get::<LockRecord>(&id).is_some_and(|lock| lock.stream == stream) {
+                txn.delete::<LockRecord>(&id);
+            }
+            Ok(())
+        };
+        if let (true, Ok(runtime)) = (self.may_be_written, tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move {
+                for _ in 0..WITHDRAW_TRIES {
+                    match store.transact(withdraw).await {
+                        Ok(()) => return,
+                        Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                    }
+                }
+            });
+        }
+    }
+}
+
+fn find<'a>(txn: &mut Txn<'a>, id: NodeId, who: &Authorized) -> Result<&'a LockRecord, Refusal> {
+    policy::check_node(txn, id, who.role()?)?;
+    let name = &enrolment::known(txn, id)?.name;
+    let message = || {
+        format!(
+            "{name} has not reported that it is locked; if it cannot reach a curator, give its address with --node-address"
+        )
+    };
+    txn.get::<LockRecord>(&id).ok_or_else(|| Refusal::new(Reason::Conflict, message()))
+}
+
+fn bounded(bytes: Vec<u8>) -> Result<Bytes, Invalid> {
+    Some(Bytes(bytes))
+        .filter(|bytes| bytes.0.len() <= MAX_ENVELOPE_BYTES)
+        .ok_or_else(|| Invalid::new("no envelope or parcel is this large"))
+}

@@ -1,0 +1,102 @@
+//! The credentials that let nodes and people in.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use hearth_model::{AdmissionPolicy, NodeName, PodCidr, UserName, UserRole};
+use hearth_pki::{PrivateKey, PublicKey, TokenHash};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// A token, or its tombstone once it has ended.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TokenRecord {
+    pub hash: TokenHash,
+    pub description: String,
+    pub policy: AdmissionPolicy,
+    /// Not counted for an unlimited token.
+    pub used: u32,
+    pub created: Timestamp,
+    pub expires: Option<Timestamp>,
+    /// Expiry is not written here: it follows from the time.
+    pub ended: Option<TokenEnd>,
+    /// Whether `ctl token refresh` has moved on from it.
+    #[serde(default)]
+    pub replaced: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct TokenEnd {
+    pub cause: EndCause,
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum EndCause {
+    Expired,
+    Spent,
+    Revoked,
+}
+
+/// A registration, or what is left of a deleted one. Its JWT is signed afresh from these fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RegistrationRecord {
+    /// `None` once it is deleted.
+    pub key: Option<PrivateKey>,
+    /// The latest first. They serve only to tell a JWT's holder that it was revoked.
+    pub earlier_keys: Vec<PublicKey>,
+    pub uri: String,
+    pub description: String,
+    pub policy: AdmissionPolicy,
+    /// Not counted if its uses are unlimited.
+    pub used: u32,
+    pub created: Timestamp,
+    /// These three are of the latest JWT.
+    pub serial: u64,
+    pub issued: Timestamp,
+    pub expires: Option<Timestamp>,
+}
+
+/// One join key that needs no token. Its id is the node id of that key.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostRecord {
+    pub name: NodeName,
+    pub join_key: PublicKey,
+    pub policy: AdmissionPolicy,
+    pub pod_cidrs: BTreeSet<PodCidr>,
+}
+
+/// Rises whenever a Host is applied, so that two at once cannot take the same name or range.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostSerialRecord {
+    pub serial: u64,
+}
+
+/// A named user. The record outlives a revocation, so that the generation never goes back.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct UserRecord {
+    pub role: UserRole,
+    /// The user's certificates are good only if they carry this.
+    pub generation: u64,
+    pub invitation: TokenHash,
+    /// The latest first. They serve only to tell a holder that theirs was revoked.
+    pub earlier_invitations: Vec<TokenHash>,
+    pub invited: Timestamp,
+    pub invited_by: UserName,
+    pub invitation_expires: Timestamp,
+    /// The key that the invitation was spent on.
+    pub key: Option<PublicKey>,
+    /// Those that were revoked. No invitation is ever spent on one.
+    #[serde(default)]
+    pub earlier_keys: Vec<PublicKey>,
+    /// If it is to be shorter than the cluster's.
+    pub certificate_seconds: Option<u64>,
+    pub revoked: Option<Timestamp>,
+}
+
+impl UserRecord {
+    pub fn certificate_lifetime(&self) -> Option<Duration> {
+        self.certificate_seconds.map(Duration::from_secs)
+    }
+}

@@ -1,0 +1,122 @@
+//! What the cluster knows of nodes' TPMs, and what it accepts.
+
+use std::fmt;
+use std::str::FromStr;
+
+use hearth_attest::{EkHash, PcrValues};
+use hearth_model::{AdmissionPolicy, Invalid, NodeId, Selector, serde_as_text};
+use hearth_pki::Bytes;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// What a node's checks have shown. A check with the same result as the last writes nothing.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct AttestationRecord {
+    pub hardware: Option<Hardware>,
+    /// From the last quote that was verified, even if the values were refused.
+    pub pcrs: Option<PcrValues>,
+    pub pcrs_since: Option<Timestamp>,
+    /// Why the last check did not verify, if it did not.
+    pub unverified: Option<String>,
+    /// Why the last check failed, for that or any other reason.
+    pub failure: Option<String>,
+}
+
+/// A TPM whose two keys have been proved to be in it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Hardware {
+    pub ek_hash: EkHash,
+    pub ek_kind: String,
+    pub ek_issuer: Option<String>,
+    /// A `TPMT_PUBLIC`.
+    pub attestation_key: Bytes,
+    /// Whether the trust list vouched for it, or was empty. No later change of the list undoes that.
+    pub is_accepted: bool,
+    pub trusted_by: Option<TrustId>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TrustRecord {
+    pub added: Timestamp,
+    pub subject: Trusted,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Trusted {
+    Ca {
+        certificate: Bytes,
+        name: String,
+    },
+    /// With a policy it needs no token, until it has admitted one node.
+    Ek {
+        hash: EkHash,
+        policy: Option<AdmissionPolicy>,
+        admitted: Option<NodeId>,
+    },
+}
+
+/// `ca-` or `ek-`, and 16 hex digits of a hash.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TrustId(String);
+
+impl TrustId {
+    pub fn of_ca(der: &[u8]) -> Self {
+        Self(format!("ca-{:.16}", hearth_pki::sha256_hex(der)))
+    }
+
+    pub fn of_ek(hash: EkHash) -> Self {
+        Self(format!("ek-{:.16}", hash.to_string().trim_start_matches("sha256:")))
+    }
+}
+
+impl FromStr for TrustId {
+    type Err = Invalid;
+
+    /// Takes an id, or an EK's hash.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().split_once('-') {
+            Some(("ca" | "ek", hex))
+                if hex.len() == 16 && hex.bytes().all(|c| c.is_ascii_hexdigit()) =>
+            {
+                Ok(Self(text.trim().to_ascii_lowercase()))
+            }
+            _ => text.parse().map(Self::of_ek).map_err(|_| {
+                Invalid::new("give an id from `ctl attestation trust list`, or an EK's hash")
+            }),
+        }
+    }
+}
+
+impl fmt::Display for TrustId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+serde_as_text!(TrustId);
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PolicyRecord {
+    pub selector: Selector,
+    pub pcrs: PcrValues,
+}
+
+/// A node may come up once under changed PCRs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PermitRecord {
+    pub id: u64,
+    pub expires: Timestamp,
+}
+
+/// A locked node is connected to a curator. It is held by that curator's lease.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LockRecord {
+    /// Random for each stream.
+    pub stream: u64,
+    pub lease: i64,
+    pub envelope: Bytes,
+    pub sealed_pcrs: PcrValues,
+    /// On its way to the node: a credential's blob and seed, and the ciphertext.
+    pub parcel: Option<[Bytes; 3]>,
+}

@@ -1,0 +1,18 @@
+//! The verifier's side of TPM 2.0 attestation. It needs no TPM and no libtss2.
+//!
+//! Everything here reads what a stranger may have sent. No parser recurses, or allocates by a length
+//! that it has read. Only the SHA-256 bank of PCRs is known.
+
+mod certificate;
+mod credential;
+mod der;
+mod key;
+mod pcrs;
+mod quote;
+mod reader;
+
+pub use certificate::VendorCertificate;
+pub use credential::{Credential, Parcel, activation_answer};
+pub use key::{AttestationKey, EkHash, EndorsementKey};
+pub use pcrs::{PcrValue, PcrValues};
+pub use quote::{Nonce, Quote};
