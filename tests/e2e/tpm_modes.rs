@@ -97,3 +97,16 @@ fn a_node_whose_keys_predate_the_policy_is_told_to_reset() {
     std::fs::rename(lab.token_file(""), file).unwrap();
     host.wait_reason(&["required", "hearthd reset"]);
 }
+
+/// A sole member is attested just after its curator starts to serve.
+#[test]
+fn sigterm_exits_0_while_the_tpm_is_at_work() {
+    let (lab, host) = Lab::with_cluster("");
+    host.kill();
+    for _ in 0..5 {
+        let mut daemon = host.spawn(host.run());
+        lab.json("cluster status --timeout 90s");
+        host.signal(rustix::process::Signal::TERM);
+        assert_eq!(daemon.wait().unwrap().code(), Some(0));
+    }
+}

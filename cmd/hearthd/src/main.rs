@@ -50,17 +50,27 @@ enum Command {
     Reset,
 }
 
-fn main() -> ExitCode {
+fn main() {
     silence_tpm_library();
     let Arguments { command, state_dir, terminal } = hearth_terminal::parse();
-    terminal.finish(match command {
+    exit_at_once(terminal.finish(match command {
         Command::Run(run) => run.execute(state_dir),
         Command::Check { file } => check(&terminal, &file),
         Command::Status(status) => status.execute(&terminal, &state_dir),
         Command::Recover(recover) => recover.execute(&terminal, state_dir),
         Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
         Command::Reset => reset(&terminal, &state_dir),
-    })
+    }))
+}
+
+/// Skips the C libraries' exit handlers. A thread may still be inside libtss2, and crashes if OpenSSL is
+/// torn down under it.
+#[allow(unsafe_code)]
+fn exit_at_once(code: ExitCode) -> ! {
+    let _ = std::io::Write::flush(&mut std::io::stdout());
+    let number = (0..=u8::MAX).find(|number| ExitCode::from(*number) == code).unwrap_or(1);
+    // SAFETY: `_exit` has no preconditions, and does not return.
+    unsafe { libc::_exit(number.into()) }
 }
 
 /// libtss2 writes to standard error by itself, and at its higher levels it writes keys.
