@@ -24,8 +24,13 @@ pub async fn tend(
     if status.is_full {
         return make_room(etcd, status, quota).await;
     }
-    if status.is_leader && status.used > quota / 2 {
-        etcd.compact(status.revision).await?;
+    if status.used > quota / 2 {
+        if status.is_leader {
+            etcd.compact(status.revision).await?;
+        }
+        // etcd counts what a compaction has freed only at its next write, and a quiet cluster has none.
+        // Each member compacts in its own time, so each asks. A lease is a write that changes no record.
+        etcd.revoke_lease(etcd.grant_lease(TURN_LIFE).await?).await?;
     }
     match curator {
         Some(curator)

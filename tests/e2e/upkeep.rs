@@ -44,7 +44,17 @@ fn history_is_compacted_and_members_defragment_one_at_a_time() {
     hosts.iter().for_each(|host| host.start_with(|run| run.args(["--etcd-quota", "12"])));
     lab.wait_voters(3);
     // One key, so nearly all of it is history.
-    (0..70).for_each(|_| assert!(eventually(|| put_ballast(&hosts[0], 0), |is_taken| *is_taken)));
+    (0..54).for_each(|_| assert!(eventually(|| put_ballast(&hosts[0], 0), |is_taken| *is_taken)));
+    // The last write is the one that passes half of the quota, so none follows the compaction. The end
+    // of a lease from before the restart would be one.
+    let leases = || run(hosts[0].etcdctl_command("lease list").arg("-w=simple")).stdout;
+    eventually(leases, |leases| leases.starts_with("found 3 "));
+    std::fs::write(lab.path("ballast"), "x".repeat(1_300_000)).unwrap();
+    let put_last = || {
+        let value = std::fs::File::open(lab.path("ballast")).unwrap();
+        hosts[0].etcdctl_command("put ballast/0").stdin(value).output().unwrap()
+    };
+    eventually(put_last, |put| put.status.success());
     let logs = eventually(
         || hosts.each_ref().map(Host::log),
         |logs| logs.iter().all(|log| log.contains("defragmented")),
