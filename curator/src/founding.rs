@@ -126,6 +126,7 @@ impl FirstNode {
             registered: now,
             certificate: Some(Validity::starting(now, cluster.config.certificate_lifetime)),
             left_roster: None,
+            power: None,
         };
         let (id, since) = (self.join_key.node_id(), cluster.roster_generation);
         txn.put(&id, &node);

@@ -2,7 +2,6 @@
 //!
 //! It listens only on Unix sockets in a private directory, and its URLs name members, not addresses.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -38,23 +37,14 @@ pub(crate) fn socket_dir(layout: &Layout) -> PathBuf {
 }
 
 pub(crate) fn find(named: Option<&Path>) -> anyhow::Result<PathBuf> {
-    let is_program = |path: &Path| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
     let name = named.unwrap_or(Path::new("etcd"));
-    let found = if name.components().count() > 1 {
-        Some(name.into())
-            .filter(|path: &PathBuf| is_program(path))
-            .ok_or_else(|| anyhow!("there is no etcd at {}", name.display()))
-    } else {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let found =
-            std::env::split_paths(&path).map(|dir| dir.join(name)).find(|path| is_program(path));
-        found.ok_or_else(|| anyhow!("there is no {} on PATH", name.display()))
-    };
-    Ok(std::path::absolute(
-        found.map_err(|error| anyhow!("{error}, and a consensus member needs it; {INSTALL}"))?,
-    )?)
+    hearth_files::find_program(name).ok_or_else(|| {
+        let absence = match name.components().count() {
+            1 => format!("there is no {} on PATH", name.display()),
+            _ => format!("there is no etcd at {}", name.display()),
+        };
+        anyhow!("{absence}, and a consensus member needs it; {INSTALL}")
+    })
 }
 
 /// One way to run etcd.

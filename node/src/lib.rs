@@ -1,6 +1,7 @@
 //! A Hearth node: boot, enrolment, sealing, storage and roles, as one supervision tree.
 //!
 //! ```text
+//! root.platform                 only where Hearth is the operating system; see `platform`
 //! root.status                   answers `hearthd status`
 //! root.listener                 the node's one port
 //! root.peers                    traffic between members, on a thread of its own
@@ -27,23 +28,26 @@ mod introduction;
 mod listener;
 mod options;
 mod peers;
+mod platform;
 mod recover;
 mod rescue;
 mod roles;
 mod status;
+mod tools;
 mod tpm;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use bootstrap::{BootstrapCluster, BootstrapData, BootstrapNode};
-pub use disk::reset;
+pub use disk::{reset, reset_with_device};
 use hearth_curator::Curator;
 use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
 pub use introduction::{Introduction, introduce};
 pub use options::Options;
+pub use platform::{Console, run_machine};
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use status::{Status, StatusBoard, StatusStream};
 use tokio::sync::SetOnce;
@@ -61,6 +65,8 @@ pub enum Error {
     FirstBoot(Invalid),
     #[error("another hearthd is using {}; stop it, or choose another --state-dir", .0.display())]
     InUse(std::path::PathBuf),
+    #[error("{0}")]
+    Volume(String),
     #[error(transparent)]
     Disk(#[from] hearth_files::Error),
 }
@@ -96,11 +102,33 @@ struct Shared {
     curator: Latest<Curator>,
     /// `roles.presence`: the node's certificate.
     credential: Latest<Credential>,
+    /// `roles.presence`: its name in the cluster.
+    name: Latest<String>,
 }
 
 type Daemon = Arc<Shared>;
 
 impl Shared {
+    fn new(options: Options, status: StatusBoard, tree: Tree) -> Result<Daemon, Error> {
+        Ok(Arc::new(Self {
+            disk: Disk::open(&options)?,
+            options,
+            status,
+            bound: Latest::default(),
+            tree,
+            instance: fastrand::u64(1..),
+            seal: Latest::default(),
+            plight: Latest::default(),
+            directory: SharedDirectory::default(),
+            peers: Peers::default(),
+            unlocked: Latest::default(),
+            unusable: SetOnce::new(),
+            curator: Latest::default(),
+            credential: Latest::default(),
+            name: Latest::default(),
+        }))
+    }
+
     /// The roster, unless this node is no member, or has seen a later epoch than the roster's.
     fn roster(&self) -> Option<disk::Roster> {
         let roster = self.seal.get()?.configuration().roster?;
@@ -118,22 +146,7 @@ impl Node {
     /// Makes the state directory if need be, and locks it.
     pub fn new(options: Options) -> Result<Self, Error> {
         let supervisor = Supervisor::new();
-        let daemon = Arc::new(Shared {
-            disk: Disk::open(&options.state_dir)?,
-            options,
-            status: StatusBoard::new(supervisor.tree()),
-            bound: Latest::default(),
-            tree: supervisor.tree(),
-            instance: fastrand::u64(1..),
-            seal: Latest::default(),
-            plight: Latest::default(),
-            directory: SharedDirectory::default(),
-            peers: Peers::default(),
-            unlocked: Latest::default(),
-            unusable: SetOnce::new(),
-            curator: Latest::default(),
-            credential: Latest::default(),
-        });
+        let daemon = Shared::new(options, StatusBoard::new(supervisor.tree()), supervisor.tree())?;
         Ok(Self { daemon, supervisor })
     }
 

@@ -2,8 +2,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{Address, DEFAULT_PORT, Labels, NodeName};
+use hearth_model::{Address, DEFAULT_PORT, Labels, NodeName, Pcrs};
 
+use crate::platform::Platform;
 use crate::{BootstrapData, TpmSource};
 
 /// How to run a node. The fields are the flags of `hearthd run`.
@@ -23,6 +24,8 @@ pub struct Options {
     /// They win over the node file's, and count only when the node enrols.
     pub labels: Labels,
     pub tpm: TpmSource,
+    /// The block device of the volume that is mounted at `data/`. A new node formats it if it is blank.
+    pub data_device: Option<PathBuf>,
     /// Added to the directory.
     pub endpoints: Vec<Address>,
     /// `None` means `etcd` on `PATH`.
@@ -31,6 +34,8 @@ pub struct Options {
     pub etcd_quota: u64,
     /// How far outside its dates a curator's certificate is still accepted.
     pub clock_leeway: Duration,
+    /// There if Hearth is the operating system.
+    pub(crate) platform: Option<Platform>,
 }
 
 impl Options {
@@ -44,6 +49,8 @@ impl Options {
             name: None,
             labels: Labels::default(),
             tpm: TpmSource::auto(),
+            data_device: None,
+            platform: None,
             endpoints: Vec::new(),
             etcd: None,
             etcd_quota: 2 << 30,
@@ -57,6 +64,19 @@ impl Options {
             .clone()
             .or_else(host_name)
             .unwrap_or_else(|| "node".parse().expect("it is a valid name"))
+    }
+
+    /// The PCRs to seal to in a cluster that asks for these.
+    pub(crate) fn pcrs(&self, asked: &Pcrs) -> Pcrs {
+        asked.and(self.platform.as_ref().map_or(&[], Platform::boot_pcrs))
+    }
+
+    /// Resolves when the advertised address is another than this. Only a platform tells of that.
+    pub(crate) async fn moved(&self, bound: SocketAddr, from: &Address) {
+        match &self.platform {
+            Some(platform) => platform.addresses_until(|| self.advertised(bound) != *from).await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Where others can reach a node whose port is `bound`.
@@ -73,7 +93,7 @@ impl Options {
         let source = route_source(Ipv4Addr::UNSPECIFIED.into(), v4.into()).or_else(|| {
             route_source(Ipv6Addr::UNSPECIFIED.into(), v6.into()).filter(|_| bound.is_ipv6())
         });
-        let source = source.unwrap_or_else(|| {
+        let source = source.or_else(|| self.platform.as_ref()?.first_address()).unwrap_or_else(|| {
             static WARNING: std::sync::Once = std::sync::Once::new();
             WARNING.call_once(|| {
                 tracing::warn!("there is no default route, so this node advertises loopback; name its address with --advertise");

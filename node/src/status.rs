@@ -49,6 +49,8 @@ struct Notes {
 /// What a reason is about, the most pressing first. Each has one writer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
+    /// It has no disk or no address.
+    Platform,
     Enrolment,
     Etcd,
     /// It has no curator. No curator needs to be told that.
@@ -59,6 +61,7 @@ pub(crate) enum Topic {
     Directory,
     Backup,
     Clock,
+    Time,
 }
 
 impl StatusBoard {
@@ -71,7 +74,8 @@ impl StatusBoard {
         };
         let notes = self.notes.borrow();
         // What the rest depends on comes first.
-        let reason = (failing("root.listener"))
+        let reason = (failing("root.platform.disk"))
+            .or_else(|| failing("root.listener"))
             .or(notes.reasons.range(..=Topic::Etcd).next().map(|(_, reason)| reason))
             .or_else(|| failing("root.roles.consensus"))
             .or_else(|| failing("root"))
@@ -135,19 +139,21 @@ impl StatusBoard {
     /// Shows a phase that is being tried, unless the last try has left a reason: that stands until
     /// there is news, so that it does not flicker.
     pub(crate) fn attempt(&self, phase: Phase) {
-        let is_held = self.notes.borrow().reasons.contains_key(&Topic::Enrolment);
-        if !is_held {
+        if !self.has(Topic::Enrolment) {
             self.enter(phase, None);
         }
     }
 
     /// Raises or clears a problem that does not stop the node.
     pub(crate) fn note(&self, topic: Topic, reason: Option<String>) {
-        let is_new = !self.notes.borrow().reasons.contains_key(&topic);
-        if let Some(reason) = reason.as_ref().filter(|_| is_new) {
+        if let Some(reason) = reason.as_ref().filter(|_| !self.has(topic)) {
             tracing::warn!("{reason}");
         }
         self.change(|notes| notes.set(topic, reason));
+    }
+
+    pub(crate) fn has(&self, topic: Topic) -> bool {
+        self.notes.borrow().reasons.contains_key(&topic)
     }
 
     /// The most pressing problem that does not stop the node.
@@ -166,7 +172,7 @@ impl StatusBoard {
 
     /// Forgets the problems of a node that is no longer running.
     pub(crate) fn clear_notes(&self) {
-        self.change(|notes| notes.reasons.retain(|topic, _| *topic == Topic::Enrolment));
+        self.change(|notes| notes.reasons.retain(|topic, _| *topic <= Topic::Enrolment));
     }
 
     fn change(&self, change: impl FnOnce(&mut Notes)) -> bool {

@@ -34,6 +34,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("ListTokens ListRegistrations ListHosts ListUsers", VIEWERS),
     ("ApproveNodes LabelNode AddRole RemoveRole", OPERATORS),
     ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", OPERATORS),
+    ("RebootNode PowerOffNode", OPERATORS),
     ("CreateToken RefreshToken RevokeToken ApplyHosts DeleteHost", OPERATORS),
     ("CreateRegistration GetRegistration DeleteRegistration", OPERATORS),
     ("RenewRegistration RotateRegistration", OPERATORS),

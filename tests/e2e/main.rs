@@ -38,3 +38,6 @@ mod tpm_modes;
 mod unlock;
 mod upkeep;
 mod users;
+
+/// No test depends on speed; this only keeps a broken one from hanging.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);

@@ -82,6 +82,9 @@ enum Command {
     Registration(registration::Command),
     /// Make running machines into nodes, over SSH
     Enroll(Box<enroll::Enroll>),
+    /// Build disk images whose operating system is Hearth
+    #[command(subcommand)]
+    Image(image::Command),
     /// Manage the records that each admit one machine's key
     #[command(subcommand)]
     Host(host::Command),
@@ -133,6 +136,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Login(command) => command.execute(globals).await,
         Command::Registration(command) => command.execute(globals).await,
         Command::Enroll(command) => command.execute(globals).await,
+        Command::Image(command) => command.execute(globals).await,
         Command::Host(command) => command.execute(globals).await,
         Command::User(command) => command.execute(globals).await,
         Command::Owner(command) => command.execute(globals).await,

@@ -1,5 +1,7 @@
 //! The file that `--out` names.
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use hearth_model::Reason;
@@ -38,10 +40,15 @@ impl OutFile {
 
     /// Writes it whole or not at all, mode 0600.
     pub fn write(&self, contents: &[u8]) -> Result<(), Failure> {
+        self.write_with(|mut file| file.write_all(contents))
+    }
+
+    /// Likewise, for contents that are not in memory.
+    pub fn write_with(&self, fill: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Failure> {
         if self.force {
-            return Ok(hearth_files::replace(&self.path, contents)?);
+            return Ok(hearth_files::replace_with(&self.path, fill)?);
         }
-        hearth_files::create(&self.path, contents)?.then_some(()).ok_or_else(|| exists(&self.path))
+        hearth_files::create_with(&self.path, fill)?.then_some(()).ok_or_else(|| exists(&self.path))
     }
 }
 

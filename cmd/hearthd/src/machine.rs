@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hearth_model::{Address, Invalid, NodeName, parse_duration, printable};
-use hearth_node::{Options, TpmSource};
+use hearth_node::{Console, Options, TpmSource};
 use hearth_supervisor::{LogLayer, LogLine};
 use jiff::Timestamp;
 use tracing::Level;
@@ -33,6 +33,10 @@ pub struct Machine {
     #[arg(long, env = "HEARTH_TPM", value_name = "auto|none|TCTI", default_value = "auto")]
     tpm: TpmSource,
 
+    /// A block device for data/, as an encrypted volume; a new node formats it if it is blank
+    #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
+    data_device: Option<PathBuf>,
+
     /// A curator's address, to add to those that the node knows
     #[arg(long, env = "HEARTH_ENDPOINT", value_name = "ADDR", value_delimiter = ',')]
     endpoint: Vec<Address>,
@@ -58,9 +62,19 @@ pub struct Machine {
 
 impl Machine {
     pub fn start_logging(&self) {
+        // A log that cannot be written must not stop the node.
+        self.log_to(|line| drop(io::stderr().write_all(format!("{line}\n").as_bytes())));
+    }
+
+    pub fn log_to_console(&self, console: Console) {
+        self.log_to(move |line| console.log(line));
+    }
+
+    fn log_to(&self, write: impl Fn(&str) + Send + Sync + 'static) {
+        let layer = LogLayer::with_echo(move |line| write(&format_line(line)));
         // Other crates' lines are left out: nothing checks that they hold no secret.
         let ours = Targets::new().with_target("hearth", self.log_level);
-        tracing_subscriber::registry().with(ours).with(LogLayer::with_echo(print_line)).init();
+        tracing_subscriber::registry().with(ours).with(layer).init();
     }
 
     pub fn into_options(self, state_dir: PathBuf) -> Result<Options, Invalid> {
@@ -73,6 +87,7 @@ impl Machine {
         options.listen = self.listen;
         options.name = self.name;
         options.tpm = self.tpm;
+        options.data_device = self.data_device;
         options.endpoints = self.endpoint;
         options.etcd = self.etcd;
         options.clock_leeway = self.clock_leeway;
@@ -98,10 +113,8 @@ fn advertised_address(text: &str, listening_port: u16) -> Result<Address, Invali
     Ok(address)
 }
 
-fn print_line(line: &LogLine) {
+fn format_line(line: &LogLine) -> String {
     let time = Timestamp::try_from(line.time).unwrap_or_default();
     let path = if line.path.is_empty() { "hearthd" } else { &line.path };
-    let text = format!("{time:.3} {:5} {path}: {}\n", line.level, printable(&line.message));
-    // A log that cannot be written must not stop the node.
-    let _ = io::stderr().write_all(text.as_bytes());
+    format!("{time:.3} {:5} {path}: {}", line.level, printable(&line.message))
 }

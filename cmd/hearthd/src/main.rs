@@ -1,5 +1,6 @@
 //! `hearthd`: the node daemon, and the commands that work on its state directory.
 
+mod init;
 mod machine;
 mod recover;
 mod run;
@@ -47,20 +48,35 @@ enum Command {
     /// Bring a stopped node, or a lost cluster, back with the recovery key
     Recover(Box<recover::Recover>),
     /// Wipe a stopped node's keys and data
-    Reset,
+    Reset {
+        /// Also make this device blank, if it holds the node's volume
+        #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
+        data_device: Option<PathBuf>,
+    },
+    /// Run the node as the operating system; an image's init starts this
+    #[command(hide = true)]
+    Machine(Box<run::Run>),
 }
 
 fn main() {
     silence_tpm_library();
+    if init::is_init() {
+        init::run();
+    }
     let Arguments { command, state_dir, terminal } = hearth_terminal::parse();
-    exit_at_once(terminal.finish(match command {
-        Command::Run(run) => run.execute(state_dir),
-        Command::Check { file } => check(&terminal, &file),
-        Command::Status(status) => status.execute(&terminal, &state_dir),
-        Command::Recover(recover) => recover.execute(&terminal, state_dir),
-        Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
-        Command::Reset => reset(&terminal, &state_dir),
-    }))
+    exit_at_once(
+        terminal.finish(match command {
+            Command::Run(run) => run.execute(state_dir),
+            Command::Check { file } => check(&terminal, &file),
+            Command::Status(status) => status.execute(&terminal, &state_dir),
+            Command::Recover(recover) => recover.execute(&terminal, state_dir),
+            Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
+            Command::Reset { data_device } => reset(&terminal, &state_dir, data_device.as_deref()),
+            Command::Machine(run) => run
+                .execute_as_machine(state_dir)
+                .map(|power| exit_at_once(init::exit_code(power).into())),
+        }),
+    )
 }
 
 /// Skips the C libraries' exit handlers. A thread may still be inside libtss2, and crashes if OpenSSL is
@@ -94,11 +110,7 @@ fn join_key(
     state_dir: &Path,
     tpm: &hearth_node::TpmSource,
 ) -> Result<(), Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(Failure::failed)?;
-    let machine = runtime.block_on(hearth_node::introduce(state_dir, tpm));
+    let machine = block_on(hearth_node::introduce(state_dir, tpm))?;
     let machine = machine.map_err(|error| Failure::failed(format_args!("{error:#}")))?;
     let json = json!({
         "changed": machine.is_new,
@@ -115,22 +127,33 @@ fn join_key(
     Ok(())
 }
 
-fn reset(terminal: &Terminal, state_dir: &Path) -> Result<(), Failure> {
-    let dir = state_dir.display();
+fn reset(terminal: &Terminal, state_dir: &Path, device: Option<&Path>) -> Result<(), Failure> {
+    let on = device.map(|device| format!(" and on {}", device.display())).unwrap_or_default();
+    let dir = format!("{}{on}", state_dir.display());
     terminal.confirm(format_args!(
         "This wipes the node in {dir}: its identity, its keys and, on a consensus member, its \
          copy of the cluster's records."
     ))?;
-    let changed = hearth_node::reset(state_dir).map_err(failure)?;
+    let changed = match device {
+        Some(device) => block_on(hearth_node::reset_with_device(state_dir, device))?,
+        None => hearth_node::reset(state_dir),
+    };
+    let changed = changed.map_err(failure)?;
     let text = if changed { "Wiped the node in" } else { "There is no node to wipe in" };
     terminal.result(json!({"changed": changed}), format_args!("{text} {dir}."));
     Ok(())
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    Ok(runtime.map_err(Failure::failed)?.block_on(work))
 }
 
 fn failure(error: hearth_node::Error) -> Failure {
     match error {
         hearth_node::Error::FirstBoot(cause) => cause.into(),
         hearth_node::Error::InUse(_) => Failure::new(Reason::Conflict, error.to_string()),
+        hearth_node::Error::Volume(_) => Failure::failed(error),
         _ => Failure::failed(format_args!("{error}; mend that, or choose another --state-dir")),
     }
 }

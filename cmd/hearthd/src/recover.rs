@@ -63,7 +63,9 @@ impl Recover {
                 format_args!("Node {id} is sealed again."),
             ),
         }
-        note("Start the node with `hearthd run`, and take the recovery key off this machine.");
+        note(
+            "Start the node with `hearthd run`, or boot its image, and take the recovery key off this machine.",
+        );
         Ok(())
     }
 }

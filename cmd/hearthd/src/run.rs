@@ -1,10 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::time::Duration;
 
-use hearth_model::{Labels, one_line};
-use hearth_node::{Node, StatusBoard};
+use hearth_model::{Labels, Power, one_line};
+use hearth_node::{Console, Node, Options, StatusBoard, run_machine};
 use hearth_terminal::Failure;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -31,6 +32,35 @@ pub struct Run {
 impl Run {
     pub fn execute(self, state_dir: PathBuf) -> Result<(), Failure> {
         self.machine.start_logging();
+        self.serve(state_dir, async |options, signal| {
+            let node = Node::new(options).map_err(failure)?;
+            tokio::spawn(tell_systemd(node.answering(), node.status()));
+            let shutdown = async {
+                signal.await;
+                tracing::info!("stopping");
+            };
+            node.run(shutdown).await.map_err(failure)
+        })
+    }
+
+    /// Runs as an image's operating system, and returns how the machine is to go down.
+    pub fn execute_as_machine(self, state_dir: PathBuf) -> Result<Power, Failure> {
+        if !rustix::process::getppid().is_some_and(Pid::is_init) || !Path::new("/init").is_symlink()
+        {
+            return Err(Failure::invalid("this is for an image's init alone; use `hearthd run`"));
+        }
+        let console = Console::default();
+        self.machine.log_to_console(console.clone());
+        self.serve(state_dir, async |options, signal| {
+            Ok(run_machine(options, console, signal).await)
+        })
+    }
+
+    fn serve<T>(
+        self,
+        state_dir: PathBuf,
+        work: impl AsyncFnOnce(Options, Pin<Box<dyn Future<Output = Power>>>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let mut options = self.machine.into_options(state_dir)?;
         (options.node_file, options.labels) = (self.config, Labels::from_arguments(&self.label)?);
         allow_many_connections();
@@ -39,16 +69,13 @@ impl Run {
         let outcome = runtime.block_on(async {
             let mut terminate = signal(SignalKind::terminate()).map_err(Failure::failed)?;
             let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::failed)?;
-            let shutdown = async {
+            let signal = async move {
                 tokio::select! {
-                    _ = terminate.recv() => {}
-                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => Power::Off,
+                    _ = interrupt.recv() => Power::Reboot,
                 }
-                tracing::info!("stopping");
             };
-            let node = Node::new(options).map_err(failure)?;
-            tokio::spawn(tell_systemd(node.answering(), node.status()));
-            node.run(shutdown).await.map_err(failure)
+            work(options, Box::pin(signal)).await
         });
         runtime.shutdown_timeout(LAST_WRITE);
         outcome

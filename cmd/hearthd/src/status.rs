@@ -27,12 +27,11 @@ type Seen = io::Result<hearth_node::Status>;
 
 impl Status {
     pub fn execute(self, terminal: &Terminal, state_dir: &Path) -> Result<(), Failure> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let mut seen = Err(ErrorKind::TimedOut.into());
-        runtime.map_err(Failure::failed)?.block_on(async {
+        crate::block_on(async {
             // What was seen last tells whether time ran out.
             let _ = tokio::time::timeout(self.timeout, self.follow(state_dir, &mut seen)).await;
-        });
+        })?;
         let status = seen.map_err(|error| no_answer(state_dir, &error))?;
         let reason = status.reason.as_deref().map(printable);
         if let Some(wanted) = self.wait.filter(|wanted| *wanted != status.phase) {

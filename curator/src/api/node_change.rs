@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::Handlers;
 use crate::audit::Target;
 use crate::gate::Authorized;
-use crate::records::{MemberRecord, TombstoneRecord};
+use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
 use crate::rules::{members, nodes, plan, policy};
 use crate::store::{State, Txn};
 
@@ -96,6 +96,17 @@ impl Handlers {
             nodes::set_role(txn, id, &role, has, now)
         })
         .await
+    }
+
+    pub(super) async fn order_power(
+        &self,
+        who: &Authorized,
+        node: String,
+        order: PowerOrder,
+    ) -> Result<Vec<NodeChange>, Refusal> {
+        let done = format!("is told to {}", order.action);
+        let rule = |txn: &mut Txn, id, _| nodes::order_power(txn, id, order);
+        self.change(who, &[node], &done, Departure::No, rule).await
     }
 
     pub(super) async fn decommission(

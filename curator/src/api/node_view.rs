@@ -94,6 +94,8 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
         tpm: (node.tpm_usage == TpmUsage::PresentAndUsed)
             .then(|| Tpm { locked_out: lockout().is_some(), ..tpm(state, id, fault) }),
         clones,
+        image: status.is_some_and(|status| status.image),
+        instance: status.map_or(0, |status| status.instance),
         certificate_expires: node.certificate.map(|validity| time_to_wire(validity.expires)),
         registered: Some(time_to_wire(node.registered)),
         token_id: node.token.as_ref().map(ToString::to_string).unwrap_or_default(),

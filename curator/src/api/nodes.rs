@@ -1,6 +1,6 @@
 use std::collections::{BTreeSet, HashSet};
 
-use hearth_model::{LabelChange, NodeId, Reason, Refusal, Selector};
+use hearth_model::{LabelChange, NodeId, Power, Reason, Refusal, Selector};
 use hearth_proto::v1::node_service_server::NodeService;
 use hearth_proto::v1::*;
 use tonic::Request;
@@ -11,7 +11,7 @@ use super::{Handlers, Outbox, PAGE, Replies, Reply, reply};
 use crate::Curator;
 use crate::audit::Target;
 use crate::gate::Authorized;
-use crate::records::NodeRecord;
+use crate::records::{NodeRecord, PowerOrder};
 use crate::rules::nodes;
 
 #[tonic::async_trait]
@@ -150,6 +150,27 @@ impl NodeService for Handlers {
             let changes =
                 self.change(&who, &asked.nodes, "is deleted", Departure::No, nodes::delete);
             Ok(DeleteNodesResponse { changes: changes.await? })
+        })
+        .await
+    }
+
+    async fn reboot_node(&self, request: Request<RebootNodeRequest>) -> Reply<RebootNodeResponse> {
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.into_inner());
+            let order = PowerOrder { action: Power::Reboot, instance: asked.instance };
+            Ok(RebootNodeResponse { changes: self.order_power(&who, asked.node, order).await? })
+        })
+        .await
+    }
+
+    async fn power_off_node(
+        &self,
+        request: Request<PowerOffNodeRequest>,
+    ) -> Reply<PowerOffNodeResponse> {
+        reply(async {
+            let (who, asked) = (Authorized::of(&request)?, request.into_inner());
+            let order = PowerOrder { action: Power::Off, instance: asked.instance };
+            Ok(PowerOffNodeResponse { changes: self.order_power(&who, asked.node, order).await? })
         })
         .await
     }

@@ -146,6 +146,9 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
     Ok(Some(Assignment {
         epoch: cluster.epoch,
         revision: state.revision,
+        name: node.name.to_string(),
+        power: node.power.map(|order| order.action.to_string()).unwrap_or_default(),
+        power_instance: node.power.map_or(0, |order| order.instance),
         roles: list_to_wire(&node.roles),
         labels: node.labels.clone().into(),
         curators: list_to_wire(state.directory()),
@@ -170,6 +173,7 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         instance: report.instance,
         sealed_pcrs: PcrValues::from_wire(&report.sealed_pcrs)?,
         permit: report.permit,
+        image: report.image,
         ..StatusRecord::new(report.address.parse()?, Timestamp::now())
     };
     Ok((

@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use hearth_attest::PcrValues;
 use hearth_model::{
-    Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState,
+    Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, Power,
     RegistrationName, Role, Stage, StorageMode, TokenId, TpmUsage,
 };
 use hearth_pki::{
@@ -91,6 +91,15 @@ pub(crate) struct NodeRecord {
     /// The first roster generation that did not have it, if it was ever a member.
     #[serde(default)]
     pub left_roster: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power: Option<PowerOrder>,
+}
+
+/// It is for one run of the daemon, so a node that has obeyed it never does so again.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct PowerOrder {
+    pub action: Power,
+    pub instance: u64,
 }
 
 /// What a node has said of itself.
@@ -112,6 +121,9 @@ pub(crate) struct StatusRecord {
     /// The permit to reseal that it has on disk, or 0.
     #[serde(default)]
     pub permit: u64,
+    /// Whether Hearth is its operating system.
+    #[serde(default)]
+    pub image: bool,
 }
 
 impl StatusRecord {
@@ -126,6 +138,7 @@ impl StatusRecord {
             instance: 0,
             sealed_pcrs: PcrValues::default(),
             permit: 0,
+            image: false,
         }
     }
 }

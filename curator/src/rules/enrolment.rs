@@ -109,6 +109,7 @@ pub(crate) fn register(
         registered: now,
         certificate: None,
         left_roster: None,
+        power: None,
     };
     if let Some(refusal) = attestation::check(txn, id, &node, &applicant.proof, now)?.refusal {
         return Err(refusal);

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::records::{
     AttestationRecord, EvictionRecord, HostRecord, MemberRecord, NodeRecord, PermitRecord,
-    StatusRecord, TombstoneRecord,
+    PowerOrder, StatusRecord, TombstoneRecord,
 };
 use crate::store::{State, Txn};
 
@@ -105,6 +105,26 @@ pub(crate) fn decommissioned(node: NodeRecord) -> NodeRecord {
         cluster_unlock_key: None,
         certificate: None,
         ..node
+    }
+}
+
+pub(crate) fn order_power(txn: &mut Txn, id: NodeId, order: PowerOrder) -> Result<bool, Refusal> {
+    let (node, status) = (find(txn, id)?, txn.get::<StatusRecord>(&id));
+    let refuse = |why| Err(Refusal::new(Reason::Conflict, format!("{} {why}", node.name)));
+    let is_given =
+        node.power.is_some_and(|old| (old.action, old.instance) == (order.action, order.instance));
+    match status {
+        _ if is_given => Ok(false),
+        _ if !txn.unguarded().is_present(id) => {
+            refuse("is not connected to any curator; use its power button")
+        }
+        Some(status) if status.image && status.instance == order.instance => {
+            Ok(txn.put(&id, &NodeRecord { power: Some(order), ..node.clone() }))
+        }
+        Some(status) if status.image => {
+            refuse("has restarted meanwhile; ask again if that is not enough")
+        }
+        _ => refuse("runs hearthd as a daemon; use its own operating system's commands"),
     }
 }
 

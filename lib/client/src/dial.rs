@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hearth_model::{Address, Reason, Refusal};
+use hearth_model::{Address, NodeId, Reason, Refusal};
 use hearth_pki::ChannelBinding;
 use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator, unverified_client_config};
 use hearth_proto::convert::time_from_wire;
@@ -141,7 +141,34 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
     Refusal::new(reason, format!("no curator at {}{advice}", each.join("; nor at ")))
 }
 
+/// The time by the clock of the curator at an address. Its certificate's chain, name and epoch are
+/// checked, and its dates are not, so the target's credential is not shown.
+pub async fn ask_time(target: &Target, address: &Address) -> Result<(NodeId, Timestamp), Refusal> {
+    let ask = async {
+        let connection = undated(&Target { credential: None, ..target.clone() }, address).await?;
+        Ok((connection.curator.node, time_at(&connection).await?))
+    };
+    tokio::time::timeout(DIAL_TIMEOUT, ask).await.map_err(|_| unavailable("it does not answer"))?
+}
+
 async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> {
+    let connection = undated(target, address).await?;
+    if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
+        // Only the public call is made on a connection whose dates are wrong.
+        let clocks = describe_clocks(Timestamp::now(), time_at(&connection).await?);
+        let message = format!("its certificate is out of date here, because {clocks}");
+        return Err(Refusal::new(Reason::ClockSkew, message));
+    }
+    Ok(connection)
+}
+
+async fn time_at(connection: &Connection) -> Result<Timestamp, Refusal> {
+    let info = connection.cluster().get_info(GetInfoRequest {}).await.map_err(to_refusal)?;
+    time_from_wire(info.into_inner().time).ok_or_else(|| unavailable("it gave no time"))
+}
+
+/// A connection to a curator whose certificate may be out of date.
+async fn undated(target: &Target, address: &Address) -> Result<Connection, Refusal> {
     let (tcp, name) = connect(address).await?;
     let (config, check) =
         CuratorCheck::client_config(target.trust.clone(), target.credential.as_ref());
@@ -165,21 +192,7 @@ async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> 
         ));
     }
     let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
-    let connection = Connection { address: address.clone(), curator, binding, channel };
-    if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
-        // Only the public call is made on a connection whose dates are wrong.
-        let info = connection.cluster().get_info(GetInfoRequest {}).await.map_err(to_refusal)?;
-        let theirs =
-            time_from_wire(info.into_inner().time).ok_or_else(|| unavailable("it gave no time"))?;
-        return Err(Refusal::new(
-            Reason::ClockSkew,
-            format!(
-                "its certificate is out of date here, because {}",
-                describe_clocks(Timestamp::now(), theirs)
-            ),
-        ));
-    }
-    Ok(connection)
+    Ok(Connection { address: address.clone(), curator, binding, channel })
 }
 
 async fn connect(address: &Address) -> Result<(TcpStream, ServerName<'static>), Refusal> {

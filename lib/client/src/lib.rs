@@ -8,7 +8,7 @@ mod dial;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use dial::{Connection, dial_locked};
+pub use dial::{Connection, ask_time, dial_locked};
 use hearth_model::{Address, Reason, Refusal, format_duration, format_time};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{CaBundle, ClaimSecret};

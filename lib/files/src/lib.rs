@@ -1,6 +1,6 @@
 //! Small files that must survive a crash: bounded reads, atomic writes, private directories.
 //!
-//! Everything blocks, and holds a whole file in memory.
+//! Everything blocks.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -57,19 +57,30 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
 
 /// Replaces a file, mode 0600. After a crash it has its old contents or its new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
-    write(path, contents, Existing::Replace).map_err(Error::at("write", path))
+    replace_with(path, |mut file| file.write_all(contents))
+}
+
+/// Like [`replace`], for contents that are not in memory.
+pub fn replace_with(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Error> {
+    write(path, fill, Existing::Replace).map_err(Error::at("write", path))
 }
 
 /// Like [`replace`], for a file that someone else has set up. It keeps its owner, its group and their
 /// rights; everyone else gets none.
 pub fn update(path: &Path, contents: &[u8]) -> Result<(), Error> {
     let like = path.metadata().map_err(Error::at("read", path))?;
-    write(path, contents, Existing::Resemble(&like)).map_err(Error::at("write", path))
+    write(path, |mut file| file.write_all(contents), Existing::Resemble(&like))
+        .map_err(Error::at("write", path))
 }
 
 /// Like [`replace`], but leaves an existing file alone. Returns whether it wrote.
 pub fn create(path: &Path, contents: &[u8]) -> Result<bool, Error> {
-    match write(path, contents, Existing::Refuse) {
+    create_with(path, |mut file| file.write_all(contents))
+}
+
+/// Like [`create`], for contents that are not in memory.
+pub fn create_with(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> Result<bool, Error> {
+    match write(path, fill, Existing::Refuse) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
         Err(error) => Err(Error::at("write", path)(error)),
@@ -121,6 +132,21 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>, Error> {
     Ok(paths)
 }
 
+/// Looks for a program on `PATH` as a shell does, and then in the directories that only root has there.
+pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+    };
+    let (name, path) = (name.as_ref(), std::env::var_os("PATH").unwrap_or_default());
+    let found = if name.components().count() > 1 {
+        Some(name.into()).filter(is_program)
+    } else {
+        let dirs = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+        dirs.map(|dir| dir.join(name)).find(is_program)
+    };
+    std::path::absolute(found?).ok()
+}
+
 /// Whether this is what a crash left of a write. It never holds the only copy of anything.
 pub fn is_temporary(path: &Path) -> bool {
     path.file_name()
@@ -144,15 +170,19 @@ enum Existing<'a> {
     Resemble(&'a fs::Metadata),
 }
 
-fn write(path: &Path, contents: &[u8], existing: Existing) -> io::Result<()> {
+fn write(
+    path: &Path,
+    fill: impl FnOnce(&File) -> io::Result<()>,
+    existing: Existing,
+) -> io::Result<()> {
     let name = path.file_name().unwrap_or_default().display();
     hearth_faults::point(format_args!("write {name}: before"));
-    let mut temporary = temporary_beside(path)?;
+    let temporary = temporary_beside(path)?;
     if let Existing::Resemble(old) = existing {
         std::os::unix::fs::fchown(temporary.as_file(), Some(old.uid()), Some(old.gid()))?;
         temporary.as_file().set_permissions(Permissions::from_mode(old.mode() & 0o660))?;
     }
-    temporary.as_file_mut().write_all(contents)?;
+    fill(temporary.as_file())?;
     temporary.as_file().sync_all()?;
     hearth_faults::point(format_args!("write {name}: staged"));
     match existing {

@@ -4,15 +4,17 @@
 //! address each, all can use the same ports, and none has to look for a free one. Everything blocks.
 
 mod process;
+mod vm;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
+pub use hearth_files::find_program;
 pub use process::{Service, Stop};
+pub use vm::{Firmware, Vm};
 
 /// Not the default port, which a real node on this machine may have on every address.
 pub const PORT: u16 = 17835;
@@ -51,13 +53,24 @@ pub struct Machine {
     name: String,
     dir: PathBuf,
     ip: Ipv4Addr,
+    is_virtual: bool,
 }
 
 impl Machine {
     /// `node-NUMBER`, with a directory of that name in `parent`. Nothing is made or started.
     pub fn new(parent: &Path, network: Ipv4Addr, number: u8) -> Self {
         let name = format!("node-{number}");
-        Self { dir: parent.join(&name), name, ip: host(network, number) }
+        Self { dir: parent.join(&name), name, ip: host(network, number), is_virtual: false }
+    }
+
+    /// The same as a [`Vm`]. Its port is forwarded from 127.0.0.1, the one address of the host's that
+    /// QEMU lets its guests reach.
+    pub fn into_virtual(self) -> Self {
+        Self { is_virtual: true, ..self }
+    }
+
+    pub fn vm(&self) -> Option<Vm> {
+        self.is_virtual.then(|| Vm::new(&self.dir))
     }
 
     pub fn name(&self) -> &str {
@@ -73,6 +86,11 @@ impl Machine {
     }
 
     pub fn address(&self) -> SocketAddr {
+        let [.., network, number] = self.ip.octets().map(u16::from);
+        if self.is_virtual {
+            // Below the ports that the kernel hands out.
+            return (Ipv4Addr::LOCALHOST, 20_000 + network % 48 * 256 + number).into();
+        }
         (self.ip, PORT).into()
     }
 
@@ -85,7 +103,7 @@ impl Machine {
     }
 
     pub fn daemon(&self) -> Service {
-        Service::new(&self.dir, "hearthd")
+        self.vm().map_or_else(|| Service::new(&self.dir, "hearthd"), |vm| vm.qemu())
     }
 
     /// Leaves a node file where the daemon finds it, and erases it once the node is up.
@@ -97,7 +115,7 @@ impl Machine {
 
     /// Whether it has no identity: it is new, or has been reset.
     pub fn is_blank(&self) -> bool {
-        !self.state_dir().join("boot/sealed").exists()
+        !self.vm().map_or_else(|| self.state_dir().join("boot/sealed"), |vm| vm.disk()).exists()
     }
 
     /// Powers the TPM on unless it is on, and returns once it answers.
@@ -105,11 +123,7 @@ impl Machine {
         if self.tpm().is_running() {
             return Ok(());
         }
-        let state = self.dir.join("tpm");
-        hearth_files::create_dir(&state)?;
-        let mut swtpm = Command::new(find_program("swtpm").context("there is no swtpm on PATH")?);
-        // swtpm splits its options at commas, so no path goes into one.
-        swtpm.current_dir(state).args(["socket", "--tpm2", "--tpmstate", "dir=."]);
+        let mut swtpm = swtpm(&self.dir)?;
         swtpm.args(["--flags", "not-need-init,startup-clear"]);
         for (channel, port) in [("--server", TPM_PORT), ("--ctrl", TPM_PORT + 1)] {
             TcpListener::bind((self.ip, port))
@@ -154,18 +168,21 @@ impl Machine {
 
     /// Stops the daemon and then the TPM. Returns whether either was running.
     pub fn stop(&self, how: Stop) -> anyhow::Result<bool> {
+        if let Some(vm) = self.vm() {
+            return vm.stop(how);
+        }
         Ok(self.daemon().stop(how)? | self.tpm().stop(how)?)
     }
 }
 
-/// Looks for a program on `PATH`, as a shell does.
-pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
-    let is_program = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path).map(|dir| dir.join(&name)).find(is_program)?;
-    std::path::absolute(found).ok()
+/// swtpm for the machine in a directory, with its channels yet to be given.
+fn swtpm(dir: &Path) -> anyhow::Result<Command> {
+    let state = dir.join("tpm");
+    hearth_files::create_dir(&state)?;
+    let mut swtpm = Command::new(find_program("swtpm").context("there is no swtpm on PATH")?);
+    // swtpm splits its options at commas, so no path goes into one.
+    swtpm.current_dir(state).args(["socket", "--tpm2", "--tpmstate", "dir=."]);
+    Ok(swtpm)
 }
 
 fn host(network: Ipv4Addr, number: u8) -> Ipv4Addr {

@@ -201,6 +201,11 @@ impl Pcrs {
     pub fn iter(&self) -> impl Iterator<Item = u8> {
         self.0.iter().copied()
     }
+
+    /// These and more. What is no PCR is left out.
+    pub fn and(&self, more: &[u8]) -> Self {
+        Self(self.iter().chain(more.iter().copied().filter(|index| *index < 24)).collect())
+    }
 }
 
 impl TryFrom<Vec<u32>> for Pcrs {

@@ -89,3 +89,11 @@ mod tests {
         }
     }
 }
+
+named_enum! {
+    /// How a machine whose operating system is Hearth goes down.
+    Power, "a way to go down" {
+        Reboot = "reboot",
+        Off = "poweroff",
+    }
+}

@@ -69,6 +69,12 @@ impl TpmMode {
 }
 
 impl StorageMode {
+    /// The mode that this minimum gives a new node.
+    pub fn usage(self, has_data_device: bool) -> Result<Self, Refusal> {
+        let mode = if has_data_device { self.max(Self::Encrypted) } else { Self::Secrets };
+        self.admits(mode).map(|()| mode)
+    }
+
     /// Whether a new node with the mode `offered` meets this minimum.
     pub fn admits(self, offered: Self) -> Result<(), Refusal> {
         if offered < self {
@@ -76,7 +82,7 @@ impl StorageMode {
                 Reason::PolicyForbids,
                 format!(
                     "the cluster has storage = \"{self}\", and this node can give only \"{offered}\"; \
-                     set storage to \"{offered}\" to admit it"
+                     give it a blank --data-device, or set storage to \"{offered}\" to admit it"
                 ),
             ));
         }
@@ -100,6 +106,10 @@ mod tests {
 
     #[test]
     fn storage_is_a_minimum() {
+        assert_eq!(StorageMode::Secrets.usage(false), Ok(StorageMode::Secrets));
+        assert_eq!(StorageMode::Secrets.usage(true), Ok(StorageMode::Encrypted));
+        assert_eq!(StorageMode::Authenticated.usage(true), Ok(StorageMode::Authenticated));
+        assert!(StorageMode::Authenticated.usage(false).is_err());
         assert!(StorageMode::Encrypted.admits(StorageMode::Secrets).is_err());
         assert!(StorageMode::Encrypted.admits(StorageMode::Encrypted).is_ok());
         assert!(StorageMode::Encrypted.admits(StorageMode::Authenticated).is_ok());

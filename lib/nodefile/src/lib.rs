@@ -8,6 +8,7 @@
 mod document;
 mod hosts;
 mod invitation;
+mod network;
 mod read;
 mod write;
 
@@ -18,12 +19,15 @@ use hearth_model::{Address, CaPin, ClusterConfig, Labels, Ticket, Token, TokenTe
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
 pub use hosts::Host;
 pub use invitation::Invitation;
+pub use network::Network;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeFile {
     pub labels: Labels,
     pub way: Way,
+    /// Only an image uses it.
+    pub network: Option<Network>,
 }
 
 /// How the machine gets into a cluster.
@@ -57,7 +61,7 @@ pub struct Register {
 
 impl NodeFile {
     pub fn new(labels: Labels, way: Way) -> Self {
-        Self { labels, way }
+        Self { labels, way, network: None }
     }
 
     /// Reads a file of at most 1 MiB.

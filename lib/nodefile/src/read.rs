@@ -1,9 +1,9 @@
 use hearth_model::{Address, CaPin, ClusterConfig, Labels, TokenTerms, parse_duration};
 
 use crate::document::{self, Fields, Item};
-use crate::{Bootstrap, Error, NodeFile, Register, Way};
+use crate::{Bootstrap, Error, Network, NodeFile, Register, Way, network};
 
-const TOP: &[&str] = &["version", "labels", "bootstrap", "register"];
+const TOP: &[&str] = &["version", "labels", "bootstrap", "register", "network"];
 const BOOTSTRAP: &[&str] = &["owner_key", "recovery_key", "claim_secret", "cluster"];
 const REGISTER: &[&str] = &["endpoints", "ca_pins", "token", "policy"];
 const POLICY: &[&str] = &["ttl", "uses", "auto_approve", "roles", "labels", "description"];
@@ -31,7 +31,11 @@ impl NodeFile {
                 ));
             }
         };
-        Ok(Self { labels: fields.get("labels").map(labels).transpose()?.unwrap_or_default(), way })
+        Ok(Self {
+            labels: fields.get("labels").map(labels).transpose()?.unwrap_or_default(),
+            way,
+            network: fields.get("network").map(Network::read).transpose()?,
+        })
     }
 }
 
@@ -130,13 +134,14 @@ fn policy(table: &Item) -> Result<TokenTerms, Error> {
     Ok(terms)
 }
 
-fn home(key: &str) -> Option<&'static str> {
+pub(crate) fn home(key: &str) -> Option<&'static str> {
     [
         (TOP, "at the top level, outside this table"),
         (BOOTSTRAP, "under [bootstrap]"),
         (&["endpoints"], "under [register] or [bootstrap.cluster]"),
         (REGISTER, "under [register]"),
         (ClusterConfig::KEYS, "under [bootstrap.cluster]"),
+        (network::KEYS, "under [network]"),
     ]
     .into_iter()
     .find_map(|(keys, home)| keys.contains(&key).then_some(home))

@@ -20,7 +20,7 @@ impl NodeFile {
 
     /// The file's structure without its secret. Of a token, only the public id is given.
     pub fn to_redacted_json(&self) -> serde_json::Value {
-        match &self.way {
+        let mut json = match &self.way {
             Way::Bootstrap(table) => json!({
                 "labels": self.labels,
                 "bootstrap": {
@@ -37,7 +37,11 @@ impl NodeFile {
                     "token_id": table.token.as_ref().and_then(Ticket::as_token).map(|token| token.id()),
                 },
             }),
+        };
+        if let Some(network) = &self.network {
+            json["network"] = network.to_json();
         }
+        json
     }
 
     /// `[labels]` comes last and only if there are any, so that one can be added by appending.
@@ -95,6 +99,7 @@ impl NodeFile {
                 lines.push(format!("attestation = {}", text(cluster.attestation)));
             }
         }
+        lines.extend(self.network.iter().map(|table| format!("\n{}", table.to_toml().trim_end())));
         if !self.labels.is_empty() {
             lines.push("\n[labels]".into());
             lines.extend(

@@ -1,12 +1,13 @@
 //! A child process as a runnable.
 
 use std::io;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
 use rustix::process::{Pid, Signal};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::oneshot;
 use tracing::Level;
@@ -35,13 +36,31 @@ impl Process {
         self
     }
 
+    /// Runs a program that ends by itself, with `input` on its standard input. It is killed at the
+    /// deadline, or when this future is dropped. The first 64 KiB of each output are kept.
+    pub async fn output(self, input: &[u8], deadline: Duration) -> io::Result<Output> {
+        let (mut child, _group) = spawn(self.command, Stdio::piped()).await?;
+        let (stdin, stdout, stderr) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let feed = async {
+            // A program that reads nothing says why by its exit.
+            if let Some(mut stdin) = stdin {
+                let _ = stdin.write_all(input).await;
+            }
+        };
+        let all = async { tokio::join!(feed, collect(stdout), collect(stderr), child.wait()) };
+        let ((), stdout, stderr, status) = tokio::time::timeout(deadline, all).await?;
+        Ok(Output { status: status?, stdout: stdout?, stderr: stderr? })
+    }
+
     /// Runs until the runnable is stopped. Any exit before then is an error, which quotes the end
     /// of its output.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let stop = context.stop_signal();
         let program = self.command.as_std().get_program().display().to_string();
-        let (mut child, group) =
-            spawn(self.command).await.with_context(|| format!("cannot start {program}"))?;
+        let (mut child, group) = spawn(self.command, Stdio::null())
+            .await
+            .with_context(|| format!("cannot start {program}"))?;
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let exit = async {
             tokio::select! {
@@ -72,7 +91,17 @@ impl Process {
     }
 }
 
-const DRAIN: std::time::Duration = std::time::Duration::from_secs(1);
+const DRAIN: Duration = Duration::from_secs(1);
+const OUTPUT_KEPT: u64 = 64 << 10;
+
+async fn collect(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let mut kept = Vec::new();
+    if let Some(mut pipe) = pipe {
+        (&mut pipe).take(OUTPUT_KEPT).read_to_end(&mut kept).await?;
+        tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
+    }
+    Ok(kept)
+}
 
 /// Logs a pipe's lines. Returns the last two errors among them, since a crash often follows the line
 /// that has its cause; or else the last line.
@@ -116,7 +145,7 @@ impl Drop for ProcessGroup {
     }
 }
 
-async fn spawn(mut command: Command) -> io::Result<(Child, ProcessGroup)> {
+async fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, ProcessGroup)> {
     type Job = Box<dyn FnOnce() + Send>;
     // The parent-death signal comes when the *thread* that forked ends, and Tokio's threads may. This
     // one lasts as long as the process.
@@ -128,7 +157,7 @@ async fn spawn(mut command: Command) -> io::Result<(Child, ProcessGroup)> {
         sender
     });
 
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
     command.process_group(0).kill_on_drop(true);
     die_with_parent(&mut command);
     let (runtime, (reply, child)) = (tokio::runtime::Handle::current(), oneshot::channel());

@@ -1,6 +1,7 @@
 //! What a node needs before its storage is open.
 
 use hearth_model::{Address, ClusterId, Domain, Labels, NodeId, StorageMode, Ticket, TpmUsage};
+use hearth_nodefile::NodeFile;
 use hearth_pki::{Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryPublicKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,11 @@ pub(crate) struct Permit {
     pub expires: Timestamp,
 }
 
+impl Permit {
+    /// The id of one that `hearthd recover` has given. The cluster has no say in it.
+    pub const RECOVERY: u64 = u64::MAX;
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub node_id: NodeId,
@@ -49,6 +55,14 @@ pub(crate) struct Identity {
     pub domain: Domain,
     /// Empty on a first node until it has made the CA.
     pub ca_bundle: CaBundle,
+}
+
+impl Identity {
+    /// Whether a node file is for another cluster. It has not been used, and will be after a reset.
+    pub fn is_foreign(&self, file: &NodeFile) -> bool {
+        let pins = self.ca_bundle.pins();
+        matches!(&file.way, hearth_nodefile::Way::Register(table) if !table.ca_pins.iter().any(|pin| pins.contains(pin)))
+    }
 }
 
 /// An enrolment that has begun, with all that is needed to finish it after a crash.

@@ -1,15 +1,18 @@
 //! The state directory. `docs/formats.md` describes its files, and `golden/` pins them.
 
+mod clock;
 mod configuration;
 mod directory;
 mod frame;
 #[cfg(test)]
 mod golden;
 mod join_key;
+mod reset;
 mod roster;
 mod seal;
 mod sealed;
 mod storage;
+pub(crate) mod volume;
 
 use std::fs::File;
 use std::io;
@@ -18,19 +21,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use clock::SavedTime;
 pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
 use hearth_model::ClusterId;
 pub(crate) use join_key::JoinKeyFile;
+pub use reset::{reset, reset_with_device};
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
 pub(crate) use sealed::{Provisional, Sealed, SealedFile};
 pub(crate) use storage::{Storage, StoreAccess, Vault};
 use tokio::sync::Mutex;
+use volume::Device;
 
-use crate::Error;
+use crate::{Error, Options};
 
 /// A daemon that was just killed, or a child that it had forked, may hold the lock a moment longer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -42,6 +48,10 @@ pub(crate) struct Layout(PathBuf);
 impl Layout {
     pub fn new(state_dir: &Path) -> Self {
         Self(state_dir.into())
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
     }
 
     /// Readable before unlock.
@@ -80,6 +90,20 @@ impl Layout {
 
     pub fn damaged_directory(&self) -> PathBuf {
         self.boot().join("directory.damaged")
+    }
+
+    /// On an image: the `[network]` table, once the node file is erased.
+    pub fn network(&self) -> PathBuf {
+        self.boot().join("network.toml")
+    }
+
+    pub fn clock(&self) -> PathBuf {
+        self.boot().join("clock")
+    }
+
+    /// There if this is an image's state partition.
+    pub fn image_mark(&self) -> PathBuf {
+        self.0.join("image")
     }
 
     pub fn vault(&self) -> PathBuf {
@@ -161,17 +185,21 @@ impl Layout {
 pub(crate) struct Disk {
     layout: Layout,
     lock: Arc<Mutex<File>>,
+    pub device: Option<Device>,
 }
 
 impl Disk {
-    pub fn open(state_dir: &Path) -> Result<Self, Error> {
+    pub fn open(Options { state_dir, data_device, .. }: &Options) -> Result<Self, Error> {
         // etcd runs in another directory.
         let root =
             std::path::absolute(state_dir).map_err(hearth_files::Error::at("find", state_dir))?;
         hearth_files::create_dir(&root)?;
         let (lock, layout) = (lock(&root)?, Layout(root));
         hearth_files::create_dir(&layout.run())?;
-        Ok(Self { layout, lock: Arc::new(Mutex::new(lock)) })
+        let device = data_device.as_ref().map(|path| {
+            std::path::absolute(path).map(Device).map_err(hearth_files::Error::at("find", path))
+        });
+        Ok(Self { layout, lock: Arc::new(Mutex::new(lock)), device: device.transpose()? })
     }
 
     pub fn layout(&self) -> &Layout {
@@ -193,37 +221,6 @@ impl Disk {
             Err(Err(_)) => std::future::pending().await,
         }
     }
-}
-
-/// Wipes a stopped node's keys and data, and returns whether there were any. A node file and
-/// backups stay, and so does everything in a directory that shows no sign of being a node's.
-pub fn reset(state_dir: &Path) -> Result<bool, Error> {
-    if !state_dir.try_exists().map_err(hearth_files::Error::at("find", state_dir))? {
-        return Ok(false);
-    }
-    let (_lock, layout) = (lock(state_dir)?, Layout::new(state_dir));
-    // The sealed file goes last: a reset that is cut off leaves a locked node, and can be repeated.
-    let own = [
-        layout.join_key(),
-        layout.vault(),
-        layout.directory(),
-        layout.damaged_directory(),
-        layout.envelope(),
-        layout.sealed(),
-    ];
-    let [(restore, _), (sole_member, _)] = layout.restore_markers();
-    if !own
-        .iter()
-        .chain([&layout.etcd().join("member"), &restore, &sole_member])
-        .any(|path| path.symlink_metadata().is_ok())
-    {
-        return Ok(false);
-    }
-    layout.sweep()?;
-    for path in layout.data_entries()?.iter().chain(&own) {
-        hearth_files::remove(path)?;
-    }
-    Ok(true)
 }
 
 fn lock(state_dir: &Path) -> Result<File, Error> {

@@ -1,12 +1,13 @@
 //! The open configuration of a running node, and the recovery envelope that follows it.
 
 use anyhow::Context as _;
-use hearth_model::Pcrs;
+use hearth_model::{Pcrs, StorageMode};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::frame::{self, Format};
+use super::volume::Volume;
 use super::{Configuration, Disk, Layout, Sealed};
 
 /// What is in memory changes only after the same change is on disk.
@@ -44,6 +45,19 @@ impl Seal {
         self.sealed.borrow().clone()
     }
 
+    /// `None` if `data/` is a plain directory.
+    pub fn volume(&self) -> anyhow::Result<Option<Volume>> {
+        self.disk.volume(&self.sealed.borrow().configuration)
+    }
+
+    /// Closes the volume, if there is one and it is open.
+    pub async fn close_volume(&self) -> anyhow::Result<()> {
+        match self.volume() {
+            Ok(Some(volume)) => volume.close().await,
+            _ => Ok(()),
+        }
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Sealed> {
         self.sealed.subscribe()
     }
@@ -78,6 +92,22 @@ impl Seal {
             write_envelope(layout, &sealed, Some(own_key))?;
         }
         Ok(())
+    }
+}
+
+impl Disk {
+    /// The volume of the node that has this configuration, unless its `data/` is a plain directory.
+    pub fn volume(&self, configuration: &Configuration) -> anyhow::Result<Option<Volume>> {
+        let (node, mode) = (configuration.identity.node_id, configuration.storage);
+        if mode == StorageMode::Secrets {
+            return Ok(None);
+        }
+        let device = self.device.clone().with_context(|| {
+            format!(
+                "this node's storage is {mode}; name the device of its volume with --data-device"
+            )
+        })?;
+        Ok(Some(Volume { device, node, mode, mount_point: self.layout().data() }))
     }
 }
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
-use super::{Configuration, FileError, Identity, Layout};
+use super::{Configuration, FileError, Identity, Layout, Permit};
 use crate::TpmSource;
 use crate::tpm::{SealedKey, SealedTo, Tpm, TpmError};
 
@@ -134,7 +134,11 @@ impl SealedFile {
             (Some(_), Some(permit)) if permit.expires > Timestamp::now() => {
                 let pcrs = to.pcrs().ok_or_else(|| damaged("its header names no PCRs"))?;
                 let sealed = Sealed::to_tpm(configuration, tpm, &pcrs).await?;
-                Ok(Sealed { provisional: Some(Provisional::OnPermit), ..sealed })
+                let provisional = match permit.id {
+                    Permit::RECOVERY => Provisional::Rescued,
+                    _ => Provisional::OnPermit,
+                };
+                Ok(Sealed { provisional: Some(provisional), ..sealed })
             }
             (Some(change), permit) => {
                 let time = permit

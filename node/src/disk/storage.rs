@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
 use super::roster::first;
-use super::{Configuration, Layout, Seal, Sealed};
+use super::{Configuration, Disk, Layout, Seal, Sealed};
 
 const BOUND_TO: &[u8] = b"hearth vault";
 
@@ -66,16 +66,31 @@ struct Open {
 
 impl Storage {
     /// Checks, without the keys, that there is a vault to open.
-    pub fn check(layout: &Layout) -> anyhow::Result<()> {
-        read_vault(layout)?.map(drop).ok_or_else(|| missing_vault(layout))
+    pub async fn check(disk: &Disk, configuration: &Configuration) -> anyhow::Result<()> {
+        let plain = |layout: &Layout| read_vault(layout)?.map(drop).ok_or(missing_vault(layout));
+        match disk.volume(configuration)? {
+            Some(volume) => volume.check().await,
+            None => disk.with(plain).await,
+        }
     }
 
-    /// Opens the vault. If there is none, and no other data either, `first` becomes it.
+    /// Opens the volume, if the node has one. With `may_make`, a blank device becomes it.
+    pub async fn mount(seal: &Seal, key: &ClusterUnlockKey, may_make: bool) -> anyhow::Result<()> {
+        let Some(volume) = seal.volume()? else { return Ok(()) };
+        let key = volume_key(&seal.configuration(), key);
+        if may_make {
+            volume.make(&key).await?;
+        }
+        volume.open(&key).await
+    }
+
+    /// Opens the volume and the vault. If there is none, and no other data either, `first` becomes it.
     pub async fn open(
         seal: &Seal,
         key: &ClusterUnlockKey,
         first: Option<Vault>,
     ) -> anyhow::Result<Self> {
+        Self::mount(seal, key, first.is_some()).await?;
         let own_key = vault_key(seal, key);
         let open = move |layout: &Layout| match (read_vault(layout)?, first) {
             (Some(file), _) => {
@@ -178,6 +193,10 @@ impl Storage {
 
 fn vault_key(seal: &Seal, key: &ClusterUnlockKey) -> SecretKey {
     seal.configuration().node_unlock_key.disk_key(key).derive("hearth vault")
+}
+
+pub(super) fn volume_key(configuration: &Configuration, key: &ClusterUnlockKey) -> SecretKey {
+    configuration.node_unlock_key.disk_key(key).derive("hearth volume")
 }
 
 fn read_vault(layout: &Layout) -> Result<Option<VaultFile>, super::FileError> {

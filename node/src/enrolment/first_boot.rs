@@ -14,21 +14,28 @@ use super::{Enrolment, Setback};
 use crate::disk::{Configuration, Identity, Intent, JoinKeyFile, Roster, Sealed, Way};
 use crate::{BootstrapCluster, BootstrapData, BootstrapNode};
 
-/// The only mode that a plain directory gives.
-const STORAGE: StorageMode = StorageMode::Secrets;
-
 impl Enrolment {
     pub(super) async fn first_boot(&mut self) -> Result<Sealed, Setback> {
         if let Some(data) = self.daemon.options.bootstrap.clone() {
             return self.begin_bootstrap(data).await;
         }
         let file = self.node_file().await.map_err(|error| match self.daemon.options.node_file {
+            _ if self.daemon.options.platform.is_some() && !self.node_file_path().exists() => unusable(
+                "this machine is blank, and has no node file; put one on its EFI partition as node.toml, or \
+                 write it a new image with `ctl image build --config`",
+            ),
             None if !self.daemon.disk.layout().node_file().exists() => unusable(format_args!(
                 "this machine is blank, and {error}; give one with --config, from `ctl init --out` for a \
                  cluster's first node or from `ctl token create --out` for the others"
             )),
             _ => unusable(error),
         })?;
+        if file.network.is_some() && self.daemon.options.platform.is_none() {
+            static WARNING: std::sync::Once = std::sync::Once::new();
+            WARNING.call_once(|| {
+                tracing::warn!("[network] is for images; here the system sets up the network")
+            });
+        }
         let labels = file.labels.overlaid(&self.daemon.options.labels).map_err(unusable)?;
         let prepared = JoinKeyFile::open(self.daemon.disk.layout(), &self.daemon.options.tpm).await;
         let join_key =
@@ -58,7 +65,7 @@ impl Enrolment {
     ) -> Result<Sealed, Setback> {
         let config = cluster.configuration.clone();
         config.check_whole().map_err(unusable)?;
-        config.storage.admits(STORAGE).map_err(unusable)?;
+        let storage = config.storage.usage(self.has_device()).map_err(unusable)?;
         let usage = config.tpm.usage(self.has_tpm()).map_err(unusable)?;
         if usage != node.tpm_usage {
             let (mode, given) = (config.tpm, node.tpm_usage);
@@ -78,7 +85,7 @@ impl Enrolment {
         let configuration = Configuration {
             recovery_key: Some(cluster.recovery_public_key.clone()),
             roster: Some(Roster::sole(node.join_key.public(), node.cluster_unlock_key.clone())),
-            ..intend(identity, node, Way::Bootstrap(Box::new(cluster)))
+            ..intend(identity, node, storage, Way::Bootstrap(Box::new(cluster)))
         };
         self.seal_intent(configuration, &config.pcrs, Phase::Bootstrapping).await
     }
@@ -103,12 +110,12 @@ impl Enrolment {
         let info = info.await.map_err(Setback::refused(PHASE))?;
         let (identity, policy) = parse(info, &join_key).map_err(Setback::stuck(PHASE))?;
 
-        policy.storage.admits(STORAGE).map_err(Setback::refused(PHASE))?;
+        let storage = policy.storage.usage(self.has_device()).map_err(Setback::refused(PHASE))?;
         let usage = policy.tpm.usage(self.has_tpm()).map_err(Setback::refused(PHASE))?;
         let node = BootstrapNode { join_key, ..BootstrapNode::generate(usage, labels) };
         let configuration = Configuration {
             endpoints: table.endpoints,
-            ..intend(identity, node, Way::Register { token: table.token })
+            ..intend(identity, node, storage, Way::Register { token: table.token })
         };
         let sealed = self.seal_intent(configuration, &policy.pcrs, PHASE).await?;
         self.client = Some(client);
@@ -124,14 +131,22 @@ impl Enrolment {
         // A node that cannot have its port stays blank.
         self.daemon.bound.wait().await;
         self.daemon.status.attempt(phase);
+        let (options, device) = (&self.daemon.options, &self.daemon.disk.device);
+        if let Some(device) = device {
+            device.check_fit().await.map_err(Setback::stuck(Phase::Locked))?;
+        }
         let seal = async {
-            let sealed = Sealed::protect(configuration, &self.daemon.options.tpm, pcrs).await?;
+            let sealed = Sealed::protect(configuration, &options.tpm, &options.pcrs(pcrs)).await?;
             self.daemon
                 .disk
                 .with(move |layout| anyhow::Ok(sealed.write(layout).map(|()| sealed)?))
                 .await
         };
         seal.await.map_err(Setback::stuck(phase))
+    }
+
+    fn has_device(&self) -> bool {
+        self.daemon.disk.device.is_some()
     }
 
     fn has_tpm(&self) -> bool {
@@ -163,12 +178,17 @@ fn parse(info: GetInfoResponse, join_key: &PrivateKey) -> Result<(Identity, Poli
     ))
 }
 
-fn intend(identity: Identity, node: BootstrapNode, way: Way) -> Configuration {
+fn intend(
+    identity: Identity,
+    node: BootstrapNode,
+    storage: StorageMode,
+    way: Way,
+) -> Configuration {
     Configuration {
         identity,
         join_key: node.join_key,
         node_unlock_key: node.node_unlock_key,
-        storage: STORAGE,
+        storage,
         tpm_usage: node.tpm_usage,
         endorsement_key: None,
         recovery_key: None,

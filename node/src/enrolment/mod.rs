@@ -10,9 +10,9 @@ mod unlock;
 use std::time::Duration;
 
 use hearth_client::Client;
-use hearth_model::{Invalid, Phase, Reason, Refusal};
+use hearth_model::{Invalid, Phase, Reason, Refusal, StorageMode};
 use hearth_nodefile::NodeFile;
-use hearth_supervisor::{Backoff, Context, Published};
+use hearth_supervisor::{Backoff, Context, Published, Snapshot, State};
 use tokio::sync::mpsc;
 
 use crate::Daemon;
@@ -68,6 +68,23 @@ struct Rescue {
 
 /// Reads `bound`; writes `plight`, `seal` and `unlocked`.
 pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+    let (stop, mut opened) = (context.stop_signal(), None);
+    let outcome = tokio::select! {
+        outcome = enrol(&daemon, &context, &mut opened) => outcome,
+        () = stop.raised() => Ok(()),
+    };
+    if let Some(seal) = opened {
+        roles_stopped(&daemon).await;
+        close_volume(&seal).await;
+    }
+    outcome
+}
+
+async fn enrol(
+    daemon: &Daemon,
+    context: &Context,
+    opened: &mut Option<Seal>,
+) -> anyhow::Result<()> {
     let backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
     let mut enrolment =
         Enrolment { daemon: daemon.clone(), file: None, client: None, backoff, rescue: None };
@@ -78,6 +95,8 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
         }
     };
     enrolment.rescue = None;
+    // A daemon that was killed has left it open.
+    close_volume(opened.insert(seal.clone())).await;
     let _published = daemon.seal.publish(seal.clone());
     daemon.status.identify(seal.configuration().identity.node_id);
     daemon.status.enter(seal.configuration().phase(), None);
@@ -87,7 +106,7 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
         let unlocked = match enrolment.unlock(&seal).await {
             Ok(unlocked) => unlocked,
             Err(setback) => {
-                enrolment.part_if_final(&setback, &seal, None).await?;
+                enrolment.part(&setback, &seal, None).await?;
                 enrolment.wait(setback).await;
                 continue;
             }
@@ -97,14 +116,24 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
         let published = daemon.unlocked.publish(unlocked.clone());
         let setback = Setback::refused(Phase::Joining)(unlocked.dismissal().await);
         drop(published);
-        daemon
-            .tree
-            .wait_for(|all| !all.iter().any(|one| one.path.starts_with("root.roles.")))
-            .await;
-        enrolment.part_if_final(&setback, &seal, Some(&unlocked.storage)).await?;
+        roles_stopped(daemon).await;
+        enrolment.part(&setback, &seal, Some(&unlocked.storage)).await?;
         drop(unlocked);
         enrolment.backoff.reset();
         enrolment.wait(setback).await;
+    }
+}
+
+async fn roles_stopped(daemon: &Daemon) {
+    let is_running =
+        |one: &Snapshot| one.path.starts_with("root.roles.") && one.state != State::Stopped;
+    daemon.tree.wait_for(|all| !all.iter().any(is_running)).await;
+}
+
+/// If it cannot be closed, the next opening says so.
+async fn close_volume(seal: &Seal) {
+    if let Err(error) = seal.close_volume().await {
+        tracing::warn!("{error:#}");
     }
 }
 
@@ -116,8 +145,9 @@ impl Enrolment {
         Ok(Seal::new(&daemon.disk, sealed))
     }
 
-    /// A node that learns that it is decommissioned erases what it had as a member.
-    async fn part_if_final(
+    /// Closes the volume. A node that learns that it is decommissioned first erases what it had as a
+    /// member, and destroys the volume's key slot.
+    async fn part(
         &self,
         setback: &Setback,
         seal: &Seal,
@@ -125,7 +155,11 @@ impl Enrolment {
     ) -> anyhow::Result<()> {
         if let Setback::Stuck(Phase::Decommissioned, _) = setback {
             roles::erase_membership(seal, storage, Remains::Erase).await?;
+            if let Ok(Some(volume)) = seal.volume() {
+                volume.destroy_key_slot().await?;
+            }
         }
+        close_volume(seal).await;
         Ok(())
     }
 
@@ -152,7 +186,13 @@ impl Enrolment {
             self.rescue = same.or_else(|| self.offer_rescue(&file, cause));
         }
         let sealed = opened.map_err(Setback::stuck(Phase::Locked))?;
-        if daemon.options.node_file.is_some() {
+        if daemon.disk.device.is_some() && sealed.configuration.storage == StorageMode::Secrets {
+            tracing::warn!(
+                "this node enrolled with storage \"secrets\", and does not use --data-device; to change that, \
+                 decommission it and enrol it anew"
+            );
+        }
+        if daemon.options.node_file.is_some() && daemon.options.platform.is_none() {
             tracing::info!(
                 "this node already has a cluster, {}; no node file changes that",
                 sealed.configuration.identity.cluster_id
@@ -201,6 +241,13 @@ impl Enrolment {
 
     /// Shows the setback, and returns when it is time for another try.
     async fn wait(&mut self, setback: Setback) {
+        let setback = match setback {
+            // An operating system has nowhere to exit to.
+            Setback::Unusable(cause) if self.daemon.options.platform.is_some() => {
+                Setback::Stuck(Phase::Starting, cause.to_string())
+            }
+            setback => setback,
+        };
         match setback {
             Setback::Stuck(phase, reason) => {
                 self.daemon.status.enter(phase, Some(reason));

@@ -22,9 +22,7 @@ impl Enrolment {
         daemon.bound.wait().await;
         if configuration.intent.is_none() {
             // A node with nothing to open does not ask for its key.
-            daemon
-                .disk
-                .with(Storage::check)
+            Storage::check(&daemon.disk, configuration)
                 .await
                 .inspect_err(|_| daemon.peers.note_no_call())
                 .map_err(locked)?;
@@ -63,6 +61,8 @@ impl Enrolment {
                 storage
             }
         };
+        // On a volume, a restore's marker shows only now.
+        daemon.disk.with(Layout::check_no_restore).await.map_err(locked)?;
         if provisional.is_some() {
             let spend = move |configuration: &mut Configuration| {
                 configuration.spent_permit =
@@ -96,26 +96,27 @@ impl Enrolment {
             .await
             .inspect_err(|error| tracing::warn!("ignoring the node file: {error}"))
             .ok()?;
-        let hearth_nodefile::Way::Register(table) = file.way else { return None };
-        if !configuration.identity.ca_bundle.pins().iter().any(|pin| table.ca_pins.contains(pin)) {
+        if configuration.identity.is_foreign(&file) {
             tracing::warn!(
                 "ignoring the node file, which is for another cluster; `hearthd reset` frees this machine to use it"
             );
             return None;
         }
+        let hearth_nodefile::Way::Register(table) = file.way else { return None };
         Some((file.labels, table))
     }
 
     /// The sole voter has both halves of its disk key.
     async fn open_alone(&self, seal: &Seal, key: &ClusterUnlockKey) -> anyhow::Result<Storage> {
-        let disk = &self.daemon.disk;
+        let (disk, storage) = (&self.daemon.disk, Storage::open(seal, key, None).await?);
+        disk.with(Layout::check_no_restore).await?;
         if self.daemon.roster().is_some_and(|roster| roster.is_sole()) {
             ensure!(
                 disk.with(Layout::has_etcd_log).await?,
                 etcd::lost_store(disk.layout(), "is missing")
             );
         }
-        Storage::open(seal, key, None).await
+        Ok(storage)
     }
 
     /// Asks the curators for the unlock key. A member goes on asking, while it also asks its fellows.

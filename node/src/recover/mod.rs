@@ -8,21 +8,27 @@ mod survey;
 mod wal;
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use hearth_client::{Client, Target};
 use hearth_curator::{Backup, FirstNode, SoleMember, Summary};
-use hearth_model::{ClusterConfig, NodeId, StorageMode};
+use hearth_model::{ClusterConfig, NodeId, Pcrs, StorageMode};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
+use jiff::Timestamp;
 pub(crate) use offline::{dump, etcd_works};
 use restore::Restore;
 
 use crate::disk::{
-    Configuration, Directory, Disk, Envelope, Identity, Seal, Sealed, SealedFile, Storage, Vault,
+    Configuration, Directory, Disk, Envelope, Identity, Permit, Roster, Seal, Sealed, SealedFile,
+    Storage, Vault,
 };
 use crate::evidence::{self, Witness};
 use crate::{BootstrapNode, Error, Options};
+
+/// How long an image has to boot after its recovery.
+const NEXT_BOOT: Duration = Duration::from_hours(24);
 
 /// A stopped node's state directory, locked, and the key to recover it with.
 pub struct Recovery {
@@ -58,33 +64,54 @@ pub struct Restored {
 }
 
 impl Recovery {
-    /// Of the options, those for the state directory, the TPM, etcd, the name and the endpoints count.
+    /// Of the options, those for the state directory, the data device, the TPM, etcd, the name and the endpoints count.
     pub fn new(options: Options, key: RecoveryKey) -> Result<Self, Error> {
-        Ok(Self { disk: Disk::open(&options.state_dir)?, options, key })
+        Ok(Self { disk: Disk::open(&options)?, options, key })
     }
 
     /// Seals the envelope's secrets to this machine's TPM as it is now. A worker needs a curator for
     /// this, since the secrets count only once they have opened the vault.
     pub async fn reseal(&self) -> anyhow::Result<Recovered> {
         self.disk.layout().check_no_restore()?;
-        let (storage, _) = self.open().await?;
-        storage.reseal(|_| {}).await?;
-        Ok(Recovered { node_id: storage.configuration().identity.node_id, restored: None })
+        self.with_storage(async |storage, _| {
+            self.disk.layout().check_no_restore()?;
+            storage.reseal(|_| {}).await?;
+            Ok(Recovered { node_id: storage.configuration().identity.node_id, restored: None })
+        })
+        .await
     }
 
     /// Reseals this member, and makes it the whole consensus, with the records that it has.
     pub async fn sole_member(&self, epoch: NewEpoch) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let [_, (marker, _)] = layout.restore_markers();
-        let is_resumed = marker.exists();
-        if !is_resumed {
+        if !marker.exists() {
             layout.check_no_restore()?;
         }
         let not_a_member =
             "this node is no consensus member; run this on one, or restore a backup with --from";
         let roster =
             Envelope::read(layout, &self.key)?.configuration.roster.context(not_a_member)?;
-        let (storage, own_key) = self.open().await?;
+        self.with_storage(async |storage, own_key| {
+            Box::pin(self.outlast_fellows(storage, own_key, &roster, epoch)).await
+        })
+        .await
+    }
+
+    async fn outlast_fellows(
+        &self,
+        storage: Storage,
+        own_key: ClusterUnlockKey,
+        roster: &Roster,
+        epoch: NewEpoch,
+    ) -> anyhow::Result<Recovered> {
+        let layout = self.disk.layout();
+        let [_, (marker, _)] = layout.restore_markers();
+        // On a volume, a marker shows only now that it is open.
+        let is_resumed = marker.exists();
+        if !is_resumed {
+            layout.check_no_restore()?;
+        }
         let seen = Directory::read(layout)?.epoch.max(roster.epoch);
         ensure!(
             is_resumed || seen == roster.epoch || epoch.number.is_some(),
@@ -111,6 +138,10 @@ impl Recovery {
     pub async fn from_backup(&self, file: &Path, epoch: NewEpoch) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let [(marker, _), _] = layout.restore_markers();
+        ensure!(
+            self.disk.device.is_some() || !layout.image_mark().exists(),
+            "this is an image's state partition; name its data partition with --data-device"
+        );
         if !marker.exists()
             && let Some(sign) =
                 layout.sign_of_life()?.or(Some(layout.sealed()).filter(|path| path.exists()))
@@ -122,6 +153,9 @@ impl Recovery {
             );
         }
         let backup = Backup::load(file, &self.key)?;
+        if let Some(device) = &self.disk.device {
+            device.check_fit().await?;
+        }
         let (summary, epoch) = (backup.summary(), survey::choose_epoch(&backup, 0, epoch).await?);
         // The cluster's minimum for storage is not applied: it must not stand between an owner and a restore.
         let node = BootstrapNode::generate(
@@ -137,7 +171,11 @@ impl Recovery {
             },
             join_key: node.join_key.clone(),
             node_unlock_key: node.node_unlock_key,
-            storage: StorageMode::Secrets,
+            storage: summary
+                .config
+                .storage
+                .usage(self.disk.device.is_some())
+                .unwrap_or(StorageMode::Secrets),
             tpm_usage: node.tpm_usage,
             endorsement_key: None,
             recovery_key: Some(summary.recovery_key.clone()),
@@ -157,24 +195,51 @@ impl Recovery {
             tpm_usage: node.tpm_usage,
             storage: configuration.storage,
         }));
-        let seal = Seal::new(
-            &self.disk,
-            Sealed::protect(configuration, &self.options.tpm, &summary.config.pcrs).await?,
-        );
+        let seal = self.seal(configuration, &summary.config.pcrs).await?;
         let (own_key, vault) = (
             node.cluster_unlock_key,
             Vault { node_key: node.private_key, certificate: None, store: None },
         );
         let storage = Storage::assume(&seal, &own_key, vault);
-        Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
+        let outcome = Box::pin(async {
+            Storage::mount(&seal, &own_key, true).await?;
+            Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
+        })
+        .await;
+        // Until there is an envelope, this process alone has the volume's key.
+        if let Some(volume) = seal.volume()?.filter(|_| !layout.envelope().exists()) {
+            let wiped = volume.device.wipe(Some(volume.node), &volume.mount_point).await;
+            return outcome.and_then(|recovered| wiped.map(|_| recovered));
+        }
+        closing(&seal, outcome).await
     }
 
-    /// Opens the vault with the envelope's secrets, which are sealed afresh but not yet written.
-    async fn open(&self) -> anyhow::Result<(Storage, ClusterUnlockKey)> {
+    /// Seals to the TPM as it is now. An image is recovered from a rescue system, whose boot state is
+    /// not its own, so it may come up once under another.
+    async fn seal(&self, configuration: Configuration, pcrs: &Pcrs) -> anyhow::Result<Seal> {
+        let mut sealed = Sealed::protect(configuration, &self.options.tpm, pcrs).await?;
+        if let Some((tpm, pcrs)) = self.options.tpm.find().zip(sealed.pcrs())
+            && self.disk.layout().image_mark().exists()
+        {
+            sealed.bind(sealed.rebind(tpm, &pcrs, true).await?);
+            let expires = Timestamp::now().checked_add(NEXT_BOOT)?;
+            sealed.configuration.permit = Some(Permit { id: Permit::RECOVERY, expires });
+            tracing::info!(
+                "boot the image within 24h; it seals itself to the state that it boots in"
+            );
+        }
+        Ok(Seal::new(&self.disk, sealed))
+    }
+
+    /// Opens storage with the envelope's secrets, which are sealed afresh but not yet written.
+    async fn with_storage(
+        &self,
+        work: impl AsyncFnOnce(Storage, ClusterUnlockKey) -> anyhow::Result<Recovered>,
+    ) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
         let Envelope { configuration, cluster_unlock_key, pcrs } =
             Envelope::read(layout, &self.key)?;
-        Storage::check(layout)?;
+        Storage::check(&self.disk, &configuration).await?;
         let key = match cluster_unlock_key {
             Some(key) => key,
             None => self
@@ -185,9 +250,9 @@ impl Recovery {
         let pcrs = pcrs
             .or_else(|| SealedFile::read(layout).ok()??.pcrs())
             .unwrap_or(ClusterConfig::default().pcrs);
-        let seal =
-            Seal::new(&self.disk, Sealed::protect(configuration, &self.options.tpm, &pcrs).await?);
-        Ok((Storage::open(&seal, &key, None).await?, key))
+        let seal = self.seal(configuration, &pcrs).await?;
+        let outcome = async { work(Storage::open(&seal, &key, None).await?, key).await };
+        closing(&seal, outcome.await).await
     }
 
     async fn join(&self, configuration: &Configuration) -> anyhow::Result<ClusterUnlockKey> {
@@ -200,4 +265,9 @@ impl Recovery {
         target.timeout = evidence::CALL_TIMEOUT;
         Ok(Witness::of(configuration, &self.options.tpm).join(&Client::new(target), false).await?.0)
     }
+}
+
+async fn closing<T>(seal: &Seal, outcome: anyhow::Result<T>) -> anyhow::Result<T> {
+    let closed = seal.close_volume().await;
+    outcome.and_then(|value| closed.map(|()| value))
 }

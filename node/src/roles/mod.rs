@@ -16,7 +16,7 @@ pub(crate) use certificate::HeldCertificate;
 pub(crate) use consensus::{Remains, erase_membership};
 use hearth_client::Client;
 use hearth_model::{Address, Refusal};
-use hearth_nodefile::{NodeFile, Way};
+use hearth_nodefile::NodeFile;
 use hearth_supervisor::{Context, Latest, runnable};
 use tokio::sync::SetOnce;
 
@@ -103,11 +103,9 @@ async fn tidy(daemon: &Daemon, storage: &Storage) -> anyhow::Result<()> {
     let (given, storage) = (daemon.options.node_file.clone(), storage.clone());
     let tidy = move |layout: &Layout| {
         let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let pins = storage.configuration().identity.ca_bundle.pins();
-        // A file for another cluster has not been used, and will be after a reset.
-        let is_unused = NodeFile::load(&layout.node_file()).is_ok_and(|file| {
-    matches!(file.way, Way::Register(table) if !table.ca_pins.iter().any(|pin| pins.contains(pin)))
-});
+        let identity = storage.configuration().identity;
+        let is_unused =
+            NodeFile::load(&layout.node_file()).is_ok_and(|file| identity.is_foreign(&file));
         if !is_unused && given.is_none_or(|given| inode(&given) != inode(&layout.node_file())) {
             hearth_files::remove(&layout.node_file())?;
         }

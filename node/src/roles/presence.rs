@@ -37,6 +37,7 @@ pub(super) struct Presence {
     unlocked: Unlocked,
     certificate: Option<HeldCertificate>,
     published: Option<Published<Credential>>,
+    name: Option<Published<String>>,
     backoff: Backoff,
     /// The curator's clock, and when that was read.
     curator_time: Option<(Timestamp, Instant)>,
@@ -46,7 +47,7 @@ pub(super) struct Presence {
     is_tidy: bool,
 }
 
-/// Reads `bound`, and on a member `curator`; writes `credential` and `link`.
+/// Reads `bound`, and on a member `curator`; writes `credential`, `name` and `link`.
 pub(super) async fn run(presence: Arc<Mutex<Presence>>, context: Context) -> anyhow::Result<()> {
     let mut presence = presence.lock().await;
     loop {
@@ -80,6 +81,7 @@ impl Presence {
             daemon: daemon.clone(),
             certificate: unlocked.certificate.clone(),
             published: None,
+            name: None,
             backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(4)),
             curator_time: None,
             // A certificate comes only with a check.
@@ -133,7 +135,7 @@ impl Presence {
         }
         let client = self.client(&first, held.credential.clone());
         let (mut sealed, mut recheck_at) = (storage.seal().subscribe(), None);
-        let address = daemon.options.advertised(bound);
+        let mut address = daemon.options.advertised(bound);
         let reports = watch::Sender::new(self.report(&address));
         let attend = client.call("Attend", |curator| {
             let reports = WatchStream::new(reports.subscribe());
@@ -195,6 +197,7 @@ impl Presence {
                 }
                 () = sleep(RECHECK), if problem.is_some() => self.look_after_itself(&held).await,
                 () = daemon.status.note_differs(&problem) => {}
+                () = daemon.options.moved(bound, &address) => address = daemon.options.advertised(bound),
                 _ = sealed.changed() => {}
                 _ = directory.changed() => if daemon.directory.get().epoch > client.epoch() {
                     return Err(Refusal::new(Reason::Unavailable, "the cluster has moved on to a later epoch"));
@@ -208,6 +211,16 @@ impl Presence {
         let assignment = message.assignment.unwrap_or_default();
         self.curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
 
+        match &self.name {
+            Some(published) => published.replace(assignment.name),
+            None => self.name = Some(self.daemon.name.publish(assignment.name)),
+        }
+        if let (Some(platform), Ok(power)) =
+            (&self.daemon.options.platform, assignment.power.parse())
+            && assignment.power_instance == self.daemon.instance
+        {
+            platform.go_down(power, "the cluster asks for it");
+        }
         let curators = list_from_wire(&assignment.curators)?;
         self.daemon.directory.change(|directory| {
             if epoch >= directory.epoch {
@@ -284,6 +297,7 @@ impl Presence {
                 .map(ToString::to_string)
                 .unwrap_or_default(),
             instance: self.daemon.instance,
+            image: self.daemon.options.platform.is_some(),
             sealed_pcrs: sealed.pcr_values().to_wire(),
             permit: configuration.permit.map_or(0, |permit| permit.id),
             spent_permit: configuration.spent_permit,

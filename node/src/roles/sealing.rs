@@ -86,7 +86,7 @@ async fn follow(daemon: &Daemon, storage: &Storage, orders: Option<Orders>) -> a
     let permit = if id(permit) == id(held.permit) { held.permit } else { permit };
     let permit =
         permit.filter(|permit| permit.id != held.spent_permit && permit.expires > Timestamp::now());
-    let pcrs = pcrs.unwrap_or(sealed_to.clone());
+    let pcrs = daemon.options.pcrs(pcrs.as_ref().unwrap_or(&sealed_to));
     if pcrs != sealed_to || id(permit) != id(held.permit) {
         let binding = sealed.rebind(tpm, &pcrs, permit.is_some()).await?;
         storage

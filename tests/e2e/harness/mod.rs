@@ -25,8 +25,7 @@ pub use simulated::Simulated;
 pub use ssh::in_own_namespaces;
 use tempfile::TempDir;
 
-/// No test depends on speed; this only keeps a broken one from hanging.
-const PATIENCE: Duration = Duration::from_secs(90);
+use crate::PATIENCE;
 
 pub struct Lab {
     dir: TempDir,

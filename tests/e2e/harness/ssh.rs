@@ -28,6 +28,7 @@ pub fn in_own_namespaces(test: impl FnOnce()) {
     let wrapper = [
         "sudo",
         "-n",
+        "--preserve-env=HEARTH_KERNEL,HEARTH_MODULES",
         "env",
         &path,
         &inside,
@@ -42,7 +43,7 @@ pub fn in_own_namespaces(test: impl FnOnce()) {
     ];
     let inner = run(&mut wrapped(
         &own,
-        &wrapper[if rustix::process::geteuid().is_root() { 2 } else { 0 }..],
+        &wrapper[if rustix::process::geteuid().is_root() { 3 } else { 0 }..],
     ));
     assert!(
         inner.stdout.contains("1 passed"),

@@ -1,11 +1,11 @@
 use hearth_client::Connection;
-use hearth_model::{LabelChange, NodeId, NodeState, Reason, Role, Selector, printable};
+use hearth_model::{LabelChange, NodeId, NodeState, Power, Reason, Role, Selector, printable};
 use hearth_proto::v1::*;
 use hearth_terminal::{Failure, Terminal, note, warn};
 use serde_json::{Value, json};
 
-use super::node_view;
 use super::node_watch::watch;
+use super::{node_power, node_view};
 use crate::session::Session;
 use crate::{Globals, show};
 
@@ -56,6 +56,16 @@ pub enum Command {
     Suspend(Nodes),
     /// Let suspended nodes run again
     Resume(Nodes),
+    /// Restart a node whose operating system is Hearth
+    Reboot {
+        /// An id, a name, or a unique prefix of an id
+        node: String,
+    },
+    /// Switch off a node whose operating system is Hearth
+    Poweroff {
+        /// An id, a name, or a unique prefix of an id
+        node: String,
+    },
     /// Let nodes come up once under changed PCRs, before a firmware update
     Reseal(super::node_reseal::Reseal),
     /// Give nodes whose PCRs have changed their secrets back, with the recovery key
@@ -158,6 +168,8 @@ impl Command {
                 report_role(&changes, &role, false, terminal);
                 return Ok(());
             }
+            Self::Reboot { node } => return node_power::order(Power::Reboot, node, globals).await,
+            Self::Poweroff { node } => return node_power::order(Power::Off, node, globals).await,
             Self::Reseal(reseal) => return reseal.execute(globals).await,
             Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
             Self::ForgetTpm(Nodes { nodes }) => {

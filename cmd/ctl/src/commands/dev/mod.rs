@@ -1,13 +1,15 @@
-//! `ctl dev`: a cluster of real daemons on loopback, each with a swtpm. Its context is always `dev`.
+//! `ctl dev`: a cluster of real daemons on loopback, or of virtual machines, each with a swtpm. Its context is always `dev`.
 
+mod kind;
 mod site;
 mod up;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use hearth_launcher::{MAX_MACHINES, Machine, Stop, find_program};
 use hearth_model::Reason;
 use hearth_terminal::Failure;
+use kind::local_status;
 use serde_json::{Value, json};
 use site::Site;
 
@@ -20,6 +22,13 @@ pub enum Command {
         /// How many nodes to have [default: as before, or 3]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_MACHINES)))]
         nodes: Option<u8>,
+
+        /// Make a new cluster of virtual machines that boot an image, under QEMU
+        #[arg(long)]
+        vm: bool,
+
+        #[command(flatten)]
+        kernel: kind::Kernel,
 
         #[command(flatten)]
         place: Place,
@@ -52,7 +61,9 @@ impl Command {
         let (Self::Up { place, .. } | Self::Down { place, .. } | Self::Status { place }) = &self;
         let site = Site::find(place.dir.as_deref())?;
         match self {
-            Self::Up { nodes, .. } => up::up(site, nodes, globals).await,
+            Self::Up { nodes, vm, kernel, .. } => {
+                up::up(site, nodes, vm, kind::Starter::new(kernel)?, globals).await
+            }
             Self::Down { purge, .. } => down(&site, purge, globals),
             Self::Status { .. } => status(&site, globals),
         }
@@ -79,9 +90,9 @@ fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
     let plan = (site.plan()?).ok_or_else(|| {
         Failure::new(Reason::NotFound, "there is no demo cluster; `ctl dev up` makes one")
     })?;
-    let hearthd = find_hearthd()?;
     let describe = |machine: &Machine| {
-        let status = local_status(machine, &hearthd).unwrap_or_default();
+        let status = local_status(machine).unwrap_or_default();
+        let is_daemon = machine.vm().is_none();
         json!({
             "name": machine.name(),
             "running": machine.daemon().is_running(),
@@ -90,8 +101,9 @@ fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
             "node_id": status["node_id"],
             "reason": status["reason"],
             "address": machine.address(),
-            "tpm": machine.tcti(),
-            "state_dir": machine.state_dir().display().to_string(),
+            "disk": machine.vm().map(|vm| vm.disk().display().to_string()),
+            "tpm": is_daemon.then(|| machine.tcti()),
+            "state_dir": is_daemon.then(|| machine.state_dir().display().to_string()),
             "log": machine.daemon().log_file().display().to_string(),
         })
     };
@@ -114,13 +126,6 @@ pub fn find_hearthd() -> Result<PathBuf, Failure> {
     (beside.filter(|path| path.is_file()).or_else(|| find_program("hearthd"))).ok_or_else(|| {
         Failure::failed("there is no hearthd beside ctl or on PATH; build or install it")
     })
-}
-
-/// What `hearthd status -o json` says, if the daemon answers.
-fn local_status(machine: &Machine, hearthd: &Path) -> Option<Value> {
-    let output =
-        machine.command(hearthd).args(["status", "-o", "json", "--timeout", "2s"]).output().ok()?;
-    serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())
 }
 
 fn failed(error: anyhow::Error) -> Failure {

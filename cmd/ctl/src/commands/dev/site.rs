@@ -30,6 +30,9 @@ pub struct Plan {
     /// Whether the first three have been made members. After that, it is up to their owner.
     #[serde(default)]
     pub has_members: bool,
+    /// Whether they are virtual machines.
+    #[serde(default)]
+    pub vm: bool,
 }
 
 /// The context `dev`, and the directory of its machines.
@@ -108,6 +111,7 @@ impl Site {
             machines: MAX_MACHINES,
             enrolled: 0,
             has_members: false,
+            vm: false,
         };
         if !has_plan
             && let Some(taken) = self.machines(&everyone).iter().find(|one| one.dir().exists())
@@ -131,6 +135,7 @@ impl Site {
                 machines: 0,
                 enrolled: 0,
                 has_members: false,
+                vm: false,
             },
         };
         Ok((plan, lock))
@@ -141,7 +146,9 @@ impl Site {
     }
 
     pub fn machines(&self, plan: &Plan) -> Vec<Machine> {
-        (1..=plan.machines).map(|number| Machine::new(&self.dir, plan.network, number)).collect()
+        let machines =
+            (1..=plan.machines).map(|number| Machine::new(&self.dir, plan.network, number));
+        machines.map(|machine| if plan.vm { machine.into_virtual() } else { machine }).collect()
     }
 
     /// Removes what the demo made, and nothing else. Returns whether there was anything.

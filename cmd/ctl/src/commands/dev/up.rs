@@ -2,36 +2,40 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hearth_launcher::{Machine, find_program};
-use hearth_model::{ClusterConfig, Health, Labels, NodeState, Role, Selector, TokenTerms};
-use hearth_nodefile::{NodeFile, Way};
+use hearth_model::{ClusterConfig, Health, NodeState, Reason, Role, Selector, TokenTerms};
+use hearth_nodefile::Way;
 use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::json;
 
+use super::kind::{Starter, local_status};
 use super::site::Site;
-use super::{failed, find_hearthd, local_status};
+
 use crate::Globals;
 use crate::commands::cluster::Goal;
-use crate::commands::{init, node, node_view, ownership, policy, token};
-use crate::context::path_variable;
+use crate::commands::{init, node, node_view, ownership, token};
 use crate::session::{Session, Wait};
 
 const DEFAULT_MACHINES: u8 = 3;
 const VOTERS: usize = 3;
+/// Without KVM, a boot takes a minute.
+const VM_PATIENCE: Duration = Duration::from_mins(10);
 const TOKEN_LIFE: Duration = Duration::from_mins(10);
 
-pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result<(), Failure> {
-    let hearthd = find_hearthd()?;
-    let etcd = path_variable("HEARTH_ETCD").unwrap_or("etcd".into());
-    for (program, package) in [(etcd, "etcd-server"), ("swtpm".into(), "swtpm")] {
-        if find_program(&program).is_none() && !program.is_file() {
-            let program = program.display();
-            return Err(Failure::failed(format!(
-                "there is no {program} on PATH; install it (in Debian, {package})"
-            )));
-        }
-    }
+pub async fn up(
+    mut site: Site,
+    wanted: Option<u8>,
+    vm: bool,
+    mut starter: Starter,
+    globals: &Globals,
+) -> Result<(), Failure> {
     let (mut plan, _lock) = site.claim()?;
+    if vm && !plan.vm && plan.machines > 0 {
+        let message =
+            "the demo cluster is not one of virtual machines; `ctl dev down --purge` starts over";
+        return Err(Failure::new(Reason::Conflict, message));
+    }
+    plan.vm |= vm;
     if wanted.is_some_and(|wanted| wanted < plan.machines) {
         warn(format_args!(
             "the cluster keeps its {} nodes; `ctl dev down --purge` starts over",
@@ -51,13 +55,15 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
 
     if !is_made {
         let table = init::bootstrap_table(&site.context, ClusterConfig::default(), None)?;
-        let file = NodeFile::new(Labels::default(), Way::Bootstrap(table));
-        old[0].give_node_file(file.to_toml().as_bytes())?;
+        starter.give(&old[0], Way::Bootstrap(table)).await?;
     }
-    let mut changed = start(old, &hearthd)?;
+    let mut changed = starter.start(old)?;
     let mut globals = globals.clone();
+    if plan.vm {
+        globals.timeout = globals.timeout.max(VM_PATIENCE);
+    }
     globals.endpoint = old.iter().map(|machine| machine.address().into()).collect();
-    let explain = |failure: Failure| explain(failure, &machines, &hearthd);
+    let explain = |failure: Failure| explain(failure, &machines);
     let session = ownership::take(site.context.clone(), None, &globals).await.map_err(explain)?;
     let status = session.status().await?;
     if !new.is_empty() {
@@ -68,9 +74,17 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
         );
         (terms.policy.uses, terms.policy.auto_approve) = (new.len().try_into().ok(), true);
         let (token, info) = token::create(&session, &terms).await?;
-        let file = policy::node_file(token::table(&status, &token, &info)?);
-        new.iter().try_for_each(|machine| machine.give_node_file(file.as_bytes()))?;
-        changed |= start(new, &hearthd)?;
+        let table = token::table(&status, &token, &info)?;
+        for machine in new {
+            starter.give(machine, Way::Register(table.clone())).await?;
+        }
+        changed |= starter.start(new)?;
+    }
+    if plan.vm && !new.is_empty() {
+        let endpoints: Vec<_> =
+            machines.iter().take(VOTERS).map(|one| one.address().to_string()).collect();
+        let settings = [("endpoints".into(), endpoints.join(","))].into();
+        call!(session, cluster.configure, ConfigureRequest { settings, force: false })?;
     }
     let mut nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
     plan.enrolled = plan.machines;
@@ -100,20 +114,6 @@ pub async fn up(mut site: Site, wanted: Option<u8>, globals: &Globals) -> Result
     globals.terminal.result(json, node_view::table(&nodes));
     note(next_steps(&site, &globals, machines.last().map_or("node-1", Machine::name)));
     Ok(())
-}
-
-/// Returns whether any was not running.
-fn start(machines: &[Machine], hearthd: &Path) -> Result<bool, Failure> {
-    let mut started = false;
-    for machine in machines {
-        machine.start_tpm().map_err(failed)?;
-        if !machine.daemon().is_running() {
-            // It is meant to outlive this process, so no one here waits for it.
-            drop(machine.daemon().start(machine.run_command(hearthd)).map_err(failed)?);
-            started = true;
-        }
-    }
-    Ok(started)
 }
 
 /// Waits for every machine that is meant to run: not for one that has been suspended or removed.
@@ -151,10 +151,10 @@ async fn settle(
 }
 
 /// Adds what the machines themselves say is wrong.
-fn explain(failure: Failure, machines: &[Machine], hearthd: &Path) -> Failure {
+fn explain(failure: Failure, machines: &[Machine]) -> Failure {
     let mut message = failure.to_string();
     for machine in machines.iter().filter(|machine| machine.daemon().log_file().exists()) {
-        let reason = match local_status(machine, hearthd) {
+        let reason = match local_status(machine) {
             Some(status) => status["reason"].as_str().map(String::from),
             None => Some(machine.daemon().last_line()),
         };

@@ -1,0 +1,202 @@
+//! `ctl image`: disk images whose operating system is Hearth. It needs no cluster, and no root.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use hearth_files::find_program;
+use hearth_image::{Recipe, System};
+use hearth_model::Invalid;
+use hearth_model::image::{IMAGE_BYTES, MIB, MIN_DISK_BYTES};
+use hearth_nodefile::NodeFile;
+use hearth_terminal::{Failure, note, shell_word};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::json;
+use zeroize::Zeroizing;
+
+use super::dev::find_hearthd;
+use crate::context::path_variable;
+use crate::out_file::OutFile;
+use crate::{Globals, show};
+
+const MAX_DISK_BYTES: u64 = 1 << 44;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write a disk image that boots into a node
+    Build(Box<Build>),
+    /// Put a node file into an image; what is measured and signed stays as it is
+    Configure {
+        disk: PathBuf,
+
+        /// The node file
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Build {
+    /// An x86-64 kernel, such as /boot/vmlinuz-VERSION
+    #[arg(long, env = "HEARTH_KERNEL", value_name = "PATH")]
+    kernel: PathBuf,
+
+    /// That kernel's modules, such as /lib/modules/VERSION
+    #[arg(long, env = "HEARTH_MODULES", value_name = "DIR")]
+    modules: PathBuf,
+
+    #[arg(long, value_name = "DISK")]
+    out: PathBuf,
+
+    /// Replace DISK if it exists
+    #[arg(long)]
+    force: bool,
+
+    /// The node file to put on the EFI partition
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Sign for Secure Boot with this RSA key, in PEM
+    #[arg(long, value_name = "K", requires = "sign_cert")]
+    sign_key: Option<PathBuf>,
+
+    /// That key's certificate, in PEM
+    #[arg(long, value_name = "C", requires = "sign_key")]
+    sign_cert: Option<PathBuf>,
+
+    /// A module to take besides those for common disks and network cards; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    module: Vec<String>,
+
+    /// Words to add to the kernel's command line, such as HEARTH_LOG_LEVEL=debug
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    cmdline: String,
+
+    /// Make the file as large as a disk, such as 8G, to boot a virtual machine from it
+    #[arg(long, value_parser = parse_size)]
+    size: Option<u64>,
+
+    /// [default: the one beside ctl, or else on PATH]
+    #[arg(long, value_name = "PATH")]
+    hearthd: Option<PathBuf>,
+
+    /// [default: HEARTH_ETCD, or else the one on PATH]
+    #[arg(long, value_name = "PATH")]
+    etcd: Option<PathBuf>,
+
+    /// systemd's boot stub
+    #[arg(long, value_name = "PATH", default_value = hearth_image::DEFAULT_STUB)]
+    stub: PathBuf,
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        match self {
+            Self::Build(build) => build.execute(globals).await,
+            Self::Configure { disk, config } => configure(&disk, &config, globals),
+        }
+    }
+}
+
+impl Build {
+    async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let node_file = self.config.as_deref().map(read_node_file).transpose()?;
+        let out = OutFile::check(&self.out, self.force)?;
+        let hearthd = self.hearthd.map_or_else(find_hearthd, Ok)?;
+        let etcd = self.etcd.map_or_else(find_etcd, Ok)?;
+        let mut recipe = Recipe::new(self.kernel, self.modules, hearthd, etcd);
+        (recipe.extra_modules, recipe.command_line) = (self.module, self.cmdline);
+        (recipe.stub, recipe.signer) = (self.stub, self.sign_key.zip(self.sign_cert));
+        let (system, size) = (build(&recipe).await?, self.size.unwrap_or(IMAGE_BYTES));
+        let contents = node_file.as_ref().map(|contents| contents.as_slice());
+        out.write_with(|disk| system.write_disk(disk, size, contents))?;
+
+        let json = json!({
+            "changed": true,
+            "path": self.out.display().to_string(),
+            "size": size,
+            "system_size": system.bytes.len(),
+            "kernel": system.kernel_version,
+            "signed": recipe.signer.is_some(),
+            "pcr11": system.pcr11,
+        });
+        let signed = if recipe.signer.is_some() { "signed" } else { "not signed" };
+        let megabytes = system.bytes.len() as f64 / 1e6;
+        let fields = [
+            ("Image", format!("{}, {} MiB, sparse", self.out.display(), size / MIB)),
+            ("System", format!("{megabytes:.1} MB, Linux {}, {signed}", system.kernel_version)),
+            ("PCR 11", system.pcr11),
+        ];
+        globals.terminal.result(json, show::fields(fields));
+        if node_file.is_none() {
+            let disk = shell_word(self.out.display());
+            note(format_args!(
+                "It has no node file yet:  ctl image configure {disk} --config FILE"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Builds a system, with a progress bar on a terminal.
+pub async fn build(recipe: &Recipe) -> Result<System, Failure> {
+    let style = ProgressStyle::with_template("{msg:17} {wide_bar} {percent:>3}%");
+    let bar = ProgressBar::new(1).with_style(style.map_err(Failure::failed)?);
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    let show = |step: &str, done, all| {
+        bar.set_message(step.to_owned());
+        bar.set_length(all);
+        bar.set_position(done);
+    };
+    recipe.build(&show).await.map_err(|error| Failure::invalid(format_args!("{error:#}")))
+}
+
+pub fn find_etcd() -> Result<PathBuf, Failure> {
+    let name = path_variable("HEARTH_ETCD").unwrap_or("etcd".into());
+    find_program(&name).ok_or_else(|| {
+        let name = name.display();
+        Failure::failed(format!("there is no {name} on PATH; install it (in Debian, etcd-server)"))
+    })
+}
+
+fn configure(disk: &Path, config: &Path, globals: &Globals) -> Result<(), Failure> {
+    let contents = read_node_file(config)?;
+    let put = File::options().read(true).write(true).open(disk).and_then(|file| {
+        hearth_image::put_node_file(&file, &contents)
+            .and_then(|changed| file.sync_all().map(|()| changed))
+    });
+    let changed = put.map_err(|error| {
+        let message = format!("cannot change {}: {error}", disk.display());
+        match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::NotFound => Failure::invalid(message),
+            _ => Failure::failed(message),
+        }
+    })?;
+    let text = format!(
+        "{} {} that node file.",
+        disk.display(),
+        if changed { "now has" } else { "already has" }
+    );
+    globals.terminal.result(json!({"changed": changed}), text);
+    Ok(())
+}
+
+/// The file as it is, once it has proved valid: on the machine, no one could mend it.
+fn read_node_file(path: &Path) -> Result<Zeroizing<Vec<u8>>, Failure> {
+    let unfit =
+        |why: &dyn std::fmt::Display| Failure::invalid(format_args!("{}: {why}", path.display()));
+    let contents = hearth_files::read(path).map_err(Failure::invalid)?;
+    let contents = contents.ok_or_else(|| unfit(&"there is no such node file"))?;
+    NodeFile::parse(&contents).map_err(|error| unfit(&error)).map(|_| contents)
+}
+
+fn parse_size(text: &str) -> Result<u64, Invalid> {
+    let text = text.trim().to_ascii_uppercase();
+    let text = text.trim_end_matches('B').trim_end_matches('I');
+    let scaled = |(unit, shift): (char, u32)| {
+        text.strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
+    };
+    ([('M', 20), ('G', 30), ('T', 40)].into_iter().find_map(scaled))
+        .filter(|size| (MIN_DISK_BYTES..=MAX_DISK_BYTES).contains(size))
+        .ok_or_else(|| Invalid::new("write a whole number with M, G or T, from 1G to 16T"))
+}

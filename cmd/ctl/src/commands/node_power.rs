@@ -1,0 +1,30 @@
+//! `ctl node reboot` and `ctl node poweroff`.
+
+use hearth_model::{Power, Role, printable};
+use hearth_terminal::Failure;
+
+use super::node::{get, show_changes};
+use crate::Globals;
+use crate::session::Session;
+
+pub async fn order(power: Power, reference: String, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    let found = get(&session, vec![reference]).await?.pop().unwrap_or_default();
+    let (node, instance) = (found.id, found.instance);
+    let changes = if power == Power::Reboot {
+        call!(session, nodes.reboot_node, RebootNodeRequest { node, instance })?.changes
+    } else {
+        let is_member = found.roles.iter().any(|role| role == Role::consensus().as_str());
+        globals.terminal.ask(format_args!(
+            "This switches {} ({node}) off{}, and Hearth cannot switch it on again.",
+            printable(&found.name),
+            if is_member { ", which is a consensus member" } else { "" }
+        ))?;
+        call!(session, nodes.power_off_node, PowerOffNodeRequest { node, instance })?.changes
+    };
+    let doing = if power == Power::Reboot { "reboot" } else { "power off" };
+    show_changes(&changes, &globals.terminal, |changed| {
+        format!("{} told to {doing}", if changed { "is" } else { "was already" })
+    });
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! Builds a disk image whose operating system is Hearth, without root, for x86-64 with UEFI.
+//!
+//! A [`Recipe`] gives a [`System`]: one unified kernel image, with the programs of this machine and the
+//! libraries that they need. No time, owner or random number goes in, so the same files give the same bytes.
+
+mod disk;
+mod modules;
+mod programs;
+mod root;
+mod uki;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, ensure};
+pub use disk::put_node_file;
+use hearth_model::image::{MIB, SLOT_BYTES};
+use root::Root;
+
+/// systemd's boot stub, which measures the image's parts into PCR 11.
+pub const DEFAULT_STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
+const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10";
+/// The kernel's limit is 2,048 bytes, with the part above.
+const MAX_COMMAND_LINE: usize = 1900;
+/// The rest of the slot is for the file system and the node file.
+const MAX_SYSTEM_BYTES: u64 = SLOT_BYTES - 8 * MIB;
+
+/// What goes into a system.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recipe {
+    pub kernel: PathBuf,
+    /// The kernel's own, such as `/lib/modules/VERSION`.
+    pub modules: PathBuf,
+    /// To add to those for disks, network cards and TPMs.
+    pub extra_modules: Vec<String>,
+    pub hearthd: PathBuf,
+    pub etcd: PathBuf,
+    pub stub: PathBuf,
+    /// To add to the kernel's command line.
+    pub command_line: String,
+    /// A key and its certificate, in PEM, for Secure Boot.
+    pub signer: Option<(PathBuf, PathBuf)>,
+}
+
+/// A unified kernel image.
+#[non_exhaustive]
+pub struct System {
+    pub bytes: Vec<u8>,
+    /// PCR 11 of the SHA-256 bank once it has booted, in hex.
+    pub pcr11: String,
+    pub kernel_version: String,
+}
+
+/// A step of the build, and the bytes of it that are done and to do.
+pub type Progress<'a> = &'a dyn Fn(&str, u64, u64);
+
+impl Recipe {
+    pub fn new(kernel: PathBuf, modules: PathBuf, hearthd: PathBuf, etcd: PathBuf) -> Self {
+        Self {
+            kernel,
+            modules,
+            extra_modules: Vec::new(),
+            hearthd,
+            etcd,
+            stub: DEFAULT_STUB.into(),
+            command_line: String::new(),
+            signer: None,
+        }
+    }
+
+    /// This blocks for seconds at a time.
+    pub async fn build(&self, progress: Progress<'_>) -> anyhow::Result<System> {
+        let extra = self.command_line.trim();
+        ensure!(
+            extra.len() <= MAX_COMMAND_LINE && extra.bytes().all(|c| (b' '..=b'~').contains(&c)),
+            "a command line is one line of at most {MAX_COMMAND_LINE} ASCII characters"
+        );
+        let stub = read(&self.stub).and_then(uki::Stub::parse).with_context(|| {
+            format!(
+                "cannot use the boot stub {}; in Debian it is in systemd-boot-efi",
+                self.stub.display()
+            )
+        })?;
+        let kernel = read(&self.kernel)?;
+        let kernel_version = uki::kernel_version(&kernel).with_context(|| {
+            format!("{} is not an x86-64 Linux kernel that UEFI can boot", self.kernel.display())
+        })?;
+        for file in self.signer.iter().flat_map(|(key, certificate)| [key, certificate]) {
+            read(file)?;
+        }
+
+        let mut root = Root::skeleton();
+        progress("Finding modules", 0, 1);
+        modules::add(&mut root, &self.modules, &kernel_version, &self.extra_modules).await?;
+        progress("Finding programs", 0, 1);
+        programs::add(&mut root, &self.hearthd, &self.etcd).await?;
+        let initrd = root.pack(|done, all| progress("Compressing", done, all))?;
+
+        let command_line = format!("{COMMAND_LINE} {extra}");
+        let parts = uki::Parts {
+            kernel: &kernel,
+            os_release: root::OS_RELEASE.as_bytes(),
+            command_line: command_line.trim_end().as_bytes(),
+            initrd: &initrd,
+        };
+        let size = (kernel.len() + initrd.len()) as u64;
+        ensure!(
+            size <= MAX_SYSTEM_BYTES,
+            "the system has {} MiB, and its slot has room for {}; use a kernel with fewer modules",
+            size / MIB,
+            MAX_SYSTEM_BYTES / MIB
+        );
+        let mut bytes = stub.with(&parts)?;
+        if let Some((key, certificate)) = &self.signer {
+            progress("Signing", 0, 1);
+            bytes = programs::sign(&bytes, key, certificate).await?;
+        }
+        Ok(System { bytes, pcr11: stub.pcr11(&parts), kernel_version })
+    }
+}
+
+/// A regular file that could fit into a slot.
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let attempt = || {
+        let file = path.metadata()?;
+        ensure!(file.is_file(), "it is not a regular file");
+        ensure!(file.len() <= 4 * SLOT_BYTES, "it is too large");
+        Ok(std::fs::read(path)?)
+    };
+    attempt().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn sha256(parts: &[&[u8]]) -> Vec<u8> {
+    let mut hash = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
+    parts.iter().for_each(|part| hash.update(part));
+    hash.finish().as_ref().into()
+}

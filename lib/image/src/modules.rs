@@ -1,0 +1,136 @@
+//! The kernel modules that a node may need.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::path::Path;
+
+use anyhow::{Context as _, ensure};
+use hearth_model::printable;
+
+use crate::root::Root;
+use crate::{programs, read};
+
+/// The beginnings of their paths: disks, network cards, TPMs, clocks and ciphers.
+const DIRECTORIES: &[&str] = &[
+    "arch/x86/crypto/",
+    "crypto/",
+    "drivers/ata/",
+    "drivers/char/hw_random/",
+    "drivers/char/tpm/",
+    "drivers/mmc/",
+    "drivers/net/ethernet/",
+    "drivers/net/hyperv/",
+    "drivers/net/phy/",
+    "drivers/net/vmxnet3/",
+    "drivers/nvme/host/",
+    "drivers/pci/controller/",
+    "drivers/scsi/megaraid/",
+    "drivers/scsi/mpt3sas/",
+    "drivers/scsi/smartpqi/",
+    "drivers/usb/host/",
+    "drivers/virtio/",
+];
+/// These are taken if the kernel has them as modules.
+const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc nls_ascii nls_cp437 nls_iso8859_1 \
+                     nls_utf8 sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
+                     xen_blkfront xen_netfront";
+/// No node runs without these.
+const NEEDED: [&str; 3] = ["dm_crypt", "ext4", "vfat"];
+/// What depmod and modprobe read besides the modules.
+const INPUTS: [&str; 3] = ["modules.order", "modules.builtin", "modules.builtin.modinfo"];
+const INDEXES: [&str; 4] =
+    ["modules.alias.bin", "modules.builtin.bin", "modules.dep.bin", "modules.softdep"];
+
+pub(crate) async fn add(
+    root: &mut Root,
+    dir: &Path,
+    version: &str,
+    extra: &[String],
+) -> anyhow::Result<()> {
+    let dir = dir.canonicalize().with_context(|| format!("cannot find {}", dir.display()))?;
+    ensure!(
+        dir.join("modules.builtin").is_file() && dir.ends_with(version),
+        "{} does not hold the modules of this kernel; name the directory lib/modules/{version}",
+        dir.display()
+    );
+    // An unpacked kernel package has no indexes, and its directory is not ours to write to.
+    let scratch = tempfile::tempdir()?;
+    let indexed = scratch.path().join("lib/modules").join(version);
+    std::fs::create_dir_all(&indexed)?;
+    for entry in hearth_files::list(&dir)? {
+        let name = entry.file_name().unwrap_or_default();
+        if entry.is_dir() || INPUTS.iter().any(|input| name == *input) {
+            std::os::unix::fs::symlink(&entry, indexed.join(name))?;
+        }
+    }
+    let flags = ["--config=/dev/null", version, "--basedir"].map(OsStr::new);
+    programs::run("depmod", "kmod", flags.into_iter().chain([scratch.path().as_os_str()])).await?;
+
+    let text = |name| anyhow::Ok(String::from_utf8(read(&indexed.join(name))?)?);
+    let (dependencies, built_in) = (text("modules.dep")?, text("modules.builtin")?);
+    for path in choose(&dependencies, &built_in, extra)? {
+        root.file(&format!("lib/modules/{version}/{path}"), read(&dir.join(path))?);
+    }
+    for name in INDEXES {
+        root.file(&format!("lib/modules/{version}/{name}"), read(&indexed.join(name))?);
+    }
+    Ok(())
+}
+
+/// The paths of the modules to take, with all that they depend on.
+fn choose<'a>(
+    dependencies: &'a str,
+    built_in: &str,
+    extra: &[String],
+) -> anyhow::Result<BTreeSet<&'a str>> {
+    let modules: BTreeMap<_, _> = (dependencies.lines())
+        .filter_map(|line| line.split_once(':'))
+        .map(|(path, needs)| (name_of(path), (path, needs)))
+        .collect();
+    let asked: Vec<_> = extra.iter().map(String::as_str).chain(NEEDED).map(name_of).collect();
+    for name in &asked {
+        ensure!(
+            modules.contains_key(name) || built_in.lines().any(|path| name_of(path) == *name),
+            "this kernel has no module {}",
+            printable(name)
+        );
+    }
+    let is_wanted = |name: &String, path: &str| {
+        let inner = path.strip_prefix("kernel/").unwrap_or(path);
+        asked.contains(name)
+            || NAMES.split(' ').any(|known| known == name)
+            || DIRECTORIES.iter().any(|dir| inner.starts_with(dir))
+    };
+    let wanted = modules.iter().filter(|(name, (path, _))| is_wanted(name, path));
+    Ok(wanted.flat_map(|(_, (path, needs))| needs.split_whitespace().chain([*path])).collect())
+}
+
+/// `kernel/drivers/md/dm-crypt.ko.xz` is `dm_crypt`.
+fn name_of(path: &str) -> String {
+    let file = path.rsplit('/').next().unwrap_or(path);
+    file.split(".ko").next().unwrap_or(file).replace('-', "_")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEPENDENCIES: &str = "\
+kernel/drivers/md/dm-crypt.ko.xz: kernel/drivers/md/dm-mod.ko.xz
+kernel/drivers/md/dm-mod.ko.xz:
+kernel/drivers/net/ethernet/intel/igb.ko: kernel/drivers/dca/dca.ko
+kernel/drivers/net/usb/r8152.ko:
+kernel/sound/snd.ko:
+";
+    const BUILT_IN: &str = "kernel/fs/ext4/ext4.ko\nkernel/fs/fat/vfat.ko\n";
+
+    #[test]
+    fn a_module_comes_with_what_it_needs_and_an_unknown_one_is_an_error() {
+        let chosen = choose(DEPENDENCIES, BUILT_IN, &["r8152".into()]).unwrap();
+        let names: Vec<_> = chosen.into_iter().map(name_of).collect();
+        assert_eq!(names, ["dca", "dm_crypt", "dm_mod", "igb", "r8152"]);
+        let error = choose(DEPENDENCIES, BUILT_IN, &["r8153".into()]).unwrap_err();
+        assert_eq!(error.to_string(), "this kernel has no module r8153");
+        assert!(choose(DEPENDENCIES, "", &[]).is_err());
+    }
+}

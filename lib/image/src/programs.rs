@@ -1,0 +1,107 @@
+//! This machine's programs: those that go into the image, and those that help to make it.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail, ensure};
+use hearth_files::find_program;
+use hearth_model::one_line;
+use hearth_supervisor::Process;
+
+use crate::read;
+use crate::root::Root;
+
+const DEADLINE: Duration = Duration::from_mins(5);
+const TOOLS: [(&str, &str); 3] =
+    [("cryptsetup", "cryptsetup-bin"), ("mke2fs", "e2fsprogs"), ("modprobe", "kmod")];
+/// libtss2 loads this only when it opens the TPM, so `ldd` does not list it.
+const TPM_DRIVER: &str = "libtss2-tcti-device.so.0";
+/// A 64-bit little-endian ELF file, and its field for the machine.
+const ELF: &[u8] = b"\x7fELF\x02\x01";
+const X86_64: (usize, u8) = (18, 62);
+
+pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow::Result<()> {
+    let libraries = add_one(root, "usr/bin/hearthd", hearthd).await?;
+    let loader = libraries.iter().find(|path| path.contains("/libtss2-tctildr."));
+    let loader = loader.with_context(|| format!("{} is not hearthd", hearthd.display()))?;
+    let driver = Path::new(loader).with_file_name(TPM_DRIVER);
+    add_one(root, &driver.to_string_lossy(), &driver).await?;
+    add_one(root, "usr/bin/etcd", etcd).await?;
+    for (name, package) in TOOLS {
+        add_one(root, &format!("usr/sbin/{name}"), &require(name, package)?).await?;
+    }
+    // The kernel calls it there for a cipher or a file system.
+    root.link("sbin/modprobe", "../usr/sbin/modprobe");
+    Ok(())
+}
+
+/// Adds a program and its libraries, each where it is on this machine. Returns the libraries.
+async fn add_one(root: &mut Root, to: &str, from: &Path) -> anyhow::Result<Vec<String>> {
+    let contents = read(from)?;
+    ensure!(
+        contents.starts_with(ELF) && contents.get(X86_64.0) == Some(&X86_64.1),
+        "{} is not an x86-64 Linux program",
+        from.display()
+    );
+    root.program(to, contents);
+    let listing = match run("ldd", "libc-bin", [std::path::absolute(from)?]).await {
+        Err(error) if error.to_string().contains("not a dynamic executable") => String::new(),
+        listing => listing?,
+    };
+    let mut libraries = Vec::new();
+    for line in listing.lines().map(str::trim) {
+        if let Some(name) = line.strip_suffix(" => not found") {
+            bail!("{} needs {name}, which this machine lacks", from.display());
+        }
+        let path = line.split(" => ").last().and_then(|rest| Some(rest.rsplit_once(" (")?.0));
+        if let Some(path) = path.filter(|path| path.starts_with('/')) {
+            // The image has no cache for the loader, which then looks only in the system's directories.
+            ensure!(
+                ["/lib", "/usr/lib"].iter().any(|dir| path.starts_with(dir)),
+                "{} uses {path}, and an image takes libraries only from /lib and /usr/lib",
+                from.display()
+            );
+            root.program(path, read(path.as_ref())?);
+            libraries.push(path.into());
+        }
+    }
+    Ok(libraries)
+}
+
+/// Signs for Secure Boot. sbsign would put the time of day into the signature.
+pub(crate) async fn sign(image: &[u8], key: &Path, certificate: &Path) -> anyhow::Result<Vec<u8>> {
+    let dir = tempfile::tempdir()?;
+    let (plain, signed) = (dir.path().join("plain.efi"), dir.path().join("signed.efi"));
+    std::fs::write(&plain, image)?;
+    let files = [("-key", key), ("-certs", certificate), ("-in", &plain), ("-out", &signed)];
+    let files = files.into_iter().flat_map(|(flag, path)| [flag.as_ref(), path.as_os_str()]);
+    let flags = ["sign", "-h", "sha256", "-time", "1", "-pass", ""].map(OsStr::new);
+    run("osslsigncode", "osslsigncode", flags.into_iter().chain(files)).await.context(
+        "cannot sign; --sign-key is an RSA key in PEM with no passphrase, and --sign-cert its certificate",
+    )?;
+    read(&signed)
+}
+
+/// Returns its standard output.
+pub(crate) async fn run(
+    name: &str,
+    package: &str,
+    arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+) -> anyhow::Result<String> {
+    let mut command = Command::new(require(name, package)?);
+    // A variable such as LD_LIBRARY_PATH would be an input that no one sees.
+    command.env_clear().env("PATH", "/usr/bin:/bin").args(arguments);
+    let output = Process::new(command).output(&[], DEADLINE).await;
+    let output = output.with_context(|| format!("cannot run {name}"))?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    let words = format!("{} {}", text(&output.stdout), text(&output.stderr)).replace('\n', " ");
+    ensure!(output.status.success(), "{name} failed: {}", one_line(words.trim()));
+    Ok(text(&output.stdout))
+}
+
+fn require(name: &str, package: &str) -> anyhow::Result<PathBuf> {
+    find_program(name)
+        .with_context(|| format!("there is no {name} on PATH; install it (in Debian, {package})"))
+}

@@ -1,0 +1,18 @@
+//! Images and volumes, in virtual machines under QEMU. `./dev test-vm` runs these.
+#![cfg(test)]
+
+#[path = "../e2e/harness/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the loopback tests use the rest")]
+mod harness;
+mod rig;
+mod shell;
+
+mod boot_states;
+mod building;
+mod init;
+mod rescue;
+mod story;
+mod volumes;
+
+/// No test depends on speed; this only keeps a broken one from hanging.
+const PATIENCE: std::time::Duration = std::time::Duration::from_mins(6);
