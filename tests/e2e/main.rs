@@ -15,6 +15,7 @@ mod clones;
 mod cold_start;
 mod contexts;
 mod crashes;
+mod data_device;
 mod demo;
 mod enroll;
 mod evidence;

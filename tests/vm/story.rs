@@ -38,7 +38,8 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
             &rig.luks_dump(&second),
             &["hearth-volume-1", &ids[1], "aes-xts-plain64", "0: luks2"],
         );
-        assert!(second.extent(4).0 + second.extent(4).1 == 1023 << 20);
+        let table = "sfdisk --dump vm-2/disk.img | sed -n 's/.*start= *//; s/ uuid=[^,]*,//p'";
+        assert_eq!(rig.sh(table), include_str!("../golden/partitions-1"));
         rig.sh("sfdisk --verify vm-1/disk.img 2>&1 | grep 'No errors detected'");
 
         guests.iter().for_each(|guest| guest.boot());

@@ -238,6 +238,7 @@ mod tests {
         let later = [
             include_str!("../../golden/store-1-admission.json"),
             include_str!("../../golden/store-1-attestation.json"),
+            include_str!("../../golden/store-1-images.json"),
         ];
         for (state, records) in later.map(read_golden).into_iter().chain([golden()]) {
             let read = state.dump();

@@ -10,6 +10,9 @@ use hearth_model::image::*;
 
 use crate::{System, sha256};
 
+const CLUSTER: u32 = 2048;
+const ENTRY: usize = 32;
+
 impl System {
     /// Makes an empty file into a sparse disk of `size` bytes, which is at least [`IMAGE_BYTES`].
     pub fn write_disk(
@@ -40,7 +43,7 @@ impl System {
         GPT::write_protective_mbr_into(&mut disk, SECTOR).map_err(io::Error::other)?;
         table.write_into(&mut disk).map_err(io::Error::other)?;
 
-        let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(2048);
+        let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(CLUSTER);
         let id = u32::from_le_bytes([0, 1, 2, 3].map(|at| seed[at]));
         fatfs::format_volume(
             Slot { disk, at: 0 },
@@ -50,6 +53,7 @@ impl System {
             let dir = root.create_dir("EFI")?.create_dir("BOOT")?;
             dir.create_file("BOOTX64.EFI")?.write_all(&self.bytes)
         })?;
+        mend_dot_entries(disk)?;
         node_file.map_or(Ok(()), |contents| put_node_file(disk, contents).map(drop))
     }
 }
@@ -77,6 +81,29 @@ pub fn put_node_file(mut disk: &File, contents: &[u8]) -> io::Result<bool> {
         }
         file.truncate().and_then(|()| file.flush()).map(|()| true)
     })
+}
+
+/// fatfs 0.3 gives `.` and `..` long names, and the root's cluster number in place of 0. fsck takes that
+/// for damage, and its repair loses the system. The two directories have the clusters after the root's.
+fn mend_dot_entries(disk: &File) -> io::Result<()> {
+    let mut boot = [0; 40];
+    disk.read_exact_at(&mut boot, MIB)?;
+    let reserved = u16::from_le_bytes([boot[14], boot[15]]);
+    let table = u32::from_le_bytes([boot[36], boot[37], boot[38], boot[39]]);
+    let root = MIB + (u64::from(reserved) + u64::from(boot[16]) * u64::from(table)) * SECTOR;
+    for depth in 1..=2 {
+        let (at, mut entries) = (root + depth * u64::from(CLUSTER), [[0; ENTRY]; 4]);
+        disk.read_exact_at(entries.as_flattened_mut(), at)?;
+        let [mut unused, own, _, mut parent] = entries;
+        if own.starts_with(b". ") && parent.starts_with(b".. ") {
+            unused[0] = 0xe5;
+            if depth == 1 {
+                parent[26] = 0;
+            }
+            disk.write_all_at([own, parent, unused, unused].as_flattened(), at)?;
+        }
+    }
+    Ok(())
 }
 
 fn change_slot<T>(

@@ -66,7 +66,7 @@ impl Vm {
         let flags = "-nodefaults -display none -vga std -m 1024 -serial stdio -device virtio-rng-pci \
                      -qmp unix:qmp.sock,server=on,wait=off -chardev socket,id=tpm,path=tpm/tpm.sock \
                      -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm \
-                     -drive if=none,id=disk,format=raw,file=disk.img -device virtio-blk-pci,drive=disk,bootindex=0";
+                     -drive if=none,id=disk,format=raw,file=disk.img -device virtio-blk-pci,drive=disk,bootindex=1";
         qemu.current_dir(&self.0).args(flags.split(' '));
         qemu.args(if has_kvm() {
             ["-accel", "kvm", "-cpu", "host"]

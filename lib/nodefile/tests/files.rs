@@ -1,6 +1,6 @@
 #![cfg(test)]
 
-use hearth_nodefile::{Host, Invitation, NodeFile, Way};
+use hearth_nodefile::{Host, Invitation, Network, NodeFile, Way};
 
 const BOOTSTRAP: &str = include_str!("../golden/bootstrap-1.toml");
 const REGISTER: &str = include_str!("../golden/register-1.toml");
@@ -8,6 +8,7 @@ const JWT: &str = include_str!("../golden/register-1-jwt.toml");
 const POLICY: &str = include_str!("../golden/register-1-policy.toml");
 const HOSTS: &str = include_str!("../golden/hosts-1.toml");
 const INVITATION: &str = include_str!("../golden/invitation-1.toml");
+const NETWORK: &str = include_str!("../golden/network-1.toml");
 const SECRET: &str = "0123456789abcdef";
 
 fn parse(text: impl AsRef<[u8]>) -> NodeFile {
@@ -93,6 +94,39 @@ fn a_host_file_may_be_json_and_its_errors_name_the_cause() {
         (String::new(), "the file has no host"),
     ] {
         let error = Host::parse_all(text.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_network_table_is_kept_as_it_was_and_its_errors_name_the_cause() {
+    let table = NETWORK.trim_start_matches("version = 1\n\n");
+    let kept =
+        Network::load(concat!(env!("CARGO_MANIFEST_DIR"), "/golden/network-1.toml").as_ref());
+    assert_eq!(kept.as_ref().unwrap().to_toml(), table);
+    let file = format!("{REGISTER}\n{table}");
+    assert_eq!(
+        (parse(&file).network, parse(&file).to_toml().to_string()),
+        (kept.ok(), file.clone())
+    );
+    assert_eq!(parse(&file).to_redacted_json()["network"]["dns"][0], "10.0.0.53");
+    let typed = file
+        .replace("52:54:00:12:34:56", "52-54-00-12-34-56")
+        .replace(":123", "")
+        .replace("fd00", "FD00");
+    assert_eq!(parse(typed), parse(&file));
+    for (good, bad, expected) in [
+        ("10.0.0.5/24", "10.0.0.5", "line 9: addresses: write an address with its prefix length"),
+        ("10.0.0.5/24", "10.0.0.0/24", "not an address that a machine can have"),
+        ("10.0.0.5/24", "127.0.0.5/8", "not an address that a machine can have"),
+        ("\"10.0.0.5/24\", ", "", "line 10: an IPv4 gateway needs an IPv4 address"),
+        ("fe80::1", "10.0.0.2", "only one IPv4 gateway"),
+        ("10.0.0.53", "10.0.0.53:53", "line 11: dns:"),
+        ("52:54:00:12:34:56", "enp1s0", "such as eth0"),
+        ("gateways", "gateway", "did you mean gateways?"),
+        ("[network]", "", "it belongs under [network]"),
+    ] {
+        let error = NodeFile::parse(file.replace(good, bad).as_bytes()).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -265,3 +265,18 @@ async fn a_process_that_will_not_stop_is_killed_with_its_children() {
     let pids = tree.logs("root").remove(0).message;
     eventually(|| pids.split(' ').all(is_gone).then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_program_that_ends_gives_bounded_output_and_one_that_does_not_is_killed() {
+    let script = |script: &str| {
+        let mut sh = Command::new("sh");
+        sh.args(["-c", script]);
+        Process::new(sh)
+    };
+    let chatty = script("cat >&2; head -c 1000000 /dev/zero; exit 3");
+    let output = chatty.output(b"input", Duration::from_mins(1)).await.unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(3), 64 << 10));
+    assert_eq!(output.stderr, b"input");
+    let late = script("sleep 100").output(&[], Duration::from_millis(10)).await;
+    assert_eq!(late.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+}

@@ -51,6 +51,7 @@ fn every_file_is_read_and_written_as_it_was() {
     }
     assert_eq!(pinned::<Directory>(&read("boot/directory")).epoch, 1);
     pinned::<VaultFile>(&read("data/vault"));
+    pinned::<SavedTime>(&read("boot/clock"));
 }
 
 #[tokio::test]
@@ -71,7 +72,7 @@ async fn the_envelope_opens_the_vault() {
     let recovery_key = RecoveryKey::from_file(&read("recovery.key")).unwrap();
     let envelope: Envelope = pinned(&recovery_key.decrypt(&read("boot/recovery.age")).unwrap());
     let dir = tempfile::tempdir().unwrap();
-    let disk = Disk::open(dir.path()).unwrap();
+    let disk = Disk::open(&Options::new(dir.path())).unwrap();
     std::fs::create_dir(disk.layout().data()).unwrap();
     std::fs::write(disk.layout().vault(), read("data/vault")).unwrap();
 
@@ -81,6 +82,26 @@ async fn the_envelope_opens_the_vault() {
     let claims = sealed.configuration.identity.ca_bundle.verify_client(&vault.certificate.unwrap());
     assert_eq!(claims.unwrap().key, vault.node_key.public());
     assert!(vault.store.unwrap().created);
+}
+
+/// `volume` is the start of a data device, up to the end of its key slot.
+#[tokio::test]
+async fn the_envelope_opens_the_volume() {
+    let recovery_key = RecoveryKey::from_file(&read("recovery.key")).unwrap();
+    let envelope: Envelope = pinned(&recovery_key.decrypt(&read("boot/recovery.age")).unwrap());
+    let (dir, mut bytes) = (tempfile::tempdir().unwrap(), read("volume"));
+    bytes.resize(32 << 20, 0);
+    let device = dir.path().join("device");
+    std::fs::write(&device, bytes).unwrap();
+
+    let mut options = Options::new(dir.path());
+    options.data_device = Some(device.clone());
+    let storage = hearth_model::StorageMode::Encrypted;
+    let configuration = Configuration { storage, ..envelope.configuration };
+    Storage::check(&Disk::open(&options).unwrap(), &configuration).await.unwrap();
+    let key = storage::volume_key(&configuration, &envelope.cluster_unlock_key.unwrap());
+    let open = crate::tools::CRYPTSETUP.with(["open", "--test-passphrase", "--disable-locks"]);
+    open.with([device]).with_key(&key).run().await.unwrap();
 }
 
 #[test]

@@ -37,6 +37,7 @@ pub fn full_json(node: &Node) -> Value {
     json["join_key"] = node.join_key.clone().into();
     json["claimed_labels"] = node.claimed_labels.clone().into();
     json["version"] = or_null(&node.version).into();
+    json["image"] = node.image.into();
     json["registration"] = or_null(&node.registration).into();
     json["host"] = or_null(&node.host).into();
     json["pod_cidrs"] = node.pod_cidrs.clone().into();
@@ -73,6 +74,7 @@ pub fn description(node: &Node) -> String {
         ("Envelope current", show::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
+        ("Runs as", if node.image { "the operating system" } else { "a daemon" }.into()),
     ];
     let sealing = node.tpm.iter().flat_map(|tpm| {
         let permit = match (show::time(tpm.reseal_expires), tpm.reseal_armed) {
