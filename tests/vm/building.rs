@@ -51,6 +51,7 @@ fn the_same_inputs_give_the_same_bytes_to_any_user() {
             );
         }
         assert!(!guest.shows(&secret));
+        assert_eq!(rig.sh("stat -c %a vm-1/disk.img"), "600\n");
         std::fs::write(rig.path("slot"), guest.partition(1)).unwrap();
         rig.sh("fsck.fat -n slot; mtype -i slot ::node.toml | cmp - join.toml
                 mtype -i slot ::EFI/BOOT/BOOTX64.EFI | cmp - system.efi");

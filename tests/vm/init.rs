@@ -86,17 +86,18 @@ fn a_blank_machine_says_what_it_lacks_and_follows_dhcp_and_ntp() {
         let options = format!(
             "--dhcp-option=option:ntp-server,{GATEWAY} --dhcp-option=option:T1,5 --dhcp-authoritative"
         );
+        // The message's type is its first option, and 3 is a request.
+        rig.sh("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; \
+                add rule ip t c udp dport 67 @th,1984,24 0x350103 drop'");
         let dnsmasq = rig.dnsmasq(&options);
         // A cable that is plugged in again does not wait for the client's next try.
-        for is_up in [false, true] {
+        for (is_up, words) in [(false, "there is no link on eth0"), (true, "does not grant it")] {
             let arguments = format!(r#"{{"name":"virtio-net-pci.0","up":{is_up}}}"#);
             guest.ask(&format!(r#"{{"execute":"set_link","arguments":{arguments}}}"#)).unwrap();
-            guest.wait_line(&[if is_up {
-                "Addresses: 10.9.0.11/24"
-            } else {
-                "there is no link on eth0"
-            }]);
+            guest.wait_line(&[words]);
         }
+        rig.sh("nft flush ruleset");
+        guest.wait_line(&["Addresses: 10.9.0.11/24"]);
         guest.wait_line(&["the clock is set", "the NTP server 10.9.0.1"]);
         assert_on_time(&mut shell);
         guest.wait_line(&["Reason:", "this machine is blank, and has no node file"]);

@@ -11,8 +11,9 @@ fn an_image_node_is_recovered_reset_and_restored_by_the_runbook() {
         let section =
             PAGE.split("\n## ").find(|section| section.starts_with("From a rescue system"));
         let blocks = section.unwrap().split("```sh\n").skip(1);
-        let blocks =
-            blocks.map(|rest| rest.split("```").next().unwrap().replace("/dev/sda", "/dev/vda"));
+        let blocks = blocks.map(|rest| {
+            rest.split("```").next().unwrap().replace("/dev/sda", "/dev/vda").replace("&&\n", "&& ")
+        });
         let [reseal, sole_member, reset, restore] = &blocks.collect::<Vec<_>>()[..] else {
             panic!()
         };
@@ -41,14 +42,17 @@ fn an_image_node_is_recovered_reset_and_restored_by_the_runbook() {
         let node = rig.describe(&guest);
         assert_eq!(node["labels"]["kept"], "yes");
         assert_eq!(node["tpm"]["sealed_pcrs"], serde_json::json!([4, 7, 11, 12]));
-        eventually(|| rig.describe(&guest), |node| node["tpm"]["reseal_armed"] == false);
         guest.cut_power();
 
         let mut shell = rig.boot_rescue(&guest, files, "");
         shell
             .run(&restore.replace("umount /mnt", ""))
             .fails(1, &["only into an empty state directory"]);
-        shell.ok("umount /mnt");
+        // The copy of its key that opens in any boot state has gone.
+        assert!(!shell.ok("cat /mnt/boot/sealed; umount /mnt").contains("spare"));
+        shell
+            .run("hearthd reset --state-dir /mnt --data-device /dev/vda4 --yes")
+            .fails(1, &["names no node"]);
         assert_mentions(&shell.ok(reset), &["Wiped the node"]);
         assert!(guest.partition(4)[..16 << 20] == vec![0; 16 << 20]);
         // The lost cluster was in epoch 2, and no node is left to say so.

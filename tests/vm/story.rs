@@ -68,6 +68,8 @@ fn the_demo_runs_on_virtual_machines() {
         for (index, name) in ["node-1", "node-2"].into_iter().enumerate() {
             let seen = ["name", "health", "storage"].map(|key| text(&nodes[index][key]));
             assert_eq!(seen, [name, "healthy", "encrypted"]);
+            // Any other address would lead `ctl` off this machine.
+            assert!(text(&nodes[index]["address"]).starts_with("localhost:"));
         }
         eventually(|| rig.json("dev status"), |status| status["nodes"][1]["phase"] == "running");
         rig.json("dev down --purge");

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use hearth_model::Reason;
+use hearth_model::{NodeId, Reason};
 use hearth_nodefile::{NodeFile, Way};
 use hearth_terminal::{Failure, Terminal, warn};
 use serde_json::json;
@@ -52,6 +52,10 @@ enum Command {
         /// Also make this device blank, if it holds the node's volume
         #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
         data_device: Option<PathBuf>,
+
+        /// Whose volume that is, if the state directory does not say
+        #[arg(long, value_name = "NODE_ID", requires = "data_device")]
+        volume_of: Option<NodeId>,
     },
     /// Run the node as the operating system; an image's init starts this
     #[command(hide = true)]
@@ -71,7 +75,9 @@ fn main() {
             Command::Status(status) => status.execute(&terminal, &state_dir),
             Command::Recover(recover) => recover.execute(&terminal, state_dir),
             Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
-            Command::Reset { data_device } => reset(&terminal, &state_dir, data_device.as_deref()),
+            Command::Reset { data_device, volume_of } => {
+                reset(&terminal, &state_dir, data_device.as_deref(), volume_of)
+            }
             Command::Machine(run) => run
                 .execute_as_machine(state_dir)
                 .map(|power| exit_at_once(init::exit_code(power).into())),
@@ -127,7 +133,12 @@ fn join_key(
     Ok(())
 }
 
-fn reset(terminal: &Terminal, state_dir: &Path, device: Option<&Path>) -> Result<(), Failure> {
+fn reset(
+    terminal: &Terminal,
+    state_dir: &Path,
+    device: Option<&Path>,
+    owner: Option<NodeId>,
+) -> Result<(), Failure> {
     let on = device.map(|device| format!(" and on {}", device.display())).unwrap_or_default();
     let dir = format!("{}{on}", state_dir.display());
     terminal.confirm(format_args!(
@@ -135,7 +146,7 @@ fn reset(terminal: &Terminal, state_dir: &Path, device: Option<&Path>) -> Result
          copy of the cluster's records."
     ))?;
     let changed = match device {
-        Some(device) => block_on(hearth_node::reset_with_device(state_dir, device))?,
+        Some(device) => block_on(hearth_node::reset_with_device(state_dir, device, owner))?,
         None => hearth_node::reset(state_dir),
     };
     let changed = changed.map_err(failure)?;

@@ -43,7 +43,8 @@ impl System {
         GPT::write_protective_mbr_into(&mut disk, SECTOR).map_err(io::Error::other)?;
         table.write_into(&mut disk).map_err(io::Error::other)?;
 
-        let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(CLUSTER);
+        let options =
+            FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(CLUSTER);
         let id = u32::from_le_bytes([0, 1, 2, 3].map(|at| seed[at]));
         fatfs::format_volume(
             Slot { disk, at: 0 },
@@ -58,8 +59,8 @@ impl System {
     }
 }
 
-/// Puts a node file on an image's EFI partition. Returns whether that is a change.
-pub fn put_node_file(mut disk: &File, contents: &[u8]) -> io::Result<bool> {
+/// Checks that a file or a disk has an image's EFI partition.
+pub fn check_image(mut disk: &File) -> io::Result<()> {
     let is_image = GPT::read_from(&mut disk, SECTOR).is_ok_and(|table| {
         table.iter().next().is_some_and(|(_, first)| {
             first.partition_name.as_str() == SYSTEM_A.name && first.starting_lba == MIB / SECTOR
@@ -68,6 +69,12 @@ pub fn put_node_file(mut disk: &File, contents: &[u8]) -> io::Result<bool> {
     if !is_image {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is no image of Hearth's"));
     }
+    Ok(())
+}
+
+/// Puts a node file on an image's EFI partition. Returns whether that is a change.
+pub fn put_node_file(disk: &File, contents: &[u8]) -> io::Result<bool> {
+    check_image(disk)?;
     change_slot(disk, |root| {
         let (mut file, mut old) = (root.create_file(NODE_FILE)?, Vec::new());
         file.read_to_end(&mut old)?;

@@ -12,7 +12,7 @@ mod uki;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
-pub use disk::put_node_file;
+pub use disk::{check_image, put_node_file};
 use hearth_model::image::{MIB, SLOT_BYTES};
 use root::Root;
 
@@ -38,6 +38,8 @@ pub struct Recipe {
     pub stub: PathBuf,
     /// To add to the kernel's command line.
     pub command_line: String,
+    /// The text of `/etc/hosts`.
+    pub hosts: String,
     /// A key and its certificate, in PEM, for Secure Boot.
     pub signer: Option<(PathBuf, PathBuf)>,
 }
@@ -64,6 +66,7 @@ impl Recipe {
             etcd,
             stub: DEFAULT_STUB.into(),
             command_line: String::new(),
+            hosts: "127.0.0.1 localhost\n::1 localhost\n".into(),
             signer: None,
         }
     }
@@ -90,6 +93,7 @@ impl Recipe {
         }
 
         let mut root = Root::skeleton();
+        root.file("etc/hosts", self.hosts.clone().into());
         progress("Finding modules", 0, 1);
         modules::add(&mut root, &self.modules, &kernel_version, &self.extra_modules).await?;
         progress("Finding programs", 0, 1);

@@ -1,6 +1,6 @@
 //! The `[network]` table, for a machine whose operating system is Hearth.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -78,6 +78,10 @@ impl Network {
                 (if gateway.is_ipv4() { "IPv4" } else { "IPv6" }, gateway.is_ipv4());
             let fault = if !network.addresses.iter().any(|own| own.addr().is_ipv4() == is_v4) {
                 format!("an {kind} gateway needs an {kind} address under addresses")
+            } else if gateway.is_loopback()
+                || network.addresses.iter().any(|own| own.addr() == *gateway)
+            {
+                format!("{gateway} is this machine itself; give the router's address")
             } else if network.gateways[..index].iter().any(|other| other.is_ipv4() == is_v4) {
                 format!("give only one {kind} gateway")
             } else {
@@ -143,8 +147,9 @@ fn own_address(text: &str) -> Result<IpNet, Invalid> {
     })?;
     let is_range = matches!(net, IpNet::V4(net)
         if net.prefix_len() < 31 && [net.network(), net.broadcast()].contains(&net.addr()));
-    if is_range || net.addr().is_loopback() || !is_unicast(net.addr()) {
-        return Err(Invalid::new(format!("{net} is not an address that a machine can have")));
+    let is_local = matches!(net, IpNet::V6(net) if net.addr().is_unicast_link_local());
+    if is_range || is_local || net.addr().is_loopback() || !is_unicast(net.addr()) {
+        return Err(Invalid::new(format!("{net} is not an address that a node can have")));
     }
     Ok(net)
 }
@@ -155,5 +160,5 @@ fn ip(text: &str) -> Result<IpAddr, Invalid> {
 }
 
 fn is_unicast(address: IpAddr) -> bool {
-    !address.is_unspecified() && !address.is_multicast()
+    !address.is_unspecified() && !address.is_multicast() && address != Ipv4Addr::BROADCAST
 }

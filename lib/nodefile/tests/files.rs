@@ -117,10 +117,12 @@ fn a_network_table_is_kept_as_it_was_and_its_errors_name_the_cause() {
     assert_eq!(parse(typed), parse(&file));
     for (good, bad, expected) in [
         ("10.0.0.5/24", "10.0.0.5", "line 9: addresses: write an address with its prefix length"),
-        ("10.0.0.5/24", "10.0.0.0/24", "not an address that a machine can have"),
-        ("10.0.0.5/24", "127.0.0.5/8", "not an address that a machine can have"),
+        ("10.0.0.5/24", "10.0.0.0/24", "not an address that a node can have"),
+        ("10.0.0.5/24", "127.0.0.5/8", "not an address that a node can have"),
         ("\"10.0.0.5/24\", ", "", "line 10: an IPv4 gateway needs an IPv4 address"),
         ("fe80::1", "10.0.0.2", "only one IPv4 gateway"),
+        ("fd00::5/64", "fe80::5/64", "not an address that a node can have"),
+        ("\"10.0.0.1\"", "\"10.0.0.5\"", "this machine itself"),
         ("10.0.0.53", "10.0.0.53:53", "line 11: dns:"),
         ("52:54:00:12:34:56", "enp1s0", "such as eth0"),
         ("gateways", "gateway", "did you mean gateways?"),

@@ -4,10 +4,13 @@ use serde::{Deserialize, Serialize};
 use super::frame::{self, Format};
 use super::{FileError, Layout};
 
-/// The last time that another machine has confirmed. An image's clock is never set to before it.
-#[derive(Serialize, Deserialize)]
+/// What an image knows of the time without a clock.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct SavedTime {
-    pub time: Timestamp,
+    /// The last that another machine has confirmed. The clock is never set to before it.
+    pub confirmed: Timestamp,
+    /// The last by its own clock. That may have been wrong, and so serves only when the clock is surely worse.
+    pub seen: Timestamp,
 }
 
 impl Format for SavedTime {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use hearth_model::NodeId;
+
 use super::{Device, Layout, SealedFile, lock};
 use crate::Error;
 
@@ -16,11 +18,15 @@ pub fn reset(state_dir: &Path) -> Result<bool, Error> {
 }
 
 /// Like [`reset`], and first makes the node's data device blank. If that holds anything but the
-/// node's volume, nothing is wiped. A state directory that has no node goes with any node's volume.
-pub async fn reset_with_device(state_dir: &Path, device: &Path) -> Result<bool, Error> {
+/// volume of the state directory's node, or else of `owner`, nothing is wiped.
+pub async fn reset_with_device(
+    state_dir: &Path,
+    device: &Path,
+    owner: Option<NodeId>,
+) -> Result<bool, Error> {
     let _lock = exists(state_dir)?.then(|| lock(state_dir)).transpose()?;
     let layout = Layout::new(state_dir);
-    let node = SealedFile::read(&layout).ok().flatten().map(|file| file.node_id());
+    let node = owner.or_else(|| Some(SealedFile::read(&layout).ok()??.node_id()));
     let had_volume = Device(device.into()).wipe(node, &layout.data()).await;
     Ok(had_volume.map_err(|error| Error::Volume(format!("{error:#}")))? | wipe_files(&layout)?)
 }

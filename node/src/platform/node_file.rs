@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Context as _;
 use hearth_model::Phase;
 use hearth_model::image::NODE_FILE;
-use hearth_nodefile::{Network, NodeFile};
+use hearth_nodefile::{Network, NodeFile, Way};
 use hearth_supervisor::Context;
 use rustix::mount::{MountFlags, mount_remount};
 
 use super::Platform;
-use crate::disk::Layout;
+use crate::disk::{Layout, SealedFile};
 
 pub(super) const DIR: &str = "/efi";
 
@@ -20,31 +20,54 @@ pub(super) fn path() -> PathBuf {
     Path::new(DIR).join(NODE_FILE)
 }
 
-/// The node file's table, or else the one that was kept from it. Enrolment tells of a bad node file.
+/// The network's settings. A node file that is meant for this node replaces those that were kept.
+/// Enrolment tells of a bad one.
 pub(super) fn network(layout: &Layout) -> Network {
-    let kept = || {
-        let path = Some(layout.network()).filter(|path| path.exists())?;
-        Network::load(&path).inspect_err(|error| tracing::warn!("using DHCP: {error}")).ok()
+    let is_meant = |file: &NodeFile| match (SealedFile::read(layout), &file.way) {
+        (Ok(None), _) => true,
+        (Ok(Some(sealed)), Way::Register(_)) => !sealed.header().0.is_foreign(file),
+        _ => false,
     };
-    NodeFile::load(&path()).ok().and_then(|file| file.network).or_else(kept).unwrap_or_default()
+    if let Some(network) =
+        NodeFile::load(&path()).ok().filter(is_meant).and_then(|file| file.network)
+    {
+        let text = format!("version = 1\n\n{}", network.to_toml());
+        let kept = hearth_files::create_dir(&layout.boot())
+            .and_then(|()| hearth_files::replace(&layout.network(), text.as_bytes()));
+        let _ = kept.inspect_err(|error| tracing::warn!("{error}"));
+        return network;
+    }
+    let kept = Some(layout.network()).filter(|path| path.exists()).map(|path| Network::load(&path));
+    kept.and_then(|kept| kept.inspect_err(|error| tracing::warn!("using DHCP: {error}")).ok())
+        .unwrap_or_default()
 }
 
 /// Reads `daemon`.
 pub(super) async fn erase(platform: Platform, _: Context) -> anyhow::Result<()> {
     let daemon = platform.daemon.wait().await;
     platform.status.wait_for(|status| status.phase == Phase::Running).await;
-    let identity = daemon.seal.wait().await.configuration().identity;
+    let configuration = daemon.seal.wait().await.configuration();
     let erase = move |layout: &Layout| {
         let Some(contents) = hearth_files::read(&path())? else { return Ok(false) };
-        match NodeFile::parse(&contents) {
-            Ok(file) if identity.is_foreign(&file) => return Ok(false),
-            Ok(NodeFile { network: Some(network), .. }) => {
-                let text = format!("version = 1\n\n{}", network.to_toml());
-                hearth_files::replace(&layout.network(), text.as_bytes())?;
+        let is_ours = match NodeFile::parse(&contents) {
+            Ok(NodeFile { way: Way::Bootstrap(table), .. }) => {
+                Some(table.recovery_key) == configuration.recovery_key
             }
-            // It may be a mistyped change of the network, which its author will want to mend.
-            Err(_) if !contents.starts_with(&[0]) => return Ok(false),
-            _ => {}
+            // It may have the only copy of the network's settings.
+            Ok(NodeFile { network: Some(table), .. })
+                if Network::load(&layout.network()).ok().as_ref() != Some(&table) =>
+            {
+                false
+            }
+            Ok(file) => !configuration.identity.is_foreign(&file),
+            // Zeros are an erasure that was cut off. Anything else its author will want to mend.
+            Err(_) => contents.first().is_none_or(|byte| *byte == 0),
+        };
+        if !is_ours {
+            tracing::warn!(
+                "the node file is not used, and stays: this machine already has a cluster"
+            );
+            return Ok(false);
         }
         let flags = MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
         mount_remount(DIR, flags, "")?;

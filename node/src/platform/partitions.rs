@@ -48,6 +48,10 @@ pub(super) async fn complete(path: &Path) -> anyhow::Result<()> {
 async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
     let table = read(disk.try_clone()?)?;
     if find(&table, STATE).and(find(&table, DATA)).is_some() {
+        // The kernel reads only the first table, and a power cut has torn that.
+        if table.header.is_backup() {
+            spawn_blocking(move || write(&mut disk, table)).await??;
+        }
         return Ok(false);
     }
     ensure!(
@@ -66,14 +70,14 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
         MIN_DISK_BYTES / MIB
     );
 
-    let state_bytes = match former_state(&disk)? {
+    let share = (size / STATE_SHARE).clamp(*STATE_BYTES.start(), *STATE_BYTES.end()) / MIB * MIB;
+    let searched = disk.try_clone()?;
+    let state_bytes = match spawn_blocking(move || former_state(&searched, share)).await?? {
         Some(bytes) => bytes,
         None => {
-            let bytes = (size / STATE_SHARE).clamp(*STATE_BYTES.start(), *STATE_BYTES.end());
-            let blocks = bytes / MIB * (MIB / 4096);
             let format = tools::make_ext4(path, IMAGE_BYTES, STATE.name);
-            format.with([blocks.to_string()]).run().await?;
-            blocks * 4096
+            format.with([(share / 4096).to_string()]).run().await?;
+            share
         }
     };
     let (middle, end) = (IMAGE_BYTES.saturating_add(state_bytes), (size / MIB - 1) * MIB);
@@ -87,8 +91,15 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
     Ok(true)
 }
 
-/// The size of the state partition that lies behind a new image on a disk that was a node's.
-fn former_state(disk: &File) -> std::io::Result<Option<u64>> {
+/// The size of the state partition that lies behind a new image on a disk that was a node's. A volume
+/// shows where it ends even if it is damaged, and it may still have the keys to that volume.
+fn former_state(disk: &File, largest: u64) -> std::io::Result<Option<u64>> {
+    // The disk may have been smaller then.
+    for bytes in (*STATE_BYTES.start() / MIB..=largest / MIB).rev().map(|mib| mib * MIB) {
+        if volume::begins_at(disk, IMAGE_BYTES + bytes)? {
+            return Ok(Some(bytes));
+        }
+    }
     let mut superblock = [0; 256];
     disk.read_exact_at(&mut superblock, IMAGE_BYTES + 1024)?;
     let label = [STATE.name.as_bytes(), b"\0"].concat();
@@ -98,7 +109,6 @@ fn former_state(disk: &File) -> std::io::Result<Option<u64>> {
 }
 
 fn add(disk: &mut File, mut table: GPT, new: [(Partition, u64, u64); 2]) -> anyhow::Result<()> {
-    table.header.update_from(disk, SECTOR)?;
     for (partition, start, end) in new {
         table[partition.number] = GPTPartitionEntry {
             partition_type_guid: partition.kind(),
@@ -109,6 +119,11 @@ fn add(disk: &mut File, mut table: GPT, new: [(Partition, u64, u64); 2]) -> anyh
             partition_name: partition.name.into(),
         };
     }
+    write(disk, table)
+}
+
+fn write(disk: &mut File, mut table: GPT) -> anyhow::Result<()> {
+    table.header.update_from(disk, SECTOR)?;
     let entries: Vec<_> = table.iter().map(|(_, entry)| entry.clone()).collect();
     let (mut primary, mut backup) = (table.header.clone(), table.header);
     let last = primary.primary_lba.max(primary.backup_lba);
@@ -122,4 +137,57 @@ fn add(disk: &mut File, mut table: GPT, new: [(Partition, u64, u64); 2]) -> anyh
     }
     GPT::write_protective_mbr_into(disk, SECTOR)?;
     Ok(disk.sync_data()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A disk as it is after an image is written to it. What lies behind the image stays.
+    fn write_image(path: &Path, size: u64) -> File {
+        let mut disk = File::options().read(true).write(true).open(path).unwrap();
+        disk.set_len(size).unwrap();
+        let table = GPT::new_from(&mut disk, SECTOR, [1; 16]).unwrap();
+        let slots =
+            [(SYSTEM_A, MIB, MIB + SLOT_BYTES), (SYSTEM_B, MIB + SLOT_BYTES, IMAGE_BYTES - MIB)];
+        add(&mut disk, table, slots).unwrap();
+        disk
+    }
+
+    fn state_bytes(disk: &File) -> u64 {
+        find(&read(disk.try_clone().unwrap()).unwrap(), STATE).unwrap().size().unwrap() * SECTOR
+    }
+
+    #[tokio::test]
+    async fn a_new_image_keeps_the_state_behind_it_even_if_damaged_and_on_a_larger_disk() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let (path, superblock) = (file.path(), IMAGE_BYTES + 1024);
+        let refill = async |size| {
+            let disk = write_image(path, size);
+            assert!(fill(disk.try_clone().unwrap(), path).await.unwrap());
+            let mut bytes = [0; 1024];
+            disk.read_exact_at(&mut bytes, superblock).unwrap();
+            (state_bytes(&disk), bytes)
+        };
+        let first = refill(4096 * MIB).await;
+        assert_eq!((first.0, refill(8192 * MIB).await), (256 * MIB, first));
+
+        let volume = include_bytes!("../../golden/state-1/volume");
+        file.as_file().write_all_at(volume, IMAGE_BYTES + first.0).unwrap();
+        file.as_file().write_all_at(&[0; 1024], superblock).unwrap();
+        assert_eq!(refill(8192 * MIB).await, (first.0, [0; 1024]));
+    }
+
+    #[tokio::test]
+    async fn a_torn_table_is_mended_and_a_small_disk_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let small = fill(write_image(file.path(), IMAGE_BYTES), file.path()).await;
+        assert_eq!(small.unwrap_err().to_string(), "it has 514 MiB, and needs 1024");
+        let disk = write_image(file.path(), MIN_DISK_BYTES);
+        assert!(fill(disk.try_clone().unwrap(), file.path()).await.unwrap());
+        disk.write_all_at(&[0; 512], 2 * SECTOR).unwrap();
+        assert!(!fill(disk.try_clone().unwrap(), file.path()).await.unwrap());
+        assert!(read(disk.try_clone().unwrap()).unwrap().is_primary());
+        assert_eq!(state_bytes(&disk), 128 * MIB);
+    }
 }

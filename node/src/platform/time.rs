@@ -23,17 +23,21 @@ const INTERVAL: Duration = Duration::from_mins(15);
 /// The clock is stepped, never slewed, so a smaller error is left alone.
 const TOLERANCE: SignedDuration = SignedDuration::from_secs(1);
 
+/// 2026 began then, and no release is older.
+const EARLIEST: Timestamp = Timestamp::constant(1_767_225_600, 0);
+
 /// Reads `disk`, `leases` and `daemon`; writes `time_tried`.
 pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<()> {
     let listed = &platform.disk.wait().await.network.ntp;
     let saved = SavedTime::read(&platform.layout).inspect_err(|error| tracing::warn!("{error}"));
-    let mut floor = saved.ok().flatten().map_or(Timestamp::UNIX_EPOCH, |saved| saved.time);
-    // As after a boot with a dead battery.
-    let mut is_wrong = Timestamp::now() < floor;
-    if is_wrong {
-        set(floor, "the last time that was saved")?;
+    let saved = saved.ok().flatten().unwrap_or_default();
+    let (mut floor, restart) = (saved.confirmed, restart_from(saved, Timestamp::now()));
+    let mut is_wrong = restart.is_some() || Timestamp::now() < EARLIEST;
+    if let Some(time) = restart {
+        set(time, "the last time that was saved")?;
     }
     context.healthy();
+    let mut saved_at = Timestamp::UNIX_EPOCH;
     let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(64));
     loop {
         platform.addresses_until(|| platform.first_address().is_some()).await;
@@ -62,11 +66,19 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 ));
             } else if offset.abs() > TOLERANCE {
                 set(time, &source)?;
-            } else if let Some(daemon) = daemon.filter(|_| is_well(&platform)) {
-                daemon.disk.with(move |layout| SavedTime { time }.write(layout)).await?;
+            } else if is_well(&platform) {
                 (floor, is_wrong, is_settled) = (time, false, true);
                 backoff.reset();
             }
+        }
+        let seen = Timestamp::now();
+        let is_due = seen.duration_since(saved_at).unsigned_abs() >= INTERVAL || is_settled;
+        if let Some(daemon) = daemon.filter(|_| is_due && seen >= EARLIEST && is_well(&platform)) {
+            daemon
+                .disk
+                .with(move |layout| SavedTime { confirmed: floor, seen }.write(layout))
+                .await?;
+            saved_at = seen;
         }
         platform.status.note(Topic::Time, problem);
         let _ = platform.time_tried.set(());
@@ -79,6 +91,12 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         };
         let _ = timeout(if is_settled { INTERVAL } else { backoff.next_delay() }, news).await;
     }
+}
+
+/// What to set a clock to that says `now` at boot, if that cannot be right, as with a dead battery.
+fn restart_from(saved: SavedTime, now: Timestamp) -> Option<Timestamp> {
+    Some(saved.confirmed.max(saved.seen))
+        .filter(|last| now < *last && now < saved.confirmed.max(EARLIEST))
 }
 
 /// A time is saved only while the cluster agrees with it, so that one false answer does no lasting harm.
@@ -152,4 +170,20 @@ async fn cluster(daemon: &Daemon) -> Option<Target> {
     let mut target = Target::new(endpoints, Trust::Bundle(identity.ca_bundle));
     target.epoch = directory.epoch;
     Some(target)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nodes_own_last_time_serves_a_dead_clock_and_never_overrules_a_corrected_one() {
+        let year = |year: u32| format!("{year}-06-01T00:00:00Z").parse::<Timestamp>().unwrap();
+        let alone = SavedTime { seen: year(2040), ..Default::default() };
+        assert_eq!(restart_from(alone, year(2001)), Some(year(2040)));
+        assert_eq!(restart_from(alone, year(2030)), None);
+        let confirmed = SavedTime { confirmed: year(2031), seen: year(2032) };
+        assert_eq!(restart_from(confirmed, year(2030)), Some(year(2032)));
+        assert_eq!(restart_from(SavedTime::default(), year(2001)), None);
+    }
 }

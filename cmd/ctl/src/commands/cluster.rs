@@ -215,7 +215,7 @@ fn settings(arguments: &[String]) -> Result<BTreeMap<String, String>, Failure> {
         let key = key.trim();
         let mut trial = ClusterConfig::default();
         trial.set(key, value)?;
-        super::init::warn_of_storage(trial.storage);
+        super::init::note_storage(trial.storage);
         if settings.insert(key.to_owned(), value.to_owned()).is_some_and(|earlier| earlier != value)
         {
             return Err(Failure::invalid(format_args!("{key} is given two values")));

@@ -1,7 +1,8 @@
 //! `ctl image`: disk images whose operating system is Hearth. It needs no cluster, and no root.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use hearth_files::find_program;
@@ -128,6 +129,11 @@ impl Build {
             ("PCR 11", system.pcr11),
         ];
         globals.terminal.result(json, show::fields(fields));
+        if size > IMAGE_BYTES {
+            note(
+                "Written whole to a node's disk, it would destroy that node: an update takes only its first 514 MiB.",
+            );
+        }
         if node_file.is_none() {
             let disk = shell_word(self.out.display());
             note(format_args!(
@@ -162,6 +168,10 @@ pub fn find_etcd() -> Result<PathBuf, Failure> {
 fn configure(disk: &Path, config: &Path, globals: &Globals) -> Result<(), Failure> {
     let contents = read_node_file(config)?;
     let put = File::options().read(true).write(true).open(disk).and_then(|file| {
+        hearth_image::check_image(&file)?;
+        if file.metadata()?.is_file() {
+            file.set_permissions(Permissions::from_mode(0o600))?;
+        }
         hearth_image::put_node_file(&file, &contents)
             .and_then(|changed| file.sync_all().map(|()| changed))
     });

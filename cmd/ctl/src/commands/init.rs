@@ -82,7 +82,7 @@ impl Init {
                 context.name
             ));
         }
-        warn_of_storage(config.storage);
+        note_storage(config.storage);
         let table = bootstrap_table(&context, config, recipient)?;
         let is_kept_here = context.recovery_key()?.map(|key| key.public() == table.recovery_key);
         let result = json!({
@@ -132,8 +132,10 @@ pub fn bootstrap_table(
     Ok(Bootstrap::new(owner_key.public(), recipient, claim_secret, config))
 }
 
-pub fn warn_of_storage(minimum: StorageMode) {
-    if let Err(refusal) = minimum.admits(StorageMode::Secrets) {
-        warn(format_args!("no new node will get in: {refusal}"));
+pub fn note_storage(minimum: StorageMode) {
+    if minimum > StorageMode::Secrets {
+        note(format_args!(
+            "With storage \"{minimum}\", a new node needs --data-device, or to be an image."
+        ));
     }
 }

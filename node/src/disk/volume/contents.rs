@@ -99,11 +99,21 @@ pub(super) fn wipe(device: &File, node: NodeId) -> io::Result<()> {
     release(device)
 }
 
+/// Whether either header of a volume is at this place on a disk.
+pub(crate) fn begins_at(disk: &File, start: u64) -> io::Result<bool> {
+    for (at, magic) in HEADERS {
+        let mut header = [0; SECTOR];
+        disk.read_exact_at(&mut header, start + at as u64)?;
+        if header.starts_with(magic) && header[LABEL_AT..].starts_with(b"hearth-") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Makes a stretch of a disk that no partition has into a blank device, unless a volume begins there.
 pub(crate) fn clear_unused(disk: &File, start: u64, end: u64) -> io::Result<()> {
-    let mut header = [0; SECTOR];
-    disk.read_exact_at(&mut header, start)?;
-    if header.starts_with(HEADERS[0].1) && header[LABEL_AT..].starts_with(b"hearth-") {
+    if begins_at(disk, start)? {
         return Ok(());
     }
     let zeros = vec![0; MARGIN as usize];
@@ -185,7 +195,7 @@ mod tests {
     fn a_wiped_device_is_blank_and_unused_space_keeps_a_volume() {
         let (device, node) = (device(), node());
         device.write_all_at(&vec![7; SIZE as usize], 0).unwrap();
-        put_header(&device, 0, FINISHED, node);
+        put_header(&device, 1, FINISHED, node);
         clear_unused(&device, 0, SIZE).unwrap();
         assert_eq!(Contents::of(&device).unwrap(), Contents::Volume(node));
         wipe(&device, node).unwrap();

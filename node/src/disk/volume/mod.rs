@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use contents::Contents;
-pub(crate) use contents::clear_unused;
+pub(crate) use contents::{begins_at, clear_unused};
 use hearth_model::{NodeId, StorageMode};
 use hearth_pki::SecretKey;
 use rustix::fs::OFlags;
@@ -57,7 +57,7 @@ impl Device {
         Ok(tools::MKE2FS.with(["-V"]).run().await.map(drop)?)
     }
 
-    /// Makes it blank if it has a volume: this node's, or with `None` any. Returns whether it had one.
+    /// Makes it blank if it has a volume: this node's, or with `None` an unfinished one. Returns whether it had one.
     pub async fn wipe(&self, node: Option<NodeId>, mount_point: &Path) -> anyhow::Result<bool> {
         let contents = self.contents().await?;
         let Some(owner) = contents.node() else {
@@ -68,10 +68,12 @@ impl Device {
             );
             return Ok(false);
         };
-        if let Some(node) = node.filter(|node| *node != owner) {
+        if node.map_or(contents == Contents::Volume(owner), |node| node != owner) {
+            let state =
+                node.map_or("names no node".into(), |node| format!("is that of node {node}"));
             bail!(
-                "{} holds the volume of node {owner}, and the state directory is that of node {node}, so \
-                 nothing is wiped; check --data-device",
+                "{} holds the volume of node {owner}, and the state directory {state}, so nothing is wiped; \
+                 check --state-dir and --data-device, or insist with --volume-of {owner}",
                 self.0.display()
             );
         }
@@ -109,7 +111,7 @@ impl Device {
             ),
             Contents::Volume(node) | Contents::Unfinished(node) => anyhow!(
                 "{path} holds the volume of node {node}, and is left as it is; put it with that node's state \
-                 directory, or wipe it with `hearthd reset --data-device {path}`"
+                 directory, or wipe it with `hearthd reset --data-device {path} --volume-of {node}`"
             ),
             Contents::Newer => {
                 anyhow!("{path} holds a volume that is newer than this release; upgrade hearthd")

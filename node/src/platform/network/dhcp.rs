@@ -1,6 +1,7 @@
 //! DHCP for IPv4 on one interface.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use hearth_model::{Domain, NodeName};
 use hearth_supervisor::Context;
@@ -12,6 +13,8 @@ use crate::platform::Platform;
 
 /// Below this, IPv6 stops.
 const MIN_MTU: u16 = 1280;
+/// mozim would ask for an offered address for ever, even after the server has refused it.
+const REQUESTING: Duration = Duration::from_secs(15);
 
 /// What a server has said besides the address. Its text is checked, since it goes into files.
 #[derive(Clone, PartialEq)]
@@ -33,8 +36,18 @@ pub(super) async fn run(
     config.set_iface_index(link.index).set_iface_mac(&link.mac)?.use_mac_as_client_id();
     let (mut client, mut held) = (DhcpV4Client::init(config, None).await?, None);
     context.healthy();
+    let mut patience = Duration::MAX;
     loop {
-        match client.run().await? {
+        let state = tokio::time::timeout(patience, client.run()).await.unwrap_or_else(|_| {
+            tracing::warn!(
+                "a DHCP server has offered {} an address, and does not grant it",
+                link.name
+            );
+            client.clean_up();
+            Ok(DhcpV4State::InitReboot)
+        })?;
+        patience = if state == DhcpV4State::Selecting { REQUESTING } else { Duration::MAX };
+        match state {
             DhcpV4State::Done(lease) => {
                 let address = IpNet::new(lease.yiaddr.into(), lease.prefix_length())?;
                 let told = Lease::of(&lease);

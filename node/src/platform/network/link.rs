@@ -1,5 +1,6 @@
 //! Ethernet interfaces, and their addresses and routes.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -79,15 +80,18 @@ impl Netlink {
         ask("set the MTU", self.0.link().set(change).execute()).await
     }
 
-    /// Those that other machines can reach, IPv4 first.
-    pub async fn addresses(&self) -> anyhow::Result<Vec<IpNet>> {
-        let is_usable = |message: &&AddressMessage| {
-            message.header.scope == AddressScope::Universe
-                && !message.header.flags.contains(AddressHeaderFlags::Tentative)
-        };
-        let mut all: Vec<_> = self.list().await?.iter().filter(is_usable).filter_map(net).collect();
-        all.sort_by_key(|address| address.addr().is_ipv6());
-        Ok(all)
+    /// Those that other machines can reach: first those of the `preferred` interfaces, and IPv4 before IPv6.
+    pub async fn addresses(&self, preferred: &BTreeSet<Link>) -> anyhow::Result<Vec<IpNet>> {
+        let mut all = self.list().await?;
+        all.retain(|AddressMessage { header, .. }| {
+            header.scope == AddressScope::Universe
+                && !header.flags.contains(AddressHeaderFlags::Tentative)
+        });
+        all.sort_by_key(|message| {
+            let is_preferred = preferred.iter().any(|link| link.index == message.header.index);
+            (!is_preferred, net(message).map(|net| net.addr().is_ipv6()))
+        });
+        Ok(all.iter().filter_map(net).collect())
     }
 
     /// With a lifetime, in seconds, the kernel takes it away in the end, whatever becomes of this process.

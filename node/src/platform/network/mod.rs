@@ -33,10 +33,24 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         netlink.bring_up(link::LOOPBACK).await?;
         let (settings, started) = (&platform.disk.wait().await.network, Instant::now());
         let (mut leases, mut active) = (platform.leases.subscribe(), BTreeSet::<Link>::new());
+        let mut broken = BTreeSet::new();
+        // Routes over a card that has lost its link then give way to those over another.
+        for family in ["ipv4", "ipv6"] {
+            let _ = std::fs::write(
+                format!("/proc/sys/net/{family}/conf/all/ignore_routes_with_linkdown"),
+                "1",
+            );
+        }
         loop {
             let links = Link::all(settings.interface.as_deref());
             for link in links.iter().filter(|link| !link.is_up()) {
-                netlink.bring_up(link.index).await.with_context(|| link.name.clone())?;
+                // As when its driver finds no firmware. The others must not suffer for it.
+                if !broken.contains(link)
+                    && let Err(error) = netlink.bring_up(link.index).await
+                {
+                    tracing::warn!("{}: {error:#}", link.name);
+                    broken.insert(link.clone());
+                }
             }
             let connected = links.iter().filter(|link| link.has_carrier()).cloned();
             let wanted: BTreeSet<_> = match (settings.addresses.is_empty(), active.is_empty()) {
@@ -47,6 +61,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             };
             for link in active.difference(&wanted) {
                 context.stop_child(&link.name).await;
+                platform.leases.send_modify(|all| drop(all.remove(&link.index)));
             }
             for link in wanted.difference(&active) {
                 let state = (platform.clone(), netlink.clone(), link.clone());
@@ -54,7 +69,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             }
             active = wanted;
 
-            let addresses = netlink.addresses().await?;
+            let addresses = netlink.addresses(&active).await?;
             set_names(&platform, settings, links.first())?;
             let is_late = started.elapsed() >= QUIET;
             let problem =
@@ -133,6 +148,12 @@ fn describe(settings: &Network, links: &[Link], active: &BTreeSet<Link>) -> Stri
             format!(
                 "[network] names the interface {wanted}, and there is only {}",
                 names(all.iter().collect())
+            )
+        }
+        _ if !links.iter().any(Link::is_up) => {
+            format!(
+                "{} does not start; it may need firmware, which an image lacks",
+                names(links.iter().collect())
             )
         }
         _ if active.is_empty() => {

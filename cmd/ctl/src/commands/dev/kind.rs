@@ -1,12 +1,11 @@
 //! The two kinds of demo machine: a daemon on loopback, and a virtual machine that boots an image.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use hearth_files::find_program;
 use hearth_image::Recipe;
 use hearth_launcher::{Firmware, Machine};
-use hearth_model::{Address, DEFAULT_PORT};
+use hearth_model::DEFAULT_PORT;
 use hearth_nodefile::{Network, NodeFile, Way};
 use hearth_terminal::{Failure, note};
 use serde_json::{Value, json};
@@ -15,8 +14,9 @@ use super::{failed, find_hearthd};
 use crate::commands::image;
 
 const DISK_BYTES: u64 = 4 << 30;
-/// Where QEMU's own network has the host's 127.0.0.1. Guests reach each other through that.
-const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+/// In QEMU's own network, 10.0.2.2 is the host's 127.0.0.1. With this, `localhost:PORT` is the same
+/// machine to the host and to every guest, and so can be a node's address.
+const GUESTS_HOSTS: &str = "10.0.2.2 localhost\n";
 
 #[derive(Clone, clap::Args)]
 pub struct Kernel {
@@ -54,15 +54,8 @@ impl Starter {
         };
         let mut network = Network::default();
         network.hostname = Some(machine.name().parse()?);
-        network.advertise = Some(from_guests(machine.address().port()));
+        network.advertise = Some(format!("localhost:{}", machine.address().port()).parse()?);
         file.network = Some(network);
-        match &mut file.way {
-            // The members' own addresses mean nothing on the host.
-            Way::Bootstrap(table) => table.cluster.endpoints = vec![machine.address().into()],
-            Way::Register(table) => {
-                table.endpoints.iter_mut().for_each(|one| *one = from_guests(one.port()))
-            }
-        }
         let (contents, disk) = (file.to_toml(), vm.disk());
         if vm.qemu().is_running() {
             return Ok(());
@@ -133,7 +126,9 @@ impl Starter {
             )
         })?;
         note(format_args!("Building an image with {}", kernel.display()));
-        image::build(&Recipe::new(kernel, modules, self.hearthd.clone(), self.etcd.clone())).await
+        let mut recipe = Recipe::new(kernel, modules, self.hearthd.clone(), self.etcd.clone());
+        recipe.hosts = GUESTS_HOSTS.into();
+        image::build(&recipe).await
     }
 }
 
@@ -147,8 +142,4 @@ pub fn local_status(machine: &Machine) -> Option<Value> {
     let mut status = machine.command(&find_hearthd().ok()?);
     let output = status.args(["status", "-o", "json", "--timeout", "2s"]).output().ok()?;
     serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())
-}
-
-fn from_guests(port: u16) -> Address {
-    SocketAddr::from((HOST, port)).into()
 }

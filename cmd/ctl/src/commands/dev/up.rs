@@ -80,12 +80,6 @@ pub async fn up(
         }
         changed |= starter.start(new)?;
     }
-    if plan.vm && !new.is_empty() {
-        let endpoints: Vec<_> =
-            machines.iter().take(VOTERS).map(|one| one.address().to_string()).collect();
-        let settings = [("endpoints".into(), endpoints.join(","))].into();
-        call!(session, cluster.configure, ConfigureRequest { settings, force: false })?;
-    }
     let mut nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
     plan.enrolled = plan.machines;
     site.save(&plan)?;
