@@ -86,9 +86,9 @@ fn a_blank_machine_says_what_it_lacks_and_follows_dhcp_and_ntp() {
         let options = format!(
             "--dhcp-option=option:ntp-server,{GATEWAY} --dhcp-option=option:T1,5 --dhcp-authoritative"
         );
-        // The message's type is its first option, and 3 is a request.
-        rig.sh("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; \
-                add rule ip t c udp dport 67 @th,1984,24 0x350103 drop'");
+        // dnsmasq's first option is the message's type, and 5 grants an address.
+        rig.sh("nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; \
+                add rule ip t c udp sport 67 @th,1984,24 0x350105 drop'");
         let dnsmasq = rig.dnsmasq(&options);
         // A cable that is plugged in again does not wait for the client's next try.
         for (is_up, words) in [(false, "there is no link on eth0"), (true, "does not grant it")] {

@@ -140,7 +140,8 @@ impl Vm {
     pub fn field(&self, name: &str) -> Option<String> {
         let value =
             |line: &str| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned());
-        self.console().lines().rev().find_map(value).filter(|value| value != "-")
+        // The last line may be half written.
+        self.console().rsplit('\n').skip(1).find_map(value).filter(|value| value != "-")
     }
 
     /// Connects to a socket in its directory, however long that path is.
