@@ -42,7 +42,7 @@ fn an_impostor_receives_not_one_byte() {
             host.wait_reason(&[words]);
             host.kill();
         }
-        lab.ctl("token create --timeout 2s").fails(1, &[words]);
+        lab.gives_up("token create --timeout 2s", words);
     }
     let heard = heard.lock().unwrap();
     assert!(heard.len() >= 12 && heard.iter().all(Vec::is_empty), "{heard:?}");

@@ -73,7 +73,7 @@ fn a_member_below_the_stores_format_level_does_not_serve() {
     set_level(&lab, &host, &key, 2);
     for _ in ["running", "restarted"] {
         host.wait_reason(&["format level 2", "upgrade hearthd"]);
-        lab.ctl("node list --timeout 1s").fails(1, &["runs no curator"]);
+        lab.gives_up("node list --timeout 1s", "runs no curator");
         host.kill();
         host.start();
     }

@@ -67,7 +67,7 @@ fn bootstrap_take_ownership_register_reboot_join() {
     first.start();
     assert_eq!(second.wait_phase("running")["node_id"], id);
     assert_eq!(lab.json("cluster wait --nodes 2 --voters 1")["ca_pin"], cluster["ca_pin"]);
-    lab.ctl("cluster wait --nodes 3 --timeout 2s").fails(1, &["2 of 3 nodes"]);
+    lab.gives_up("cluster wait --nodes 3 --timeout 2s", "2 of 3 nodes");
 }
 
 #[test]

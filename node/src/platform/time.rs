@@ -50,7 +50,11 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         // Curators judge by their own clocks, and must not pull each other about.
         let follows = daemon.filter(|daemon| is_wrong || daemon.curator.get().is_none());
         if let (None, Some(daemon)) = (&answer, follows) {
-            answer = from_cluster(daemon).await;
+            // After a power cut, a fellow member with a dead battery is behind by as long as that has lasted.
+            let is_fit = |(offset, _): &(SignedDuration, _)| {
+                *offset >= -TOLERANCE || daemon.roster().is_none()
+            };
+            answer = from_cluster(daemon).await.filter(is_fit);
         }
 
         let mut is_settled =

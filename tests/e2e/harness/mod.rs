@@ -95,6 +95,14 @@ impl Lab {
         run(&mut self.ctl_command(words))
     }
 
+    /// A command with a short `--timeout` must give up with these words. On a busy machine its time
+    /// can run out before it has heard the cause, and then it is run again.
+    #[track_caller]
+    pub fn gives_up(&self, words: &str, cause: &str) {
+        let attempt = || self.ctl(words).fails(1, &[]);
+        eventually(attempt, |ran| ran.stderr.contains(cause));
+    }
+
     /// The result of a `ctl` command that must succeed.
     #[track_caller]
     pub fn json(&self, words: &str) -> Value {
