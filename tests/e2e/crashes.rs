@@ -1,5 +1,6 @@
 //! `kill -9` at every crash point. One clean run lists the points, so a new one is covered at once.
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
@@ -13,9 +14,10 @@ fn bootstrap_finishes_after_a_crash_at_any_step() {
     let file = lab.init("");
     let host = lab.host();
     let points = trace(&host, |run| run.arg("--config").arg(&file), || {});
+    let founding = "audit+authority+cluster+format+members+nodes+owner+status";
     assert_passed(
         &points,
-        &["write sealed: staged#2", "TPM: key sealed#1", "transaction: after#1"],
+        &["write sealed: staged#2", "TPM: key sealed#1", &format!("store {founding}: after#1")],
     );
     for point in &points {
         let lab = Lab::new();
@@ -107,26 +109,42 @@ fn a_reboot_finishes_after_a_crash_at_any_step() {
 #[test]
 fn registration_finishes_after_the_curator_crashes_at_any_transaction() {
     let (lab, first) = Lab::with_cluster("");
-    first.kill();
-    let at_start = trace(&first, |run| run, || {});
-    let at_start = at_start.iter().filter(|point| point.starts_with("transaction: after")).count();
-    first.start();
-    // Register, commit, and the node's presence.
-    for (number, when) in (1..=3).flat_map(|number| [(number, "before"), (number, "after")]) {
-        let (host, file, count) =
-            (lab.host(), lab.token_file("--uses 1 --auto-approve"), ids(&lab).len());
+    let (armed, trace) = (lab.path("armed"), lab.path("trace"));
+    // Only what the curator does from the new node's start on counts.
+    let begin = |variable: &str, value: &OsStr| {
+        let (host, file) = (lab.host(), lab.token_file("--uses 1 --auto-approve"));
         first.kill();
-        let point = format!("transaction: {when}#{}", at_start + number);
-        first.start_with(|run| run.env("HEARTH_TEST_CRASH", &point));
-        drive(&first, || {});
+        hearth_files::remove(&armed).unwrap();
+        first.start_with(|run| run.env("HEARTH_TEST_ARM", &armed).env(variable, value));
+        first.wait_phase("running");
+        // A member runs before its own report is written.
+        let is_report =
+            |record: &Value| record["instances"].as_object().is_some_and(|all| !all.is_empty());
+        eventually(|| lab.open_store(&first).values().any(is_report), |is_there| *is_there);
+        std::fs::write(&armed, "").unwrap();
         host.start_from(&file);
-        eventually(|| first.daemon().is_running(), |running| !running);
+        host
+    };
+    let model = begin("HEARTH_TEST_TRACE", trace.as_os_str());
+    model.wait_phase("running");
+    model.kill();
+    lab.wait_health(&model, "unreachable");
+    // Presence is written in batches, so only the first of each kind is certain to come again.
+    let mut points = read_trace(&trace);
+    points.retain(|point| point.starts_with("store") && point.ends_with("#1"));
+    // Register, commit, and the node's presence, each before and after.
+    assert!(points.len() >= 6, "{points:#?}");
+    assert_passed(&points, &["store presence+status: after#1"]);
+    for point in &points {
+        let count = ids(&lab).len();
+        let host = begin("HEARTH_TEST_CRASH", point.as_ref());
+        first.wait_dead(point);
         first.kill();
 
         first.start();
         host.wait_phase("running");
         assert_eq!(ids(&lab).len(), count + 1, "{point}");
-        assert_whole(&host, &point);
+        assert_whole(&host, point);
         lab.wait_health(&host, "unreachable");
     }
 }
@@ -201,9 +219,9 @@ fn crash_at(
     eprintln!("crashing at {point}");
     host.start_with(|run| adjust(run).env("HEARTH_TEST_CRASH", point));
     drive(host, approve);
-    // How often a call or a transaction is made depends on how they fall together.
+    // How often a call or a kind of transaction is repeated depends on how they fall together.
     if point.ends_with("#1") || point.starts_with("write") {
-        eventually(|| (point, host.daemon().is_running()), |(_, is_running)| !is_running);
+        host.wait_dead(point);
     }
     host.kill();
 }

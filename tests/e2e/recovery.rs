@@ -98,18 +98,15 @@ fn the_last_write_before_a_kill_survives_sole_member() {
     let (lab, host) = Lab::with_cluster("");
     for round in 1..=3 {
         // The daemon dies the instant that etcd acknowledges the write, and takes etcd along.
-        let trace = lab.path(&format!("trace-{round}"));
-        host.kill();
-        host.start_with(|run| run.env("HEARTH_TEST_TRACE", &trace));
-        host.wait_well();
-        let point = format!(
-            "transaction: after#{}",
-            fs::read_to_string(trace).unwrap().matches("transaction: after").count() + 1
-        );
+        let point = "store audit+nodes: after#1";
         host.kill();
         host.start_with(|run| run.env("HEARTH_TEST_CRASH", point));
         host.wait_well();
-        lab.ctl(&format!("node label node-1 round={round} --timeout 2s")).fails(1, &[]);
+        // It gets no answer. Left to try again, it would hide a loss.
+        let label =
+            Stream::start(lab.ctl_command(&format!("-o json node label node-1 round={round}")));
+        host.wait_dead(point);
+        drop(label);
         host.kill();
         lab.recover(&host, "--sole-member").succeeds();
         host.start();

@@ -93,7 +93,7 @@ fn a_crash_at_any_write_of_a_reseal_or_a_change_of_pcrs_loses_nothing() {
     ];
     let crash_then_boot = |point: &str| {
         host.start_with(|run| run.env("HEARTH_TEST_CRASH", point));
-        eventually(|| (point, host.daemon().is_running()), |(_, is_running)| !is_running);
+        host.wait_dead(point);
         host.start();
         host.wait_phase("running");
     };

@@ -35,7 +35,7 @@ fn a_locked_worker_is_listed_and_unlocked_also_when_killed_halfway() {
         host.start_with(|run| run.env("HEARTH_TEST_CRASH", point));
         std::thread::scope(|scope| {
             let unlocking = scope.spawn(|| lab.json("node unlock node-2 --timeout 90s"));
-            eventually(|| (point, host.daemon().is_running()), |(_, is_running)| !is_running);
+            host.wait_dead(point);
             host.start();
             assert_eq!(unlocking.join().unwrap()["nodes"][0]["moved_pcrs"], json!([7]), "{point}");
         });

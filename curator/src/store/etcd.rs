@@ -1,5 +1,7 @@
 //! The calls to the local etcd, each with a deadline.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use tonic::transport::Endpoint;
 
 use super::StoreKeys;
-use super::txn::Plan;
+use super::txn::{Plan, Put};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
 /// How often a call that is held up looks for a new leader.
@@ -138,22 +140,23 @@ impl Etcd {
             .expected
             .into_iter()
             .map(|(path, at)| Compare::mod_revision(path, CompareOp::Equal, at));
-        let writes = plan.writes.into_iter().map(|(path, put)| match put {
+        let kinds = Kinds(&plan.writes);
+        let writes = plan.writes.iter().map(|(path, put)| match put {
             Some(put) => {
-                let value = keys.encrypt(&path, &put.json);
-                TxnOp::put(path, value, Some(PutOptions::new().with_lease(put.lease)))
+                let value = keys.encrypt(path, &put.json);
+                TxnOp::put(path.as_str(), value, Some(PutOptions::new().with_lease(put.lease)))
             }
-            None => TxnOp::delete(path, None),
+            None => TxnOp::delete(path.as_str(), None),
         });
         let txn =
             Txn::new().when(expected.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
-        hearth_faults::point(format_args!("transaction: before"));
+        hearth_faults::point(format_args!("store {kinds}: before"));
         let send = |client: Client| {
             let txn = txn.clone();
             async move { client.kv_client().txn(txn).await }
         };
         let reply = self.through_elections(send).await?;
-        hearth_faults::point(format_args!("transaction: after"));
+        hearth_faults::point(format_args!("store {kinds}: after"));
         Ok((reply.succeeded(), revision_of(reply.header())))
     }
 
@@ -226,6 +229,17 @@ impl Etcd {
             _ = terms.changed() => {}
             () = look => {}
         }
+    }
+}
+
+/// The kinds of record that a transaction writes, such as `audit+nodes`. They name its crash points,
+/// since how many other transactions come before it differs from run to run.
+struct Kinds<'a>(&'a BTreeMap<String, Option<Put>>);
+
+impl fmt::Display for Kinds<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kinds: BTreeSet<_> = self.0.keys().filter_map(|path| path.split('/').nth(2)).collect();
+        formatter.write_str(&Vec::from_iter(kinds).join("+"))
     }
 }
 

@@ -8,6 +8,7 @@
 //! - `HEARTH_TEST_CRASH_ONCE=DIR` does so at each point whose name starts with `membership`, in the first
 //!   of the processes that share DIR to get there.
 //! - `HEARTH_TEST_LOSE=NAME#n` makes [`lose_reply`] answer true there.
+//! - `HEARTH_TEST_ARM=FILE` has no pass count until the file exists, so a test can leave out a boot.
 
 use std::fmt::Arguments;
 
@@ -37,6 +38,10 @@ fn pass(name: Arguments<'_>) -> bool {
 
     use rustix::process::{Signal, getpid, kill_process};
 
+    if std::env::var_os("HEARTH_TEST_ARM").is_some_and(|file| !std::path::Path::new(&file).exists())
+    {
+        return false;
+    }
     static PASSES: Mutex<BTreeMap<String, u32>> = Mutex::new(BTreeMap::new());
     let mut passes = PASSES.lock().unwrap_or_else(PoisonError::into_inner);
     let count = passes.entry(name.to_string()).and_modify(|count| *count += 1).or_insert(1);

@@ -55,6 +55,12 @@ impl Host {
         eventually(|| processes_in(&self.state_dir()), Vec::is_empty);
     }
 
+    /// Waits until the daemon has died at a crash point.
+    #[track_caller]
+    pub fn wait_dead(&self, point: &str) {
+        eventually(|| (point, self.daemon().is_running()), |(_, is_running)| !is_running);
+    }
+
     /// Kills the daemon and the TPM, and powers the TPM on again.
     pub fn cut_power(&self) {
         self.kill();
