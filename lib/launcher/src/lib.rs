@@ -126,8 +126,9 @@ impl Machine {
         let mut swtpm = swtpm(&self.dir)?;
         swtpm.args(["--flags", "not-need-init,startup-clear"]);
         for (channel, port) in [("--server", TPM_PORT), ("--ctrl", TPM_PORT + 1)] {
-            TcpListener::bind((self.ip, port))
-                .with_context(|| format!("swtpm cannot listen on {}:{port}", self.ip))?;
+            // Not by listening: a child that another thread forks would keep the port until its exec.
+            let is_free = TcpStream::connect((self.ip, port)).is_err();
+            ensure!(is_free, "swtpm cannot listen on {}:{port}, which is in use", self.ip);
             swtpm.arg(channel).arg(format!("type=tcp,bindaddr={},port={port}", self.ip));
         }
         let mut child = self.tpm().start(swtpm)?;
