@@ -127,7 +127,10 @@ impl Host {
             .stdout
         };
         // swtpm has no resource manager, and keeps what a tool or a killed daemon has loaded.
-        tool("flushcontext -t");
+        // A live daemon's objects are in use, and come and go while they are listed.
+        if !self.daemon().is_running() {
+            tool("flushcontext -t");
+        }
         tool(words)
     }
 
