@@ -19,8 +19,8 @@ fn certificates_renew_without_a_dropped_stream() {
     worker.start_with(|run| run.arg("--config").arg(&file).env("HEARTH_TEST_TRACE", &trace));
     worker.wait_phase("running");
 
-    // Twice the least, so that a busy machine still renews in time.
-    lab.json("cluster configure --set certificate_lifetime=10s");
+    // Half of this is left at each renewal, and a busy machine can hold a write up for five seconds.
+    lab.json("cluster configure --set certificate_lifetime=20s");
     let soon = |node: &Value| expiry(node).duration_since(Timestamp::now()).as_secs() < 60;
     let mut last = expiry(&eventually(|| lab.node(&worker), soon));
     for _ in 0..3 {

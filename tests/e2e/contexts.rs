@@ -53,8 +53,7 @@ fn endpoints_count_before_and_after_the_command() {
     lab.json(&format!("--endpoint {live} node --endpoint {dead} list --endpoint {dead}"));
     lab.json(&format!("--endpoint {dead} node list --endpoint {live}"));
     let failed = lab
-        .ctl(&format!("-o json node list --timeout 1s --endpoint {dead}"))
-        .fails(1, &[&dead.to_string()]);
+        .gives_up(&format!("-o json node list --timeout 1s --endpoint {dead}"), &dead.to_string());
     assert_eq!(failed.json()["error"]["code"], "timed-out");
 }
 

@@ -44,8 +44,8 @@ fn an_impostor_receives_not_one_byte() {
         }
         lab.gives_up("token create --timeout 2s", words);
     }
-    let heard = heard.lock().unwrap();
-    assert!(heard.len() >= 12 && heard.iter().all(Vec::is_empty), "{heard:?}");
+    let heard = eventually(|| heard.lock().unwrap().clone(), |heard| heard.len() >= 12);
+    assert!(heard.iter().all(Vec::is_empty), "{heard:?}");
     assert!(blank.fingerprint().is_empty());
 }
 
@@ -74,9 +74,15 @@ fn the_claim_secret_is_never_sent() {
         &host,
         Arc::new(Mutex::new(Some(Credential::new(&key, [&curator, &ca]).unwrap()))),
     );
-    lab.ctl(&format!("takeownership --timeout 3s --endpoint {}", host.address()))
-        .fails(1, &["gave up"]);
-    let heard = eventually(|| heard.lock().unwrap().concat(), |heard| !heard.is_empty());
+    // Its time can run out before it has said anything.
+    let claim = || {
+        lab.gives_up(
+            &format!("takeownership --timeout 3s --endpoint {}", host.address()),
+            "gave up",
+        );
+        heard.lock().unwrap().concat()
+    };
+    let heard = eventually(claim, |heard| !heard.is_empty());
     let secret = std::fs::read_to_string(lab.context_file("claim.secret")).unwrap();
     assert_eq!(memchr::memmem::find(&heard, secret.trim().as_bytes()), None);
     assert!(!lab.context_file("ca.pem").exists());

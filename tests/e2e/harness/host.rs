@@ -7,7 +7,7 @@ use hearth_launcher::{Machine, Stop};
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use super::{Ran, eventually, files_under, processes_in, program, run, text};
+use super::{PATIENCE, Ran, eventually, files_under, processes_in, program, run, text};
 
 /// A machine in a lab.
 pub struct Host(Machine);
@@ -147,7 +147,9 @@ impl Host {
 
     #[track_caller]
     pub fn etcdctl(&self, words: &str) -> Value {
-        run(&mut self.etcdctl_command(words)).succeeds().json()
+        let timeouts =
+            ["dial", "command"].map(|of| format!("--{of}-timeout={}s", PATIENCE.as_secs()));
+        run(self.etcdctl_command(words).args(timeouts)).succeeds().json()
     }
 
     /// Waits until it is running, with nothing to complain of.

@@ -81,12 +81,15 @@ impl Lab {
         self.path("contexts/default").join(name)
     }
 
-    /// `ctl` with these words, in the lab's directory.
+    /// `ctl` with these words, in the lab's directory. Unless they say otherwise, it is as patient as the test.
     pub fn ctl_command(&self, words: &str) -> Command {
         let mut ctl = Command::new(program("ctl"));
         ctl.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         ctl.envs(std::env::var_os("HEARTH_ETCD").map(|etcd| ("HEARTH_ETCD", etcd)));
         ctl.env("HEARTH_CONFIG_DIR", self.path("contexts")).current_dir(self.dir.path());
+        if !words.contains("--timeout") {
+            ctl.arg(format!("--timeout={}s", PATIENCE.as_secs()));
+        }
         ctl.args(words.split_whitespace());
         ctl
     }
@@ -98,9 +101,9 @@ impl Lab {
     /// A command with a short `--timeout` must give up with these words. On a busy machine its time
     /// can run out before it has heard the cause, and then it is run again.
     #[track_caller]
-    pub fn gives_up(&self, words: &str, cause: &str) {
+    pub fn gives_up(&self, words: &str, cause: &str) -> Ran {
         let attempt = || self.ctl(words).fails(1, &[]);
-        eventually(attempt, |ran| ran.stderr.contains(cause));
+        eventually(attempt, |ran| ran.stderr.contains(cause))
     }
 
     /// The result of a `ctl` command that must succeed.
@@ -182,7 +185,9 @@ pub fn program(name: &str) -> PathBuf {
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    // The work blocks while it runs programs, and its connections must answer pings meanwhile.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await.unwrap() })
 }
 
