@@ -45,6 +45,7 @@ fn expired_certificates_are_replaced_through_the_join_key_and_the_owner_key() {
 
     first.start();
     worker.start();
+    first.wait_phase("running");
     worker.wait_phase("running");
     let client = lab.client(&first, Some(old_user));
     let status = block_on(client.call("GetStatus", async |curator| {

@@ -96,10 +96,12 @@ fn members_return_on_new_addresses() {
     restart(&b, &["--listen", &addresses[1], "--endpoint", &addresses[0]]);
     restart(&c, &["--listen", &addresses[2], "--endpoint", &addresses[0]]);
     worker.start();
-    lab.json(&format!(
-        "cluster wait --voters 3 --nodes 4 --timeout 90s --endpoint {}",
-        addresses[2]
-    ));
+    // What the cluster knew before the cut can pass for its goal, and the context learns from this.
+    let wait = format!("cluster wait --voters 3 --nodes 4 --endpoint {}", addresses[2]);
+    eventually(
+        || lab.json(&wait),
+        |status| (0..3).all(|index| status["members"][index]["address"] == addresses[index]),
+    );
     worker.wait_well();
     a.kill();
     lab.json("node label node-4 written=yes");

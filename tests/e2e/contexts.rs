@@ -69,7 +69,7 @@ fn a_node_finds_a_curator_that_has_moved() {
     worker.start();
     worker.wait_phase("running");
     lab.json(&format!("cluster status --endpoint {moved}"));
-    assert_eq!(lab.node(&first)["address"], moved);
+    eventually(|| lab.node(&first), |node| node["address"] == moved);
 }
 
 #[test]

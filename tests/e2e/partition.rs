@@ -65,6 +65,7 @@ fn a_member_in_a_minority_grants_nothing_and_catches_up() {
     on_island(&rebooting, 3, &file);
     on_island(&pending, 4, &lab.token_file(""));
     lab.json("cluster wait --nodes 5");
+    staying.wait_phase("running");
     pending.wait_phase("awaiting-approval");
     rebooting.kill();
 

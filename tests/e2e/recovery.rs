@@ -61,7 +61,8 @@ fn one_of_three_is_destroyed() {
 #[test]
 fn two_of_three_are_lost_and_later_return() {
     let (lab, [a, b, c, d, e]) = Lab::with_members(3, "");
-    lab.json("node label node-4 written=last");
+    // Through the survivor, which a quorum need not include.
+    lab.json(&format!("node label node-4 written=last --endpoint {}", a.address()));
     a.kill();
     [&b, &c].into_iter().for_each(Host::kill);
     let mut runbook = Runbook::open(&lab, "Quorum is lost for good");
@@ -235,9 +236,9 @@ fn a_restore_that_is_cut_off_at_any_step_can_be_repeated() {
 #[test]
 fn a_restore_to_a_given_epoch_can_be_repeated_and_does_not_overstate_its_data() {
     let (lab, host) = Lab::with_cluster("");
+    host.kill();
     let last_word = jiff::Timestamp::now();
     eventually(jiff::Timestamp::now, |now| now.as_second() > last_word.as_second());
-    host.kill();
     fs::File::options()
         .append(true)
         .open(host.file("data/etcd/member/snap/db"))

@@ -24,6 +24,8 @@ fn a_worker_and_then_all_members_come_up_once_under_changed_pcrs() {
     worker.update_firmware(7);
     worker.start();
     worker.wait_phase("locked");
+    lab.wait_health(worker, "locked");
+    lab.ctl("node reseal node-4 --next-boot").fails(1, &["ctl node unlock"]);
 
     for member in &hosts[..3] {
         lab.json(&format!("node label {} kept=yes", member.name()));
@@ -38,7 +40,6 @@ fn a_worker_and_then_all_members_come_up_once_under_changed_pcrs() {
     }
     assert!(hosts.iter().all(|host| !has_permit(host)));
     lab.wait_health(worker, "locked");
-    lab.ctl("node reseal node-4 --next-boot").fails(1, &["ctl node unlock"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::Value;
 
-use super::{Host, Lab, text};
+use super::{Host, Lab, eventually, text};
 
 impl Lab {
     /// A cluster of `N` running nodes, of which the first `voters` are members.
@@ -31,13 +31,12 @@ impl Lab {
     }
 
     pub fn leader<'a>(&self, hosts: &'a [Host]) -> &'a Host {
-        let status = self.json("cluster status");
-        let leader = status["members"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|member| member["leader"] == true)
-            .unwrap();
+        let look = || {
+            let status = self.json("cluster status");
+            let members = status["members"].as_array().unwrap();
+            members.iter().find(|member| member["leader"] == true).cloned()
+        };
+        let leader = eventually(look, Option::is_some).unwrap();
         hosts.iter().find(|host| leader["name"] == host.name()).unwrap()
     }
 
@@ -76,6 +75,6 @@ impl Writer {
     pub fn wait_for_more(&self) {
         let count = || self.written.lock().unwrap().len();
         let before = count();
-        super::eventually(count, |count| *count > before + 1);
+        eventually(count, |count| *count > before + 1);
     }
 }
