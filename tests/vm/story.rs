@@ -50,10 +50,15 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
             assert_eq!(node["address"], format!("{}:7835", guest.address()));
             assert_eq!(node["tpm"]["pcrs"]["11"], image["pcr11"]);
             assert_eq!(node["tpm"]["sealed_pcrs"], json!([4, 7, 11, 12]));
-            let shown =
-                ["Name", "Node", "Addresses", "CA pin"].map(|name| guest.field(name).unwrap());
             let address = format!("{}/24", guest.address());
-            assert_eq!(shown, [&guest.name, &id, &address, text(&cluster["ca_pin"])]);
+            // The console's lines come one by one, and the pin's is after the phase's.
+            eventually(
+                || {
+                    ["Name", "Node", "Addresses", "CA pin"]
+                        .map(|name| guest.field(name).unwrap_or_default())
+                },
+                |shown| *shown == [&guest.name, &id, &address, text(&cluster["ca_pin"])],
+            );
         }
         assert_eq!(rig.describe(&second)["labels"]["kept"], "yes");
     });

@@ -77,6 +77,8 @@ fn a_volume_is_made_through_any_crash_and_opens_only_with_its_own_key() {
         shell.stop("KILL");
         shell.start_running();
         rig.json("node suspend vm-1");
+        // It shows as running until its volume is closed.
+        shell.ok("hearthd status --wait joining --timeout 5m");
         eventually(|| shell.mappings(), String::is_empty);
         rig.json("node resume vm-1");
         shell.ok("hearthd status --wait running --timeout 5m");
