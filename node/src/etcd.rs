@@ -113,6 +113,9 @@ impl Launch {
             "--auto-compaction-retention=1h",
             "--enable-grpc-gateway=false",
             "--pre-vote",
+            // The curator's plan guards the quorum. etcd's own check takes a peer for down from its last
+            // failed message until its next new connection, which on a sound network never comes.
+            "--strict-reconfig-check=false",
             "--logger=zap",
             "--log-level=warn",
         ]);
