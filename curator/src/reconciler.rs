@@ -49,8 +49,12 @@ impl Curator {
 pub(crate) async fn run(curator: Curator) -> anyhow::Result<()> {
     let changes = curator.store().changes().clone();
     let (mut everyone, mut nodes) = (changes.subscribe(None), changes.node_feed());
-    let mut reconciler =
-        Reconciler { curator: curator.clone(), newcomer: None, last_words: String::new() };
+    let mut reconciler = Reconciler {
+        curator: curator.clone(),
+        newcomer: None,
+        last_words: String::new(),
+        last_hitch: None,
+    };
     let mut changed = Instant::now();
     loop {
         let is_pending = reconciler
@@ -87,6 +91,8 @@ struct Reconciler {
     /// The member that is yet to vote, the generation in which it came in, and when that was seen.
     newcomer: Option<(NodeId, u64, Instant)>,
     last_words: String,
+    /// Why etcd did not take the last step. It is logged once, however often the step is tried.
+    last_hitch: Option<String>,
 }
 
 impl Reconciler {
@@ -130,14 +136,20 @@ impl Reconciler {
             tracing::info!("{words}");
             self.last_words = words;
         }
-        match step {
-            Step::AddLearner(id) => store.etcd().add_learner(id).await?,
-            Step::Promote(member) => store.etcd().promote(member).await?,
-            Step::HandOver(member) => store.etcd().hand_over(member).await?,
-            Step::Remove(member) => store.etcd().remove(member).await?,
+        let outcome = match step {
+            Step::AddLearner(id) => store.etcd().add_learner(id).await,
+            Step::Promote(member) => store.etcd().promote(member).await,
+            Step::HandOver(member) => store.etcd().hand_over(member).await,
+            Step::Remove(member) => store.etcd().remove(member).await,
             Step::Wait => return Ok(true),
-            _ => {}
+            _ => Ok(()),
+        };
+        let hitch = outcome.as_ref().err().map(|refusal| format!("{}: {refusal}", self.last_words));
+        if let Some(hitch) = hitch.as_ref().filter(|_| hitch != self.last_hitch) {
+            tracing::info!("{hitch}");
         }
+        self.last_hitch = hitch;
+        outcome?;
         hearth_faults::point(format_args!("membership {generation}: {}", self.last_words));
         Ok(true)
     }
