@@ -188,7 +188,8 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     // The work blocks while it runs programs, and its connections must answer pings meanwhile.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await.unwrap() })
+    // The work may be a whole test, and not one wait.
+    runtime.block_on(async { tokio::time::timeout(PATIENCE * 5, work).await.unwrap() })
 }
 
 /// Every regular file under a directory.
