@@ -116,11 +116,13 @@ fn registration_finishes_after_the_curator_crashes_at_any_transaction() {
         first.kill();
         hearth_files::remove(&armed).unwrap();
         first.start_with(|run| run.env("HEARTH_TEST_ARM", &armed).env(variable, value));
-        first.wait_phase("running");
-        // A member runs before its own report is written.
-        let is_report =
-            |record: &Value| record["instances"].as_object().is_some_and(|all| !all.is_empty());
-        eventually(|| lab.open_store(&first).values().any(is_report), |is_there| *is_there);
+        let id = first.wait_phase("running")["node_id"].clone();
+        // A member runs before its own report is written, which changes both of these at once.
+        let revision = |kind| {
+            let path = format!("/hearth/{kind}/{}", text(&id));
+            first.etcdctl(&format!("get --prefix {path}"))["kvs"][0]["mod_revision"].clone()
+        };
+        eventually(|| ["presence", "status"].map(revision), |[one, other]| one == other);
         std::fs::write(&armed, "").unwrap();
         host.start_from(&file);
         host
