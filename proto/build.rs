@@ -22,6 +22,9 @@ const SECRET: &[&str] = &[
     "JoinResponse",
     "CreateTokenRequest",
     "CreateTokenResponse",
+    "ServiceSpec",
+    "ApplyServiceRequest",
+    "FetchServiceResponse",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -114,6 +114,9 @@ impl Peer {
                 name.to_string()
             }
             Proof::Certificate(Claims { subject: Subject::Node(id), .. }) => format!("node:{id}"),
+            Proof::Certificate(Claims { subject: Subject::Service(name), .. }) => {
+                format!("service:{name}")
+            }
             Proof::Key(key) if is_owner(*key) => UserName::owner().to_string(),
             Proof::Key(key) => match (key.node_id(), users::with_key(state, key)) {
                 (id, _) if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
@@ -169,6 +172,7 @@ impl Peer {
                     (users::role_of(state, name, *generation)?, claims.validity.expires);
                 (Caller::User { name: name.clone(), role, until }, until)
             }
+            Subject::Service(_) => return Err(not_allowed("the cluster's API serves no service")),
             _ => {
                 return Err(not_allowed(
                     "the cluster does not know the holder of this certificate",

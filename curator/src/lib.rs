@@ -8,6 +8,7 @@ mod api;
 mod audit;
 mod backup;
 mod caller;
+mod census;
 mod challenge;
 mod clones;
 mod founding;
@@ -16,8 +17,10 @@ mod presence;
 mod reconciler;
 mod records;
 mod restore;
+mod rollouts;
 mod rules;
 mod store;
+mod switchboard;
 mod upkeep;
 mod web;
 
@@ -27,6 +30,7 @@ use std::time::Duration;
 
 pub use backup::{Backup, Summary};
 pub use caller::Peer;
+pub use census::Census;
 pub use founding::{FirstNode, Founded, Founding};
 pub use gate::Api;
 use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal};
@@ -96,6 +100,7 @@ struct Parts {
     settings: Settings,
     store: Store,
     roll: Roll,
+    switchboard: switchboard::Switchboard,
     /// What is written under it goes when this curator does.
     lease: i64,
     limiter: Mutex<audit::Limiter>,
@@ -120,6 +125,7 @@ impl Curator {
             .with("members", runnable(&wiring, reconcile))
             .with("expiry", runnable(&wiring, sweep))
             .with("audit", runnable(&wiring, trim_audit))
+            .with("rollouts", runnable(&wiring, roll_out))
     }
 
     /// The certificate to serve with. It is made afresh at half its life by the wall clock, so that
@@ -204,6 +210,7 @@ async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         settings,
         store,
         roll: publisher.roll(),
+        switchboard: Default::default(),
         lease: publisher.lease(),
         limiter: Mutex::default(),
         credential: Mutex::default(),
@@ -247,6 +254,13 @@ async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let store = wiring.store.wait().await;
     context.healthy();
     audit::keep_bounded(store).await
+}
+
+/// Reads `store`.
+async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let store = wiring.store.wait().await;
+    context.healthy();
+    rollouts::run(store).await
 }
 
 /// For work on the whole store, which would hold up other calls. What it refuses is the store's fault.

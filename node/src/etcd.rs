@@ -117,9 +117,10 @@ impl Launch {
             // failed message until its next new connection, which on a sound network never comes.
             "--strict-reconfig-check=false",
             "--logger=zap",
-            "--log-level=warn",
+            "--log-level=info",
         ]);
-        Process::new(command).parse_lines(parse_line)
+        // Its warnings are routine for the way that it runs here.
+        Process::new(command).parse_lines(parse_line).quiet()
     }
 }
 
@@ -128,7 +129,6 @@ pub(crate) fn peer_socket(id: NodeId) -> String {
     format!("{id}:0")
 }
 
-/// etcd's warnings are routine for the way that it runs here, so only its errors stand out.
 fn parse_line(line: &str) -> (Level, String) {
     let Ok(serde_json::Value::Object(fields)) = serde_json::from_str(line) else {
         let is_crash = line.starts_with("panic")
@@ -139,7 +139,9 @@ fn parse_line(line: &str) -> (Level, String) {
     let field = |name| fields.get(name).and_then(|value| value.as_str());
     let message = field("msg").unwrap_or_default();
     let level = match field("level") {
-        Some("debug" | "info" | "warn") => Level::DEBUG,
+        Some("debug") => Level::DEBUG,
+        Some("info") => Level::INFO,
+        Some("warn") => Level::WARN,
         _ => Level::ERROR,
     };
     (level, field("error").map_or(message.into(), |error| format!("{message}: {error}")))

@@ -4,12 +4,14 @@
 //! root.platform                 only where Hearth is the operating system; see `platform`
 //! root.status                   answers `hearthd status`
 //! root.listener                 the node's one port
+//! root.metrics                  with an address for them, metrics and health checks
 //! root.peers                    traffic between members, on a thread of its own
 //! root.enrolment                bootstraps, registers or joins, and opens storage
 //! root.rescue                   while the TPM will not unseal, tells a curator so
 //! root.roles                    the role server; runs the rest while storage is open
 //! root.roles.presence           the standing connection to a curator; renews the certificate
 //! root.roles.sealing            keeps the seal and the envelope as the cluster wants them
+//! root.roles.services           a child for each service that is assigned
 //! root.roles.consensus          keeps the roster; on a member, runs those below
 //! root.roles.consensus.etcd
 //! root.roles.consensus.curator
@@ -25,7 +27,9 @@ mod enrolment;
 mod etcd;
 mod evidence;
 mod introduction;
+mod keeper;
 mod listener;
+mod metrics;
 mod options;
 mod peers;
 mod platform;
@@ -46,6 +50,7 @@ use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Supervisor, Tree, runnable};
 pub use introduction::{Introduction, introduce};
+pub use keeper::enable_services;
 pub use options::Options;
 pub use platform::{Console, run_machine};
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
@@ -104,6 +109,10 @@ struct Shared {
     credential: Latest<Credential>,
     /// `roles.presence`: its name in the cluster.
     name: Latest<String>,
+    /// The children of `roles.services`.
+    services: roles::services::Board,
+    /// `listener`: there if anyone can ask for metrics.
+    calls: Option<metrics::Calls>,
 }
 
 type Daemon = Arc<Shared>;
@@ -112,6 +121,8 @@ impl Shared {
     fn new(options: Options, status: StatusBoard, tree: Tree) -> Result<Daemon, Error> {
         Ok(Arc::new(Self {
             disk: Disk::open(&options)?,
+            calls: options.metrics_listen.and_then(|_| metrics::Calls::new().ok()),
+            services: Default::default(),
             options,
             status,
             bound: Latest::default(),
@@ -185,6 +196,9 @@ impl Node {
 async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     context.spawn("status", runnable(&daemon, status::serve))?;
     context.spawn("listener", runnable(&daemon, listener::run))?;
+    if daemon.options.metrics_listen.is_some() {
+        context.spawn("metrics", runnable(&daemon, metrics::serve))?;
+    }
     context.spawn("peers", runnable(&daemon, peers::run))?;
     context.spawn("enrolment", runnable(&daemon, enrolment::run))?;
     context.spawn("rescue", runnable(&daemon, rescue::report))?;

@@ -30,7 +30,7 @@ const HTTP1_TIMEOUT: Duration = Duration::from_secs(30);
 const PING_INTERVAL: Duration = Duration::from_secs(4);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
 /// A pause for when `accept` fails, which it does at once while there are no file descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Reads `curator` and `credential`; writes `bound`.
 pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
@@ -65,7 +65,7 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
     }
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
         // A kernel without IPv6.
         Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
@@ -149,15 +149,18 @@ async fn serve(
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let binding = ChannelBinding::of(session)?;
     let peer = api.peer(address, binding, certificate.map(|der| der.as_ref()));
-    let rescue = RescueServiceServer::new(rescue::Service(acceptor.daemon, binding));
+    let rescue = RescueServiceServer::new(rescue::Service(acceptor.daemon.clone(), binding));
     let service = hyper::service::service_fn(move |request: http::Request<_>| {
         let (api, peer, rescue) = (api.clone(), peer.clone(), rescue.clone());
+        let timer = acceptor.daemon.calls.as_ref().map(|calls| calls.start(request.uri().path()));
         async move {
             let request = request.map(tonic::body::Body::new);
-            if request.uri().path().starts_with(rescue::PATH) {
-                return rescue.oneshot(request).await;
-            }
-            Ok(api.handle(peer, request).await)
+            let response = match request.uri().path().starts_with(rescue::PATH) {
+                true => rescue.oneshot(request).await?,
+                false => api.handle(peer, request).await,
+            };
+            timer.into_iter().for_each(|timer| timer.finish(&response));
+            Ok::<_, Infallible>(response)
         }
     });
     if !is_http2 {

@@ -1,5 +1,6 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use hearth_model::{Address, DEFAULT_PORT, Labels, NodeName, Pcrs};
@@ -34,6 +35,11 @@ pub struct Options {
     pub etcd_quota: u64,
     /// How far outside its dates a curator's certificate is still accepted.
     pub clock_leeway: Duration,
+    /// Where to serve metrics and health checks, in plain HTTP.
+    pub metrics_listen: Option<SocketAddr>,
+    /// Whether a service may run as root. `None` means yes for a daemon, and no on an image: there, whoever
+    /// holds the machine could enrol it in a cluster of their own, and have a service unseal its former keys.
+    pub root_services: Option<bool>,
     /// There if Hearth is the operating system.
     pub(crate) platform: Option<Platform>,
 }
@@ -50,6 +56,8 @@ impl Options {
             labels: Labels::default(),
             tpm: TpmSource::auto(),
             data_device: None,
+            metrics_listen: None,
+            root_services: None,
             platform: None,
             endpoints: Vec::new(),
             etcd: None,
@@ -64,6 +72,12 @@ impl Options {
             .clone()
             .or_else(host_name)
             .unwrap_or_else(|| "node".parse().expect("it is a valid name"))
+    }
+
+    pub(crate) fn has_secure_boot(&self) -> bool {
+        // Each read of a variable is a call into the firmware.
+        static IS_ON: LazyLock<bool> = LazyLock::new(crate::platform::efi::has_secure_boot);
+        *IS_ON
     }
 
     /// The PCRs to seal to in a cluster that asks for these.

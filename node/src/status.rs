@@ -68,8 +68,9 @@ impl StatusBoard {
     pub fn current(&self) -> Status {
         let runnables = self.tree.snapshot();
         let failing = |path: &str| {
-            let mut failing =
-                runnables.iter().filter(|one| one.failing && one.state != State::Stopped);
+            // A service's failure is not the node's.
+            let own = runnables.iter().filter(|one| !one.path.starts_with("root.roles.services."));
+            let mut failing = own.filter(|one| one.failing && one.state != State::Stopped);
             failing.find(|one| one.path.starts_with(path))?.last_error.as_ref()
         };
         let notes = self.notes.borrow();

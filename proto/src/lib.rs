@@ -4,6 +4,7 @@
 
 mod access;
 pub mod convert;
+mod service;
 mod status;
 
 pub use access::{Access, declared_access};

@@ -7,8 +7,11 @@ use hearth_client::{Client, Connection};
 use hearth_model::{Reason, Refusal};
 use hearth_pki::tls::Credential;
 use hearth_pki::{Authority, PrivateKey, Subject, Validity};
-use hearth_proto::v1::{JoinRequest, RegisterRequest};
+use hearth_proto::v1::{
+    AttendRequest, CertifyServiceRequest, FetchServiceRequest, JoinRequest, RegisterRequest, Report,
+};
 use prost::Message;
+use tokio_stream::StreamExt;
 use tonic::Request;
 
 use crate::harness::*;
@@ -20,6 +23,10 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("WatchApproval Commit Join", &["join key"]),
     ("RenewCertificate", &["join key", "node"]),
     ("Attend Attest FetchRoster ConfirmRoster", &["node"]),
+    ("FetchService CertifyService", &["node"]),
+    ("Relay", &["member"]),
+    ("ListServices ReadLogs GetTree ListClocks", VIEWERS),
+    ("ApplyService DeleteService", ADMINS),
     ("GetChallenge", &["new key", "join key", "node", "revoked user's key"]),
     ("ReportLock", &["new key", "revoked user's key"]),
     ("DescribeLock ProveTpm Deliver", &["anyone"]),
@@ -56,12 +63,14 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
     block_on(async {
         let (node, gone) = (Simulated::new(&lab, &first), Simulated::new(&lab, &first));
         let self_signed = |key: &PrivateKey| Some(Credential::self_signed(key).unwrap());
+        let worker = node.enrol(&lab).await;
+        let service = service_credential(&lab, &lab.client(&first, Some(worker.clone()))).await;
         let callers = [
             ("anonymous", None),
             ("new key", self_signed(&PrivateKey::generate())),
             ("join key", self_signed(&node.join_key)),
             ("owner key", self_signed(&lab.key("owner.key"))),
-            ("node", Some(node.enrol(&lab).await)),
+            ("node", Some(worker)),
             ("owner", Some(lab.user_credential())),
             ("viewer", Some(lab.credentials_of("viewer").1)),
             ("operator", Some(lab.credentials_of("operator").1)),
@@ -69,6 +78,7 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
             ("user's key", self_signed(&lab.credentials_of("admin").0)),
             ("revoked user", Some(lab.credentials_of("revoked").1)),
             ("revoked user's key", self_signed(&lab.credentials_of("revoked").0)),
+            ("service", Some(service)),
             ("another CA's owner", Some(foreign_owner())),
             ("decommissioned node", Some(gone.enrol(&lab).await)),
             ("decommissioned join key", self_signed(&gone.join_key)),
@@ -233,6 +243,26 @@ async fn join(client: &Client) -> Result<Vec<u8>, Refusal> {
     Ok(joined.await?.cluster_unlock_key)
 }
 
+/// Of a service that has the owner's name.
+async fn service_credential(lab: &Lab, node: &Client) -> Credential {
+    lab.json("node label simulated serves=yes");
+    lab.apply("name = 'owner'\nselector = 'serves'\ncommand = ['true']");
+    let key = PrivateKey::generate();
+    let attend = async |curator: Connection| {
+        let report = Report { address: "127.0.0.1:1".into(), ..Default::default() };
+        let first = tokio_stream::once(AttendRequest { report: Some(report), answer: None });
+        curator.presence().attend(first.chain(tokio_stream::pending())).await
+    };
+    let mut stream = node.call("Attend", attend).await.unwrap();
+    while node.next(&mut stream).await.unwrap().assignment.unwrap().services.is_empty() {}
+    let request =
+        CertifyServiceRequest { name: "owner".into(), public_key: key.public().as_bytes().into() };
+    let certify =
+        async |curator: Connection| curator.services().certify_service(request.clone()).await;
+    let der = node.call("CertifyService", certify).await.unwrap().certificate.unwrap().der;
+    Credential::new(&key, [&der.as_slice().try_into().unwrap()]).unwrap()
+}
+
 fn foreign_owner() -> Credential {
     let (domain, key) = (Default::default(), PrivateKey::generate());
     let subject = Subject::User { name: hearth_model::UserName::owner(), generation: 1 };
@@ -243,13 +273,31 @@ fn foreign_owner() -> Credential {
 }
 
 #[test]
-fn a_worker_gets_no_roster_and_no_store_key() {
+fn a_worker_gets_no_roster_no_store_key_and_nothing_of_anothers_service() {
     let (lab, first) = Lab::with_cluster("");
+    lab.apply("name = 'db'\nrole = 'consensus'\ncommand = ['sleep', '1d']\nhealthy_after = '0s'");
+    lab.wait_rollout("db", "complete");
     block_on(async {
         let client = lab.client(&first, Some(Simulated::new(&lab, &first).enrol(&lab).await));
         let fetch = async |curator: Connection| {
             curator.membership().fetch_roster(hearth_proto::v1::FetchRosterRequest {}).await
         };
         assert!(client.call("FetchRoster", fetch).await.unwrap().membership.is_none());
+
+        let fetch = async |curator: Connection| {
+            curator.services().fetch_service(FetchServiceRequest { name: "db".into() }).await
+        };
+        assert_eq!(
+            client.call("FetchService", fetch).await.err().unwrap().reason,
+            Reason::NotFound
+        );
+        let public_key = PrivateKey::generate().public().as_bytes().to_vec();
+        let request = CertifyServiceRequest { name: "db".into(), public_key };
+        let certify =
+            async |curator: Connection| curator.services().certify_service(request.clone()).await;
+        assert_eq!(
+            client.call("CertifyService", certify).await.unwrap_err().reason,
+            Reason::NotFound
+        );
     });
 }

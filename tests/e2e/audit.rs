@@ -123,8 +123,9 @@ fn a_nodes_text_makes_no_escape_and_no_line_of_its_own() {
         };
         let attend = client.call("Attend", |curator| {
             use tokio_stream::StreamExt;
-            let reports = tokio_stream::once(AttendRequest { report: Some(report.clone()) })
-                .chain(tokio_stream::pending());
+            let reports =
+                tokio_stream::once(AttendRequest { report: Some(report.clone()), answer: None })
+                    .chain(tokio_stream::pending());
             async move { curator.presence().attend(reports).await }
         });
         let mut assignments = attend.await.unwrap();

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::harness::*;
 
 /// A lab whose demo cluster is stopped even if the test fails.
-struct Demo(Lab);
+pub struct Demo(pub Lab);
 
 impl Drop for Demo {
     fn drop(&mut self) {

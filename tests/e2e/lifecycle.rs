@@ -58,7 +58,8 @@ fn open_streams_end_with_the_reason() {
             let attend = || {
                 client.call("Attend", async |curator| {
                     let report = Report { address: "127.0.0.1:1".into(), ..Default::default() };
-                    let reports = tokio_stream::once(AttendRequest { report: Some(report) });
+                    let reports =
+                        tokio_stream::once(AttendRequest { report: Some(report), answer: None });
                     curator.presence().attend(reports.chain(tokio_stream::pending())).await
                 })
             };

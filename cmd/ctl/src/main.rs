@@ -4,6 +4,7 @@
 mod calls;
 mod commands;
 mod context;
+mod fit;
 mod out_file;
 mod session;
 mod show;
@@ -11,10 +12,9 @@ mod show;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use hearth_model::{Address, Invalid, parse_duration};
 use hearth_terminal::{Failure, Terminal};
-use serde_json::json;
 
 use crate::commands::*;
 use crate::context::ContextName;
@@ -105,8 +105,15 @@ enum Command {
     /// Take and check backups of the cluster's records
     #[command(subcommand)]
     Backup(backup::Command),
-    /// Print a shell's completion script
-    Completion { shell: clap_complete::Shell },
+    /// Declare the programs that nodes run, and see how they are doing
+    #[command(subcommand)]
+    Service(service::Command),
+    /// Find what will hurt later, and say how to mend it
+    Doctor(doctor::Doctor),
+    /// Watch nodes, members and events; q ends it
+    Top(top::Top),
+    #[command(flatten)]
+    Manual(hearth_terminal::Manual),
 }
 
 fn main() -> ExitCode {
@@ -143,13 +150,10 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Recovery(command) => command.execute(globals).await,
         Command::Audit(command) => command.execute(globals).await,
         Command::Attestation(command) => command.execute(globals).await,
-        Command::Completion { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "ctl", &mut script);
-            let script = String::from_utf8_lossy(&script);
-            globals.terminal.result(json!({"script": script}), script.trim_end());
-            Ok(())
-        }
+        Command::Service(command) => command.execute(globals).await,
+        Command::Doctor(command) => command.execute(globals).await,
+        Command::Top(command) => command.execute(globals).await,
+        Command::Manual(command) => command.execute::<Arguments>(&globals.terminal),
     }
 }
 
@@ -161,6 +165,8 @@ fn parse_timeout(text: &str) -> Result<Duration, Invalid> {
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+
     use super::*;
 
     #[test]

@@ -150,6 +150,24 @@ impl Session {
         Ok(outcome?)
     }
 
+    /// Opens a stream that is not meant to end. The timeout bounds the first opening, and no later one.
+    pub async fn open_stream<T, Call>(
+        &self,
+        name: &str,
+        call: impl Fn(Connection) -> Call,
+        has_opened: &mut bool,
+    ) -> Result<T, Failure>
+    where
+        Call: Future<Output = Result<Response<T>, Status>>,
+    {
+        loop {
+            match self.call(name, &call).await {
+                Err(failure) if *has_opened && failure.reason() == Reason::TimedOut => {}
+                stream => return stream.inspect(|_| *has_opened = true),
+            }
+        }
+    }
+
     /// Returns, after a moment, if a stream that has broken off is to be opened again.
     pub async fn resume_after(&self, refusal: Refusal) -> Result<(), Failure> {
         match refusal.reason {

@@ -6,19 +6,46 @@ use comfy_table::{Table, presets};
 use hearth_model::{format_time, printable};
 use hearth_proto::convert::time_from_wire;
 
-/// Columns under a header, with a dash for an empty cell.
+use crate::fit::{GAP, fit};
+
+/// Columns under a header, with a dash for an empty cell. On a terminal, it is made to fit.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let mut table = borderless(rows);
-    table.set_header(header);
-    render(table)
+    table_sparing(header, rows, &[])
+}
+
+/// Likewise. The `spare` columns are the first to go.
+pub fn table_sparing<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+    spare: &[&str],
+) -> String {
+    let (table, is_lossy) = table_within(hearth_terminal::width(), header, rows, spare);
+    if is_lossy { table + "\n(Cut to fit. A pipe or -o json gets it all.)" } else { table }
+}
+
+/// With whether anything is lost.
+pub fn table_within<const N: usize>(
+    width: Option<usize>,
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+    spare: &[&str],
+) -> (String, bool) {
+    let mut rows = cells(std::iter::once(header.map(String::from)).chain(rows));
+    let is_lossy = width.is_some_and(|width| fit(&mut rows, width, spare));
+    (render(rows), is_lossy)
 }
 
 /// Lines of `Name:  value`.
 pub fn fields(fields: impl IntoIterator<Item = (impl std::fmt::Display, String)>) -> String {
-    render(borderless(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
+    render(cells(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
+}
+
+/// A key that puts `node-2` before `node-10`.
+pub fn in_order(name: &str) -> (String, usize, String) {
+    (name.trim_end_matches(|c: char| c.is_ascii_digit()).into(), name.len(), name.into())
 }
 
 /// RFC 3339, or `None` for never and not yet.
@@ -39,16 +66,16 @@ pub fn or_null(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn borderless<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Table {
+fn cells<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<Vec<String>> {
     let cell = |text: String| printable(or_null(&text).unwrap_or("-"));
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(cell)));
-    table
+    rows.into_iter().map(|row| row.map(cell).into()).collect()
 }
 
-fn render(mut table: Table) -> String {
+fn render(rows: Vec<Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
     for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+        column.set_padding((0, GAP as u16));
     }
     table.trim_fmt()
 }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{Address, Invalid, NodeName, parse_duration, printable};
+use hearth_model::{Address, DEFAULT_PORT, Invalid, NodeName, parse_duration, printable};
 use hearth_node::{Console, Options, TpmSource};
 use hearth_supervisor::{LogLayer, LogLine};
 use jiff::Timestamp;
@@ -17,7 +17,7 @@ use tracing_subscriber::prelude::*;
 pub struct Machine {
     /// The node's one port
     #[arg(long, env = "HEARTH_LISTEN", value_name = "ADDR", default_value = "[::]:7835")]
-    #[arg(value_parser = listen_address)]
+    #[arg(value_parser = |text: &str| listen_address(text, DEFAULT_PORT))]
     listen: SocketAddr,
 
     /// Where others reach this node [default: the listening address if it is a specific one, else
@@ -55,7 +55,7 @@ pub struct Machine {
     #[arg(value_parser = parse_duration)]
     clock_leeway: Duration,
 
-    /// error, warn, info, debug or trace
+    /// error, warn, info, debug or trace; `ctl node logs` has info whatever this is
     #[arg(long, env = "HEARTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
 }
@@ -71,9 +71,14 @@ impl Machine {
     }
 
     fn log_to(&self, write: impl Fn(&str) + Send + Sync + 'static) {
-        let layer = LogLayer::with_echo(move |line| write(&format_line(line)));
+        let least = self.log_level;
+        let layer = LogLayer::with_echo(move |line| {
+            if least >= if line.is_quiet { Level::DEBUG } else { line.level } {
+                write(&format_line(line));
+            }
+        });
         // Other crates' lines are left out: nothing checks that they hold no secret.
-        let ours = Targets::new().with_target("hearth", self.log_level);
+        let ours = Targets::new().with_target("hearth", least.max(Level::INFO));
         tracing_subscriber::registry().with(ours).with(layer).init();
     }
 
@@ -95,11 +100,11 @@ impl Machine {
     }
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
+pub fn listen_address(text: &str, usual_port: u16) -> Result<SocketAddr, Invalid> {
     if let Ok(address) = text.parse() {
         return Ok(address);
     }
-    let address: Address = text.parse()?;
+    let address = Address::parse_with_port(text, usual_port)?;
     let found = (address.host(), address.port()).to_socket_addrs();
     let mut found: Vec<_> = found.map_err(|error| Invalid::new(error.to_string()))?.collect();
     found.sort_by_key(SocketAddr::is_ipv6);

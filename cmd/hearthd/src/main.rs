@@ -57,12 +57,15 @@ enum Command {
         #[arg(long, value_name = "NODE_ID", requires = "data_device")]
         volume_of: Option<NodeId>,
     },
+    #[command(flatten)]
+    Manual(hearth_terminal::Manual),
     /// Run the node as the operating system; an image's init starts this
     #[command(hide = true)]
     Machine(Box<run::Run>),
 }
 
 fn main() {
+    hearth_node::enable_services();
     silence_tpm_library();
     if init::is_init() {
         init::run();
@@ -78,6 +81,7 @@ fn main() {
             Command::Reset { data_device, volume_of } => {
                 reset(&terminal, &state_dir, data_device.as_deref(), volume_of)
             }
+            Command::Manual(manual) => manual.execute::<Arguments>(&terminal),
             Command::Machine(run) => run
                 .execute_as_machine(state_dir)
                 .map(|power| exit_at_once(init::exit_code(power).into())),
@@ -98,7 +102,7 @@ fn exit_at_once(code: ExitCode) -> ! {
 /// libtss2 writes to standard error by itself, and at its higher levels it writes keys.
 #[allow(unsafe_code)]
 fn silence_tpm_library() {
-    // SAFETY: this is the first thing that `main` does, so no other thread reads the environment.
+    // SAFETY: `main` has started no other thread, so none reads the environment.
     unsafe { std::env::set_var("TSS2_LOG", "all+none") };
 }
 
@@ -142,7 +146,7 @@ fn reset(
     let on = device.map(|device| format!(" and on {}", device.display())).unwrap_or_default();
     let dir = format!("{}{on}", state_dir.display());
     terminal.confirm(format_args!(
-        "This wipes the node in {dir}: its identity, its keys and, on a consensus member, its \
+        "This wipes the node in {dir}: its identity, its keys, its services' data and, on a consensus member, its \
          copy of the cluster's records."
     ))?;
     let changed = match device {

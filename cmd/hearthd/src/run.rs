@@ -1,3 +1,4 @@
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::time::Duration;
@@ -10,10 +11,11 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure;
-use crate::machine::Machine;
+use crate::machine::{Machine, listen_address};
 
 /// How long a write that is under way may hold up the exit. Cutting one off loses nothing.
 const LAST_WRITE: Duration = Duration::from_secs(5);
+const METRICS_PORT: u16 = 7836;
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -25,6 +27,16 @@ pub struct Run {
     #[arg(long, env = "HEARTH_LABEL", value_name = "K=V", value_delimiter = ',')]
     label: Vec<String>,
 
+    /// Serve /metrics, /healthz and /readyz here, in plain HTTP; the default port is 7836
+    #[arg(long, env = "HEARTH_METRICS_LISTEN", value_name = "ADDR")]
+    #[arg(value_parser = |text: &str| listen_address(text, METRICS_PORT))]
+    metrics_listen: Option<SocketAddr>,
+
+    /// Whether a service may run as root [default: true, and on an image false]
+    #[arg(long, env = "HEARTH_ROOT_SERVICES", value_name = "BOOL", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    root_services: Option<bool>,
+
     #[command(flatten)]
     machine: Machine,
 }
@@ -35,6 +47,7 @@ impl Run {
         self.serve(state_dir, async |options, signal| {
             let node = Node::new(options).map_err(failure)?;
             tokio::spawn(tell_systemd(node.answering(), node.status()));
+            tokio::spawn(feed_watchdog(node.status()));
             let shutdown = async {
                 signal.await;
                 tracing::info!("stopping");
@@ -63,6 +76,7 @@ impl Run {
     ) -> Result<T, Failure> {
         let mut options = self.machine.into_options(state_dir)?;
         (options.node_file, options.labels) = (self.config, Labels::from_arguments(&self.label)?);
+        (options.metrics_listen, options.root_services) = (self.metrics_listen, self.root_services);
         allow_many_connections();
 
         let runtime = tokio::runtime::Runtime::new().map_err(Failure::failed)?;
@@ -99,6 +113,17 @@ async fn tell_systemd(answering: impl Future<Output = ()>, board: StatusBoard) {
             tracing::warn!("cannot report to systemd: {error}");
         }
         status = board.wait_for(|next| *next != status).await;
+    }
+}
+
+/// This stops when the runtime does, or the status can no longer be read. A node that is only stuck keeps
+/// feeding it: a restart would not help, and would stop its services.
+async fn feed_watchdog(board: StatusBoard) {
+    let Some(patience) = sd_notify::watchdog_enabled() else { return };
+    loop {
+        board.current();
+        let _ = tokio::task::spawn_blocking(|| sd_notify::notify(&[NotifyState::Watchdog])).await;
+        tokio::time::sleep(patience / 4).await;
     }
 }
 

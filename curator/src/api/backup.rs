@@ -6,6 +6,7 @@ use tonic::Request;
 use super::{Handlers, Replies, Reply, reply};
 use crate::audit::Target;
 use crate::gate::Authorized;
+use crate::records::{LastBackupRecord, Only};
 use crate::store::Txn;
 
 const PIECE: usize = 256 << 10;
@@ -23,6 +24,7 @@ impl BackupService for Handlers {
             let (summary, file) = self.0.back_up().await?;
             tracing::info!("sending a backup to {}", who.peer().address);
             let record = |txn: &mut Txn| {
+                txn.put(&Only, &LastBackupRecord { taken: summary.taken });
                 txn.describe(format_args!("revision {}", summary.revision));
                 who.deed().record(txn, &Target::new(summary.cluster_id));
                 Ok(())

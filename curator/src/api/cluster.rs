@@ -76,6 +76,9 @@ impl ClusterService for Handlers {
                 settled: pending.is_none(),
                 pending: pending.unwrap_or_default(),
                 format_level: state.single::<FormatRecord>()?.level,
+                last_backup: state
+                    .get::<LastBackupRecord>(&Only)
+                    .map(|last| time_to_wire(last.taken)),
                 members,
             })
         })

@@ -123,7 +123,7 @@ impl EnrolmentService for Handlers {
 }
 
 impl Handlers {
-    fn certify(&self, grant: &Grant) -> Result<NodeCertificate, Refusal> {
+    pub(super) fn certify(&self, grant: &Grant) -> Result<NodeCertificate, Refusal> {
         Ok(NodeCertificate {
             der: grant.sign(&self.store().cached())?.der().into(),
             renew_after: Some(duration_to_wire(grant.until_half_life(Timestamp::now()))),

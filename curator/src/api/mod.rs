@@ -6,6 +6,7 @@ mod backup;
 mod cluster;
 mod enrolment;
 mod hosts;
+mod inspection;
 mod membership;
 mod node_change;
 mod node_view;
@@ -14,6 +15,7 @@ mod ownership;
 mod presence;
 mod registrations;
 mod seals;
+mod services;
 mod tokens;
 mod users;
 
@@ -53,6 +55,8 @@ pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
         .add_service(v1::host_service_server::HostServiceServer::new(handlers()))
         .add_service(v1::registration_service_server::RegistrationServiceServer::new(handlers()))
         .add_service(v1::user_service_server::UserServiceServer::new(handlers()))
+        .add_service(v1::service_service_server::ServiceServiceServer::new(handlers()))
+        .add_service(v1::inspection_service_server::InspectionServiceServer::new(handlers()))
 }
 
 /// Keeps the services' methods off the public [`Curator`], so that none can be called past the gate.

@@ -95,6 +95,7 @@ pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Nod
             .then(|| Tpm { locked_out: lockout().is_some(), ..tpm(state, id, fault) }),
         clones,
         image: status.is_some_and(|status| status.image),
+        secure_boot: status.is_some_and(|status| status.secure_boot),
         instance: status.map_or(0, |status| status.instance),
         certificate_expires: node.certificate.map(|validity| time_to_wire(validity.expires)),
         registered: Some(time_to_wire(node.registered)),

@@ -1,10 +1,14 @@
+use std::collections::BTreeMap;
+
 use hearth_attest::PcrValues;
-use hearth_model::{Address, NodeId, Refusal, one_line};
+use hearth_model::service::ServiceState;
+use hearth_model::{Address, Invalid, NodeId, Refusal, ServiceName, one_line};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::presence_service_server::PresenceService;
-use hearth_proto::v1::{Assignment, AttendRequest, AttendResponse};
+use hearth_proto::v1::{self, Assignment, AttendRequest, AttendResponse, Question};
 use jiff::Timestamp;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Streaming};
 
@@ -14,9 +18,13 @@ use crate::audit::{Deed, Target};
 use crate::clones::Rivalry;
 use crate::gate::Authorized;
 use crate::presence::Report;
-use crate::records::{ClusterRecord, MemberRecord, NodeRecord, OwnerRecord, StatusRecord};
-use crate::rules::{attestation, seals};
+use crate::records::*;
+use crate::rules::{attestation, seals, services};
 use crate::store::{State, Txn};
+use crate::switchboard::Plug;
+
+/// For all of a node's services together, so that a batch of reports fits one transaction.
+const SERVICE_ERROR_BYTES: usize = 4096;
 
 #[tonic::async_trait]
 impl PresenceService for Handlers {
@@ -31,9 +39,11 @@ impl PresenceService for Handlers {
             let (id, reports) = (who.node()?, request.into_inner());
             let deed = who.deed().clone();
             Ok(self.stream(who, async move |curator, outbox| {
+                let (plug, questions) = Plug::new(&curator, id);
                 tokio::select! {
-                    outcome = take_reports(&curator, id, deed, reports) => outcome,
-                    outcome = send_assignments(&curator, id, outbox) => outcome,
+                    outcome = take_reports(&curator, id, deed, reports, &plug) => outcome,
+                    outcome = send_assignments(&curator, id, &outbox) => outcome,
+                    outcome = send_questions(questions, &outbox) => outcome,
                 }
             }))
         })
@@ -47,6 +57,7 @@ async fn take_reports(
     id: NodeId,
     deed: Deed,
     mut reports: Streaming<AttendRequest>,
+    plug: &Plug,
 ) -> Result<(), Refusal> {
     let store = curator.store();
     let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
@@ -92,11 +103,13 @@ async fn take_reports(
             if is_news {
                 store.transact(note).await?;
             }
+            plug.connect();
             seat.report(report.clone());
             is_due = false;
         }
         tokio::select! {
             message = reports.message() => match message.map_err(to_refusal)? {
+                Some(AttendRequest { answer: Some(answer), .. }) => plug.deliver(answer),
                 Some(message) => ((report, spent_permit), is_due) = (parse(message)?, true),
                 None => return Ok(()),
             },
@@ -115,7 +128,7 @@ fn rival_of(state: &State, id: NodeId, instance: u64) -> Option<Address> {
 async fn send_assignments(
     curator: &Curator,
     id: NodeId,
-    outbox: Outbox<AttendResponse>,
+    outbox: &Outbox<AttendResponse>,
 ) -> Result<(), Refusal> {
     let (mut subscription, mut sent) = (curator.store().changes().subscribe(Some(id)), None);
     loop {
@@ -128,12 +141,23 @@ async fn send_assignments(
                     .send(AttendResponse {
                         assignment: Some(current),
                         time: Some(time_to_wire(Timestamp::now())),
+                        question: None,
                     })
                     .await?;
             }
         }
         subscription.changed().await;
     }
+}
+
+async fn send_questions(
+    mut questions: mpsc::Receiver<Question>,
+    outbox: &Outbox<AttendResponse>,
+) -> Result<(), Refusal> {
+    while let Some(question) = questions.recv().await {
+        outbox.send(AttendResponse { question: Some(question), ..Default::default() }).await?;
+    }
+    Ok(())
 }
 
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
@@ -143,7 +167,14 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
         return Ok(None);
     };
     let permit = seals::current_permit(state, id, Timestamp::now());
+    let to_run = |(name, record): (&ServiceName, _)| {
+        Some((name.to_string(), services::assigned(record, id, node)?.id))
+    };
     Ok(Some(Assignment {
+        services: state.all::<ServiceRecord>().filter_map(to_run).collect(),
+        pod_cidrs: list_to_wire(
+            state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),
+        ),
         epoch: cluster.epoch,
         revision: state.revision,
         name: node.name.to_string(),
@@ -174,10 +205,32 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         sealed_pcrs: PcrValues::from_wire(&report.sealed_pcrs)?,
         permit: report.permit,
         image: report.image,
+        secure_boot: report.secure_boot,
+        services: parse_services(report.services)?,
         ..StatusRecord::new(report.address.parse()?, Timestamp::now())
     };
     Ok((
         Report { name: given(report.name).map(|name| name.parse()).transpose()?, status },
         report.spent_permit,
     ))
+}
+
+fn parse_services(
+    reports: BTreeMap<String, v1::ServiceReport>,
+) -> Result<BTreeMap<ServiceName, ServiceReport>, Invalid> {
+    let errors = reports.values().filter(|report| !report.last_error.is_empty()).count();
+    let parse = |(name, report): (String, v1::ServiceReport)| {
+        let mut error = one_line(&report.last_error);
+        error.truncate(
+            error.floor_char_boundary(SERVICE_ERROR_BYTES / errors.max(SERVICE_ERROR_BYTES >> 10)),
+        );
+        let report = ServiceReport {
+            revision_id: report.revision_id,
+            // A later release may have more states.
+            state: report.state.parse().unwrap_or(ServiceState::Starting),
+            last_error: Some(error).filter(|error| !error.is_empty()),
+        };
+        Ok((name.parse()?, report))
+    };
+    reports.into_iter().take(services::MAX_SERVICES).map(parse).collect()
 }

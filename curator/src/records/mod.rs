@@ -2,6 +2,7 @@
 
 mod admission;
 mod audit;
+mod services;
 mod tpm;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use std::str::FromStr;
 use hearth_attest::PcrValues;
 use hearth_model::{
     Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, Power,
-    RegistrationName, Role, Stage, StorageMode, TokenId, TpmUsage,
+    RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage,
 };
 use hearth_pki::{
     Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::admission::*;
 pub(crate) use self::audit::*;
+pub(crate) use self::services::*;
 pub(crate) use self::tpm::*;
 
 /// The highest format level that this release can serve.
@@ -95,6 +97,15 @@ pub(crate) struct NodeRecord {
     pub power: Option<PowerOrder>,
 }
 
+impl NodeRecord {
+    /// The labels that a token, a Host or a user has given it.
+    pub fn granted_labels(&self) -> Labels {
+        let mut granted = self.labels.clone();
+        self.claimed_labels.iter().for_each(|key| granted.remove(key));
+        granted
+    }
+}
+
 /// It is for one run of the daemon, so a node that has obeyed it never does so again.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct PowerOrder {
@@ -124,6 +135,10 @@ pub(crate) struct StatusRecord {
     /// Whether Hearth is its operating system.
     #[serde(default)]
     pub image: bool,
+    #[serde(default)]
+    pub secure_boot: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub services: BTreeMap<ServiceName, ServiceReport>,
 }
 
 impl StatusRecord {
@@ -139,6 +154,8 @@ impl StatusRecord {
             sealed_pcrs: PcrValues::default(),
             permit: 0,
             image: false,
+            secure_boot: false,
+            services: BTreeMap::new(),
         }
     }
 }
@@ -186,6 +203,12 @@ pub(crate) struct EvictionRecord {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct UpkeepRecord {
     pub member: NodeId,
+}
+
+/// The last backup that a user has taken off the cluster.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LastBackupRecord {
+    pub taken: Timestamp,
 }
 
 /// What is left of a deleted node, so that its join key stays refused.

@@ -94,8 +94,7 @@ impl<'a> Standard<'a> {
                 hardware.ek_hash
             )));
         }
-        let mut granted = node.labels.clone();
-        node.claimed_labels.iter().for_each(|key| granted.remove(key));
+        let granted = node.granted_labels();
         let selecting =
             self.policies.iter().filter(|(_, policy)| policy.selector.matches(&granted));
         match selecting

@@ -9,7 +9,9 @@ pub(crate) mod nodes;
 pub(crate) mod plan;
 pub(crate) mod policy;
 pub(crate) mod registrations;
+pub(crate) mod rollout;
 pub(crate) mod seals;
+pub(crate) mod services;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]

@@ -239,6 +239,7 @@ mod tests {
             include_str!("../../golden/store-1-admission.json"),
             include_str!("../../golden/store-1-attestation.json"),
             include_str!("../../golden/store-1-images.json"),
+            include_str!("../../golden/store-1-services.json"),
         ];
         for (state, records) in later.map(read_golden).into_iter().chain([golden()]) {
             let read = state.dump();

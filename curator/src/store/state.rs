@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use hearth_model::{
     Address, Health, Invalid, NodeId, NodeState, PolicyName, Reason, Refusal, RegistrationName,
-    TokenId, UserName,
+    ServiceName, TokenId, UserName,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -111,6 +111,8 @@ tables! {
     policies: PolicyRecord [PolicyName] at "policies" concerns |_| Concern::Everyone;
     permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
     locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
+    services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
+    last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
 }
 
 impl State {
@@ -136,6 +138,18 @@ impl State {
     /// Whether any curator has the node connected.
     pub fn is_present(&self, node: NodeId) -> bool {
         self.presences(node).next().is_some()
+    }
+
+    /// The curators that have it connected, the latest to say so first.
+    pub fn curators_of(&self, node: NodeId) -> Vec<NodeId> {
+        let since = |curator: &NodeId| {
+            let (revision, presence) =
+                self.presence.get(&Attendance { node, curator: *curator })?;
+            (!presence.instances.is_empty()).then_some((*revision, *curator))
+        };
+        let mut curators: Vec<_> = self.members.keys().filter_map(since).collect();
+        curators.sort();
+        curators.into_iter().rev().map(|(_, curator)| curator).collect()
     }
 
     /// Each run of a daemon that is connected as this node, with its address if it is a clone.

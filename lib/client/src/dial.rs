@@ -17,6 +17,7 @@ use hearth_proto::v1::backup_service_client::BackupServiceClient;
 use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
 use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
 use hearth_proto::v1::host_service_client::HostServiceClient;
+use hearth_proto::v1::inspection_service_client::InspectionServiceClient;
 use hearth_proto::v1::membership_service_client::MembershipServiceClient;
 use hearth_proto::v1::node_service_client::NodeServiceClient;
 use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
@@ -24,6 +25,7 @@ use hearth_proto::v1::presence_service_client::PresenceServiceClient;
 use hearth_proto::v1::registration_service_client::RegistrationServiceClient;
 use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::seal_service_client::SealServiceClient;
+use hearth_proto::v1::service_service_client::ServiceServiceClient;
 use hearth_proto::v1::token_service_client::TokenServiceClient;
 use hearth_proto::v1::user_service_client::UserServiceClient;
 use hyper_util::rt::TokioIo;
@@ -77,6 +79,8 @@ services!(
     seals: SealServiceClient,
     hosts: HostServiceClient,
     registrations: RegistrationServiceClient,
+    services: ServiceServiceClient,
+    inspection: InspectionServiceClient,
     users: UserServiceClient
 );
 

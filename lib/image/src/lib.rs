@@ -35,6 +35,8 @@ pub struct Recipe {
     pub extra_modules: Vec<String>,
     pub hearthd: PathBuf,
     pub etcd: PathBuf,
+    /// For services. Each goes into `/usr/bin`, with its libraries.
+    pub extra_programs: Vec<PathBuf>,
     pub stub: PathBuf,
     /// To add to the kernel's command line.
     pub command_line: String,
@@ -64,6 +66,7 @@ impl Recipe {
             extra_modules: Vec::new(),
             hearthd,
             etcd,
+            extra_programs: Vec::new(),
             stub: DEFAULT_STUB.into(),
             command_line: String::new(),
             hosts: "127.0.0.1 localhost\n::1 localhost\n".into(),
@@ -97,6 +100,7 @@ impl Recipe {
         progress("Finding modules", 0, 1);
         modules::add(&mut root, &self.modules, &kernel_version, &self.extra_modules).await?;
         progress("Finding programs", 0, 1);
+        programs::add_extra(&mut root, &self.extra_programs).await?;
         programs::add(&mut root, &self.hearthd, &self.etcd).await?;
         let initrd = root.pack(|done, all| progress("Compressing", done, all))?;
 

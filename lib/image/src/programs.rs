@@ -1,5 +1,6 @@
 //! This machine's programs: those that go into the image, and those that help to make it.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -34,6 +35,16 @@ pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow:
     }
     // The kernel calls it there for a cipher or a file system.
     root.link("sbin/modprobe", "../usr/sbin/modprobe");
+    Ok(())
+}
+
+pub(crate) async fn add_extra(root: &mut Root, programs: &[PathBuf]) -> anyhow::Result<()> {
+    let mut names = BTreeSet::from(["hearthd".into(), "etcd".into()]);
+    for program in programs {
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(names.insert(name.clone()), "the image already has a program named {name}");
+        add_one(root, &format!("usr/bin/{name}"), program).await?;
+    }
     Ok(())
 }
 

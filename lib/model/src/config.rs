@@ -243,7 +243,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
     items.map(|item| item.trim().trim_matches(['"', '\''])).filter(|item| !item.is_empty())
 }
 
-mod duration_as_text {
+pub(crate) mod duration_as_text {
     use super::*;
 
     pub fn serialize<S: serde::Serializer>(duration: &Duration, to: S) -> Result<S::Ok, S::Error> {

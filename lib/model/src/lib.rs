@@ -14,6 +14,7 @@ mod network;
 mod policy;
 mod refusal;
 mod selector;
+pub mod service;
 mod text;
 mod token;
 mod user;
@@ -24,7 +25,9 @@ pub use duration::{format_duration, format_time, parse_duration};
 pub use id::{CaPin, ClusterId, NodeId};
 pub use labels::{LabelChange, Labels, MAX_LABELS};
 pub use lifecycle::{Health, NodeState, Phase, Power, Stage};
-pub use name::{Domain, NodeName, PolicyName, RegistrationName, Role, UserName};
+pub use name::{
+    Domain, FileName, NodeName, PolicyName, RegistrationName, Role, ServiceName, UserName,
+};
 pub use network::PodCidr;
 pub use policy::{AttestationMode, StorageMode, TpmMode, TpmUsage};
 pub use refusal::{Reason, Refusal};

@@ -80,6 +80,29 @@ name!(
     "a policy's name: use up to 63 lower-case letters, digits, and inner dashes and dots"
 );
 
+name!(
+    /// The last part of a service's SPIFFE id.
+    ServiceName,
+    is_dns_label,
+    "a service's name: use up to 63 lower-case letters, digits and inner dashes"
+);
+
+name!(
+    /// Names one of a service's files or secrets.
+    FileName,
+    |text: &str| (1..=128).contains(&text.len())
+        && !text.starts_with('.')
+        && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"._-".contains(&c)),
+    "a file's name: use up to 128 letters, digits, '.', '_' and '-', and no dot at the start"
+);
+
+impl ServiceName {
+    /// The DNS name in its certificates. It need not resolve.
+    pub fn dns_name(&self, domain: &Domain) -> String {
+        format!("{self}.service.{domain}")
+    }
+}
+
 impl Default for Domain {
     fn default() -> Self {
         Self("hearth.internal".into())

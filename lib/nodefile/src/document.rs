@@ -155,6 +155,15 @@ impl<'a> Item<'a> {
         }
     }
 
+    /// Like [`Self::scalar`], with a string's spaces.
+    pub(crate) fn verbatim(&self) -> Result<&'a str, Error> {
+        self.value.as_str().map_or_else(|| self.scalar(), Ok)
+    }
+
+    pub(crate) fn is_array(&self) -> bool {
+        self.value.is_array()
+    }
+
     /// An array's elements. A lone value counts as a list of one.
     pub(crate) fn elements(&self) -> Vec<Self> {
         match self.value.as_array() {

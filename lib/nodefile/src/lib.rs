@@ -1,6 +1,6 @@
 //! The node file: the TOML that tells a blank machine to bootstrap a cluster or to register with one.
 //!
-//! Also the two other files that people carry about: [`Host`] records and an [`Invitation`].
+//! Also the other files that people carry about: [`Host`] records, an [`Invitation`] and a [`ServiceFile`].
 //!
 //! Each is read as people save it. An error gives the line, the cause and what to do, and never repeats
 //! a secret.
@@ -10,6 +10,7 @@ mod hosts;
 mod invitation;
 mod network;
 mod read;
+mod service;
 mod write;
 
 use std::fmt;
@@ -20,6 +21,7 @@ use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
 pub use hosts::Host;
 pub use invitation::Invitation;
 pub use network::Network;
+pub use service::ServiceFile;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -70,7 +72,7 @@ impl NodeFile {
     }
 }
 
-fn load<T>(path: &Path, what: &str, parse: fn(&[u8]) -> Result<T, Error>) -> Result<T, Error> {
+fn load<T>(path: &Path, what: &str, parse: impl Fn(&[u8]) -> Result<T, Error>) -> Result<T, Error> {
     let unreadable = |message| Error { path: None, line: None, message };
     let contents = hearth_files::read(path)
         .map_err(|error| unreadable(error.to_string()))?

@@ -88,6 +88,9 @@ impl Authority {
             Subject::User { name, generation } => {
                 ("user", name.as_str(), Some(format!("generation {generation}")), vec![ClientAuth])
             }
+            Subject::Service(name) => {
+                ("service", name.as_str(), Some("service".into()), vec![ClientAuth, ServerAuth])
+            }
         };
         let uri = format!("spiffe://{domain}/{kind}/{name}");
         let mut params = named(name);
@@ -97,10 +100,13 @@ impl Authority {
             params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
         }
         params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
-        if let Subject::Curator { .. } = subject {
-            params
-                .subject_alt_names
-                .push(SanType::DnsName(domain.as_str().try_into().map_err(failed)?));
+        let dns_name = match subject {
+            Subject::Curator { .. } => Some(domain.to_string()),
+            Subject::Service(name) => Some(name.dns_name(domain)),
+            _ => None,
+        };
+        if let Some(name) = dns_name {
+            params.subject_alt_names.push(SanType::DnsName(name.try_into().map_err(failed)?));
         }
         params.not_before = date(validity.issued)? - BACKDATING;
         params.not_after = date(validity.expires)?;
@@ -163,6 +169,7 @@ mod tests {
             (Subject::Node(key.node_id()), true),
             (Subject::User { name: UserName::owner(), generation: 3 }, true),
             (Subject::Curator { node: key.node_id(), epoch: 2 }, false),
+            (Subject::Service("web".parse().unwrap()), true),
         ] {
             let certificate = ca.issue(&domain, &subject, &key, an_hour()).unwrap();
             assert_eq!(certificate, ca.issue(&domain, &subject, &key, an_hour()).unwrap());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_model::{CaPin, Domain, Invalid, NodeId, UserName};
+use hearth_model::{CaPin, Domain, Invalid, NodeId, ServiceName, UserName};
 use jiff::Timestamp;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub struct Certificate(Vec<u8>);
 #[non_exhaustive]
 pub enum Subject {
     Node(NodeId),
-    /// Has a node's URI, and the domain as a DNS name, which no other certificate has.
+    /// Has a node's URI, and the domain itself as a DNS name, which no other certificate has.
     Curator {
         node: NodeId,
         epoch: u64,
@@ -34,6 +34,8 @@ pub enum Subject {
         name: UserName,
         generation: u64,
     },
+    /// Has its own DNS name too. The cluster's API serves no such caller.
+    Service(ServiceName),
 }
 
 /// What a certificate of the cluster says.
@@ -88,6 +90,7 @@ impl Certificate {
             (("user", name), None) => {
                 Subject::User { name: name.parse().ok()?, generation: number("generation ")? }
             }
+            (("service", name), Some(_)) => Subject::Service(name.parse().ok()?),
             _ => return None,
         };
         let time =

@@ -1,7 +1,7 @@
 //! What a runnable is, and what it can do.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
@@ -72,7 +72,8 @@ struct Shared {
     timing: Timing,
     entry: Arc<Entry>,
     stop: CancellationToken,
-    stops_itself: AtomicBool,
+    /// There if it stops itself: how long that may take.
+    stop_deadline: Mutex<Option<Duration>>,
     healthy_since: Mutex<Option<Instant>>,
     /// Oldest first; `None` once the run is over.
     children: Mutex<Option<Vec<Running>>>,
@@ -146,7 +147,12 @@ impl Context {
 
     /// Asks to be told when to stop, in place of being dropped.
     pub fn stop_signal(&self) -> StopSignal {
-        self.0.stops_itself.store(true, Ordering::SeqCst);
+        self.stop_signal_with(Duration::ZERO)
+    }
+
+    /// Likewise, for a runnable that needs this much more time to stop than others do.
+    pub fn stop_signal_with(&self, more: Duration) -> StopSignal {
+        *lock(&self.0.stop_deadline) = Some(self.0.timing.stop_deadline.saturating_add(more));
         StopSignal(self.0.stop.clone())
     }
 
@@ -156,7 +162,7 @@ impl Context {
             timing,
             entry,
             stop: CancellationToken::new(),
-            stops_itself: AtomicBool::new(false),
+            stop_deadline: Mutex::new(None),
             healthy_since: Mutex::new(None),
             children: Mutex::new(Some(Vec::new())),
         }))
@@ -178,10 +184,10 @@ impl Context {
         }
     }
 
-    /// Raises the stop signal, and returns whether anyone listens for it.
-    pub(crate) fn signal_stop(&self) -> bool {
+    /// Raises the stop signal, and returns how long to wait if anyone listens for it.
+    pub(crate) fn signal_stop(&self) -> Option<Duration> {
         self.0.stop.cancel();
-        self.0.stops_itself.load(Ordering::SeqCst)
+        *lock(&self.0.stop_deadline)
     }
 }
 
@@ -192,5 +198,9 @@ pub struct StopSignal(CancellationToken);
 impl StopSignal {
     pub async fn raised(&self) {
         self.0.cancelled().await;
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.0.is_cancelled()
     }
 }

@@ -134,8 +134,8 @@ impl Driver {
     async fn end(&self, Attempt { entry, context, mut task }: Attempt) {
         self.set(&entry, State::Stopping);
         context.stop_children().await;
-        if context.signal_stop() {
-            match tokio::time::timeout(self.timing.stop_deadline, task.join_next()).await {
+        if let Some(deadline) = context.signal_stop() {
+            match tokio::time::timeout(deadline, task.join_next()).await {
                 Ok(ending) => {
                     if let Some(error) = ending.and_then(error_of) {
                         entry.in_scope(|| tracing::warn!("while stopping: {error}"));

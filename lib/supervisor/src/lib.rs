@@ -45,8 +45,8 @@ use std::time::Duration;
 pub use backoff::Backoff;
 pub use context::{Context, Group, Runnable, SpawnError, StopSignal, runnable};
 pub use latest::{Latest, Published};
-pub use log::{LogLayer, LogLine};
-pub use process::Process;
+pub use log::{Excerpt, LogLayer, LogLine};
+pub use process::{Process, die_with_parent};
 pub use tree::{Snapshot, State, Tree};
 
 /// Runs one tree.

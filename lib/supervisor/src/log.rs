@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fmt::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -15,6 +14,8 @@ use crate::tree::Entry;
 
 const LINES_KEPT: usize = 256;
 pub(crate) const MAX_LINE_BYTES: usize = 4096;
+/// The `tracing` target of a [quiet](crate::Process::quiet) process's output.
+pub(crate) const QUIET: &str = "hearth_supervisor::quiet";
 
 tokio::task_local! {
     /// The runnable whose task this is.
@@ -24,7 +25,7 @@ tokio::task_local! {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LogLine {
-    /// Orders lines across runnables, whatever the clock does.
+    /// Orders a tree's lines, whatever the clock does; 0 outside any runnable.
     pub sequence: u64,
     pub time: SystemTime,
     pub level: Level,
@@ -32,6 +33,19 @@ pub struct LogLine {
     pub path: String,
     /// The message and its fields, cut to 4 KiB.
     pub message: String,
+    /// Whether it is the output of a [quiet](crate::Process::quiet) process.
+    pub is_quiet: bool,
+}
+
+/// What [`Tree::logs_from`](crate::Tree::logs_from) finds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Excerpt {
+    pub lines: Vec<LogLine>,
+    /// Where to go on from.
+    pub next: u64,
+    /// Whether some that were asked for are no longer kept.
+    pub has_gap: bool,
 }
 
 /// Keeps the last 256 events of each runnable for [`Tree::logs`](crate::Tree::logs).
@@ -55,24 +69,28 @@ impl LogLayer {
 
 impl<S: Subscriber> Layer<S> for LogLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
         let mut message = Message(String::new());
         event.record(&mut message);
         let mut message = message.0;
         message.truncate(message.floor_char_boundary(MAX_LINE_BYTES));
         let entry = RUNNING.try_with(Arc::clone).ok();
-        let line = LogLine {
-            sequence: SEQUENCE.fetch_add(1, Ordering::Relaxed),
+        let mut line = LogLine {
+            sequence: 0,
             time: SystemTime::now(),
             level: *event.metadata().level(),
             path: entry.as_ref().map(|entry| entry.path.clone()).unwrap_or_default(),
             message,
+            is_quiet: event.metadata().target() == QUIET,
         };
+        if let Some(entry) = entry {
+            // In one step, so that a reader never sees a number before the line that has it.
+            entry.next_line.send_modify(|next| {
+                line.sequence = std::mem::replace(next, *next + 1);
+                entry.log.push(line.clone());
+            });
+        }
         if let Some(echo) = &self.echo {
             echo(&line);
-        }
-        if let Some(entry) = entry {
-            entry.log.push(line);
         }
     }
 }
@@ -85,19 +103,30 @@ impl crate::Context {
 }
 
 #[derive(Default)]
-pub(crate) struct Log(Mutex<VecDeque<LogLine>>);
+pub(crate) struct Log(Mutex<Kept>);
+
+#[derive(Default)]
+struct Kept {
+    lines: VecDeque<LogLine>,
+    last_dropped: Option<u64>,
+}
 
 impl Log {
-    pub(crate) fn lines(&self) -> Vec<LogLine> {
-        lock(&self.0).iter().cloned().collect()
+    /// Adds the lines from `start` up to the excerpt's end.
+    pub(crate) fn copy_into(&self, excerpt: &mut Excerpt, start: u64) {
+        let (kept, wanted) = (lock(&self.0), start..excerpt.next);
+        excerpt
+            .lines
+            .extend(kept.lines.iter().filter(|line| wanted.contains(&line.sequence)).cloned());
+        excerpt.has_gap |= kept.last_dropped >= Some(start);
     }
 
     fn push(&self, line: LogLine) {
-        let mut lines = lock(&self.0);
-        if lines.len() == LINES_KEPT {
-            lines.pop_front();
+        let mut kept = lock(&self.0);
+        if kept.lines.len() == LINES_KEPT {
+            kept.last_dropped = kept.lines.pop_front().map(|line| line.sequence);
         }
-        lines.push_back(line);
+        kept.lines.push_back(line);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A child process as a runnable.
 
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::process::{Output, Stdio};
 use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
@@ -13,7 +14,7 @@ use tokio::sync::oneshot;
 use tracing::Level;
 
 use crate::Context;
-use crate::log::MAX_LINE_BYTES;
+use crate::log::{MAX_LINE_BYTES, QUIET};
 
 /// A program that is meant to run until it is stopped.
 ///
@@ -22,17 +23,46 @@ use crate::log::MAX_LINE_BYTES;
 /// processes that it has started itself.
 pub struct Process {
     command: Command,
-    parse_line: fn(&str) -> (Level, String),
+    name: String,
+    input: Stdio,
+    lines: Lines,
+}
+
+#[derive(Clone, Copy)]
+struct Lines {
+    parse: fn(&str) -> (Level, String),
+    is_quiet: bool,
 }
 
 impl Process {
     pub fn new(command: std::process::Command) -> Self {
-        Self { command: command.into(), parse_line: |line| (Level::INFO, line.into()) }
+        Self {
+            name: command.get_program().display().to_string(),
+            command: command.into(),
+            input: Stdio::null(),
+            lines: Lines { parse: |line| (Level::INFO, line.into()), is_quiet: false },
+        }
+    }
+
+    /// What errors call it, in place of its path.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Its standard input while it [runs](Self::run).
+    pub fn reading(self, input: impl Into<Stdio>) -> Self {
+        Self { input: input.into(), ..self }
+    }
+
+    /// Marks its lines, errors aside, as [quiet](crate::LogLine::is_quiet): worth keeping, and not worth showing unasked.
+    pub fn quiet(mut self) -> Self {
+        self.lines.is_quiet = true;
+        self
     }
 
     /// Gives each line of output its level and its text.
     pub fn parse_lines(mut self, parse: fn(&str) -> (Level, String)) -> Self {
-        self.parse_line = parse;
+        self.lines.parse = parse;
         self
     }
 
@@ -57,17 +87,34 @@ impl Process {
     /// of its output.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let stop = context.stop_signal();
-        let program = self.command.as_std().get_program().display().to_string();
-        let (mut child, group) = spawn(self.command, Stdio::null())
+        let stop = async {
+            stop.raised().await;
+            (Some(Signal::TERM), Duration::MAX)
+        };
+        self.run_and_stop(stop).await
+    }
+
+    /// Like [`Self::run`], for a program that is told to stop in another way. `stop` does that, and gives the
+    /// time that it then has.
+    pub async fn run_until(self, stop: impl Future<Output = Duration>) -> anyhow::Result<()> {
+        self.run_and_stop(async { (None, stop.await) }).await
+    }
+
+    async fn run_and_stop(
+        self,
+        stop: impl Future<Output = (Option<Signal>, Duration)>,
+    ) -> anyhow::Result<()> {
+        let program = self.name;
+        let (mut child, group) = spawn(self.command, self.input)
             .await
             .with_context(|| format!("cannot start {program}"))?;
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let exit = async {
             tokio::select! {
                 _ = child.wait() => {}
-                () = stop.raised() => {
-                    group.signal(Signal::TERM);
-                    let _ = child.wait().await;
+                (signal, patience) = stop => {
+                    signal.into_iter().for_each(|signal| group.signal(signal));
+                    let _ = tokio::time::timeout(patience, child.wait()).await;
                     drop(group);
                     return None;
                 }
@@ -75,8 +122,7 @@ impl Process {
             drop(group);
             Some(child.wait().await)
         };
-        let output =
-            async { tokio::join!(relay(stdout, self.parse_line), relay(stderr, self.parse_line)) };
+        let output = async { tokio::join!(relay(stdout, self.lines), relay(stderr, self.lines)) };
         tokio::pin!(exit, output);
         let (exit, (last_out, last_err)) = tokio::select! {
             last = &mut output => (exit.await, last),
@@ -107,7 +153,7 @@ async fn collect(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
 /// that has its cause; or else the last line.
 async fn relay(
     pipe: Option<impl AsyncRead + Unpin>,
-    parse: fn(&str) -> (Level, String),
+    Lines { parse, is_quiet }: Lines,
 ) -> Option<String> {
     let mut pipe = BufReader::new(pipe?);
     let (mut line, mut last, mut errors) = (Vec::new(), None, [None, None]);
@@ -116,6 +162,8 @@ async fn relay(
         line.clear();
         match level {
             Level::ERROR => tracing::error!("{text}"),
+            Level::WARN if is_quiet => tracing::warn!(target: QUIET, "{text}"),
+            Level::INFO if is_quiet => tracing::info!(target: QUIET, "{text}"),
             Level::WARN => tracing::warn!("{text}"),
             Level::INFO => tracing::info!("{text}"),
             _ => tracing::debug!("{text}"),
@@ -159,7 +207,7 @@ async fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, Process
 
     command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
     command.process_group(0).kill_on_drop(true);
-    die_with_parent(&mut command);
+    die_with_parent(command.as_std_mut());
     let (runtime, (reply, child)) = (tokio::runtime::Handle::current(), oneshot::channel());
     let job = Box::new(move || {
         let _entered = runtime.enter();
@@ -173,8 +221,9 @@ async fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, Process
     Ok((child, ProcessGroup(pid)))
 }
 
+/// Has the kernel kill the program when the thread that starts it ends.
 #[expect(unsafe_code, reason = "the parent-death signal can be set only between fork and exec")]
-fn die_with_parent(command: &mut Command) {
+pub fn die_with_parent(command: &mut std::process::Command) {
     let parent = rustix::process::getpid();
     let arm = move || {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;

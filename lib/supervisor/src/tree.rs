@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use crate::log::{Log, RUNNING};
-use crate::{LogLine, lock};
+use crate::{Excerpt, LogLine, lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -20,6 +20,19 @@ pub enum State {
     /// It, or another in its group, failed, and it will be started again.
     BackingOff,
     Stopped,
+}
+
+impl State {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Healthy => "healthy",
+            Self::Done => "done",
+            Self::Stopping => "stopping",
+            Self::BackingOff => "backing-off",
+            Self::Stopped => "stopped",
+        }
+    }
 }
 
 /// One runnable at one moment.
@@ -44,24 +57,29 @@ impl Snapshot {
 
 /// A handle on a supervisor's runnables and their logs.
 #[derive(Clone)]
-pub struct Tree(watch::Sender<BTreeMap<String, Arc<Entry>>>);
+pub struct Tree {
+    entries: watch::Sender<BTreeMap<String, Arc<Entry>>>,
+    /// The `sequence` that the next line gets.
+    next_line: watch::Sender<u64>,
+}
 
 /// A place in the tree. It outlasts restarts, its parent's too, and so do its log and its counts.
 pub(crate) struct Entry {
     pub(crate) path: String,
     pub(crate) log: Log,
+    pub(crate) next_line: watch::Sender<u64>,
     snapshot: Mutex<Snapshot>,
 }
 
 impl Tree {
     /// Every runnable, sorted by path.
     pub fn snapshot(&self) -> Vec<Snapshot> {
-        self.0.borrow().values().map(|entry| lock(&entry.snapshot).clone()).collect()
+        self.entries.borrow().values().map(|entry| lock(&entry.snapshot).clone()).collect()
     }
 
     /// Waits until the tree's snapshot meets a condition.
     pub async fn wait_for(&self, mut condition: impl FnMut(&[Snapshot]) -> bool) {
-        let mut changes = self.0.subscribe();
+        let mut changes = self.entries.subscribe();
         while !condition(&self.snapshot()) {
             // `self` is a sender, so the channel is open.
             let _ = changes.changed().await;
@@ -70,20 +88,41 @@ impl Tree {
 
     /// The latest lines of the runnable at `path` and of all below it, oldest first.
     pub fn logs(&self, path: &str) -> Vec<LogLine> {
-        let entries: Vec<_> = self
-            .0
+        self.logs_from(path, 0).lines
+    }
+
+    /// Those of them whose `sequence` is at least `start`.
+    pub fn logs_from(&self, path: &str, start: u64) -> Excerpt {
+        let next = *self.next_line.borrow();
+        let mut excerpt = Excerpt { lines: Vec::new(), next, has_gap: false };
+        for entry in self.within(path) {
+            entry.log.copy_into(&mut excerpt, start);
+        }
+        excerpt.lines.sort_by_key(|line| line.sequence);
+        excerpt
+    }
+
+    /// Resolves once any runnable has logged the line with this `sequence`.
+    pub async fn logged(&self, sequence: u64) {
+        // `self` is a sender, so the channel is open.
+        let _ = self.next_line.subscribe().wait_for(|next| *next > sequence).await;
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.entries.borrow().contains_key(path)
+    }
+
+    pub(crate) fn new() -> Self {
+        Self { entries: watch::Sender::default(), next_line: watch::Sender::default() }
+    }
+
+    fn within(&self, path: &str) -> Vec<Arc<Entry>> {
+        self.entries
             .borrow()
             .values()
             .filter(|entry| is_within(&entry.path, path))
             .cloned()
-            .collect();
-        let mut lines: Vec<_> = entries.iter().flat_map(|entry| entry.log.lines()).collect();
-        lines.sort_by_key(|line| line.sequence);
-        lines
-    }
-
-    pub(crate) fn new() -> Self {
-        Self(watch::Sender::default())
+            .collect()
     }
 
     pub(crate) fn enter(&self, path: String) -> Arc<Entry> {
@@ -97,19 +136,21 @@ impl Tree {
         let mut entry = Arc::new(Entry {
             path: path.clone(),
             log: Log::default(),
+            next_line: self.next_line.clone(),
             snapshot: Mutex::new(snapshot),
         });
-        self.0.send_modify(|entries| entry = entries.entry(path).or_insert(entry.clone()).clone());
+        self.entries
+            .send_modify(|entries| entry = entries.entry(path).or_insert(entry.clone()).clone());
         entry
     }
 
     pub(crate) fn update(&self, entry: &Entry, change: impl FnOnce(&mut Snapshot)) {
-        self.0.send_modify(|_| change(&mut lock(&entry.snapshot)));
+        self.entries.send_modify(|_| change(&mut lock(&entry.snapshot)));
     }
 
     /// Drops a subtree that was stopped on purpose, so that passing children do not pile up.
     pub(crate) fn forget(&self, path: &str) {
-        self.0.send_modify(|entries| entries.retain(|own, _| !is_within(own, path)));
+        self.entries.send_modify(|entries| entries.retain(|own, _| !is_within(own, path)));
     }
 }
 

@@ -1,13 +1,20 @@
 //! The conventions that `hearthd` and `ctl` share: where output goes, what JSON errors look like,
 //! what exit codes mean, and when to ask first.
 
+mod manual;
+
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, BufRead, IsTerminal, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use hearth_model::{Invalid, Reason, Refusal, printable};
+pub use manual::Manual;
 use serde_json::{Value, json};
+
+type Listener = Box<dyn Fn(&str) -> bool + Send + Sync>;
+static LISTENER: OnceLock<Listener> = OnceLock::new();
 
 /// The flags that every command takes.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -187,7 +194,21 @@ pub fn print(text: impl Display) {
 
 /// Writes progress or advice to standard error.
 pub fn note(text: impl Display) {
-    let _ = io::stderr().write_all(format!("{}\n", safe(&text)).as_bytes());
+    let text = safe(&text);
+    if !LISTENER.get().is_some_and(|take| take(&text)) {
+        let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+    }
+}
+
+/// Offers each later [`note`] to `take`, which returns whether it has shown it: for a command that fills the screen.
+pub fn divert_notes(take: impl Fn(&str) -> bool + Send + Sync + 'static) {
+    let _ = LISTENER.set(Box::new(take));
+}
+
+/// How many columns standard output has, if it is a terminal.
+pub fn width() -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok();
+    size.map(|size| size.ws_col.into()).filter(|columns| *columns > 0)
 }
 
 pub fn warn(text: impl Display) {

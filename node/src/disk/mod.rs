@@ -26,7 +26,7 @@ pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
-use hearth_model::ClusterId;
+use hearth_model::{ClusterId, ServiceName};
 pub(crate) use join_key::JoinKeyFile;
 pub use reset::{reset, reset_with_device};
 pub(crate) use roster::{Roster, RosterEntry};
@@ -52,6 +52,11 @@ impl Layout {
 
     pub fn root(&self) -> &Path {
         &self.0
+    }
+
+    /// The same, with no link and no `..` in its path.
+    pub fn resolved(&self) -> Self {
+        Self(self.0.canonicalize().unwrap_or(self.0.clone()))
     }
 
     /// Readable before unlock.
@@ -108,6 +113,15 @@ impl Layout {
 
     pub fn vault(&self) -> PathBuf {
         self.data().join("vault")
+    }
+
+    pub fn service_data(&self, name: &ServiceName) -> PathBuf {
+        self.data().join("services").join(name.as_str())
+    }
+
+    /// Where a service's files are mounted, in memory.
+    pub fn service_run(&self, name: &ServiceName) -> PathBuf {
+        self.run().join("services").join(name.as_str())
     }
 
     pub fn etcd(&self) -> PathBuf {

@@ -16,7 +16,7 @@ pub(super) fn mount() {
 }
 
 /// In doubt it is off, which seals to more.
-pub(super) fn has_secure_boot() -> bool {
+pub(crate) fn has_secure_boot() -> bool {
     read("SecureBoot", GLOBAL) == Some(vec![1]) && read("SetupMode", GLOBAL) != Some(vec![1])
 }
 

@@ -13,7 +13,7 @@
 mod console;
 mod devices;
 mod disk;
-mod efi;
+pub(crate) mod efi;
 mod network;
 mod node_file;
 mod partitions;

@@ -72,6 +72,12 @@ async fn take_if_due(
     Ok(interval)
 }
 
+/// When the latest scheduled backup was written.
+pub(crate) fn latest(dir: &Path) -> Option<SystemTime> {
+    let files = hearth_files::list(dir).ok()?;
+    files.iter().rfind(|path| is_scheduled(path))?.metadata().and_then(|file| file.modified()).ok()
+}
+
 /// Removes all but the latest `count`, and returns when the latest was written.
 fn prune(dir: &Path, count: usize) -> Result<Option<SystemTime>, hearth_files::Error> {
     let (leftovers, mut files): (Vec<_>, Vec<_>) =
@@ -80,7 +86,7 @@ fn prune(dir: &Path, count: usize) -> Result<Option<SystemTime>, hearth_files::E
     for path in leftovers.iter().chain(files.iter().rev().skip(count)) {
         hearth_files::remove(path)?;
     }
-    Ok(files.last().and_then(|path| path.metadata().and_then(|file| file.modified()).ok()))
+    Ok(latest(dir))
 }
 
 /// Whether it is named as `Layout::backup` names them. Whatever else is there is someone's own.

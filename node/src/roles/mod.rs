@@ -1,11 +1,13 @@
 //! The role server: what a node runs while its storage is open.
 
-mod backups;
+mod answers;
+pub(crate) mod backups;
 mod certificate;
 mod consensus;
 mod member;
 mod presence;
 mod sealing;
+pub(crate) mod services;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
@@ -43,6 +45,7 @@ pub(crate) struct Link {
     /// As in the assignment.
     roster_generation: u64,
     orders: sealing::Orders,
+    services: services::Wanted,
 }
 
 /// One spell of open storage. It lasts until the cluster dismisses the node.
@@ -87,10 +90,12 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
                 .spawn("sealing", runnable(&(daemon.clone(), unlocked.clone()), sealing::run))?;
             context.spawn(
                 "presence",
-                runnable(&presence::Presence::new(&daemon, unlocked), presence::run),
+                runnable(&presence::Presence::new(&daemon, unlocked.clone()), presence::run),
             )?;
+            context.spawn("services", runnable(&(daemon.clone(), unlocked), services::run))?;
         }
         changes.changed().await?;
+        context.stop_child("services").await;
         context.stop_child("presence").await;
         context.stop_child("sealing").await;
         context.stop_child("consensus").await;

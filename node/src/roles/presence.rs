@@ -11,12 +11,14 @@ use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
 use hearth_proto::v1::{AttendRequest, AttendResponse, Report};
 use hearth_supervisor::{Backoff, Context, Published};
 use jiff::Timestamp;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
-use tokio_stream::wrappers::WatchStream;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 
 use super::sealing::Orders;
-use super::{HeldCertificate, Link, Unlocked, tidy};
+use super::{HeldCertificate, Link, Unlocked, answers, services, tidy};
 use crate::Daemon;
 use crate::evidence::Witness;
 use crate::options::own_address;
@@ -30,6 +32,8 @@ const RECHECK_TPM: Duration = Duration::from_mins(5);
 const STEADY: Duration = Duration::from_secs(1);
 /// The curator's time is a moment old when it arrives, so clocks just at the limit draw no warning.
 const CLOCK_SLACK: Duration = Duration::from_secs(30);
+/// Questions past this many go unanswered. A curator has fewer open, but some of these may be abandoned.
+const MAX_ANSWERS: usize = 256;
 
 /// What outlasts a broken connection.
 pub(super) struct Presence {
@@ -137,13 +141,20 @@ impl Presence {
         let (mut sealed, mut recheck_at) = (storage.seal().subscribe(), None);
         let mut address = daemon.options.advertised(bound);
         let reports = watch::Sender::new(self.report(&address));
-        let attend = client.call("Attend", |curator| {
-            let reports = WatchStream::new(reports.subscribe());
-            async move { curator.presence().attend(reports).await }
-        });
-        let mut assignments = attend.await?;
+        let attend =
+            client.call("Attend", |curator| {
+                let (outbox, answers) = mpsc::channel(1);
+                let requests =
+                    WatchStream::new(reports.subscribe()).merge(ReceiverStream::new(answers));
+                async move {
+                    Ok(curator.presence().attend(requests).await?.map(|stream| (stream, outbox)))
+                }
+            });
+        let ((mut assignments, outbox), mut answering) = (attend.await?, JoinSet::new());
+        let mut services = daemon.services.subscribe();
         daemon.peers.note_call(None);
-        let (mut wanted_lifetime, mut link, opened) = (held.lifetime, None, Instant::now());
+        let (mut wanted_lifetime, mut link, opened) =
+            (held.lifetime, None::<Published<Link>>, Instant::now());
         loop {
             let problem = daemon.status.standing_note();
             let news = self.report(&address);
@@ -162,11 +173,19 @@ impl Presence {
                     if opened.elapsed() > STEADY {
                         self.backoff.reset();
                     }
-                    let message = message?;
+                    let mut message = message?;
+                    if let Some(question) = message.question.take() {
+                        let answer = answers::answer(daemon.tree.clone(), daemon.instance, question);
+                        let outbox = outbox.clone();
+                        if answering.len() < MAX_ANSWERS {
+                            answering.spawn(async move { outbox.send(AttendRequest { report: None, answer: Some(answer.await) }).await.is_ok() });
+                        }
+                        continue;
+                    }
                     let assignment = message.assignment.clone().unwrap_or_default();
                     let orders = Orders::new(&assignment, time_from_wire(message.time));
                     let lifetime = self.follow(message, client.epoch())?;
-                    let news = Link { client: client.clone(), roster_generation: assignment.roster_generation, orders };
+                    let news = Link { client: client.clone(), roster_generation: assignment.roster_generation, orders, services: services::Wanted::new(&assignment, &address) };
                     match &link {
                         None => link = Some(self.unlocked.link.publish(news)),
                         Some(published) => published.replace(news),
@@ -197,7 +216,15 @@ impl Presence {
                 }
                 () = sleep(RECHECK), if problem.is_some() => self.look_after_itself(&held).await,
                 () = daemon.status.note_differs(&problem) => {}
-                () = daemon.options.moved(bound, &address) => address = daemon.options.advertised(bound),
+                () = daemon.options.moved(bound, &address) => {
+                    address = daemon.options.advertised(bound);
+                    if let Some((published, mut news)) = link.as_ref().zip(self.unlocked.link.get()) {
+                        news.services.address = address.clone();
+                        published.replace(news);
+                    }
+                }
+                _ = services.changed() => {}
+                Some(_) = answering.join_next() => {}
                 _ = sealed.changed() => {}
                 _ = directory.changed() => if daemon.directory.get().epoch > client.epoch() {
                     return Err(Refusal::new(Reason::Unavailable, "the cluster has moved on to a later epoch"));
@@ -299,9 +326,11 @@ impl Presence {
             instance: self.daemon.instance,
             image: self.daemon.options.platform.is_some(),
             sealed_pcrs: sealed.pcr_values().to_wire(),
+            secure_boot: self.daemon.options.has_secure_boot(),
+            services: services::reports(&self.daemon.services),
             permit: configuration.permit.map_or(0, |permit| permit.id),
             spent_permit: configuration.spent_permit,
         };
-        AttendRequest { report: Some(report) }
+        AttendRequest { report: Some(report), answer: None }
     }
 }

@@ -165,8 +165,8 @@ impl AddTrust {
             ca_certificates = found.iter().flat_map(VendorCertificate::der).copied().collect();
         }
         let (labels, out) = (Labels::from_arguments(&self.label)?, self.out.check()?);
-        self.role.iter().for_each(super::node::warn_if_unused);
         let session = Session::open(globals).await?;
+        super::service::warn_of_unused(&session, &self.role).await;
         let was_empty =
             list!(session, attestation.list_trust, ListTrustRequest {}, entries)?.is_empty();
         let reply = call!(

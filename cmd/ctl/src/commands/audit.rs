@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hearth_client::Connection;
-use hearth_model::{Invalid, Reason, parse_duration, printable};
+use hearth_model::{Invalid, parse_duration, printable};
 use hearth_proto::convert::{time_from_wire, time_to_wire};
 use hearth_proto::v1::{AuditEntry, ReadAuditRequest};
 use hearth_terminal::Failure;
@@ -29,7 +29,13 @@ impl Audit {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let session = Session::open(globals).await?;
         if self.follow {
-            return follow(&session, self.since, globals).await;
+            let print = |entry: AuditEntry| {
+                let [time, actor, action, target, outcome, detail] = row(&entry);
+                let line =
+                    format!("{time}  {actor:14}  {action:19}  {target:12}  {outcome:7}  {detail}");
+                globals.terminal.item(json(&entry), printable(line.trim_end()));
+            };
+            return follow(&session, self.since, print).await;
         }
         let entries = list!(
             session,
@@ -37,9 +43,10 @@ impl Audit {
             ReadAuditRequest { since: self.since.map(time_to_wire), follow: false },
             entries
         )?;
-        let table = show::table(
+        let table = show::table_sparing(
             ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
             entries.iter().map(row),
+            &["DETAIL", "ACTOR"],
         );
         globals.terminal.result(entries.iter().map(json).collect(), table);
         Ok(())
@@ -47,25 +54,16 @@ impl Audit {
 }
 
 /// After a break it reads again from a little before the last entry, and leaves out what it has shown.
-async fn follow(
+pub async fn follow(
     session: &Session,
     mut since: Option<Timestamp>,
-    globals: &Globals,
+    mut take: impl FnMut(AuditEntry),
 ) -> Result<(), Failure> {
     let (mut shown, mut has_opened) = (BTreeSet::<(Option<Timestamp>, String)>::new(), false);
     loop {
         let request = ReadAuditRequest { since: since.map(time_to_wire), follow: true };
-        let mut stream = match session
-            .call("ReadAudit", async |curator: Connection| {
-                curator.audit().read_audit(request).await
-            })
-            .await
-        {
-            // The timeout bounds the first call, and never the stream.
-            Err(failure) if has_opened && failure.reason() == Reason::TimedOut => continue,
-            stream => stream?,
-        };
-        has_opened = true;
+        let open = async |curator: Connection| curator.audit().read_audit(request).await;
+        let mut stream = session.open_stream("ReadAudit", open, &mut has_opened).await?;
         let refusal = loop {
             let entries = match session.next(&mut stream).await {
                 Ok(page) => page.entries,
@@ -74,11 +72,7 @@ async fn follow(
             for entry in entries {
                 let time = time_from_wire(entry.time);
                 if shown.insert((time, entry.id.clone())) {
-                    let [time, actor, action, target, outcome, detail] = row(&entry);
-                    let line = format!(
-                        "{time}  {actor:14}  {action:19}  {target:12}  {outcome:7}  {detail}"
-                    );
-                    globals.terminal.item(json(&entry), printable(line.trim_end()));
+                    take(entry);
                 }
                 since = since.max(time.and_then(|time| time.checked_sub(OVERLAP).ok()));
             }
@@ -96,7 +90,7 @@ fn parse_since(text: &str) -> Result<Timestamp, Invalid> {
     })
 }
 
-fn json(entry: &AuditEntry) -> Value {
+pub fn json(entry: &AuditEntry) -> Value {
     json!({
         "time": show::time(entry.time),
         "actor": entry.actor,

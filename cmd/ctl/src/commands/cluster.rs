@@ -151,6 +151,7 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
         "healthy_nodes": status.healthy_nodes,
         "pending": show::or_null(&status.pending),
         "format_level": status.format_level,
+        "last_backup": show::time(status.last_backup),
         "user": status.user,
         "user_role": status.user_role,
     })
@@ -180,7 +181,11 @@ pub fn status_text(status: &GetStatusResponse) -> String {
     });
     format!(
         "{fields}\n\n{}",
-        show::table(["MEMBER", "ID", "ADDRESS", "STAGE", "HEALTHY", "LEADER"], members)
+        show::table_sparing(
+            ["MEMBER", "ID", "ADDRESS", "STAGE", "HEALTHY", "LEADER"],
+            members,
+            &["ID"]
+        )
     )
 }
 

@@ -69,6 +69,10 @@ pub struct Build {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     module: Vec<String>,
 
+    /// A program for services, to put into /usr/bin with its libraries; may be repeated
+    #[arg(long, value_name = "PATH")]
+    program: Vec<PathBuf>,
+
     /// Words to add to the kernel's command line, such as HEARTH_LOG_LEVEL=debug
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     cmdline: String,
@@ -107,6 +111,7 @@ impl Build {
         let etcd = self.etcd.map_or_else(find_etcd, Ok)?;
         let mut recipe = Recipe::new(self.kernel, self.modules, hearthd, etcd);
         (recipe.extra_modules, recipe.command_line) = (self.module, self.cmdline);
+        recipe.extra_programs = self.program;
         (recipe.stub, recipe.signer) = (self.stub, self.sign_key.zip(self.sign_cert));
         let (system, size) = (build(&recipe).await?, self.size.unwrap_or(IMAGE_BYTES));
         let contents = node_file.as_ref().map(|contents| contents.as_slice());

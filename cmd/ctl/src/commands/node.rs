@@ -5,7 +5,7 @@ use hearth_terminal::{Failure, Terminal, note, warn};
 use serde_json::{Value, json};
 
 use super::node_watch::watch;
-use super::{node_power, node_view};
+use super::{node_inspect, node_power, node_view, service};
 use crate::session::Session;
 use crate::{Globals, show};
 
@@ -23,6 +23,13 @@ pub enum Command {
     },
     /// Show all that the cluster knows of a node
     Describe {
+        /// An id, a name, or a unique prefix of an id
+        node: String,
+    },
+    /// Print a node's log
+    Logs(node_inspect::Logs),
+    /// Draw a node's supervision tree
+    Tree {
         /// An id, a name, or a unique prefix of an id
         node: String,
     },
@@ -130,6 +137,8 @@ impl Command {
                 }
                 return Ok(());
             }
+            Self::Logs(logs) => return logs.execute(globals).await,
+            Self::Tree { node } => return node_inspect::tree(&open.await?, node, terminal).await,
             Self::Label { node, changes } => {
                 let change = LabelChange::from_arguments(&changes)?;
                 return label(&open.await?, node, &change, terminal).await;
@@ -158,8 +167,10 @@ impl Command {
                 return Ok(());
             }
             Self::Role(RoleCommand::Add(RoleChange { role, nodes })) => {
-                let changes = add_role(&open.await?, &role, nodes.nodes).await?;
+                let session = open.await?;
+                let changes = add_role(&session, &role, nodes.nodes).await?;
                 report_role(&changes, &role, true, terminal);
+                service::warn_of_unused(&session, [&role]).await;
                 return Ok(());
             }
             Self::Role(RoleCommand::Remove(RoleChange { role, nodes })) => {
@@ -238,12 +249,6 @@ pub async fn add_role(
     nodes: Vec<String>,
 ) -> Result<Vec<NodeChange>, Failure> {
     Ok(change!(session, add_role, AddRoleRequest, nodes, role))
-}
-
-pub fn warn_if_unused(role: &Role) {
-    if *role != Role::consensus() {
-        warn(format_args!("nothing uses the role {role}; the one that is built in is consensus"));
-    }
 }
 
 pub async fn get(session: &Session, nodes: Vec<String>) -> Result<Vec<Node>, Failure> {
@@ -325,9 +330,6 @@ fn report_role(changes: &[NodeChange], role: &Role, has: bool, terminal: &Termin
         (false, true) => format!("no longer has the role {role}"),
         (false, false) => format!("does not have the role {role}"),
     });
-    if has {
-        warn_if_unused(role);
-    }
     if *role == Role::consensus() && changes.iter().any(|change| change.changed) {
         note("The cluster now makes the change; `ctl cluster wait --voters N` waits for it.");
     }

@@ -8,8 +8,12 @@ use serde_json::{Value, json};
 use crate::show::{self, or_null};
 
 const SECURE_BOOT_PCR: u32 = 7;
-const HEADER: [&str; 10] =
-    ["NAME", "ID", "STATE", "HEALTH", "ROLES", "ADDRESS", "TPM", "ATTESTED", "LABELS", "REASON"];
+pub const HEADER: [&str; 11] = [
+    "NAME", "ID", "STATE", "HEALTH", "ROLES", "ADDRESS", "VERSION", "TPM", "ATTESTED", "LABELS",
+    "REASON",
+];
+/// The columns that a narrow terminal does without, in order.
+pub const SPARE: &[&str] = &["TPM", "ID", "LABELS", "ATTESTED", "VERSION", "ADDRESS", "ROLES"];
 
 pub fn json(node: &Node) -> Value {
     json!({
@@ -27,6 +31,7 @@ pub fn json(node: &Node) -> Value {
         "storage": node.storage,
         "attested": node.attested,
         "certificate_expires": show::time(node.certificate_expires),
+        "version": or_null(&node.version),
     })
 }
 
@@ -36,7 +41,7 @@ pub fn full_json(node: &Node) -> Value {
     json["token_id"] = or_null(&node.token_id).into();
     json["join_key"] = node.join_key.clone().into();
     json["claimed_labels"] = node.claimed_labels.clone().into();
-    json["version"] = or_null(&node.version).into();
+    json["secure_boot"] = node.secure_boot.into();
     json["image"] = node.image.into();
     json["registration"] = or_null(&node.registration).into();
     json["host"] = or_null(&node.host).into();
@@ -48,7 +53,7 @@ pub fn full_json(node: &Node) -> Value {
 }
 
 pub fn table(nodes: &[Node]) -> String {
-    show::table(HEADER, nodes.iter().map(row))
+    show::table_sparing(HEADER, nodes.iter().map(row), SPARE)
 }
 
 pub fn description(node: &Node) -> String {
@@ -74,6 +79,7 @@ pub fn description(node: &Node) -> String {
         ("Envelope current", show::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
+        ("Secure Boot", show::yes_or_no(node.secure_boot)),
         ("Runs as", if node.image { "the operating system" } else { "a daemon" }.into()),
     ];
     let sealing = node.tpm.iter().flat_map(|tpm| {
@@ -138,7 +144,7 @@ pub fn tpm_json(node: &Node) -> Value {
 }
 
 /// A node's line in the table.
-pub fn row(node: &Node) -> [String; 10] {
+pub fn row(node: &Node) -> [String; 11] {
     [
         node.name.clone(),
         node.id.clone(),
@@ -146,6 +152,7 @@ pub fn row(node: &Node) -> [String; 10] {
         node.health.clone(),
         node.roles.join(","),
         node.address.clone(),
+        node.version.clone(),
         node.tpm_usage.clone(),
         show::yes_or_no(node.attested),
         show::labels(&node.labels),
@@ -155,10 +162,7 @@ pub fn row(node: &Node) -> [String; 10] {
 
 /// By name, with `node-2` before `node-10`.
 pub fn sort(nodes: &mut [Node]) {
-    nodes.sort_by_cached_key(|node| {
-        let stem = node.name.trim_end_matches(|c: char| c.is_ascii_digit());
-        (stem.to_owned(), node.name.len(), node.name.clone(), node.id.clone())
-    });
+    nodes.sort_by_cached_key(|node| (show::in_order(&node.name), node.id.clone()));
 }
 
 fn state(node: &Node) -> String {

@@ -1,14 +1,15 @@
 //! `ctl node list --watch`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hearth_client::Connection;
-use hearth_model::{Reason, Selector};
+use hearth_model::Selector;
 use hearth_proto::v1::{Node, WatchNodesRequest, WatchNodesResponse};
 use hearth_terminal::{Failure, Terminal, print};
 
 use super::node_view;
 use crate::session::Session;
+use crate::show;
 
 /// Prints the nodes and then their changes. After a break it prints what has changed meanwhile.
 pub async fn watch(
@@ -16,16 +17,22 @@ pub async fn watch(
     selector: &Selector,
     terminal: &Terminal,
 ) -> Result<(), Failure> {
+    let mut shown = None;
+    follow(session, selector, |page| show_changes(page, &mut shown, terminal)).await
+}
+
+/// Hands on all the nodes as one page, and then each change. After a break it hands on all of them again.
+pub async fn follow(
+    session: &Session,
+    selector: &Selector,
+    mut take: impl FnMut(WatchNodesResponse),
+) -> Result<(), Failure> {
     let open = async |curator: Connection| {
         curator.nodes().watch_nodes(WatchNodesRequest { selector: selector.to_string() }).await
     };
-    let mut shown: Option<BTreeMap<String, Node>> = None;
+    let (mut known, mut has_opened) = (BTreeSet::<String>::new(), false);
     loop {
-        let mut stream = match session.call("WatchNodes", open).await {
-            // The timeout bounds the first call, and never the stream.
-            Err(failure) if shown.is_some() && failure.reason() == Reason::TimedOut => continue,
-            stream => stream?,
-        };
+        let mut stream = session.open_stream("WatchNodes", open, &mut has_opened).await?;
         let mut unsynced = Some(BTreeMap::new());
         let refusal = loop {
             let mut page = match session.next(&mut stream).await {
@@ -38,11 +45,12 @@ pub async fn watch(
                 if !page.synced {
                     continue;
                 }
-                let earlier = shown.iter().flat_map(BTreeMap::keys);
-                page.removed = earlier.filter(|id| !all.contains_key(*id)).cloned().collect();
+                page.removed = known.iter().filter(|id| !all.contains_key(*id)).cloned().collect();
                 page.nodes = unsynced.take().into_iter().flat_map(BTreeMap::into_values).collect();
             }
-            show_changes(page, &mut shown, terminal);
+            known.extend(page.nodes.iter().map(|node| node.id.clone()));
+            page.removed.iter().for_each(|id| _ = known.remove(id));
+            take(page);
         };
         session.resume_after(refusal).await?;
     }
@@ -79,6 +87,8 @@ fn show_changes(
     // The table of all nodes gives the columns their widths.
     let count = changed.len();
     changed.extend(shown.values().take(100).cloned());
-    let table = node_view::table(&changed);
+    // Each line must have every column, so these are not made to fit.
+    let (table, _) =
+        show::table_within(None, node_view::HEADER, changed.iter().map(node_view::row), &[]);
     table.lines().take(count + 1).skip(usize::from(!is_first)).for_each(print);
 }

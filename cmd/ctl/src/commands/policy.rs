@@ -44,7 +44,6 @@ impl Grants {
     pub fn parse(self) -> Result<(AdmissionPolicy, String), Failure> {
         let mut policy = AdmissionPolicy::default();
         policy.labels = Labels::from_arguments(&self.label)?;
-        self.role.iter().for_each(super::node::warn_if_unused);
         (policy.roles, policy.auto_approve, policy.uses) =
             (self.role.into_iter().collect(), self.auto_approve, self.uses);
         Ok((policy, self.description.unwrap_or_default()))

@@ -61,6 +61,7 @@ impl Command {
             Self::Create { subject, duration, url, grants } => {
                 let (policy, description) = grants.parse()?;
                 let create = async |session: &Session, name: String| {
+                    super::service::warn_of_unused(session, &policy.roles).await;
                     let reply = call!(
                         session,
                         registrations.create_registration,

@@ -63,6 +63,7 @@ impl Create {
         let (policy, description) = self.grants.parse()?;
         let (terms, out) = (TokenTerms::new(self.ttl, policy, description), self.out.check()?);
         let session = Session::open(globals).await?;
+        super::service::warn_of_unused(&session, &terms.policy.roles).await;
         let status = session.status().await?;
         let (token, info) = create(&session, &terms).await?;
         if let Some(out) = out {

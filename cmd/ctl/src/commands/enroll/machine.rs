@@ -15,7 +15,7 @@ use serde::Deserialize;
 use super::program::Program;
 use super::ssh::{Results, Ssh};
 
-const UNIT: &str = include_str!("hearthd.service");
+const UNIT: &str = include_str!("../../../../../packaging/hearthd.service");
 const BAR: &str = "{prefix} {wide_bar} {bytes}/{total_bytes}";
 
 pub struct Machine<'a> {

@@ -17,7 +17,7 @@ use serde_json::json;
 use ssh::Destination;
 
 use super::init::NewCluster;
-use super::{dev, node, node_view};
+use super::{dev, node_view, service};
 use crate::Globals;
 use crate::session::Session;
 
@@ -72,7 +72,6 @@ impl Enroll {
         let (labels, settings, new_cluster) =
             (Labels::from_arguments(&self.label)?, self.settings()?, self.cluster.parse()?);
         let program = Program::load(&self.hearthd.clone().map_or_else(dev::find_hearthd, Ok)?)?;
-        self.role.iter().for_each(node::warn_if_unused);
         let job = Job::new(&self, globals, labels, settings, program);
         if self.build_host {
             let (hosts, failure) = each(&self.hosts, async |host| job.build_host(host).await).await;
@@ -90,6 +89,7 @@ impl Enroll {
                 }
                 None => (Session::open(globals).await?, Vec::new(), self.hosts.as_slice()),
             };
+        service::warn_of_unused(&session, &self.role).await;
         let cluster = job.survey(&session).await?;
         let (rest, failure) = each(others, async |host| job.enrol(host, &cluster).await).await;
         enrolled.extend(rest);

@@ -1,0 +1,379 @@
+//! What will hurt later, as plain functions of what the cluster has said.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hearth_model::{Health, NodeState, TpmUsage, format_duration};
+use hearth_proto::convert::time_from_wire;
+use hearth_proto::v1::{Clock, ClusterConfig, GetStatusResponse, Node, Service};
+use hearth_terminal::shell_word;
+use jiff::Timestamp;
+
+/// Well before the five minutes at which a new certificate is not yet valid.
+const MAX_SKEW_SECONDS: u64 = 5;
+const NODES_NAMED: usize = 5;
+const SECURE_BOOT_PCR: u32 = 7;
+/// The boot loader, and a unified kernel image.
+const CODE_PCRS: [u32; 2] = [4, 11];
+
+#[derive(Default)]
+pub struct Survey {
+    /// By the curator's clock.
+    pub now: Timestamp,
+    pub backup_age: Duration,
+    pub backs_itself_up: bool,
+    pub config: ClusterConfig,
+    pub status: GetStatusResponse,
+    pub nodes: Vec<Node>,
+    pub clocks: Vec<Clock>,
+    pub services: Vec<Service>,
+    /// If it is in the context.
+    pub recovery_key: Option<PathBuf>,
+}
+
+pub struct Finding {
+    pub check: &'static str,
+    pub problem: String,
+    /// The ids of all that it concerns.
+    pub nodes: Vec<String>,
+    /// For the first of them, where one is named.
+    pub commands: Vec<String>,
+}
+
+impl Survey {
+    /// The most pressing first.
+    pub fn findings(&self) -> Vec<Finding> {
+        let checks = [
+            Self::unwell,
+            Self::members,
+            Self::backup,
+            Self::schedule,
+            Self::recovery_key,
+            Self::envelopes,
+            Self::clock_skew,
+            Self::unsealed,
+            Self::secure_boot,
+            Self::versions,
+        ];
+        let services = self.services.iter().filter_map(|service| self.service(service));
+        checks.iter().filter_map(|check| check(self)).chain(services).collect()
+    }
+
+    fn unwell(&self) -> Option<Finding> {
+        let (nodes, names) =
+            self.those(|node| node.health != Health::Healthy.as_str() || !node.reason.is_empty())?;
+        let verb = if nodes[0].health == Health::Locked.as_str() { "unlock" } else { "describe" };
+        let problem = format!("Not well: {names}. {}: {}.", nodes[0].name, nodes[0].reason);
+        Some(finding(
+            "unwell",
+            problem,
+            &nodes,
+            [format!("ctl node {verb} {}", self.word(nodes[0]))],
+        ))
+    }
+
+    fn members(&self) -> Option<Finding> {
+        let voters: Vec<_> = self.status.members.iter().filter(|member| member.voter).collect();
+        let problem = match voters.len() {
+            1 => "There is one consensus member. While it is down no node can boot, and its disk has the only live copy of every node's unlock key.".into(),
+            count if count % 2 == 0 => format!("There are {count} consensus members, which survive no more losses than {} would.", count - 1),
+            _ => return None,
+        };
+        let is_member =
+            |node: &Node| self.status.members.iter().any(|member| member.node_id == node.id);
+        let mut workers =
+            self.up().filter(|node| node.health == Health::Healthy.as_str() && !is_member(node));
+        let mut worker = || workers.next().map(|node| self.word(node));
+        let command = match (voters.len(), worker()) {
+            (1, first) => {
+                let [first, second] =
+                    [first, worker()].map(|word| word.unwrap_or("NEW_NODE".into()));
+                format!("ctl node role add consensus {first} {second}")
+            }
+            (count, worker) if count == 2 || worker.is_some() => {
+                format!("ctl node role add consensus {}", worker.unwrap_or("NEW_NODE".into()))
+            }
+            _ => {
+                let least = voters.iter().min_by_key(|member| (member.healthy, member.leader))?;
+                format!("ctl node role remove consensus {}", least.node_id)
+            }
+        };
+        Some(finding("members", problem, &[], [command]))
+    }
+
+    fn backup(&self) -> Option<Finding> {
+        let age = time_from_wire(self.status.last_backup)
+            .map(|time| self.now.duration_since(time).as_secs().max(0));
+        let problem = match age.map(|seconds| Duration::from_secs(seconds.unsigned_abs())) {
+            None => "No backup has been taken off the cluster. The members' own would be lost along with them.".into(),
+            Some(age) if age >= self.backup_age => format!(
+                "The last backup was taken off the cluster {} ago. No node that has enrolled since could join after a restore.",
+                roughly(age)
+            ),
+            Some(_) => return None,
+        };
+        let file = self.now.strftime("hearth-%Y%m%dT%H%M%SZ.age");
+        Some(finding("backup", problem, &[], [format!("ctl backup create --out {file}")]))
+    }
+
+    fn schedule(&self) -> Option<Finding> {
+        let command = "ctl cluster configure --set backup_interval=1h".into();
+        (!self.backs_itself_up).then(|| {
+            finding(
+                "backup-schedule",
+                "The members take no backups of their own.".into(),
+                &[],
+                [command],
+            )
+        })
+    }
+
+    fn recovery_key(&self) -> Option<Finding> {
+        let path = shell_word(self.recovery_key.as_ref()?.display());
+        let problem = "The recovery key is still beside the owner key. It opens every node and every backup, and one theft or one lost disk would take both. Move it to a medium that you keep offline.";
+        Some(finding(
+            "recovery-key",
+            problem.into(),
+            &[],
+            [format!("mv -i {path} /PATH/TO/OFFLINE/MEDIUM/")],
+        ))
+    }
+
+    fn envelopes(&self) -> Option<Finding> {
+        let (nodes, names) =
+            self.those(|node| !node.envelope_current && !node.version.is_empty())?;
+        let problem = format!(
+            "Still opened by a replaced recovery key: {names}. Keep that key until each has been on, and connected."
+        );
+        Some(finding(
+            "envelopes",
+            problem,
+            &nodes,
+            [format!("ctl node describe {}", self.word(nodes[0]))],
+        ))
+    }
+
+    fn clock_skew(&self) -> Option<Finding> {
+        let skews: HashMap<_, _> = (self.clocks.iter())
+            .filter_map(|clock| Some((&clock.node_id, clock.skew?.seconds.unsigned_abs())))
+            .filter(|(_, seconds)| *seconds >= MAX_SKEW_SECONDS)
+            .collect();
+        let (nodes, names) = self.those(|node| skews.contains_key(&node.id))?;
+        let most = roughly(Duration::from_secs(*skews.values().max()?));
+        let problem = format!(
+            "Up to {most} from a curator's clock: {names}. Minutes apart, machines refuse each other's certificates."
+        );
+        let command = match nodes[0].image {
+            true => format!("ctl node logs {} --path root.platform.time", self.word(nodes[0])),
+            false => "timedatectl set-ntp true    # on whichever machine is wrong".into(),
+        };
+        Some(finding("clock-skew", problem, &nodes, [command]))
+    }
+
+    fn unsealed(&self) -> Option<Finding> {
+        let (nodes, names) =
+            self.those(|node| node.tpm_usage != TpmUsage::PresentAndUsed.as_str())?;
+        let problem = format!(
+            "Sealed to no TPM: {names}. Whoever has such a disk has the node. Give each a TPM and enrol it anew, which wipes its data."
+        );
+        let commands = [
+            "ctl cluster configure --set tpm=required".into(),
+            format!(
+                "ctl node decommission {}    # then `hearthd reset` there",
+                self.word(nodes[0])
+            ),
+        ];
+        let skipped = usize::from(self.config.tpm == "required");
+        Some(finding("unsealed", problem, &nodes, commands.into_iter().skip(skipped)))
+    }
+
+    fn secure_boot(&self) -> Option<Finding> {
+        let is_hollow = |pcrs: &[u32]| {
+            pcrs.contains(&SECURE_BOOT_PCR) && !CODE_PCRS.iter().any(|pcr| pcrs.contains(pcr))
+        };
+        let (nodes, names) = self.those(|node| {
+            !node.secure_boot && node.tpm.as_ref().is_some_and(|tpm| is_hollow(&tpm.sealed_pcrs))
+        })?;
+        let problem = format!(
+            "Sealed to PCR 7 with Secure Boot off: {names}. Any system that boots there can unseal the node. Switch Secure Boot on, or seal to the boot loader too; then each update of that needs a permit."
+        );
+        let pcrs: BTreeSet<_> = self.config.pcrs.iter().chain(&CODE_PCRS[..1]).collect();
+        let commands = [
+            format!(
+                "ctl node reseal {} --next-boot    # then switch it on in the firmware",
+                self.word(nodes[0])
+            ),
+            format!(
+                "ctl cluster configure --set pcrs={}    # or this",
+                hearth_proto::convert::list_to_wire(pcrs).join(",")
+            ),
+        ];
+        Some(finding("secure-boot", problem, &nodes, commands))
+    }
+
+    fn versions(&self) -> Option<Finding> {
+        let rank = |version: &&String| -> Vec<u64> {
+            version.split(['.', '-', '+']).map(|part| part.parse().unwrap_or(0)).collect()
+        };
+        let newest = self.up().map(|node| &node.version).max_by_key(rank)?;
+        let (nodes, names) =
+            self.those(|node| !node.version.is_empty() && node.version != *newest)?;
+        let problem = format!(
+            "Running another release than the newest here, {newest}: {names}. Upgrade the members first, one at a time."
+        );
+        let command = match nodes[0].image {
+            true => {
+                "ctl image build --kernel KERNEL --modules DIR --out hearth.img    # and write it over the old"
+            }
+            false => "apt-get install ./hearthd_*.deb    # on each; or `ctl enroll` it again",
+        };
+        Some(finding("versions", problem, &nodes, [command.into()]))
+    }
+
+    fn service(&self, service: &Service) -> Option<Finding> {
+        let failing = service.nodes.iter().filter(|node| node.state == "failing");
+        let failing: BTreeSet<_> = failing.map(|node| &node.node_id).collect();
+        let (name, those) = (&service.name, self.those(|node| failing.contains(&node.id)));
+        let problem = match &those {
+            _ if service.rollout == "halted" => {
+                format!("The rollout of {name} has halted: {}", service.reason)
+            }
+            Some((_, names)) => format!("The service {name} fails on {names}."),
+            None => return None,
+        };
+        let nodes = those.map(|(nodes, _)| nodes).unwrap_or_default();
+        let look = nodes.first().map(|node| {
+            format!("ctl node logs {} --path root.roles.services.{name}", self.word(node))
+        });
+        Some(finding(
+            "service",
+            problem,
+            &nodes,
+            look.into_iter().chain(["ctl service apply FILE".into()]),
+        ))
+    }
+
+    fn up(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.state == NodeState::Up.as_str() && !node.suspended)
+    }
+
+    /// The nodes that have a fault, if there are any, and words for them.
+    fn those(&self, has_fault: impl Fn(&Node) -> bool) -> Option<(Vec<&Node>, String)> {
+        let nodes: Vec<_> = self.up().filter(|node| has_fault(node)).collect();
+        let named: Vec<_> = nodes.iter().take(NODES_NAMED).map(|node| node.name.as_str()).collect();
+        let names = match nodes.len() - named.len() {
+            0 => named.join(", "),
+            more => format!("{} and {more} more", named.join(", ")),
+        };
+        (!nodes.is_empty()).then_some((nodes, names))
+    }
+
+    /// What names just this node in a command.
+    fn word(&self, node: &Node) -> String {
+        let namesakes =
+            self.nodes.iter().filter(|other| other.name == node.name || other.id == node.name);
+        let is_plain = shell_word(&node.name) == node.name && !node.name.starts_with('-');
+        if is_plain && namesakes.count() == 1 { node.name.clone() } else { node.id.clone() }
+    }
+}
+
+fn finding(
+    check: &'static str,
+    problem: String,
+    nodes: &[&Node],
+    commands: impl IntoIterator<Item = String>,
+) -> Finding {
+    let nodes = nodes.iter().map(|node| node.id.clone()).collect();
+    Finding { check, problem, nodes, commands: commands.into_iter().collect() }
+}
+
+/// In its largest unit.
+fn roughly(time: Duration) -> String {
+    let seconds = time.as_secs();
+    let unit = [86_400, 3600, 60].into_iter().find(|unit| seconds >= 2 * unit).unwrap_or(1);
+    format_duration(Duration::from_secs(seconds - seconds % unit))
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_proto::convert::time_to_wire;
+    use hearth_proto::v1::{Member, Tpm};
+
+    use super::*;
+
+    /// Five nodes, of which the first `voters` are members, with nothing else wrong.
+    fn sound(voters: usize) -> Survey {
+        let node = |number| Node {
+            id: format!("id{number}"),
+            name: format!("n{number}"),
+            state: "up".into(),
+            health: "healthy".into(),
+            version: "0.9.0".into(),
+            tpm_usage: "present-and-used".into(),
+            tpm: Some(Tpm { sealed_pcrs: vec![7], ..Default::default() }),
+            secure_boot: true,
+            envelope_current: true,
+            ..Default::default()
+        };
+        let member = |node: &Node| Member {
+            node_id: node.id.clone(),
+            voter: true,
+            healthy: true,
+            ..Default::default()
+        };
+        let mut survey = Survey {
+            backup_age: Duration::from_hours(1),
+            backs_itself_up: true,
+            ..Default::default()
+        };
+        survey.nodes = (1..=5).map(node).collect();
+        survey.status.members = survey.nodes.iter().take(voters).map(member).collect();
+        survey.status.last_backup = Some(time_to_wire(survey.now));
+        survey
+    }
+
+    fn found(survey: &Survey) -> Vec<String> {
+        let line = |one: Finding| format!("{} {:?} {}", one.check, one.nodes, one.commands[0]);
+        survey.findings().into_iter().map(line).collect()
+    }
+
+    #[test]
+    fn only_an_odd_number_of_members_above_one_passes() {
+        assert_eq!([found(&sound(3)), found(&sound(5))].concat(), [""; 0]);
+        assert_eq!(found(&sound(1)), ["members [] ctl node role add consensus n2 n3"]);
+        assert_eq!(found(&sound(2)), ["members [] ctl node role add consensus n3"]);
+        let mut four = sound(4);
+        four.nodes.pop();
+        four.status.members[2].healthy = false;
+        assert_eq!(found(&four), ["members [] ctl node role remove consensus id3"]);
+    }
+
+    #[test]
+    fn each_fault_is_found_on_just_its_nodes() {
+        let check = |spoil: fn(&mut Survey), start: &str| {
+            let mut survey = sound(3);
+            spoil(&mut survey);
+            assert!(
+                matches!(&found(&survey)[..], [only] if only.starts_with(start)),
+                "{:?}",
+                found(&survey)
+            );
+        };
+        check(|survey| survey.now += Duration::from_hours(2), "backup []");
+        check(|survey| survey.backs_itself_up = false, "backup-schedule []");
+        check(|survey| survey.nodes[1].tpm_usage = "not-present".into(), r#"unsealed ["id2"]"#);
+        check(
+            |survey| survey.nodes[0].version = "0.10.0".into(),
+            r#"versions ["id2", "id3", "id4", "id5"]"#,
+        );
+        check(
+            |survey| (survey.nodes[1].secure_boot, survey.nodes[1].name) = (false, "$(x)".into()),
+            r#"secure-boot ["id2"] ctl node reseal id2 "#,
+        );
+        check(
+            |survey| survey.nodes[4].health = "locked".into(),
+            r#"unwell ["id5"] ctl node unlock n5"#,
+        );
+    }
+}

@@ -1,0 +1,86 @@
+//! `ctl doctor`.
+
+mod checks;
+
+use std::time::Duration;
+
+use checks::{Finding, Survey};
+use hearth_model::{Selector, parse_duration, printable};
+use hearth_proto::convert::duration_from_wire;
+use hearth_terminal::Failure;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{node, service};
+use crate::Globals;
+use crate::context::RECOVERY_KEY;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// A backup that is older than this is too old
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = parse_duration)]
+    backup_age: Duration,
+
+    /// Exit 1 if anything is found
+    #[arg(long)]
+    strict: bool,
+}
+
+impl Doctor {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let session = Session::open(globals).await?;
+        let config =
+            call!(session, cluster.get_config, GetConfigRequest {})?.config.unwrap_or_default();
+        let info = call!(session, cluster.get_info, GetInfoRequest {})?;
+        let survey = Survey {
+            now: hearth_proto::convert::time_from_wire(info.time).unwrap_or_else(Timestamp::now),
+            backup_age: self.backup_age,
+            backs_itself_up: !duration_from_wire(config.backup_interval)?.is_zero(),
+            config,
+            status: session.status().await?,
+            nodes: node::list(&session, &Selector::default()).await?,
+            clocks: list!(session, inspection.list_clocks, ListClocksRequest {}, clocks)?,
+            services: service::list(&session, None, false).await?,
+            recovery_key: Some(session.context().path(RECOVERY_KEY)).filter(|path| path.exists()),
+        };
+        let findings = survey.findings();
+        globals.terminal.result(
+            json!({"findings": findings.iter().map(json).collect::<Value>()}),
+            text(&findings),
+        );
+        if self.strict && !findings.is_empty() {
+            // The findings are the one document, so there is no error to print.
+            std::process::exit(1);
+        }
+        Ok(())
+    }
+}
+
+fn json(finding: &Finding) -> Value {
+    json!({"check": finding.check, "problem": finding.problem, "nodes": finding.nodes, "commands": finding.commands})
+}
+
+fn text(findings: &[Finding]) -> String {
+    let paragraph = |finding: &Finding| {
+        let commands =
+            finding.commands.iter().map(|command| format!("\n    {}", printable(command)));
+        wrap(&printable(&finding.problem)) + &commands.collect::<String>()
+    };
+    match findings {
+        [] => "Nothing needs mending.".into(),
+        _ => findings.iter().map(paragraph).collect::<Vec<_>>().join("\n\n"),
+    }
+}
+
+fn wrap(text: &str) -> String {
+    let width = hearth_terminal::width().unwrap_or(usize::MAX);
+    let mut lines = Vec::<String>::new();
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.len() + word.len() < width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.into()),
+        }
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,212 @@
+use std::path::{Path, PathBuf};
+
+use hearth_model::{Reason, Role, ServiceName};
+use hearth_nodefile::ServiceFile;
+use hearth_proto::v1::{Placement, Service};
+use hearth_terminal::{Failure, note, warn};
+use serde_json::{Value, json};
+
+use crate::session::{Session, Wait};
+use crate::{Globals, show};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Declare a service, or change it; the same file again lets a halted rollout go on
+    Apply {
+        /// The service file; - is standard input
+        file: PathBuf,
+
+        /// Wait until every connected node that matches runs it, and fail if the rollout halts
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Show each service's state and last error on each node
+    List {
+        /// Only this one
+        name: Option<ServiceName>,
+    },
+    /// Stop a service everywhere, and forget its secrets; its data stays on the nodes
+    Delete { name: ServiceName },
+}
+
+impl Command {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        match self {
+            Self::Apply { file, wait } => apply(&file, wait, globals).await,
+            Self::List { name } => {
+                let services = list(&Session::open(globals).await?, name.as_ref(), false).await?;
+                globals.terminal.result(services.iter().map(json).collect(), text(&services));
+                Ok(())
+            }
+            Self::Delete { name } => delete(name, globals).await,
+        }
+    }
+}
+
+/// `brief` leaves their nodes out.
+pub async fn list(
+    session: &Session,
+    name: Option<&ServiceName>,
+    brief: bool,
+) -> Result<Vec<Service>, Failure> {
+    let name = name.map(ToString::to_string).unwrap_or_default();
+    let mut services =
+        list!(session, services.list_services, ListServicesRequest { name, brief }, services)?;
+    services.dedup_by(|part, whole| {
+        let is_part = part.name == whole.name;
+        if is_part {
+            whole.nodes.append(&mut part.nodes);
+        }
+        is_part
+    });
+    for service in &mut services {
+        service.nodes.sort_by_cached_key(|node| show::in_order(&node.node_name));
+    }
+    Ok(services)
+}
+
+/// A role that nothing asks for is most likely a slip of the pen.
+pub async fn warn_of_unused(session: &Session, roles: impl IntoIterator<Item = &Role>) {
+    let mut roles: Vec<_> = roles.into_iter().filter(|role| **role != Role::consensus()).collect();
+    if !roles.is_empty()
+        && let Ok(services) = list(session, None, true).await
+    {
+        roles.retain(|role| services.iter().all(|service| service.role != role.as_str()));
+        for role in roles {
+            warn(format_args!(
+                "nothing uses the role {role}: it is neither consensus nor any service's"
+            ));
+        }
+    }
+}
+
+async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failure> {
+    let source = if file.as_os_str() == "-" { Path::new("/dev/stdin") } else { file };
+    let ServiceFile { name, service, .. } =
+        ServiceFile::load(source, file.parent().unwrap_or(file)).map_err(Failure::invalid)?;
+    let session = Session::open(globals).await?;
+    let reply = call!(
+        session,
+        services.apply_service,
+        ApplyServiceRequest { name: name.to_string(), spec: Some((&service).into()) }
+    )?;
+    if reply.changed && service.user.is_some_and(|user| user.is_root()) {
+        warn("as root, the service can take each node's keys, and on a member the cluster's");
+    }
+    if reply.nodes == 0 {
+        warn("no node matches yet; labels that a node gave itself do not count");
+    }
+    if waits {
+        wait_for_rollout(&session, &name, globals).await?;
+    } else if reply.changed && reply.nodes > 0 {
+        note("The nodes now take it in turn; `ctl service list` shows how far they are.");
+    }
+    let json = json!({"changed": reply.changed, "name": name, "revision": reply.revision, "nodes": reply.nodes});
+    let verb = if reply.changed { "is" } else { "is already" };
+    let nodes = if reply.nodes == 1 { "node" } else { "nodes" };
+    let text = format!(
+        "Service {name} {verb} at revision {}, for {} {nodes}.",
+        reply.revision, reply.nodes
+    );
+    globals.terminal.result(json, text);
+    Ok(())
+}
+
+async fn wait_for_rollout(
+    session: &Session,
+    name: &ServiceName,
+    globals: &Globals,
+) -> Result<(), Failure> {
+    let (mut wait, mut lack) = (Wait::new(globals.timeout), String::new());
+    while let Some(services) = wait.within(list(session, Some(name), false)).await {
+        let service = services?.pop().unwrap_or_default();
+        let is_behind =
+            |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
+        lack = match (service.rollout.as_str(), service.nodes.iter().find(is_behind)) {
+            ("halted", _) => {
+                return Err(Failure::failed(format_args!(
+                    "the rollout has halted: {}",
+                    service.reason
+                )));
+            }
+            ("complete", None) => return Ok(()),
+            ("complete", Some(node)) => format!("it is {} on {}", node.state, node.node_name),
+            _ => service.reason,
+        };
+        wait.pause(&lack).await;
+    }
+    Err(wait.timed_out(&format!("{lack}; the rollout goes on by itself")).into())
+}
+
+async fn delete(name: ServiceName, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    if list(&session, None, true).await?.iter().all(|service| service.name != name.as_str()) {
+        let message = format!("there is no service {name}; see `ctl service list`");
+        return Err(Failure::new(Reason::NotFound, message));
+    }
+    globals.terminal.confirm(format_args!(
+        "This stops {name} on every node at once, and forgets its secrets."
+    ))?;
+    call!(session, services.delete_service, DeleteServiceRequest { name: name.to_string() })?;
+    let text =
+        format!("Service {name} is deleted. Each node keeps its data, in data/services/{name}.");
+    globals.terminal.result(json!({"changed": true, "name": name}), text);
+    Ok(())
+}
+
+fn json(service: &Service) -> Value {
+    let nodes = service.nodes.iter().map(|node| {
+        json!({
+            "id": node.node_id,
+            "name": node.node_name,
+            "state": node.state,
+            "revision": Some(node.revision).filter(|number| *number > 0),
+            "last_error": show::or_null(&node.last_error),
+        })
+    });
+    json!({
+        "name": service.name,
+        "revision": service.revision,
+        "applied": show::time(service.applied),
+        "command": service.command,
+        "user": show::or_null(&service.user),
+        "role": show::or_null(&service.role),
+        "selector": service.selector,
+        "secrets": service.secret_names,
+        "rollout": service.rollout,
+        "reason": show::or_null(&service.reason),
+        "nodes": nodes.collect::<Value>(),
+    })
+}
+
+fn text(services: &[Service]) -> String {
+    let rows = services.iter().flat_map(|service| {
+        let row = |node: &Placement| {
+            let revision = match node.revision {
+                0 => String::new(),
+                own if own == service.revision => own.to_string(),
+                own => format!("{own} of {}", service.revision),
+            };
+            [
+                service.name.clone(),
+                node.node_name.clone(),
+                node.state.clone(),
+                revision,
+                node.last_error.clone(),
+            ]
+        };
+        let nowhere = Placement {
+            state: "no node matches".into(),
+            revision: service.revision,
+            ..Default::default()
+        };
+        let rows: Vec<_> = service.nodes.iter().map(row).collect();
+        if rows.is_empty() { vec![row(&nowhere)] } else { rows }
+    });
+    let mut text = show::table(["SERVICE", "NODE", "STATE", "REVISION", "LAST ERROR"], rows);
+    for service in services.iter().filter(|service| service.rollout != "complete") {
+        let words = format!("{} is {}: {}", service.name, service.rollout, service.reason);
+        text += &format!("\n\n{}", hearth_model::printable(words.trim_end_matches(": ")));
+    }
+    text
+}

@@ -1,0 +1,55 @@
+use std::collections::BTreeSet;
+
+use hearth_model::NodeId;
+use hearth_model::service::{Service, ServiceState};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// A service, and how far its changes have got. They go through the nodes in the order of their ids,
+/// so one id says which nodes a revision has reached.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ServiceRecord {
+    pub newest: Revision,
+    /// Those that some nodes still have, the latest first.
+    pub earlier: Vec<Revision>,
+    /// The nodes that are taking the newest now.
+    pub wave: BTreeSet<NodeId>,
+    /// Why it goes no further.
+    pub halted: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Revision {
+    /// Random, since the numbers start again when a service is deleted or a backup restored.
+    pub id: u64,
+    pub number: u64,
+    pub applied: Timestamp,
+    pub reach: Reach,
+    pub service: Service,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Reach {
+    NoOne,
+    UpTo(NodeId),
+    Everyone,
+}
+
+/// What a node says of one of its services.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ServiceReport {
+    pub revision_id: u64,
+    pub state: ServiceState,
+    pub last_error: Option<String>,
+}
+
+impl ServiceRecord {
+    pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
+        std::iter::once(&self.newest).chain(&self.earlier)
+    }
+
+    pub fn is_rolling(&self) -> bool {
+        self.halted.is_none() && self.newest.reach != Reach::Everyone
+    }
+}

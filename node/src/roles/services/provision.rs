@@ -1,0 +1,195 @@
+//! Gets from the cluster what a service needs, and makes that into what its keeper takes.
+
+use std::time::Duration;
+
+use hearth_model::service::{Fact, Secret, Service, expand};
+use hearth_model::{Reason, Refusal, ServiceName};
+use hearth_pki::PrivateKey;
+use hearth_proto::v1::{CertifyServiceRequest, FetchServiceRequest};
+use hearth_supervisor::Backoff;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::Wanted;
+use crate::Daemon;
+use crate::keeper::{Files, Plan};
+use crate::roles::{HeldCertificate, Unlocked};
+
+/// It is all in memory, and so outlasts the curators and not the daemon.
+pub(super) struct Provision {
+    daemon: Daemon,
+    unlocked: Unlocked,
+    name: ServiceName,
+    wanted: watch::Receiver<Wanted>,
+    /// The same for every certificate, so that a renewal replaces one file.
+    key: PrivateKey,
+    held: Option<Held>,
+    backoff: Backoff,
+    next_try: Instant,
+}
+
+#[derive(Clone)]
+pub(super) struct Held {
+    pub revision_id: u64,
+    pub service: Service,
+    pub certificate: HeldCertificate,
+}
+
+impl Provision {
+    pub fn new(
+        daemon: &Daemon,
+        unlocked: &Unlocked,
+        name: &ServiceName,
+        wanted: watch::Receiver<Wanted>,
+    ) -> Self {
+        Self {
+            daemon: daemon.clone(),
+            unlocked: unlocked.clone(),
+            name: name.clone(),
+            wanted,
+            key: PrivateKey::generate(),
+            held: None,
+            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(10)),
+            next_try: Instant::now(),
+        }
+    }
+
+    pub fn held(&self) -> Option<&Held> {
+        self.held.as_ref()
+    }
+
+    /// Whether a curator is there, and has something newer.
+    pub fn can_catch_up(&self) -> bool {
+        let is_due = self.current().is_none_or(|held| held.certificate.renew_at <= Instant::now());
+        is_due && self.wanted_revision().is_some() && self.unlocked.link.get().is_some()
+    }
+
+    fn wanted_revision(&self) -> Option<u64> {
+        self.wanted.borrow().revisions.get(&self.name).copied()
+    }
+
+    fn current(&self) -> Option<&Held> {
+        self.held.as_ref().filter(|held| Some(held.revision_id) == self.wanted_revision())
+    }
+
+    /// Resolves when a revision, a certificate or the node's facts are new, or the cluster has refused.
+    /// Dropping it loses nothing.
+    pub async fn news(&mut self) -> Result<(), Refusal> {
+        let (wanted, current) = (self.wanted_revision(), self.current());
+        let due =
+            current.map_or(self.next_try, |held| held.certificate.renew_at.max(self.next_try));
+        let mut facts = self.wanted.clone();
+        let refresh = async {
+            sleep_until(due).await;
+            self.fetch(current).await
+        };
+        let fetched = tokio::select! {
+            fetched = refresh, if wanted.is_some() => fetched,
+            Ok(()) = facts.changed() => {
+                self.wanted = facts;
+                return Ok(());
+            }
+            else => std::future::pending().await,
+        };
+        // Even after a success: this curator's assignment may lag behind what it has just answered.
+        self.next_try = Instant::now() + self.backoff.next_delay();
+        match fetched {
+            Ok(held) => {
+                self.held = Some(held);
+                self.backoff.reset();
+                Ok(())
+            }
+            // The service is about to be taken away, or the curators are.
+            Err(refusal) if matches!(refusal.reason, Reason::NotFound | Reason::Unavailable) => {
+                Ok(())
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    async fn fetch(&self, current: Option<&Held>) -> Result<Held, Refusal> {
+        let (client, name) = (self.unlocked.link.wait().await.client, self.name.to_string());
+        let (revision_id, service) = match current {
+            Some(held) => (held.revision_id, held.service.clone()),
+            None => {
+                let request = FetchServiceRequest { name: name.clone() };
+                let fetch = client.call("FetchService", async |curator| {
+                    curator.services().fetch_service(request.clone()).await
+                });
+                let fetched = fetch.await?;
+                (fetched.revision_id, fetched.spec.unwrap_or_default().try_into()?)
+            }
+        };
+        let request =
+            CertifyServiceRequest { name, public_key: self.key.public().as_bytes().into() };
+        let certify = client.call("CertifyService", async |curator| {
+            curator.services().certify_service(request.clone()).await
+        });
+        let certificate = HeldCertificate::receive(certify.await?.certificate, &self.key)?;
+        Ok(Held { revision_id, service, certificate })
+    }
+
+    pub fn render(&self, Held { service, certificate, .. }: &Held) -> (Plan, Files) {
+        let (node, identity) =
+            (self.wanted.borrow().clone(), self.unlocked.storage.configuration().identity);
+        let layout = self.daemon.disk.layout().resolved();
+        let (data_dir, run_dir) = (layout.service_data(&self.name), layout.service_run(&self.name));
+        let fact = |fact| match fact {
+            Fact::Service => self.name.to_string(),
+            Fact::Domain => identity.domain.to_string(),
+            Fact::NodeId => identity.node_id.to_string(),
+            Fact::NodeName => node.name.clone(),
+            Fact::NodeAddress => node.address.host().to_string(),
+            Fact::NodeLabels => node.labels.to_string(),
+            Fact::PodCidrs => node.pod_cidrs.join(","),
+            Fact::DataDir => data_dir.display().to_string(),
+            Fact::RunDir => run_dir.display().to_string(),
+            _ => String::new(),
+        };
+        let facts = json!({
+            "version": 1,
+            "id": identity.node_id,
+            "name": node.name,
+            "address": node.address.host(),
+            "roles": node.roles,
+            "labels": node.labels,
+            "pod_cidrs": node.pod_cidrs,
+            "cluster_id": identity.cluster_id,
+            "domain": identity.domain,
+        });
+        let own = [
+            ("ca.pem".into(), identity.ca_bundle.to_pem()),
+            ("cert.pem".into(), certificate.certificate.to_pem()),
+            ("key.pem".into(), self.key.to_pem().to_string()),
+            ("node.json".into(), format!("{facts:#}\n")),
+        ];
+        let files = service.files.iter().map(|(name, text)| (name.to_string(), expand(text, fact)));
+        let files = files.chain(own).map(|(name, text)| (name, Secret::from(text.into_bytes())));
+        let secrets = service
+            .secrets
+            .iter()
+            .map(|(name, secret)| (format!("secrets/{name}"), secret.clone()));
+        let files = files.chain(secrets).collect();
+        let environment = service.environment.iter();
+        let plan = Plan {
+            command: service.command.iter().map(|word| expand(word, fact)).collect(),
+            environment: environment
+                .map(|(name, value)| (name.clone(), expand(value, fact)))
+                .collect(),
+            facts: Fact::ALL.iter().map(|one| (one.to_string(), fact(*one))).collect(),
+            user: service.user.clone(),
+            may_be_root: self
+                .daemon
+                .options
+                .root_services
+                .unwrap_or(self.daemon.options.platform.is_none()),
+            state_dir: layout.root().into(),
+            reload_signal: service.reload_signal,
+            stop_timeout: service.stop_timeout,
+            data_dir,
+            run_dir,
+        };
+        (plan, files)
+    }
+}
