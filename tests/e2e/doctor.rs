@@ -22,12 +22,13 @@ fn its_own_commands_mend_what_it_finds() {
         let command = text(finding["commands"].as_array().unwrap().last().unwrap());
         let mut shell = Command::new("sh");
         shell
+            .env_clear()
             .current_dir(lab.path(""))
             .env("HEARTH_CONFIG_DIR", lab.path("contexts"))
             .env("PATH", &path);
         run(shell.args(["-c", &command.replace("/PATH/TO/OFFLINE/MEDIUM", "offline")])).succeeds();
+        lab.wait_voters(3);
     }
-    lab.wait_voters(3);
     eventually(
         || lab.ctl("doctor --strict"),
         |ran| ran.code == Some(0) && ran.stdout == "Nothing needs mending.\n",

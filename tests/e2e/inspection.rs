@@ -18,7 +18,9 @@ fn every_curator_shows_every_nodes_log_and_tree() {
     for curator in [&first, &second] {
         let through = format!("--endpoint {}", curator.address());
         let all = lines(&format!("node-3 {through}"));
-        assert_mentions(text(&all[0]["message"]), &["listening on", &worker.address().to_string()]);
+        assert!(
+            all.iter().any(|line| line["message"] == format!("listening on {}", worker.address()))
+        );
         let tree = lab.ctl(&format!("node tree node-3 {through}")).succeeds().stdout;
         assert_mentions(&tree, &["\nroot ", "\n├─listener ", "\n│ ├─presence ", "\n└─status "]);
     }
@@ -77,7 +79,7 @@ fn a_reader_that_stalls_holds_nothing_up_and_one_that_leaves_ends_quietly() {
     stalled.wait().unwrap();
     assert_mentions(&notes, &["lines are missing"]);
 
-    for words in ["node logs node-2", "node logs node-2 --follow"] {
+    for words in ["node logs node-2", "node logs node-2 --follow --path root.listener"] {
         let pipeline = ["bash", "-o", "pipefail", "-c", r#""$@" | head -n 1"#, "-"];
         let mut command: Command = wrapped(&lab.ctl_command(words), &pipeline);
         let ran = run(&mut command).succeeds();
@@ -87,4 +89,20 @@ fn a_reader_that_stalls_holds_nothing_up_and_one_that_leaves_ends_quietly() {
             "{ran:?}"
         );
     }
+}
+
+#[test]
+fn a_node_goes_on_while_no_one_reads_its_standard_error() {
+    let (lab, _first) = Lab::with_cluster("");
+    let (host, fifo) = (lab.host(), lab.path("unread"));
+    run(Command::new("mkfifo").arg(&fifo)).succeeds();
+    let mut command = host.run();
+    command.arg("--config").arg(lab.token_file("--auto-approve --label noisy=")).env("FIFO", &fifo);
+    drop(host.spawn(wrapped(&command, &["sh", "-c", r#"exec "$@" 2<>"$FIFO""#, "-"])));
+    host.wait_phase("running");
+    lab.apply("name = 'noisy'\nselector = 'noisy'\ncommand = ['sh', '-c', 'seq -f %0999.0f 3000; echo over; exec sleep 1d']");
+    lab.wait_output(&host, "noisy", |output| output.ends_with("over\n"));
+    // The node says that it stops, on the same pipe.
+    host.signal(rustix::process::Signal::TERM);
+    eventually(|| host.daemon().is_running(), |is_running| !is_running);
 }

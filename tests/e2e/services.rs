@@ -259,6 +259,39 @@ fn a_new_user_takes_over_the_data_and_root_leaves_no_mount() {
     eventually(|| files_under(&host.file("run/services/app")), Vec::is_empty);
 }
 
+#[test]
+fn neither_a_slow_stop_nor_a_mended_wait_nor_an_early_reload_holds_a_service_back() {
+    let (lab, host) = Lab::with_cluster("");
+    let file = |name: &str, keys: &str, script: &str| {
+        format!(
+            "name = '{name}'\n{keys}\ncommand = ['sh', '-c', '{script}; while :; do sleep 1d & wait; done']"
+        )
+    };
+    lab.apply(&file("deaf", "selector = ''\nstop_timeout = '1h'", r#"trap "" TERM; echo deaf"#));
+    lab.wait_output(&host, "deaf", |output| output.contains("\ndeaf"));
+    lab.json("service delete deaf --yes");
+
+    // It sets its handler only once its files have changed.
+    let slow = r#"echo up; until grep -q early "$HEARTH_RUN_DIR/node.json"; do sleep 0.1; done; trap "echo reloaded" HUP"#;
+    let keys = "selector = ''\nreload_signal = 'HUP'\nhealthy_after = '0s'";
+    lab.apply(&file("slow", keys, slow));
+    lab.wait_output(&host, "slow", |output| output.contains("\nup"));
+    lab.json("node label node-1 early=yes");
+    let output = lab.wait_output(&host, "slow", |output| {
+        output.contains("reloaded") || output.contains("killed")
+    });
+    assert_eq!(output, "starting sh\nup\nreloaded\n");
+
+    lab.apply(&file("patient", "selector = ''\nhealthy_after = '1h'", "echo up"));
+    lab.wait_output(&host, "patient", |output| output.contains("\nup"));
+    lab.apply(&file("patient", "selector = ''\nhealthy_after = '0s'", "echo up"));
+    lab.wait_placements("patient", &["node-1 running 2"]);
+    assert_eq!(lab.wait_output(&host, "patient", |_| true), "starting sh\nup\n");
+
+    fs::write(lab.path("slip.toml"), file("patient", "role = 'concensus'", "echo up")).unwrap();
+    lab.ctl("service apply slip.toml").fails(2, &["would stop everywhere", "--yes"]);
+}
+
 fn restarts(lab: &Lab, host: &Host, service: &str) -> u64 {
     let tree = lab.json(&format!("node tree {}", host.name()));
     let path = format!("root.roles.services.{service}");

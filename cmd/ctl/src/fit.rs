@@ -3,7 +3,7 @@
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 pub const GAP: usize = 2;
-/// An id or a time is never cut.
+/// An id or a time is not cut, unless the caller has named all that can go.
 const LEAST: usize = 26;
 
 /// Cuts the widest columns, and if that is not enough drops some: those that are empty, then the `spare`
@@ -23,7 +23,11 @@ pub fn fit(rows: &mut [Vec<String>], width: usize, spare: &[&str]) -> bool {
             None => {
                 is_lossy = true;
                 let place = |name: &&str| rows[0].iter().position(|title| title == name);
-                spare.iter().find_map(place).unwrap_or(widths.len() - 1)
+                match spare.iter().find_map(place) {
+                    Some(column) => column,
+                    None if !spare.is_empty() && need(&widths, LEAST / 2) <= width => break,
+                    None => widths.len() - 1,
+                }
             }
         };
         widths.remove(column);
@@ -69,7 +73,7 @@ mod tests {
         assert_eq!(fitted(80), (["NAME", "EMPTY", "SPARE", "WHY"].map(String::from).into(), false));
         assert_eq!(fitted(79), (["NAME", "SPARE", "WHY"].map(String::from).into(), false));
         assert_eq!(fitted(40), (["NAME", "SPARE", "WHY"].map(String::from).into(), true));
-        assert_eq!(fitted(35).0, ["NAME", "WHY"]);
+        assert_eq!([fitted(35).0, fitted(20).0], [["NAME", "WHY"]; 2]);
         (1..35).for_each(|width| assert_eq!(fitted(width).0[0].chars().count(), width.min(4)));
     }
 }

@@ -160,6 +160,9 @@ impl Session {
     where
         Call: Future<Output = Result<Response<T>, Status>>,
     {
+        if !*has_opened {
+            hearth_terminal::end_with_reader();
+        }
         loop {
             match self.call(name, &call).await {
                 Err(failure) if *has_opened && failure.reason() == Reason::TimedOut => {}

@@ -1,6 +1,5 @@
 //! The flags that say how a node runs on this machine, which `run` and `recover` share.
 
-use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +11,8 @@ use jiff::Timestamp;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::stderr_log;
 
 #[derive(clap::Args)]
 pub struct Machine {
@@ -62,19 +63,24 @@ pub struct Machine {
 
 impl Machine {
     pub fn start_logging(&self) {
-        // A log that cannot be written must not stop the node.
-        self.log_to(|line| drop(io::stderr().write_all(format!("{line}\n").as_bytes())));
+        self.log_to(|line| {
+            stderr_log::push(&format_line(line));
+            // A service may write without end.
+            if !line.path.starts_with("root.roles.services.") && !line.is_quiet {
+                stderr_log::flush();
+            }
+        });
     }
 
     pub fn log_to_console(&self, console: Console) {
-        self.log_to(move |line| console.log(line));
+        self.log_to(move |line| console.log(&format_line(line)));
     }
 
-    fn log_to(&self, write: impl Fn(&str) + Send + Sync + 'static) {
+    fn log_to(&self, write: impl Fn(&LogLine) + Send + Sync + 'static) {
         let least = self.log_level;
         let layer = LogLayer::with_echo(move |line| {
             if least >= if line.is_quiet { Level::DEBUG } else { line.level } {
-                write(&format_line(line));
+                write(line);
             }
         });
         // Other crates' lines are left out: nothing checks that they hold no secret.

@@ -5,6 +5,7 @@ mod machine;
 mod recover;
 mod run;
 mod status;
+mod stderr_log;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

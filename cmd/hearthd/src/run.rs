@@ -92,6 +92,7 @@ impl Run {
             work(options, Box::pin(signal)).await
         });
         runtime.shutdown_timeout(LAST_WRITE);
+        crate::stderr_log::flush();
         outcome
     }
 }

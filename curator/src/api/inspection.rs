@@ -6,6 +6,7 @@ use hearth_proto::convert::time_from_wire;
 use hearth_proto::v1::inspection_service_server::InspectionService;
 use hearth_proto::v1::*;
 use jiff::{SignedDuration, Timestamp};
+use tokio::time::{sleep, timeout};
 use tonic::Request;
 
 use super::{Handlers, Outbox, Replies, Reply, reply};
@@ -17,6 +18,7 @@ use crate::rules::nodes;
 
 const CLOCKS_AT_ONCE: usize = 64;
 const CLOCK_DEADLINE: Duration = Duration::from_secs(5);
+const ALL_CLOCKS_DEADLINE: Duration = Duration::from_secs(15);
 const MAX_FILTER_BYTES: usize = 1024;
 
 #[tonic::async_trait]
@@ -65,7 +67,10 @@ impl InspectionService for Handlers {
             };
             Ok(self.stream(Authorized::of(&request)?, async move |curator, outbox| {
                 let readings = stream::iter(ids).map(|id| read_clock(curator.clone(), id));
-                let mut pages = readings.buffer_unordered(CLOCKS_AT_ONCE).chunks(1024);
+                let readings = readings
+                    .buffer_unordered(CLOCKS_AT_ONCE)
+                    .take_until(sleep(ALL_CLOCKS_DEADLINE));
+                let mut pages = std::pin::pin!(readings.chunks(1024));
                 while let Some(page) = pages.next().await {
                     outbox
                         .send(ListClocksResponse { clocks: page.into_iter().flatten().collect() })
@@ -98,13 +103,17 @@ async fn read_logs(
     mut filter: LogFilter,
     outbox: Outbox<ReadLogsResponse>,
 ) -> Result<(), Refusal> {
+    // Where the log ended when it was asked for. A busy one is otherwise never read to its end.
+    let mut goal = None;
     loop {
         let topic = Some(question::Topic::Logs(filter.clone()));
         let page = match curator.ask(id, Question { id: 0, topic }).await?.content {
             Some(answer::Content::Logs(page)) => page,
             _ => return Ok(()),
         };
-        let goes_on = filter.follow || page.more;
+        let end = page.end.unwrap_or_default();
+        let (instance, latest) = *goal.get_or_insert((end.instance, page.latest));
+        let goes_on = filter.follow || end.instance == instance && end.sequence < latest;
         filter.after = page.end;
         outbox.send(ReadLogsResponse { page: Some(page) }).await?;
         if !goes_on {
@@ -115,7 +124,7 @@ async fn read_logs(
 
 async fn read_clock(curator: Curator, id: NodeId) -> Option<Clock> {
     let asked = Timestamp::now();
-    let answer = tokio::time::timeout(CLOCK_DEADLINE, curator.ask(id, Question::default())).await;
+    let answer = timeout(CLOCK_DEADLINE, curator.ask(id, Question::default())).await;
     let (theirs, answered) = (time_from_wire(answer.ok()?.ok()?.time)?, Timestamp::now());
     let ahead = theirs.duration_since(answered).max(SignedDuration::ZERO);
     let skew = ahead + theirs.duration_since(asked).min(SignedDuration::ZERO);

@@ -1,5 +1,6 @@
 //! What a runnable is, and what it can do.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -74,6 +75,7 @@ struct Shared {
     stop: CancellationToken,
     /// There if it stops itself: how long that may take.
     stop_deadline: Mutex<Option<Duration>>,
+    stops_together: AtomicBool,
     healthy_since: Mutex<Option<Instant>>,
     /// Oldest first; `None` once the run is over.
     children: Mutex<Option<Vec<Running>>>,
@@ -132,6 +134,11 @@ impl Context {
         }
     }
 
+    /// Says that its children do not depend on each other, so that they need not stop one after another.
+    pub fn stop_children_together(&self) {
+        self.0.stops_together.store(true, Ordering::SeqCst);
+    }
+
     /// Says that the runnable is doing its job.
     pub fn healthy(&self) {
         if lock(&self.0.children).is_some() {
@@ -163,6 +170,7 @@ impl Context {
             entry,
             stop: CancellationToken::new(),
             stop_deadline: Mutex::new(None),
+            stops_together: AtomicBool::new(false),
             healthy_since: Mutex::new(None),
             children: Mutex::new(Some(Vec::new())),
         }))
@@ -179,6 +187,9 @@ impl Context {
 
     pub(crate) async fn stop_children(&self) {
         let children = lock(&self.0.children).take().unwrap_or_default();
+        if self.0.stops_together.load(Ordering::SeqCst) {
+            children.iter().for_each(|child| drop(child.stop()));
+        }
         for child in children.iter().rev() {
             child.stop().await;
         }

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 
 use hearth_model::{Invalid, Reason, Refusal, printable};
 pub use manual::Manual;
+use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 
 type Listener = Box<dyn Fn(&str) -> bool + Send + Sync>;
@@ -190,6 +191,18 @@ pub fn print(text: impl Display) {
             std::process::exit(1)
         }
     }
+}
+
+/// For a stream: ends the program as soon as its reader has gone, though it has nothing more to write.
+pub fn end_with_reader() {
+    std::thread::spawn(|| {
+        let stdout = io::stdout();
+        let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+        while poll(&mut watched, None) == Err(rustix::io::Errno::INTR) {}
+        if watched[0].revents() == PollFlags::ERR {
+            std::process::exit(0);
+        }
+    });
 }
 
 /// Writes progress or advice to standard error.

@@ -3,17 +3,21 @@
 
 use std::collections::HashSet;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use hearth_model::service::ReloadSignal;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process};
 
+const LONGEST_START: Duration = Duration::from_secs(30);
+
 pub(super) struct Family {
     /// The process that was started, and how it has ended.
     head: (Pid, Option<WaitStatus>),
     /// Those that have had their SIGTERM.
     warned: HashSet<Pid>,
+    started: Instant,
 }
 
 impl Family {
@@ -23,7 +27,11 @@ impl Family {
         let child = command.spawn();
         let child =
             child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        Ok(Self { head: (Pid::from_child(&child), None), warned: HashSet::new() })
+        Ok(Self {
+            head: (Pid::from_child(&child), None),
+            warned: HashSet::new(),
+            started: Instant::now(),
+        })
     }
 
     /// Returns whether any process is left.
@@ -44,14 +52,21 @@ impl Family {
         self.head.1.is_some()
     }
 
-    pub fn reload(&self, signal: Option<ReloadSignal>) {
-        let signal = match signal.filter(|_| !self.has_ended()) {
-            Some(ReloadSignal::Hup) => Signal::HUP,
-            Some(ReloadSignal::Usr1) => Signal::USR1,
-            Some(ReloadSignal::Usr2) => Signal::USR2,
-            _ => return,
+    /// Returns false if it is too early: the signal ends a program that has yet to set its handler.
+    pub fn reload(&self, signal: ReloadSignal, start: Duration) -> bool {
+        let signal = match signal {
+            _ if self.has_ended() => return true,
+            ReloadSignal::Usr1 => Signal::USR1,
+            ReloadSignal::Usr2 => Signal::USR2,
+            _ => Signal::HUP,
         };
-        let _ = kill_process(self.head.0, signal);
+        let age = self.started.elapsed();
+        // Some runtimes catch every signal from the first instant, so that alone shows nothing.
+        let is_ready = age >= LONGEST_START || age >= start && self.catches(signal);
+        if is_ready {
+            let _ = kill_process(self.head.0, signal);
+        }
+        is_ready
     }
 
     /// While the head is there, it is left to stop the others.
@@ -71,6 +86,17 @@ impl Family {
         };
         super::say(format_args!("killed by signal {signal}"));
         128 + signal
+    }
+
+    /// Whether the head has a handler for a signal.
+    fn catches(&self, signal: Signal) -> bool {
+        let status = std::fs::read(format!("/proc/{}/status", self.head.0)).unwrap_or_default();
+        let mask = |line: &str| {
+            let digits = line.strip_prefix("SigCgt:")?;
+            u64::from_str_radix(digits.trim(), 16).ok()
+        };
+        let bit = 1 << (signal.as_raw() - 1);
+        String::from_utf8_lossy(&status).lines().filter_map(mask).any(|mask| mask & bit != 0)
     }
 }
 

@@ -64,6 +64,8 @@ pub(crate) struct Plan {
     pub data_dir: PathBuf,
     pub run_dir: PathBuf,
     pub reload_signal: Option<ReloadSignal>,
+    /// How long its start may take. A change of this is no reason to start again either.
+    pub healthy_after: Duration,
     pub stop_timeout: Duration,
 }
 
@@ -120,6 +122,7 @@ async fn keep() -> anyhow::Result<i32> {
     for kind in [
         SignalKind::hangup,
         SignalKind::interrupt,
+        SignalKind::quit,
         SignalKind::user_defined1,
         SignalKind::user_defined2,
     ] {
@@ -130,7 +133,9 @@ async fn keep() -> anyhow::Result<i32> {
     // When whatever is left is killed. It is set once the service is to stop, or has ended.
     let (mut deadline, mut is_connected) = (None::<Instant>, true);
     let stopping = |deadline: Option<_>| deadline.or(Some(Instant::now() + plan.stop_timeout));
+    let mut reload = None;
     while family.reap() {
+        reload.take_if(|signal| family.reload(*signal, plan.healthy_after));
         if family.has_ended() {
             deadline = stopping(deadline);
             let _ = pulse.shutdown().await;
@@ -141,13 +146,13 @@ async fn keep() -> anyhow::Result<i32> {
         }
         deadline = tokio::select! {
             _ = exits.recv() => deadline,
-            // No signal says that an orphan has been adopted.
-            () = sleep(LOOK_AGAIN), if deadline.is_some() => deadline,
+            // No signal says that an orphan has been adopted, or that a program is ready.
+            () = sleep(LOOK_AGAIN), if deadline.is_some() || reload.is_some() => deadline,
             _ = terminate.recv() => stopping(deadline),
             order = next(&mut orders), if is_connected => match order {
                 Some(Order::Update(files)) => match view.write(&files) {
                     Ok(()) => {
-                        family.reload(plan.reload_signal);
+                        reload = plan.reload_signal;
                         deadline
                     }
                     Err(error) => {

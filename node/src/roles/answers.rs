@@ -65,7 +65,7 @@ async fn logs(tree: &Tree, instance: u64, filter: LogFilter) -> answer::Content 
         return answer::Content::Logs(LogPage {
             lines: lines.into_iter().take(LINES_PER_PAGE).map(to_wire).collect(),
             end: Some(LogPosition { instance, sequence: rest.unwrap_or(start) }),
-            more: rest.is_some(),
+            latest: start,
             gap,
         });
     }

@@ -46,7 +46,7 @@ impl Audit {
         let table = show::table_sparing(
             ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
             entries.iter().map(row),
-            &["DETAIL", "ACTOR"],
+            &["DETAIL"],
         );
         globals.terminal.result(entries.iter().map(json).collect(), table);
         Ok(())

@@ -48,6 +48,19 @@ impl Logs {
         if follow {
             // By its id, since a name can come to mean another node.
             let id = node::get(&session, vec![node]).await?.pop().unwrap_or_default().id;
+            if let Ok(reply) =
+                call!(session, inspection.get_tree, GetTreeRequest { node: id.clone() })
+                && reply
+                    .tree
+                    .iter()
+                    .flat_map(|tree| &tree.runnables)
+                    .all(|one| one.path != filter.path)
+            {
+                note(format_args!(
+                    "There is no runnable {} yet; see `ctl node tree`.",
+                    filter.path
+                ));
+            }
             return keep_reading(&session, id, filter, terminal).await;
         }
         let pages = list!(

@@ -1,8 +1,8 @@
 use std::path::{Path, PathBuf};
 
-use hearth_model::{Reason, Role, ServiceName};
+use hearth_model::{NodeState, Reason, Role, ServiceName};
 use hearth_nodefile::ServiceFile;
-use hearth_proto::v1::{Placement, Service};
+use hearth_proto::v1::{Node, Placement, Service};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub enum Command {
         /// The service file; - is standard input
         file: PathBuf,
 
-        /// Wait until every connected node that matches runs it, and fail if the rollout halts
+        /// Wait until every connected node that matches runs it, and fail if the rollout halts; --timeout is for each batch
         #[arg(long)]
         wait: bool,
     },
@@ -85,6 +85,11 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     let ServiceFile { name, service, .. } =
         ServiceFile::load(source, file.parent().unwrap_or(file)).map_err(Failure::invalid)?;
     let session = Session::open(globals).await?;
+    if would_stop_everywhere(&session, &name, &service).await? {
+        globals.terminal.ask(format_args!(
+            "No node would match {name} any more, so it would stop everywhere."
+        ))?;
+    }
     let reply = call!(
         session,
         services.apply_service,
@@ -112,14 +117,41 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     Ok(())
 }
 
+/// A slip in a role or a selector is the one change that no failure halts.
+async fn would_stop_everywhere(
+    session: &Session,
+    name: &ServiceName,
+    new: &hearth_model::service::Service,
+) -> Result<bool, Failure> {
+    let old = match list(session, Some(name), false).await {
+        Err(failure) if failure.reason() == Reason::NotFound => return Ok(false),
+        old => old?.pop().unwrap_or_default(),
+    };
+    let matches = |mut node: Node| {
+        node.labels.retain(|key, _| !node.claimed_labels.contains(key));
+        let roles = node.roles.iter().filter_map(|role| role.parse().ok()).collect();
+        node.state == NodeState::Up.as_str()
+            && new.selects(&roles, &node.labels.try_into().unwrap_or_default())
+    };
+    Ok(!old.nodes.is_empty()
+        && !super::node::list(session, &Default::default()).await?.into_iter().any(matches))
+}
+
 async fn wait_for_rollout(
     session: &Session,
     name: &ServiceName,
     globals: &Globals,
 ) -> Result<(), Failure> {
     let (mut wait, mut lack) = (Wait::new(globals.timeout), String::new());
+    let mut most_done = 0;
     while let Some(services) = wait.within(list(session, Some(name), false)).await {
         let service = services?.pop().unwrap_or_default();
+        let is_done =
+            |node: &&Placement| node.state == "running" && node.revision == service.revision;
+        let done = service.nodes.iter().filter(is_done).count();
+        if done > most_done {
+            (most_done, wait) = (done, Wait::new(globals.timeout));
+        }
         let is_behind =
             |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
         lack = match (service.rollout.as_str(), service.nodes.iter().find(is_behind)) {

@@ -3,9 +3,12 @@
 mod provision;
 mod runner;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hearth_model::service::ServiceState;
 use hearth_model::{Address, Labels, ServiceName};
 use hearth_pki::Validity;
@@ -68,25 +71,38 @@ pub(super) async fn run(
     context: Context,
 ) -> anyhow::Result<()> {
     context.healthy();
-    let (mut links, mut running) = (unlocked.link.subscribe(), BTreeSet::<ServiceName>::new());
+    context.stop_children_together();
+    let mut links = unlocked.link.subscribe();
     let news = watch::Sender::new(unlocked.link.wait().await.services);
+    // Each child, with whether it is being stopped.
+    let (mut children, mut stops) = (BTreeMap::<ServiceName, bool>::new(), FuturesUnordered::new());
+    let stop = async |name: ServiceName| {
+        context.stop_child(name.as_str()).await;
+        name
+    };
     loop {
-        let wanted = news.borrow().clone();
-        for name in wanted.revisions.keys().filter(|name| !running.contains(name)) {
-            let runner = runner::Runner::new(&daemon, &unlocked, name, news.subscribe());
-            context.spawn(name.as_str(), runnable(&Arc::new(Mutex::new(runner)), runner::run))?;
+        let wanted = news.borrow().revisions.clone();
+        for name in wanted.keys() {
+            if let Entry::Vacant(place) = children.entry(name.clone()) {
+                let runner = runner::Runner::new(&daemon, &unlocked, name, news.subscribe());
+                context
+                    .spawn(name.as_str(), runnable(&Arc::new(Mutex::new(runner)), runner::run))?;
+                place.insert(false);
+            }
         }
-        let unwanted = running.iter().filter(|name| !wanted.revisions.contains_key(name));
-        let stop = async |name: ServiceName| {
-            context.stop_child(name.as_str()).await;
-            tracing::info!("{name} is no longer for this node, and has stopped");
-        };
-        futures_util::future::join_all(unwanted.cloned().map(stop).collect::<Vec<_>>()).await;
-        running = wanted.revisions.into_keys().collect();
-
-        links.changed().await?;
-        if let Some(link) = links.borrow_and_update().clone() {
-            news.send_if_modified(|old| std::mem::replace(old, link.services) != *old);
+        for (name, is_stopping) in &mut children {
+            if !wanted.contains_key(name) && !std::mem::replace(is_stopping, true) {
+                stops.push(stop(name.clone()));
+            }
+        }
+        tokio::select! {
+            Some(name) = stops.next() => {
+                tracing::info!("{name} is no longer for this node, and has stopped");
+                children.remove(&name);
+            }
+            _ = links.changed() => if let Some(link) = links.borrow_and_update().clone() {
+                news.send_if_modified(|old| std::mem::replace(old, link.services) != *old);
+            },
         }
     }
 }

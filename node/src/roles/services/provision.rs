@@ -16,6 +16,10 @@ use crate::Daemon;
 use crate::keeper::{Files, Plan};
 use crate::roles::{HeldCertificate, Unlocked};
 
+/// The service is about to be taken away, or the curators are.
+const PASSING: [Reason; 4] =
+    [Reason::NotFound, Reason::Unavailable, Reason::TimedOut, Reason::CertificateExpired];
+
 /// It is all in memory, and so outlasts the curators and not the daemon.
 pub(super) struct Provision {
     daemon: Daemon,
@@ -65,7 +69,7 @@ impl Provision {
         is_due && self.wanted_revision().is_some() && self.unlocked.link.get().is_some()
     }
 
-    fn wanted_revision(&self) -> Option<u64> {
+    pub fn wanted_revision(&self) -> Option<u64> {
         self.wanted.borrow().revisions.get(&self.name).copied()
     }
 
@@ -100,10 +104,7 @@ impl Provision {
                 self.backoff.reset();
                 Ok(())
             }
-            // The service is about to be taken away, or the curators are.
-            Err(refusal) if matches!(refusal.reason, Reason::NotFound | Reason::Unavailable) => {
-                Ok(())
-            }
+            Err(refusal) if PASSING.contains(&refusal.reason) => Ok(()),
             Err(refusal) => Err(refusal),
         }
     }
@@ -186,6 +187,7 @@ impl Provision {
                 .unwrap_or(self.daemon.options.platform.is_none()),
             state_dir: layout.root().into(),
             reload_signal: service.reload_signal,
+            healthy_after: service.healthy_after,
             stop_timeout: service.stop_timeout,
             data_dir,
             run_dir,

@@ -94,17 +94,19 @@ impl Runner {
         let attend = async {
             let mut is_heard =
                 send(&mut orders, &Order::Start(plan.clone().into(), files.clone())).await;
-            let (mut settles, mut has_ended) = (None, false);
+            let (mut unsettled_since, mut has_ended) = (None::<Instant>, false);
             while is_heard {
+                let wait = self.provision.held().unwrap_or(&held).service.healthy_after;
+                let settles = unsettled_since.map(|since| since + wait);
                 tokio::select! {
                     biased;
                     () = stop.raised() => break,
                     pulse = orders.read_u8(), if !has_ended => {
                         has_ended = pulse.is_err();
-                        settles = pulse.ok().map(|_| Instant::now() + held.service.healthy_after);
+                        unsettled_since = pulse.ok().map(|_| Instant::now());
                     }
                     () = sleep_until(settles.unwrap_or_else(Instant::now)), if settles.is_some() => {
-                        (settles, self.state, self.failures) = (None, ServiceState::Running, 0);
+                        (unsettled_since, self.state, self.failures) = (None, ServiceState::Running, 0);
                         context.healthy();
                     }
                     news = self.provision.news() => self.note(news),
@@ -112,7 +114,12 @@ impl Runner {
                 let latest = self.provision.held().unwrap_or(&held).clone();
                 let (new_plan, new_files) = self.provision.render(&latest);
                 let is_same = runs_alike(&held.service, &latest.service)
-                    && plan == Plan { facts: plan.facts.clone(), ..new_plan };
+                    && plan
+                        == Plan {
+                            facts: plan.facts.clone(),
+                            healthy_after: plan.healthy_after,
+                            ..new_plan
+                        };
                 if !is_same {
                     next = Some(latest);
                     break;
@@ -169,13 +176,20 @@ impl Runner {
         let is_started = held
             .zip(self.started.as_ref())
             .is_some_and(|(held, old)| runs_alike(old, &held.service));
-        let standing = Standing {
+        let mut standing = Standing {
             revision_id: held.map_or(0, |held| held.revision_id),
             state: if is_started { self.state } else { ServiceState::Starting },
             last_error: self.refusal.clone().or(self.last_error.clone()),
             certificate: held
                 .and_then(|held| Some(held.certificate.certificate.claims()?.validity)),
         };
+        // A revision that it cannot get has failed here, or the rollout would wait for good.
+        if let Some(wanted) =
+            self.provision.wanted_revision().filter(|id| *id != standing.revision_id)
+            && self.refusal.is_some()
+        {
+            (standing.revision_id, standing.state) = (wanted, ServiceState::Failing);
+        }
         let change = |all: &mut std::collections::BTreeMap<_, _>| {
             all.insert(self.name.clone(), standing.clone()).is_none_or(|old| old != standing)
         };

@@ -221,7 +221,7 @@ pub fn event_table<'a>(
         [time, actor, entry.action.clone(), target, entry.outcome.clone(), entry.detail.clone()]
     });
     let header = ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"];
-    show::table_within(width, header, rows, &["DETAIL", "ACTOR"]).0
+    show::table_within(width, header, rows, &["DETAIL"]).0
 }
 
 fn mood(node: &Node) -> Mood {
