@@ -10,7 +10,7 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
     with_rig(|rig| {
         rig.dnsmasq("");
         let secret = value_in(&rig.init("--storage encrypted"), "claim_secret");
-        let image = rig.build("--config first.toml --out hearth.img");
+        let image = rig.build("--config first.toml --program /bin/busybox --out hearth.img");
         let [first, second] = [1, 2].map(|number| rig.guest(number, "hearth.img"));
         assert!(first.shows(&secret));
         first.boot();
@@ -61,6 +61,20 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
             );
         }
         assert_eq!(rig.describe(&second)["labels"]["kept"], "yes");
+
+        let script =
+            "id -u; cat /dev/tpmrm0; ls /var/lib/hearth/boot; df .; echo over; exec sleep 9999";
+        let keys = format!("selector = 'kept'\ncommand = ['busybox', 'sh', '-c', '{script}']");
+        rig.apply(&format!("name = 'plain'\n{keys}"));
+        rig.apply(&format!("name = 'mighty'\nuser = 'root'\n{keys}"));
+        let log = || rig.ctl("node logs vm-2 --path root.roles.services").stdout;
+        let log = eventually(log, |log| {
+            log.contains("plain: over") && log.contains("no service as root")
+        });
+        assert_mentions(
+            &log,
+            &["plain: 65534", "Permission denied", "No such file", "/dev/mapper/hearth-"],
+        );
     });
 }
 

@@ -170,7 +170,7 @@ fn placement(
     let report = services::reported(state, id, name).filter(|_| node.state == NodeState::Up);
     let standing = match (services::assigned(record, id, node), report) {
         (None, report)
-            if !services::selects(&record.newest, node) && !(is_here && report.is_some()) =>
+            if !(services::selects(&record.newest, node) || is_here && report.is_some()) =>
         {
             return None;
         }
