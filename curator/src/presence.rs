@@ -57,12 +57,16 @@ pub(crate) struct Seat {
 }
 
 impl Roll {
-    pub fn seat(&self, node: NodeId, instance: u64) -> Seat {
+    /// With its report, so that no one sees the node healthy beside what its last run has said.
+    pub fn seat(&self, node: NodeId, instance: u64, report: Option<Report>) -> Seat {
         let mut number = 0;
         self.change(node, |entries| {
             entries.seats_made += 1;
             number = entries.seats_made;
             entries.streams.entry(node).or_default().insert(number, (instance, None));
+            if report.is_some() {
+                entries.unpublished.insert(node, report);
+            }
         });
         Seat { roll: self.clone(), node, number }
     }

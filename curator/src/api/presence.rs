@@ -17,7 +17,7 @@ use crate::Curator;
 use crate::audit::{Deed, Target};
 use crate::clones::Rivalry;
 use crate::gate::Authorized;
-use crate::presence::Report;
+use crate::presence::{Report, Seat};
 use crate::records::*;
 use crate::rules::{attestation, seals, services};
 use crate::store::{State, Txn};
@@ -63,7 +63,7 @@ async fn take_reports(
     let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
     let (mut report, mut spent_permit) = parse(first)?;
     let (instance, mut is_due) = (report.status.instance, true);
-    let (seat, mut rivalry) = (curator.0.roll.seat(id, instance), Rivalry::default());
+    let (mut seat, mut rivalry) = (None::<Seat>, Rivalry::default());
     let (mut subscription, mut had_rival) = (store.changes().subscribe(Some(id)), false);
     let record = |txn: &mut Txn, action| {
         Deed { action, ..deed.clone() }.record(txn, &Target::node(txn.unguarded(), id))
@@ -72,7 +72,7 @@ async fn take_reports(
         let rival = rival_of(&store.cached(), id, instance);
         let was_clone = rivalry.is_clone;
         let verdict_due = rivalry.observe(rival.is_some(), Instant::now());
-        if rivalry.is_clone != was_clone {
+        if let Some(seat) = seat.as_ref().filter(|_| rivalry.is_clone != was_clone) {
             seat.mark(rivalry.is_clone.then(|| report.status.address.clone()));
         }
         if let Some(other) = rival.as_ref().filter(|_| rivalry.is_clone && !was_clone) {
@@ -89,6 +89,7 @@ async fn take_reports(
             store.transact(write).await?;
         }
         is_due |= std::mem::replace(&mut had_rival, rival.is_some()) && rival.is_none();
+        let mut news = None;
         // At the same address it is most likely the same machine, and no one would see a flap.
         if is_due && !rivalry.is_clone && rival.is_none_or(|other| other == report.status.address) {
             let note = |txn: &mut Txn| {
@@ -104,8 +105,11 @@ async fn take_reports(
                 store.transact(note).await?;
             }
             plug.connect();
-            seat.report(report.clone());
-            is_due = false;
+            (news, is_due) = (Some(report.clone()), false);
+        }
+        match &seat {
+            Some(seat) => news.into_iter().for_each(|report| seat.report(report)),
+            None => seat = Some(curator.0.roll.seat(id, instance, news)),
         }
         tokio::select! {
             message = reports.message() => match message.map_err(to_refusal)? {

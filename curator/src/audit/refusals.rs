@@ -74,11 +74,15 @@ impl Curator {
         if left_out > 0 {
             entry.detail += &format!(" [{left_out} earlier refusals are not recorded]");
         }
-        let write = |txn: &mut Txn| Ok(txn.put(&id, &RefusalRecord(entry.clone())));
-        let written = tokio::time::timeout(WRITE_DEADLINE, self.store().transact(write)).await;
-        if !matches!(written, Ok(Ok(_))) {
-            tracing::warn!("cannot record that {} was refused {}", deed.actor, deed.action);
-        }
+        let store = self.store().clone();
+        // The refusal does not wait for a slow store. Its entry does, since no repeat would replace it.
+        let written = tokio::spawn(async move {
+            let write = |txn: &mut Txn| Ok(txn.put(&id, &RefusalRecord(entry.clone())));
+            if store.transact(write).await.is_err() {
+                tracing::warn!("cannot record that {} was refused {}", entry.actor, entry.action);
+            }
+        });
+        let _ = tokio::time::timeout(WRITE_DEADLINE, written).await;
     }
 }
 
