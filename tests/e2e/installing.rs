@@ -33,9 +33,9 @@ fn the_packages_have_all_that_a_demo_cluster_needs() {
 
     let installed = |name: &str, words: &str| {
         let (model, mut command) =
-            (lab.ctl_command(words), Command::new(lab.path("root/usr/bin").join(name)));
+            (lab.ctl_command(""), Command::new(lab.path("root/usr/bin").join(name)));
         command.env_clear().envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        run(command.args(model.get_args()).current_dir(lab.path(""))).succeeds().stdout
+        run(command.args(words.split(' ')).current_dir(lab.path(""))).succeeds().stdout
     };
     for name in ["ctl", "hearthd"] {
         assert_eq!(installed(name, "--version"), format!("{name} {}\n", env!("CARGO_PKG_VERSION")));
