@@ -34,6 +34,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
     tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
         .btree_map(".")
         .skip_debug(SECRET.iter().map(|name| format!(".hearth.v1.{name}")))
         .file_descriptor_set_path(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptor.bin"))

@@ -1,7 +1,7 @@
 //! Who is calling.
 
 use std::net::SocketAddr;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
 use hearth_model::{NodeId, Reason, Refusal, UserName, UserRole, format_time};
@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use crate::challenge::{self, Challenge};
 use crate::lock;
 use crate::records::{AuthorityRecord, NodeRecord, OwnerRecord};
+use crate::rules::certificates::Grant;
 use crate::rules::enrolment::{standing, unknown};
 use crate::rules::users;
 use crate::store::{State, Store};
@@ -23,14 +24,18 @@ pub struct Peer {
     pub(crate) challenge: LazyLock<RecoveryChallenge>,
     /// The latest to a TPM.
     pub(crate) tpm_challenge: Mutex<Option<Box<Challenge>>>,
+    /// The locked node whose TPM it has proved to have.
+    pub(crate) locked_node: OnceLock<NodeId>,
     proof: Proof,
-    connected: Timestamp,
+    /// Takes the place of `proof` once a node has shown its node key as well as its join key.
+    promoted: OnceLock<Proof>,
 }
 
 enum Proof {
     Nothing,
     Key(PublicKey),
-    Certificate(Claims),
+    /// What it says, and when it was shown.
+    Certificate(Grant, Timestamp),
     ForeignCertificate,
 }
 
@@ -58,7 +63,10 @@ impl Peer {
             .map(|authority| &authority.bundle);
         let proof = certificate.map_or(Proof::Nothing, |der| {
             let proof = Certificate::try_from(der).ok().and_then(|certificate| {
-                let certified = || cas?.verify_client(&certificate).map(Proof::Certificate);
+                let certified = || {
+                    let Claims { subject, key, validity, .. } = cas?.verify_client(&certificate)?;
+                    Some(Proof::Certificate(Grant { subject, key, validity }, Timestamp::now()))
+                };
                 certificate.self_issued_key().map(Proof::Key).or_else(certified)
             });
             proof.unwrap_or(Proof::ForeignCertificate)
@@ -69,9 +77,19 @@ impl Peer {
             binding,
             challenge,
             tpm_challenge: Mutex::default(),
+            locked_node: OnceLock::new(),
             proof,
-            connected: Timestamp::now(),
+            promoted: OnceLock::new(),
         }
+    }
+
+    /// As if its handshake had shown this certificate. It must have proved the key.
+    pub(crate) fn promote(&self, certificate: Grant) {
+        self.promoted.get_or_init(|| Proof::Certificate(certificate, Timestamp::now()));
+    }
+
+    fn proof(&self) -> &Proof {
+        self.promoted.get().unwrap_or(&self.proof)
     }
 
     /// What a call's evidence proves, or why it proves nothing.
@@ -84,7 +102,7 @@ impl Peer {
 
     /// Checks the peer against its record.
     pub(crate) fn identify(&self, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
-        match &self.proof {
+        match self.proof() {
             Proof::Nothing => Ok(Caller::Anonymous),
             Proof::ForeignCertificate => {
                 Err(not_allowed("the caller's certificate is not from this cluster"))
@@ -102,26 +120,42 @@ impl Peer {
                     _ => Caller::NewKey(*key),
                 }),
             },
-            Proof::Certificate(claims) => self.identify_certified(claims, state, now),
+            Proof::Certificate(claims, shown) => Self::identify_certified(claims, *shown, state, now),
+        }
+    }
+
+    /// Whether the cluster has never known it. One that it has sent away is no stranger.
+    pub(crate) fn is_stranger(&self, state: &State) -> bool {
+        match self.identify(state, Timestamp::now()) {
+            Ok(caller) => matches!(caller, Caller::Anonymous | Caller::NewKey(_)),
+            Err(refusal) => refusal.reason == Reason::NotAllowed,
+        }
+    }
+
+    /// Who it is, if the cluster has a place for it now.
+    pub(crate) fn known_as(&self, state: &State) -> Option<String> {
+        match self.identify(state, Timestamp::now()) {
+            Ok(Caller::Anonymous | Caller::NewKey(_)) => self.locked_node.get().map(|id| format!("node:{id}")),
+            Err(refusal) if refusal.reason != Reason::Suspended => None,
+            _ => Some(self.actor(state)),
         }
     }
 
     /// What the audit log calls the peer, whether or not it may be served.
     pub(crate) fn actor(&self, state: &State) -> String {
         let is_owner = |key| state.single::<OwnerRecord>().is_ok_and(|owner| owner.key == key);
-        match &self.proof {
-            Proof::Certificate(Claims { subject: Subject::User { name, .. }, .. }) => {
+        match self.proof() {
+            Proof::Certificate(Grant { subject: Subject::User { name, .. }, .. }, _) => {
                 name.to_string()
             }
-            Proof::Certificate(Claims { subject: Subject::Node(id), .. }) => format!("node:{id}"),
-            Proof::Certificate(Claims { subject: Subject::Service(name), .. }) => {
+            Proof::Certificate(Grant { subject: Subject::Node(id), .. }, _) => format!("node:{id}"),
+            Proof::Certificate(Grant { subject: Subject::Service(name), .. }, _) => {
                 format!("service:{name}")
             }
             Proof::Key(key) if is_owner(*key) => UserName::owner().to_string(),
-            Proof::Key(key) => match (key.node_id(), users::with_key(state, key)) {
-                (id, _) if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
-                (_, Some((name, _))) => name.to_string(),
-                (id, None) => format!("key:{id}"),
+            Proof::Key(key) => match key.node_id() {
+                id if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
+                id => users::with_key(state, key).map_or(format!("key:{id}"), |(name, _)| name.to_string()),
             },
             _ => "system:anonymous".into(),
         }
@@ -149,8 +183,8 @@ impl Peer {
     }
 
     fn identify_certified(
-        &self,
-        claims: &Claims,
+        claims: &Grant,
+        shown: Timestamp,
         state: &State,
         now: Timestamp,
     ) -> Result<Caller, Refusal> {
@@ -179,7 +213,7 @@ impl Peer {
                 ));
             }
         };
-        if !claims.validity.covers(self.connected, Duration::ZERO) || now > until {
+        if !claims.validity.covers(shown, Duration::ZERO) || now > until {
             let message = format!(
                 "the caller's certificate is out of date: it is for {} to {}, and the curator's clock says {}",
                 format_time(claims.validity.issued),

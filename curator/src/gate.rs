@@ -91,16 +91,22 @@ impl Api {
         Arc::new(Peer::new(state.as_deref(), address, binding, certificate))
     }
 
+    /// The node or the user that a peer is, if the cluster has a place for it now.
+    pub fn known_as(&self, peer: &Peer) -> Option<String> {
+        peer.known_as(&self.curator.as_ref()?.store().cached())
+    }
+
+    /// A refusal in the protocol of a request that has these headers.
+    pub fn refuse(request: &http::HeaderMap, refusal: Refusal) -> http::Response<Body> {
+        if is_grpc(request) { to_status(refusal).into_http() } else { web::refuse(&refusal) }
+    }
+
     pub async fn handle(
         self,
         peer: Arc<Peer>,
         mut request: http::Request<Body>,
     ) -> http::Response<Body> {
-        let is_grpc = request
-            .headers()
-            .get(http::header::CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-        if !is_grpc {
+        if !is_grpc(request.headers()) {
             return web::serve(self.curator.as_ref(), &peer, request.into_parts().0).await;
         }
         let (path, target) = (request.uri().path().to_owned(), Arc::<Mutex<Target>>::default());
@@ -146,7 +152,8 @@ impl Api {
             let served = self.curator.is_some() || access.action.is_empty();
             return served.then_some(Caller::Anonymous).ok_or_else(absent);
         }
-        let store = self.curator.as_ref().ok_or_else(absent)?.store();
+        let curator = self.curator.as_ref().ok_or_else(absent)?;
+        let store = curator.store();
         let check = || {
             let state = store.cached();
             match peer.identify(&state, Timestamp::now())? {
@@ -165,7 +172,9 @@ impl Api {
         };
         // A node acts on being told "no", so a refusal must not come from a stale cache. Nor must a
         // "yes" to a user, who may just have been revoked through another curator.
-        match check() {
+        let first = check();
+        curator.screen(peer, |_| first.as_ref().map_err(Refusal::clone))?;
+        match first {
             Ok(Caller::User { .. }) | Err(_) => store.sync().await.and_then(|()| check()),
             admitted => admitted,
         }
@@ -230,6 +239,11 @@ impl Authorized {
     pub fn node(&self) -> Result<hearth_model::NodeId, Refusal> {
         self.caller.node().ok_or_else(|| not_allowed("the caller is not a node"))
     }
+}
+
+fn is_grpc(request: &http::HeaderMap) -> bool {
+    let kind = request.get(http::header::CONTENT_TYPE);
+    kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 fn wrong_kind(state: &State, caller: &Caller, access: &Access) -> Refusal {

@@ -11,6 +11,7 @@ mod caller;
 mod census;
 mod challenge;
 mod clones;
+mod failures;
 mod founding;
 mod gate;
 mod presence;
@@ -31,6 +32,7 @@ use std::time::Duration;
 pub use backup::{Backup, Summary};
 pub use caller::Peer;
 pub use census::Census;
+pub use failures::network_of;
 pub use founding::{FirstNode, Founded, Founding};
 pub use gate::Api;
 use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal};
@@ -104,6 +106,7 @@ struct Parts {
     /// What is written under it goes when this curator does.
     lease: i64,
     limiter: Mutex<audit::Limiter>,
+    failures: Mutex<failures::Failures>,
     credential: Mutex<Option<(Validity, Credential)>>,
 }
 
@@ -187,6 +190,11 @@ impl Curator {
         Ok((state.directory(), Absentee::among(&state, |id| leads && !state.is_present(id))))
     }
 
+    /// Whether any curator has the node connected.
+    pub fn is_present(&self, node: NodeId) -> bool {
+        self.store().cached().is_present(node)
+    }
+
     fn store(&self) -> &Store {
         &self.0.store
     }
@@ -213,6 +221,7 @@ async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         switchboard: Default::default(),
         lease: publisher.lease(),
         limiter: Mutex::default(),
+        failures: Mutex::default(),
         credential: Mutex::default(),
     };
     let published = wiring.curator.publish(Curator(Arc::new(parts)));

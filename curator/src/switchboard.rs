@@ -32,7 +32,7 @@ pub(crate) struct Switchboard {
 }
 
 struct Line {
-    questions: mpsc::Sender<Question>,
+    questions: mpsc::Sender<Box<Question>>,
     askers: Mutex<HashMap<u64, oneshot::Sender<Answer>>>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Plug {
 }
 
 impl Plug {
-    pub fn new(curator: &Curator, node: NodeId) -> (Self, mpsc::Receiver<Question>) {
+    pub fn new(curator: &Curator, node: NodeId) -> (Self, mpsc::Receiver<Box<Question>>) {
         let (questions, to_send) = mpsc::channel(MAX_OPEN_QUESTIONS);
         let line = Arc::new(Line { questions, askers: Mutex::default() });
         (Self { curator: curator.clone(), node, line }, to_send)
@@ -114,7 +114,7 @@ impl Curator {
             let mut askers = lock(&line.askers);
             askers.retain(|_, asker| !asker.is_closed());
             askers.len() < MAX_OPEN_QUESTIONS
-                && line.questions.try_send(Question { id, ..question }).is_ok()
+                && line.questions.try_send(Box::new(Question { id, ..question })).is_ok()
                 && askers.insert(id, asker).is_none()
         };
         if !is_sent {

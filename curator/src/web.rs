@@ -43,10 +43,15 @@ pub(crate) async fn serve(
     };
     match outcome {
         Ok(file) => respond(StatusCode::OK, "application/toml", file.to_toml().to_string()),
-        Err(refusal) if matches!(refusal.reason, Reason::Unavailable | Reason::Failed) => {
-            text(StatusCode::SERVICE_UNAVAILABLE, &refusal.message)
-        }
-        Err(refusal) => {
+        Err(refusal) => refuse(&refusal),
+    }
+}
+
+pub(crate) fn refuse(refusal: &Refusal) -> Response<Body> {
+    match refusal.reason {
+        Reason::Unavailable | Reason::Failed => text(StatusCode::SERVICE_UNAVAILABLE, &refusal.message),
+        Reason::LimitReached => text(StatusCode::TOO_MANY_REQUESTS, &refusal.message),
+        _ => {
             let mut response =
                 text(StatusCode::UNAUTHORIZED, &format!("{}: {refusal}", refusal.reason));
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -70,6 +75,7 @@ async fn fetch(
             Register::new(txn.unguarded().endpoints()?, pins, Some(Ticket::Jwt(jwt.clone())));
         Ok(NodeFile::new(Default::default(), Way::Register(table)))
     };
+    curator.screen(peer, read)?;
     let outcome = curator.store().transact(read).await;
     if let Err(refusal) = &outcome {
         let actor = peer.actor(&curator.store().cached());

@@ -36,6 +36,7 @@ mod platform;
 mod recover;
 mod rescue;
 mod roles;
+mod simulated;
 mod status;
 mod tools;
 mod tpm;
@@ -54,6 +55,7 @@ pub use keeper::enable_services;
 pub use options::Options;
 pub use platform::{Console, run_machine};
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
+pub use simulated::SimulatedMachine;
 pub use status::{Status, StatusBoard, StatusStream};
 use tokio::sync::SetOnce;
 pub use tpm::TpmSource;
@@ -119,8 +121,12 @@ type Daemon = Arc<Shared>;
 
 impl Shared {
     fn new(options: Options, status: StatusBoard, tree: Tree) -> Result<Daemon, Error> {
-        Ok(Arc::new(Self {
-            disk: Disk::open(&options)?,
+        Ok(Self::on(Disk::open(&options)?, options, status, tree))
+    }
+
+    fn on(disk: Disk, options: Options, status: StatusBoard, tree: Tree) -> Daemon {
+        Arc::new(Self {
+            disk,
             calls: options.metrics_listen.and_then(|_| metrics::Calls::new().ok()),
             services: Default::default(),
             options,
@@ -137,7 +143,7 @@ impl Shared {
             curator: Latest::default(),
             credential: Latest::default(),
             name: Latest::default(),
-        }))
+        })
     }
 
     /// The roster, unless this node is no member, or has seen a later epoch than the roster's.
@@ -194,12 +200,16 @@ impl Node {
 }
 
 async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
-    context.spawn("status", runnable(&daemon, status::serve))?;
-    context.spawn("listener", runnable(&daemon, listener::run))?;
-    if daemon.options.metrics_listen.is_some() {
-        context.spawn("metrics", runnable(&daemon, metrics::serve))?;
+    if daemon.disk.is_simulated() {
+        context.spawn("listener", runnable(&daemon, simulated::listen))?;
+    } else {
+        context.spawn("status", runnable(&daemon, status::serve))?;
+        context.spawn("listener", runnable(&daemon, listener::run))?;
+        if daemon.options.metrics_listen.is_some() {
+            context.spawn("metrics", runnable(&daemon, metrics::serve))?;
+        }
+        context.spawn("peers", runnable(&daemon, peers::run))?;
     }
-    context.spawn("peers", runnable(&daemon, peers::run))?;
     context.spawn("enrolment", runnable(&daemon, enrolment::run))?;
     context.spawn("rescue", runnable(&daemon, rescue::report))?;
     context.spawn("roles", runnable(&daemon, roles::run))?;

@@ -104,6 +104,12 @@ impl StatusBoard {
         }
     }
 
+    /// Resolves once the node is in a phase.
+    pub async fn reach(&self, phase: Phase) {
+        // The sender is in `self`, so the channel is open.
+        drop(self.notes.subscribe().wait_for(|notes| notes.phase == phase).await);
+    }
+
     pub(crate) fn new(tree: Tree) -> Self {
         Self {
             notes: watch::Sender::new(Notes {
@@ -206,9 +212,10 @@ pub(crate) async fn serve(daemon: Daemon, context: Context) -> anyhow::Result<()
     let mut readers = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if readers.len() < MAX_READERS => {
-                readers.spawn(tell(daemon.status.clone(), accepted?.0));
-            }
+            accepted = listener.accept(), if readers.len() < MAX_READERS => match accepted {
+                Ok((reader, _)) => drop(readers.spawn(tell(daemon.status.clone(), reader))),
+                Err(_) => tokio::time::sleep(crate::listener::ACCEPT_PAUSE).await,
+            },
             Some(_) = readers.join_next() => {}
         }
     }

@@ -3,6 +3,7 @@
 //! Messages gain fields, so build them with `..Default::default()`.
 
 mod access;
+mod codec;
 pub mod convert;
 mod service;
 mod status;

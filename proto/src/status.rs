@@ -19,6 +19,7 @@ pub fn to_status(refusal: Refusal) -> Status {
         Reason::CertificateExpired => Code::Unauthenticated,
         Reason::Unavailable => Code::Unavailable,
         Reason::TimedOut => Code::DeadlineExceeded,
+        Reason::LimitReached => Code::ResourceExhausted,
         Reason::Failed => Code::Internal,
         _ => Code::PermissionDenied,
     };

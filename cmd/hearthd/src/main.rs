@@ -16,6 +16,10 @@ use hearth_nodefile::{NodeFile, Way};
 use hearth_terminal::{Failure, Terminal, warn};
 use serde_json::json;
 
+/// With the C library's, a curator of many nodes spends a sixth of its time there.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Makes this machine a node of a Hearth cluster
 #[derive(Parser)]
 #[command(version)]

@@ -1,5 +1,5 @@
-use hearth_model::{NodeState, Refusal};
-use hearth_pki::{ClusterUnlockKey, PublicKey};
+use hearth_model::{NodeState, Reason, Refusal};
+use hearth_pki::{ClusterUnlockKey, PublicKey, Subject};
 use hearth_proto::convert::duration_to_wire;
 use hearth_proto::v1::enrolment_service_server::EnrolmentService;
 use hearth_proto::v1::*;
@@ -25,9 +25,9 @@ impl EnrolmentService for Handlers {
             let id = who.node()?;
             let (who, target) =
                 (who.acting_as(format!("node:{id}")), Target::named(id, &applicant.name));
-            let state = self
-                .audited(&who, target, |txn| enrolment::register(txn, &applicant, Timestamp::now()))
-                .await?;
+            let register = |txn: &mut Txn| enrolment::register(txn, &applicant, Timestamp::now());
+            self.0.screen(who.peer(), register)?;
+            let state = self.audited(&who, target, register).await?;
             tracing::info!(
                 "node {id} ({}) registers from {}, and is {state}",
                 applicant.name,
@@ -120,6 +120,21 @@ impl EnrolmentService for Handlers {
         })
         .await
     }
+
+    async fn prove_node_key(&self, request: Request<ProveNodeKeyRequest>) -> Reply<ProveNodeKeyResponse> {
+        reply(async {
+            let who = Authorized::of(&request)?;
+            let id = who.node()?;
+            let node = self.store().cached().get::<NodeRecord>(&id).map(|node| (node.node_key, node.certificate));
+            let Some((key, Some(validity))) = node else {
+                return Err(Refusal::new(Reason::Conflict, "this node has no certificate yet"));
+            };
+            require_proof(&who, &key, &request.get_ref().node_key_proof)?;
+            who.peer().promote(Grant { subject: Subject::Node(id), key, validity });
+            Ok(ProveNodeKeyResponse {})
+        })
+        .await
+    }
 }
 
 impl Handlers {
@@ -131,12 +146,15 @@ impl Handlers {
     }
 }
 
+fn require_proof(who: &Authorized, node_key: &PublicKey, proof: &[u8]) -> Result<(), Refusal> {
+    let is_proved = who.peer().binding.verify_key(node_key, proof);
+    is_proved.then_some(()).ok_or_else(|| not_allowed("the caller has not proved its node key on this connection"))
+}
+
 fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Refusal> {
     let join_key = who.caller().key()?;
     let node_key = PublicKey::try_from(request.node_key.as_slice())?;
-    if !who.peer().binding.verify_key(&node_key, &request.node_key_proof) {
-        return Err(not_allowed("the caller has not proved its node key on this connection"));
-    }
+    require_proof(who, &node_key, &request.node_key_proof)?;
     Ok(Applicant {
         join_key,
         node_key,

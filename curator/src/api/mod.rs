@@ -66,13 +66,14 @@ async fn reply<T>(answer: impl Future<Output = Result<T, Refusal>>) -> Reply<T> 
     answer.await.map(Response::new).map_err(to_status)
 }
 
-/// Where a stream's messages go. Sending waits for the reader.
-struct Outbox<T>(mpsc::Sender<T>);
+/// Where a stream's messages go. Sending waits for the reader. A channel has room for 32 items whatever
+/// its bound, so they are boxed.
+struct Outbox<T>(mpsc::Sender<Box<T>>);
 
 impl<T> Outbox<T> {
     async fn send(&self, message: T) -> Result<(), Refusal> {
         self.0
-            .send(message)
+            .send(Box::new(message))
             .await
             .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
     }
@@ -134,7 +135,8 @@ impl Handlers {
         Work: Future<Output = Result<(), Refusal>> + Send + 'static,
     {
         let (sender, messages) = mpsc::channel(1);
-        let (store, work) = (self.store().clone(), produce(self.0.clone(), Outbox(sender)));
+        // Boxed, or each future that it is moved into would keep room for it.
+        let (store, work) = (self.store().clone(), Box::pin(produce(self.0.clone(), Outbox(sender))));
         let end = async move {
             tokio::select! {
                 biased;
@@ -143,6 +145,6 @@ impl Handlers {
             }
         };
         let end = stream::once(end).filter_map(async |refusal| Some(Err(to_status(refusal?))));
-        stream::select(ReceiverStream::new(messages).map(Ok), end).boxed()
+        stream::select(ReceiverStream::new(messages).map(|message| Ok(*message)), end).boxed()
     }
 }

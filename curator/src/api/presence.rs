@@ -86,7 +86,7 @@ async fn take_reports(
                 record(txn, "node.clone");
                 Ok(())
             };
-            store.transact(write).await?;
+            Box::pin(store.transact(write)).await?;
         }
         is_due |= std::mem::replace(&mut had_rival, rival.is_some()) && rival.is_none();
         let mut news = None;
@@ -102,7 +102,7 @@ async fn take_reports(
             };
             let is_news = note(&mut Txn::new(&store.cached()))?;
             if is_news {
-                store.transact(note).await?;
+                Box::pin(store.transact(note)).await?;
             }
             plug.connect();
             (news, is_due) = (Some(report.clone()), false);
@@ -155,11 +155,11 @@ async fn send_assignments(
 }
 
 async fn send_questions(
-    mut questions: mpsc::Receiver<Question>,
+    mut questions: mpsc::Receiver<Box<Question>>,
     outbox: &Outbox<AttendResponse>,
 ) -> Result<(), Refusal> {
     while let Some(question) = questions.recv().await {
-        outbox.send(AttendResponse { question: Some(question), ..Default::default() }).await?;
+        outbox.send(AttendResponse { question: Some(*question), ..Default::default() }).await?;
     }
     Ok(())
 }

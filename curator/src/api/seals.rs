@@ -77,7 +77,9 @@ impl SealService for Handlers {
                 .await;
             standing.may_be_written =
                 written.as_ref().err().is_none_or(|refusal| refusal.reason == Reason::Unavailable);
-            written.map(|()| self.stream(who, |_, outbox| standing.relay(outbox)))
+            written?;
+            who.peer().locked_node.get_or_init(|| id);
+            Ok(self.stream(who, |_, outbox| standing.relay(outbox)))
         })
         .await
     }

@@ -59,6 +59,9 @@ impl Curator {
         ) {
             return;
         }
+        if let Some(address) = deed.address {
+            lock(&self.0.failures).count(address, Instant::now());
+        }
         // This one reason stands for many causes.
         let cause = if refusal.reason == AttestationFailed {
             &refusal.message

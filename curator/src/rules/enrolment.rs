@@ -13,6 +13,9 @@ use crate::challenge::Proof;
 use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
+/// Whoever has a token could otherwise fill the store with nodes that no one has let in.
+pub(crate) const MAX_PENDING: usize = 20_000;
+
 /// A machine that has proved both of its keys.
 pub(crate) struct Applicant {
     pub join_key: PublicKey,
@@ -91,6 +94,9 @@ pub(crate) fn register(
     let config = &txn.single::<ClusterRecord>()?.config;
     config.tpm.admits(applicant.tpm_usage)?;
     config.storage.admits(applicant.storage)?;
+    if !policy.auto_approve {
+        check_pending(txn.unguarded())?;
+    }
     let claimed = applicant.labels.iter().filter(|(key, _)| policy.labels.get(key).is_none());
     let node = NodeRecord {
         name: host.map_or(&applicant.name, |host| &host.name).clone(),
@@ -124,6 +130,18 @@ pub(crate) fn register(
         check.map(|words| format!("; {words}")).unwrap_or_default()
     ));
     Ok(node.state)
+}
+
+/// Registrations that are in flight are not counted, so that they need not take turns.
+fn check_pending(state: &State) -> Result<(), Refusal> {
+    let nodes = state.all::<NodeRecord>();
+    if nodes.len() >= MAX_PENDING && nodes.filter(|(_, node)| node.state == NodeState::New).count() >= MAX_PENDING {
+        let message = format!(
+            "the cluster is at its limit of {MAX_PENDING} nodes that wait for approval; approve or delete some"
+        );
+        return Err(Refusal::new(Reason::LimitReached, message));
+    }
+    Ok(())
 }
 
 pub(crate) fn commit(

@@ -136,12 +136,20 @@ impl Etcd {
         plan: Plan,
         keys: &StoreKeys,
     ) -> Result<(bool, i64), Refusal> {
-        let expected = plan
-            .expected
+        self.commit_together(&[&plan], keys).await
+    }
+
+    /// All of them or none. They must agree on each path, and only one may write it.
+    pub(super) async fn commit_together(
+        &self,
+        plans: &[&Plan],
+        keys: &StoreKeys,
+    ) -> Result<(bool, i64), Refusal> {
+        let expected: BTreeMap<_, _> = plans.iter().flat_map(|plan| &plan.expected).collect();
+        let expected = expected
             .into_iter()
-            .map(|(path, at)| Compare::mod_revision(path, CompareOp::Equal, at));
-        let kinds = Kinds(&plan.writes);
-        let writes = plan.writes.iter().map(|(path, put)| match put {
+            .map(|(path, at)| Compare::mod_revision(path.as_str(), CompareOp::Equal, *at));
+        let writes = plans.iter().flat_map(|plan| &plan.writes).map(|(path, put)| match put {
             Some(put) => {
                 let value = keys.encrypt(path, &put.json);
                 TxnOp::put(path.as_str(), value, Some(PutOptions::new().with_lease(put.lease)))
@@ -150,13 +158,18 @@ impl Etcd {
         });
         let txn =
             Txn::new().when(expected.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
-        hearth_faults::point(format_args!("store {kinds}: before"));
+        let point = |when| {
+            for plan in plans {
+                hearth_faults::point(format_args!("store {}: {when}", Kinds(&plan.writes)));
+            }
+        };
+        point("before");
         let send = |client: Client| {
             let txn = txn.clone();
             async move { client.kv_client().txn(txn).await }
         };
         let reply = self.through_elections(send).await?;
-        hearth_faults::point(format_args!("store {kinds}: after"));
+        point("after");
         Ok((reply.succeeded(), revision_of(reply.header())))
     }
 

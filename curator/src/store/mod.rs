@@ -2,6 +2,7 @@
 
 mod changes;
 mod cipher;
+mod clerk;
 mod etcd;
 mod maintenance;
 mod state;
@@ -13,6 +14,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use anyhow::{Context as _, bail};
 use changes::Changes;
 pub use cipher::StoreKeys;
+use clerk::{Clerk, Desk};
 pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
 use hearth_model::{Reason, Refusal};
@@ -34,6 +36,7 @@ pub(crate) struct Store(Arc<Shared>);
 struct Shared {
     etcd: Etcd,
     keys: StoreKeys,
+    clerk: Clerk,
     state: RwLock<State>,
     /// Closed once the follower has gone.
     revision: watch::Receiver<i64>,
@@ -42,9 +45,10 @@ struct Shared {
     retry_turn: tokio::sync::Mutex<()>,
 }
 
-/// The task that keeps a store's cache current.
+/// The task that keeps a store's cache current, and sends its reads and writes.
 pub(crate) struct Follower {
     store: Store,
+    desk: Desk,
     watch: WatchStream,
     revision: watch::Sender<i64>,
 }
@@ -57,8 +61,9 @@ impl Store {
         let (sender, revision) = watch::channel(state.revision);
         let (state, changes, retry_turn) =
             (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
-        let store = Self(Arc::new(Shared { etcd, keys, state, revision, changes, retry_turn }));
-        Ok((store.clone(), Follower { store, watch, revision: sender }))
+        let (clerk, desk) = Clerk::new();
+        let store = Self(Arc::new(Shared { etcd, keys, clerk, state, revision, changes, retry_turn }));
+        Ok((store.clone(), Follower { store, desk, watch, revision: sender }))
     }
 
     /// The records, perhaps a moment old. Not to be held across an await.
@@ -68,7 +73,7 @@ impl Store {
 
     /// Waits until the cache has every change made, by any curator, before this call.
     pub async fn sync(&self) -> Result<(), Refusal> {
-        self.reach(self.0.etcd.revision().await?).await
+        self.reach(self.0.clerk.revision().await?).await
     }
 
     /// Runs a rule, as often as it takes, and commits what it writes.
@@ -92,7 +97,12 @@ impl Store {
                 }
                 self.sync().await?;
             } else {
-                let (committed, revision) = self.0.etcd.commit(plan, &self.0.keys).await?;
+                let (committed, revision) = if plan.writes.values().flatten().any(|put| put.lease != 0) {
+                    // A lease that has run out would fail a whole batch.
+                    Box::pin(self.0.etcd.commit(plan, &self.0.keys)).await?
+                } else {
+                    self.0.clerk.commit(plan).await?
+                };
                 self.reach(revision).await?;
                 if committed {
                     return outcome;
@@ -124,16 +134,24 @@ impl Store {
     async fn reach(&self, revision: i64) -> Result<(), Refusal> {
         let mut cached = self.0.revision.clone();
         let reached = etcd::in_time(cached.wait_for(|cached| *cached >= revision)).await?;
-        reached.map(drop).map_err(|_| Refusal::new(Reason::Unavailable, "the curator is stopping"))
+        reached.map(drop).map_err(|_| clerk::stopping())
     }
 }
 
 impl Follower {
-    pub async fn run(mut self) -> anyhow::Result<()> {
+    pub async fn run(self) -> anyhow::Result<()> {
         let shared = &self.store.0;
+        tokio::select! {
+            never = self.desk.run(&shared.etcd, &shared.keys) => match never {},
+            ended = shared.follow(self.watch, self.revision) => ended,
+        }
+    }
+}
+
+impl Shared {
+    async fn follow(&self, mut watch: WatchStream, reached: watch::Sender<i64>) -> anyhow::Result<()> {
         loop {
-            let batch = self
-                .watch
+            let batch = watch
                 .message()
                 .await
                 .map_err(etcd::describe)?
@@ -141,11 +159,11 @@ impl Follower {
             if batch.canceled() {
                 bail!("etcd cancelled the watch: {}", batch.cancel_reason());
             }
-            let mut state = shared.state.write().unwrap_or_else(PoisonError::into_inner);
+            let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
             let mut concerns = BTreeSet::new();
             for event in batch.events() {
                 let entry = event.kv().context("etcd sent an event with no key")?;
-                let concern = take_in(&mut state, &shared.keys, entry, event.event_type())?;
+                let concern = take_in(&mut state, &self.keys, entry, event.event_type())?;
                 // A member's address is in everyone's directory.
                 if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some())
                 {
@@ -156,8 +174,8 @@ impl Follower {
             }
             let revision = state.revision;
             drop(state);
-            self.revision.send_replace(revision);
-            concerns.into_iter().for_each(|concern| shared.changes.announce(concern));
+            reached.send_replace(revision);
+            concerns.into_iter().for_each(|concern| self.changes.announce(concern));
         }
     }
 }

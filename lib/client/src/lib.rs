@@ -159,7 +159,8 @@ impl Client {
 
     async fn connect(&self) -> Result<Connection, Refusal> {
         let target = self.state().target.clone();
-        let connection = dial::any(&target).await?;
+        // Boxed, or every call would have room for it.
+        let connection = Box::pin(dial::any(&target)).await?;
         let mut state = self.state();
         if !matches!(target.trust, Trust::Unproven) {
             state.target.epoch = state.target.epoch.max(connection.curator.epoch);

@@ -2,11 +2,14 @@
 //!
 //! Everything blocks.
 
+mod memory;
+
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+pub use memory::Memory;
 use zeroize::Zeroizing;
 
 /// No file that Hearth reads whole is larger.
@@ -36,6 +39,9 @@ impl Error {
 
 /// Reads a file of at most [`MAX_SIZE`] bytes. `None` means that it is absent, and nothing else.
 pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
+    if let Some(contents) = Memory::with(|memory| memory.read(path)) {
+        return Ok(contents);
+    }
     let attempt = || {
         let file = File::open(path)?;
         let size = file.metadata()?.len();
@@ -57,6 +63,9 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
 
 /// Replaces a file, mode 0600. After a crash it has its old contents or its new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    if Memory::with(|memory| memory.replace(path, contents)).is_some() {
+        return Ok(());
+    }
     replace_with(path, |mut file| file.write_all(contents))
 }
 
@@ -97,7 +106,7 @@ pub fn check_writable(path: &Path) -> Result<(), Error> {
 
 /// Makes a directory and its missing parents, mode 0700, durably.
 pub fn create_dir(path: &Path) -> Result<(), Error> {
-    if path.is_dir() {
+    if Memory::with(|_| ()).is_some() || path.is_dir() {
         return Ok(());
     }
     create_dir(parent(path))?;
@@ -110,6 +119,9 @@ pub fn create_dir(path: &Path) -> Result<(), Error> {
 
 /// Removes a file or a tree, durably, without following links. Returns whether it was there.
 pub fn remove(path: &Path) -> Result<bool, Error> {
+    if let Some(was_there) = Memory::with(|memory| memory.remove(path)) {
+        return Ok(was_there);
+    }
     let removed = match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
@@ -121,6 +133,9 @@ pub fn remove(path: &Path) -> Result<bool, Error> {
 
 /// A directory's entries, sorted; none if it is absent.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, Error> {
+    if let Some(entries) = Memory::with(|memory| memory.list(dir)) {
+        return Ok(entries);
+    }
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound && !dir.is_symlink() => {
             return Ok(Vec::new());

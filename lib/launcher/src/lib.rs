@@ -1,8 +1,10 @@
-//! Simulated machines on loopback, for the demo cluster and the tests.
+//! Simulated machines on loopback, for the demo cluster, the tests and the benchmark.
 //!
 //! A machine is a directory, an address of its own in 127.0.0.0/8, a swtpm and a `hearthd`. With an
 //! address each, all can use the same ports, and none has to look for a free one. Everything blocks.
 
+mod isolation;
+mod owner;
 mod process;
 mod vm;
 
@@ -13,6 +15,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 pub use hearth_files::find_program;
+pub use isolation::{isolate, shell};
+pub use owner::{Owner, sibling};
 pub use process::{Service, Stop};
 pub use vm::{Firmware, Vm};
 

@@ -73,6 +73,15 @@ impl Service {
         (identity(pid)? == recorded).then_some(pid)
     }
 
+    /// A process that it has started, such as a member's etcd.
+    pub fn child(&self) -> Option<Pid> {
+        let parent = format!("\nPPid:\t{}\n", self.pid()?);
+        std::fs::read_dir("/proc").ok()?.find_map(|entry| {
+            let pid = Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)?;
+            std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?.contains(&parent).then_some(pid)
+        })
+    }
+
     /// Returns once it has gone, with whether it was running.
     pub fn stop(&self, how: Stop) -> anyhow::Result<bool> {
         let Some(pid) = self.pid() else { return Ok(false) };

@@ -29,6 +29,8 @@ named_enum! {
         /// The other end did not prove that it is a curator of the expected cluster.
         Untrusted = "untrusted",
         ClockSkew = "clock-skew",
+        /// One of the cluster's limits stands in the way, and the message names it.
+        LimitReached = "limit-reached",
         /// Nothing is known to be wrong with the request; another try may work.
         Unavailable = "unavailable",
         TimedOut = "timed-out",

@@ -26,6 +26,7 @@ pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
+use hearth_files::Memory;
 use hearth_model::{ClusterId, ServiceName};
 pub(crate) use join_key::JoinKeyFile;
 pub use reset::{reset, reset_with_device};
@@ -198,8 +199,15 @@ impl Layout {
 #[derive(Clone)]
 pub(crate) struct Disk {
     layout: Layout,
-    lock: Arc<Mutex<File>>,
+    medium: Medium,
     pub device: Option<Device>,
+}
+
+#[derive(Clone)]
+enum Medium {
+    /// With the directory's lock.
+    Real(Arc<Mutex<File>>),
+    Simulated(Arc<Mutex<Memory>>),
 }
 
 impl Disk {
@@ -213,7 +221,18 @@ impl Disk {
         let device = data_device.as_ref().map(|path| {
             std::path::absolute(path).map(Device).map_err(hearth_files::Error::at("find", path))
         });
-        Ok(Self { layout, lock: Arc::new(Mutex::new(lock)), device: device.transpose()? })
+        let medium = Medium::Real(Arc::new(Mutex::new(lock)));
+        Ok(Self { layout, medium, device: device.transpose()? })
+    }
+
+    /// Its paths are where nothing can be made, so work that goes round the memory fails.
+    pub fn simulated() -> Self {
+        let layout = Layout("/sys/hearth-simulated".into());
+        Self { layout, medium: Medium::Simulated(Arc::default()), device: None }
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.medium, Medium::Simulated(_))
     }
 
     pub fn layout(&self) -> &Layout {
@@ -226,7 +245,13 @@ impl Disk {
         &self,
         work: impl FnOnce(&Layout) -> T + Send + 'static,
     ) -> T {
-        let (turn, layout) = (self.lock.clone().lock_owned().await, self.layout.clone());
+        let lock = match &self.medium {
+            Medium::Real(lock) => lock.clone(),
+            Medium::Simulated(memory) => {
+                return memory.lock().await.stand_in(|| work(&self.layout));
+            }
+        };
+        let (turn, layout) = (lock.lock_owned().await, self.layout.clone());
         let done = tokio::task::spawn_blocking(move || (work(&layout), turn).0).await;
         match done.map_err(tokio::task::JoinError::try_into_panic) {
             Ok(value) => value,

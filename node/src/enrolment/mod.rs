@@ -111,7 +111,6 @@ async fn enrol(
                 continue;
             }
         };
-        enrolment.client = None;
         daemon.status.enter(seal.configuration().phase(), None);
         let published = daemon.unlocked.publish(unlocked.clone());
         let setback = Setback::refused(Phase::Joining)(unlocked.dismissal().await);

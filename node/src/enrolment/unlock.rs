@@ -73,7 +73,10 @@ impl Enrolment {
         }
         let epoch = self.client.as_ref().map_or(0, Client::epoch);
         daemon.directory.change(|directory| directory.learn(epoch, &[]));
+        // A member is to attend its own curator.
+        let client = self.client.take().filter(|_| certificate.is_some() && configuration.roster.is_none());
         Ok(Unlocked::new(Unlocking {
+            client: client.into(),
             storage,
             bootstrap,
             certificate,
@@ -162,17 +165,21 @@ impl Enrolment {
         let directory = self.daemon.directory.get();
         let first = [self.daemon.options.endpoints.clone(), self.daemon.peers.addresses()].concat();
         let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
-        let credential = Credential::self_signed(&configuration.join_key)
-            .map_err(Setback::stuck(Phase::Locked))?;
-        let client =
-            self.client.get_or_insert_with(|| Client::new(Target::new(Vec::new(), trust.clone())));
+        let client = match &self.client {
+            Some(client) => client,
+            None => {
+                let mut target = Target::new(Vec::new(), trust.clone());
+                let credential = Credential::self_signed(&configuration.join_key);
+                target.credential = Some(credential.map_err(Setback::stuck(Phase::Locked))?);
+                self.client.insert(Client::new(target))
+            }
+        };
         client.retarget(|target| {
             target.endpoints = directory.endpoints(&first, fallback);
             target.trust = trust;
             if Witness::of(configuration, &self.daemon.options.tpm).has_tpm() {
                 target.timeout = evidence::CALL_TIMEOUT;
             }
-            target.credential = Some(credential);
             target.epoch = target.epoch.max(directory.epoch);
             target.clock_leeway = self.daemon.options.clock_leeway;
         });

@@ -11,12 +11,10 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_rustls::StartHandshake;
 use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::server::Accepted;
 use tokio_rustls::server::TlsStream;
 
 use super::{Arrival, Party, tunnel, wire};
-
-/// Of those that have yet to prove who they are. Tunnels do not count.
-const MAX_STRANGERS: usize = 256;
 
 pub(super) async fn run(
     party: &Party,
@@ -27,13 +25,17 @@ pub(super) async fn run(
     let (mut strangers, mut tunnels) = (JoinSet::new(), JoinSet::new());
     loop {
         tokio::select! {
-            Some(arrival) = arrivals.recv(), if strangers.len() < MAX_STRANGERS => {
-                let answered = tokio::time::timeout(wire::DEADLINE, answer(party.clone(), config.clone(), arrival));
-                strangers.spawn(party.context.attribute(answered));
+            Some((accepted, tcp, place)) = arrivals.recv() => {
+                let answered = tokio::time::timeout(wire::DEADLINE, answer(party.clone(), config.clone(), accepted, tcp));
+                strangers.spawn(party.context.attribute(async move {
+                    let answered = place.eviction.cuts_short(answered).await;
+                    drop(place);
+                    answered
+                }));
             }
             Some(answered) = strangers.join_next() => match answered? {
-                Ok(Ok(Some((id, stream)))) => drop(tunnels.spawn(tunnel::inbound(party.clone(), id, stream))),
-                Ok(Err(error)) => tracing::debug!("cannot answer a peer: {error:#}"),
+                Some(Ok(Ok(Some((id, stream))))) => drop(tunnels.spawn(tunnel::inbound(party.clone(), id, stream))),
+                Some(Ok(Err(error))) => tracing::debug!("cannot answer a peer: {error:#}"),
                 _ => {}
             },
             Some(ended) = tunnels.join_next() => ended?,
@@ -46,7 +48,8 @@ pub(super) async fn run(
 async fn answer(
     party: Party,
     config: Arc<ServerConfig>,
-    (accepted, tcp): Arrival,
+    accepted: Accepted,
+    tcp: std::net::TcpStream,
 ) -> anyhow::Result<Option<(NodeId, TlsStream<TcpStream>)>> {
     let mut stream =
         StartHandshake::from_parts(accepted, TcpStream::from_std(tcp)?).into_stream(config).await?;

@@ -26,12 +26,13 @@ use tokio_rustls::rustls::server::Accepted;
 
 use crate::Daemon;
 use crate::disk::{Roster, RosterEntry};
+use crate::listener::Place;
 
 /// Connections that wait for the thread to take them.
 const BACKLOG: usize = 64;
 
-/// A connection whose `ClientHello` has been read.
-type Arrival = (Accepted, std::net::TcpStream);
+/// A connection whose `ClientHello` has been read. It counts as a handshake until it is answered.
+type Arrival = (Accepted, std::net::TcpStream, Place);
 
 /// What the rest of the daemon asks of the peers' thread, and learns from it.
 #[derive(Default)]
@@ -57,12 +58,11 @@ struct Book {
 }
 
 impl Peers {
-    pub fn hand_over(&self, start: StartHandshake<TcpStream>) -> anyhow::Result<()> {
+    pub async fn hand_over(&self, start: StartHandshake<TcpStream>, place: Place) -> anyhow::Result<()> {
         let arrivals =
             self.arrivals.get().context("this node has no identity to answer a peer with")?;
-        arrivals
-            .try_send((start.accepted, start.io.into_std()?))
-            .map_err(|_| anyhow!("too many peers are waiting"))
+        let sent = arrivals.send((start.accepted, start.io.into_std()?, place)).await;
+        sent.map_err(|_| anyhow!("the peers' thread has stopped"))
     }
 
     /// Takes note of how a call to the curators has ended.

@@ -40,6 +40,10 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
     let hello = PeerHello { epoch, curators: list_to_wire(curators), ..Default::default() };
     let (credential, hello) = (&credential, &hello);
     let call = move |Absentee { join_key, address, .. }| async move {
+        // After a power cut most are back before their turn.
+        if curator.is_present(join_key.node_id()) {
+            return;
+        }
         // A worker's word moves no epoch, but the owner should hear it.
         if let Ok(answer) = wire::call(&address, credential, |key| *key == join_key, hello).await
             && answer.reply.epoch > epoch

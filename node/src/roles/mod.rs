@@ -20,7 +20,7 @@ use hearth_client::Client;
 use hearth_model::{Address, Refusal};
 use hearth_nodefile::NodeFile;
 use hearth_supervisor::{Context, Latest, runnable};
-use tokio::sync::SetOnce;
+use tokio::sync::{Mutex, SetOnce};
 
 use crate::disk::{Layout, Storage};
 use crate::{BootstrapData, Daemon};
@@ -32,6 +32,8 @@ pub(crate) struct Unlocking {
     pub bootstrap: Option<BootstrapData>,
     /// Given if one came with the unlock key.
     pub certificate: Option<HeldCertificate>,
+    /// What called with the join key, until `presence` takes it over.
+    pub client: Mutex<Option<Client>>,
     /// The addresses to try when the directory's fail.
     pub fallback: Vec<Address>,
     /// Written by `presence`: there while the node attends a curator.

@@ -8,7 +8,7 @@ use hearth_client::{Client, Target, describe_clocks};
 use hearth_model::{Address, Phase, Reason, Refusal};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
-use hearth_proto::v1::{AttendRequest, AttendResponse, Report};
+use hearth_proto::v1::{AttendRequest, AttendResponse, ProveNodeKeyRequest, Report};
 use hearth_supervisor::{Backoff, Context, Published};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, watch};
@@ -137,7 +137,7 @@ impl Presence {
         if !self.is_checked {
             self.attest(&first, &held).await?;
         }
-        let client = self.client(&first, held.credential.clone());
+        let client = self.client_as_node(&first, &held).await;
         let (mut sealed, mut recheck_at) = (storage.seal().subscribe(), None);
         let mut address = daemon.options.advertised(bound);
         let reports = watch::Sender::new(self.report(&address));
@@ -291,14 +291,33 @@ impl Presence {
         self.certificate = Some(held.clone());
     }
 
+    /// The first is enrolment's, if the curator takes the node key on that connection. An earlier release does not.
+    async fn client_as_node(&self, first: &[Address], held: &HeldCertificate) -> Client {
+        let (target, node_key) = (self.target(first, held.credential.clone()), self.unlocked.storage.vault().node_key);
+        let Some(client) = self.unlocked.client.lock().await.take() else { return Client::new(target) };
+        client.retarget(|old| *old = target);
+        let prove = client.call("ProveNodeKey", |curator| {
+            let request = ProveNodeKeyRequest { node_key_proof: curator.binding.prove_key(&node_key) };
+            async move { curator.enrolment().prove_node_key(request).await }
+        });
+        if Box::pin(prove).await.is_err() {
+            client.disconnect();
+        }
+        client
+    }
+
     fn client(&self, first: &[Address], credential: Credential) -> Client {
+        Client::new(self.target(first, credential))
+    }
+
+    fn target(&self, first: &[Address], credential: Credential) -> Target {
         let trust = Trust::Bundle(self.unlocked.storage.configuration().identity.ca_bundle);
         let directory = self.daemon.directory.get();
         let mut target = Target::new(directory.endpoints(first, &self.unlocked.fallback), trust);
         target.credential = Some(credential);
         target.epoch = directory.epoch;
         target.clock_leeway = self.daemon.options.clock_leeway;
-        Client::new(target)
+        target
     }
 
     async fn attest(&mut self, first: &[Address], held: &HeldCertificate) -> Result<(), Refusal> {

@@ -19,8 +19,17 @@ use rustls::{
 use self::proof::{AnyClient, AnyServer, verify_handshake_signatures};
 use crate::{CaBundle, Certificate, PrivateKey, PublicKey, Subject, Validity, authority};
 
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    // A client makes a key for each of the first two, and the second is here a part of the first.
+    let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() })
+});
+
+/// The algorithms of every connection.
+pub fn provider() -> Arc<CryptoProvider> {
+    PROVIDER.clone()
+}
 
 /// A certificate chain and its key, ready for a handshake.
 #[derive(Clone)]

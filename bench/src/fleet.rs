@@ -1,0 +1,138 @@
+//! One member, and simulated workers by the thousand.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, ensure};
+use hearth_model::Phase;
+use hearth_node::SimulatedMachine;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::cluster::Cluster;
+use crate::report::Report;
+use crate::usage::{self, cpu_percent};
+use crate::{Bench, PATIENCE, SHORT_REPEATS, floors, millis, until};
+
+pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
+    let (nodes, batch) = (usize::from(bench.nodes), bench.batch());
+    let handshakes = floors::handshakes_per_second(2 * nodes).await?;
+    let transactions = floors::transactions_per_second(bench, 4 * batch).await?;
+    report.add("floor_handshakes_per_s", handshakes);
+    report.add("floor_transactions_per_s", transactions);
+    report.add("floor_registrations_per_s", 1.0 / (2.0 / handshakes + 2.0 / transactions));
+    let time = Fleet::new(bench).await?.register(batch).await?;
+    report.add("registrations_per_s", batch as f64 / time.as_secs_f64());
+
+    let mut fleet = Fleet::new(bench).await?;
+    let [curator, etcd] = fleet.cluster.first_member()?;
+    let (empty_mib, step) = (curator.resident_mib()?, nodes / 10);
+    fleet.register(step).await?;
+    report.add("small_registration_cpu_ms", fleet.cpu_to_register(step).await?);
+    while let missing @ 1.. = nodes - fleet.machines.len() {
+        fleet.register(missing.min(batch)).await?;
+    }
+
+    fleet.power_off().await?;
+    // With another lifetime, no node can be given the certificate that it had, as after a long cut.
+    fleet.cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
+    let before = usage::connections_accepted()?;
+    report.add("storm_s", fleet.boot(0).await?.as_secs_f64());
+    report.add("storm_connections_per_node", (usage::connections_accepted()? - before) / nodes as f64);
+    report.add("floor_storm_s", 2.0 * nodes as f64 / handshakes);
+
+    bench.settle().await;
+    let before = floors::raft_index(&fleet.cluster.machines[0]).await?;
+    let [curator_percent, etcd_percent] = cpu_percent([curator, etcd], bench.idle).await?;
+    let writes = floors::raft_index(&fleet.cluster.machines[0]).await? - before;
+    report.add("idle_writes", writes as f64 * 60.0 / bench.idle.as_secs_f64());
+    report.add("curator_idle_cpu_percent", curator_percent);
+    report.add("etcd_idle_cpu_percent", etcd_percent);
+    report.add("kib_per_node", (curator.resident_mib()? - empty_mib) * 1024.0 / nodes as f64);
+
+    for _ in 0..SHORT_REPEATS {
+        let start = Instant::now();
+        let table = fleet.cluster.owner.text("node list")?;
+        report.add("node_list_ms", millis(start.elapsed()));
+        ensure!(table.matches(" healthy ").count() == nodes + 1, "not every node is listed as healthy");
+    }
+    report.add("large_registration_cpu_ms", fleet.cpu_to_register(step).await?);
+    Ok(())
+}
+
+/// Its nodes stop when it is dropped.
+struct Fleet {
+    nodes: JoinSet<Result<(), hearth_node::Error>>,
+    power: CancellationToken,
+    machines: Vec<SimulatedMachine>,
+    cluster: Cluster,
+}
+
+impl Fleet {
+    async fn new(bench: &Bench) -> anyhow::Result<Self> {
+        let (cluster, _) = Cluster::found(bench).await?;
+        Ok(Self { nodes: JoinSet::new(), power: CancellationToken::new(), machines: Vec::new(), cluster })
+    }
+
+    /// Boots so many blank machines at once.
+    async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
+        let (file, first) = (std::fs::read(self.cluster.owner.file("join.toml"))?, self.machines.len());
+        for number in first..first + count {
+            let (name, nowhere) = (format!("simulated-{number}").parse()?, SocketAddr::from(([127, 0, 0, 1], 1)));
+            self.machines.push(SimulatedMachine::new(name, nowhere, &file).await?);
+        }
+        self.boot(first).await
+    }
+
+    /// What the curator and etcd together spend on each, in milliseconds.
+    async fn cpu_to_register(&mut self, count: usize) -> anyhow::Result<f64> {
+        let [curator, etcd] = self.cluster.first_member()?;
+        let before = curator.cpu()? + etcd.cpu()?;
+        self.register(count).await?;
+        Ok(millis(curator.cpu()? + etcd.cpu()? - before) / count as f64)
+    }
+
+    /// Boots the machines from this one on, and returns the time until the cluster had all as healthy.
+    async fn boot(&mut self, first: usize) -> anyhow::Result<Duration> {
+        let (count, start) = (self.machines.len() - first, Instant::now());
+        let (arrived, mut arrivals) = mpsc::channel(count);
+        for machine in self.machines[first..].iter().cloned() {
+            let (power, arrived) = (self.power.clone(), arrived.clone());
+            self.nodes.spawn(async move {
+                let node = machine.boot();
+                let status = node.status();
+                node.run(async move {
+                    let is_up = tokio::time::timeout(PATIENCE, status.reach(Phase::Running)).await;
+                    drop(arrived.try_send(is_up.with_context(|| format!("a node is stuck: {:?}", status.current()))));
+                    drop(arrived);
+                    power.cancelled().await;
+                })
+                .await
+            });
+        }
+        drop(arrived);
+        for _ in 0..count {
+            arrivals.recv().await.context("a simulated node has ended")??;
+        }
+        self.wait_healthy(self.machines.len()).await?;
+        Ok(start.elapsed())
+    }
+
+    async fn power_off(&mut self) -> anyhow::Result<()> {
+        std::mem::take(&mut self.power).cancel();
+        while let Some(ended) = self.nodes.join_next().await {
+            ended??;
+        }
+        self.wait_healthy(0).await
+    }
+
+    async fn wait_healthy(&self, workers: usize) -> anyhow::Result<()> {
+        until("the nodes' health", async || {
+            let healthy = &self.cluster.owner.json("cluster status")?["healthy_nodes"];
+            ensure!(*healthy == workers + 1, "{healthy} are healthy, not {}", workers + 1);
+            Ok(())
+        })
+        .await
+    }
+}

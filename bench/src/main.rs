@@ -1,0 +1,176 @@
+//! `./dev bench`. `docs/performance.md` has the method of each row, and the latest figures.
+
+mod cluster;
+mod failover;
+mod fleet;
+mod floors;
+mod peer;
+mod report;
+mod start;
+mod usage;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use clap::Parser;
+use futures_util::{StreamExt, TryStreamExt};
+use hearth_terminal::note;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::TempDir;
+
+use crate::report::Report;
+
+/// As in `hearthd`, for the simulated nodes and the floors alike.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// For any one wait. It only keeps a broken run from hanging.
+const PATIENCE: Duration = Duration::from_mins(5);
+/// How many clients drive a floor or the peer.
+const CLIENTS: usize = 64;
+
+/// Measures Hearth beside bare etcd, bare TLS and Kubernetes, in a network namespace of its own
+#[derive(Parser)]
+#[command(name = "./dev bench")]
+struct Bench {
+    /// Print one object, with a number for each row's name
+    #[arg(long)]
+    json: bool,
+
+    /// Measure only these
+    #[arg(long, value_name = "PARTS", value_delimiter = ',')]
+    only: Vec<Part>,
+
+    /// The size of the fleet; a fifth of it registers at once
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u16).range(10..=12_000))]
+    nodes: u16,
+
+    /// How often to repeat each long measurement; the short ones are repeated five times as often
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    repeats: u8,
+
+    /// How long to watch what is idle
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = hearth_model::parse_duration)]
+    idle: Duration,
+
+    /// The directory that has kubeadm, kube-apiserver and kube-controller-manager
+    #[arg(long, value_name = "DIR", env = "HEARTH_KUBERNETES")]
+    kubernetes: Option<PathBuf>,
+
+    /// Where etcd writes, which must be a real disk [default: beside this program]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// Bootstrap, idle memory, and one worker's joins
+    Start,
+    /// Registration, the storm, growth, and an idle fleet
+    Fleet,
+    Failover,
+    /// Kubernetes
+    Peer,
+}
+
+fn main() -> ExitCode {
+    let bench = hearth_terminal::parse::<Bench>();
+    match bench.run() {
+        Ok(report) => {
+            hearth_terminal::print(if bench.json { report.to_json() } else { report.to_table() });
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Bench {
+    fn run(&self) -> anyhow::Result<Report> {
+        hearth_launcher::isolate()?;
+        // Every client has the one address here, so closed connections must not keep their ports.
+        std::fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")?;
+        std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 65535")?;
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        let has = |part| self.only.is_empty() || self.only.contains(&part);
+        let peer = has(Part::Peer).then(|| peer::Programs::find(self.kubernetes.as_deref())).transpose()?;
+
+        // This thread blocks while it runs programs; the simulated nodes are on the runtime's own.
+        tokio::runtime::Runtime::new()?.block_on(async {
+            let mut report = Report::default();
+            for round in 1..=self.repeats {
+                let announce = |part| note(format_args!("Round {round} of {}: {part}", self.repeats));
+                if has(Part::Start) {
+                    announce("bootstrap and one worker");
+                    start::measure(self, &mut report).await?;
+                }
+                if has(Part::Fleet) {
+                    announce("the fleet");
+                    fleet::measure(self, &mut report).await?;
+                }
+                if has(Part::Failover) {
+                    announce("failover");
+                    failover::measure(self, &mut report).await?;
+                }
+                if let Some(programs) = &peer {
+                    announce("Kubernetes");
+                    peer::measure(self, programs, &mut report).await?;
+                }
+            }
+            Ok(report)
+        })
+    }
+
+    fn scratch(&self) -> anyhow::Result<TempDir> {
+        let beside = std::env::current_exe()?.with_file_name("");
+        let parent = std::path::absolute(self.dir.as_ref().unwrap_or(&beside))?;
+        let made = tempfile::Builder::new().prefix("bench-").tempdir_in(&parent);
+        made.with_context(|| format!("cannot make a directory in {}", parent.display()))
+    }
+
+    /// How many register at once.
+    fn batch(&self) -> usize {
+        usize::from(self.nodes) / 5
+    }
+
+    /// Lets what a start has set going come to rest.
+    async fn settle(&self) {
+        tokio::time::sleep(self.idle / 4).await;
+    }
+}
+
+/// How often each short measurement is made in a round.
+const SHORT_REPEATS: usize = 5;
+
+/// Tries until it works.
+async fn until<T>(what: &str, mut attempt: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if start.elapsed() < PATIENCE => {}
+            outcome => return outcome.with_context(|| format!("gave up waiting for {what}")),
+        }
+        tokio::time::sleep((start.elapsed() / 200).max(Duration::from_millis(1))).await;
+    }
+}
+
+/// Does a job `count` times with [`CLIENTS`] at it, and returns how many that is a second.
+async fn rate<Job>(count: usize, job: impl Fn(usize) -> Job) -> anyhow::Result<f64>
+where
+    Job: Future<Output = anyhow::Result<()>> + Send + 'static,
+{
+    let start = Instant::now();
+    let jobs = futures_util::stream::iter(0..count).map(|number| tokio::spawn(job(number)));
+    let all = jobs.buffer_unordered(CLIENTS).map(|ended| ended?).try_collect::<()>();
+    tokio::time::timeout(PATIENCE, all).await??;
+    Ok(count as f64 / start.elapsed().as_secs_f64())
+}
+
+fn millis(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e3
+}

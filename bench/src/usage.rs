@@ -1,0 +1,60 @@
+//! What a process uses, as the kernel counts it.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use hearth_launcher::{Machine, Service};
+use rustix::process::{Pid, Signal, kill_process};
+
+#[derive(Clone, Copy)]
+pub struct Process(Pid);
+
+impl Process {
+    pub fn of(service: &Service) -> anyhow::Result<Self> {
+        service.pid().map(Self).with_context(|| format!("a program has ended: {}", service.last_line()))
+    }
+
+    pub fn etcd_of(member: &Machine) -> anyhow::Result<Self> {
+        member.daemon().child().map(Self).with_context(|| format!("{} runs no etcd", member.name()))
+    }
+
+    /// Of all its threads, in user and kernel mode.
+    pub fn cpu(self) -> anyhow::Result<Duration> {
+        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.0.as_raw_pid()))?;
+        Ok(clock.now()?.into())
+    }
+
+    pub fn resident_mib(self) -> anyhow::Result<f64> {
+        Ok(self.status("VmRSS:")? / 1024.0)
+    }
+
+    pub fn kill(self) -> anyhow::Result<()> {
+        Ok(kill_process(self.0, Signal::KILL)?)
+    }
+
+    fn status(self, field: &str) -> anyhow::Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0))?;
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+        Ok(value.with_context(|| format!("a process has no {field}"))?.parse()?)
+    }
+}
+
+/// The share of one core that each process uses over a span, in percent.
+pub async fn cpu_percent<const N: usize>(
+    processes: [Process; N],
+    span: Duration,
+) -> anyhow::Result<[f64; N]> {
+    let read = || processes.iter().map(|process| process.cpu()).collect::<anyhow::Result<Vec<_>>>();
+    let before = read()?;
+    tokio::time::sleep(span).await;
+    let after = read()?;
+    Ok(std::array::from_fn(|index| (after[index] - before[index]).div_duration_f64(span) * 100.0))
+}
+
+/// By all programs in this network namespace, so far.
+pub fn connections_accepted() -> anyhow::Result<f64> {
+    let counters = std::fs::read_to_string("/proc/net/snmp")?;
+    let mut tcp = counters.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
+    let found = tcp.next().zip(tcp.next()).and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == "PassiveOpens"));
+    Ok(found.context("the kernel does not count connections")?.1.parse()?)
+}

@@ -1,0 +1,93 @@
+//! What was done and seen, in order.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+pub const FILE: &str = "history.jsonl";
+
+/// Something that the cluster can show, such as `node ID` or `label ID KEY`.
+pub type Fact = String;
+
+/// The number of entries there were when a call began. Whatever is among them came before it.
+pub type Moment = usize;
+
+#[derive(Clone, Serialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Event {
+    Fault { kind: &'static str, detail: String },
+    Healed { kind: &'static str, detail: String },
+    /// The cluster has said that this is so, and nothing will ever undo it.
+    Acknowledged { fact: Fact },
+    /// Likewise, that it is so no more.
+    Removed { fact: Fact },
+    /// A read of all facts, as its difference from the last.
+    Survey { began: Moment, through: String, gained: BTreeSet<Fact>, lost: BTreeSet<Fact> },
+    /// These nodes are about to race for a token's uses.
+    Token { id: String, uses: usize, contenders: Vec<String> },
+    /// A node has asked for its unlock key, and has had an answer.
+    Join { began: Moment, node: String, answer: Answer },
+    /// What a curator says that its cluster is.
+    Identity { through: String, cluster: String, epoch: u64, ca: String },
+    /// With all faults healed, the cluster has not come to rest; or a daemon has crashed.
+    Unwell { why: String },
+}
+
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Answer {
+    /// The one that it committed.
+    ItsKey,
+    AnotherKey,
+    Decommissioned,
+    Refused(String),
+}
+
+#[derive(Clone, Serialize)]
+pub struct Entry {
+    /// Seconds since 1970, only to find the place in the daemons' logs.
+    pub time: f64,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+pub struct History(Mutex<(Vec<Entry>, File)>);
+
+impl History {
+    pub fn new(dir: &Path) -> std::io::Result<Self> {
+        Ok(Self(Mutex::new((Vec::new(), File::create(dir.join(FILE))?))))
+    }
+
+    pub fn now(&self) -> Moment {
+        lock(&self.0).0.len()
+    }
+
+    pub fn record(&self, event: Event) {
+        let (entries, file) = &mut *lock(&self.0);
+        let entry = Entry { time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(), event };
+        // The checker goes by the memory, and the file is only for people.
+        let _ = serde_json::to_string(&entry).map(|line| file.write_all((line + "\n").as_bytes()));
+        entries.push(entry);
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        lock(&self.0).0.clone()
+    }
+}
+
+pub fn node(id: &str) -> Fact {
+    format!("node {id}")
+}
+
+pub fn decommissioned(id: &str) -> Fact {
+    format!("decommissioned {id}")
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,58 @@
+//! What must come about once the faults have stopped. The owner only puts back what was taken away on purpose.
+
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use hearth_launcher::Stop;
+
+use crate::history::Event;
+use crate::pause;
+use crate::work::Work;
+use crate::world::{MACHINES, MEMBERS, World};
+
+const PATIENCE: Duration = Duration::from_mins(4);
+
+/// Waits until the cluster is whole and at rest, or records that it is not.
+pub fn converge(world: &World, work: &Work) {
+    let start = Instant::now();
+    while let Err(lack) = look(world, work) {
+        if start.elapsed() > PATIENCE {
+            let status = |host: &crate::world::Host| match host.hearthd("status") {
+                Ok(status) => format!("\n  {}: {} {}", host.name(), status["phase"], status["reason"]),
+                Err(error) => format!("\n  {error}"),
+            };
+            let statuses: String = world.hosts.iter().map(status).collect();
+            return world.history.record(Event::Unwell { why: format!("{lack:#}{statuses}") });
+        }
+        pause(300);
+    }
+    for host in &world.hosts {
+        let log = std::fs::read_to_string(host.machine.daemon().log_file()).unwrap_or_default();
+        if let Some(line) = log.lines().find(|line| line.contains("panicked")) {
+            world.history.record(Event::Unwell { why: format!("{}: {line}", host.name()) });
+        }
+    }
+}
+
+fn look(world: &World, work: &Work) -> anyhow::Result<()> {
+    for host in &world.hosts {
+        let status = host.hearthd("status")?;
+        if status["phase"] == "decommissioned" {
+            world.stop(host, Stop::Gently)?;
+            host.hearthd("reset")?;
+            host.install(&world.owner.file("join.toml"))?;
+        }
+        let is_well = status["phase"] == "running" && status["reason"].is_null();
+        ensure!(is_well, "{} is not well", host.name());
+    }
+    let (members, workers) = (world.with_role(true)?, world.with_role(false)?);
+    if members.len() != MEMBERS {
+        let (verb, from) = if members.len() < MEMBERS { ("add", &workers) } else { ("remove", &members) };
+        if let Some(index) = fastrand::choice(from) {
+            world.ctl(0, &format!("node role {verb} consensus {}", world.hosts[*index].name()))?;
+        }
+        anyhow::bail!("{} nodes have the role consensus", members.len());
+    }
+    world.ctl(0, &format!("cluster wait --voters {MEMBERS} --nodes {MACHINES}"))?;
+    members.into_iter().try_for_each(|member| work.survey(member))
+}

@@ -1,0 +1,189 @@
+//! How many calls a caller may have open, and how much it may send in them. `docs/limits.md` has these
+//! numbers.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+
+use hearth_model::{Reason, Refusal};
+use hearth_proto::to_status;
+use http_body_util::BodyExt;
+use hyper::body::{Bytes, Frame};
+use tonic::Status;
+use tonic::body::Body;
+
+pub(super) const MAX_CALLS: usize = 512;
+
+/// For a known caller over all of its connections, or for one connection of a stranger's.
+pub(super) struct Quota {
+    limits: Limits,
+    calls: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+struct Limits {
+    calls: usize,
+    message_bytes: usize,
+    /// Of the latest message of each open call, together.
+    bytes: usize,
+}
+
+/// Counts against a quota until dropped.
+pub(super) struct Call {
+    quota: Arc<Quota>,
+    bytes: AtomicUsize,
+}
+
+impl Quota {
+    pub fn for_caller() -> Arc<Self> {
+        Self::new(Limits { calls: MAX_CALLS, message_bytes: 4 << 20, bytes: 16 << 20 })
+    }
+
+    /// The largest thing that a stranger has to send is a locked node's envelope.
+    pub fn for_stranger() -> Arc<Self> {
+        Self::new(Limits { calls: 16, message_bytes: 256 << 10, bytes: 256 << 10 })
+    }
+
+    fn new(limits: Limits) -> Arc<Self> {
+        Arc::new(Self { limits, calls: AtomicUsize::new(0), bytes: AtomicUsize::new(0) })
+    }
+
+    pub fn open(self: &Arc<Self>) -> Result<Arc<Call>, Refusal> {
+        let limit = self.limits.calls;
+        if !take(&self.calls, 1, limit) {
+            let message = format!("this caller is at its limit of {limit} open calls and streams; end some");
+            return Err(Refusal::new(Reason::LimitReached, message));
+        }
+        Ok(Arc::new(Call { quota: self.clone(), bytes: AtomicUsize::new(0) }))
+    }
+}
+
+fn take(used: &AtomicUsize, more: usize, limit: usize) -> bool {
+    used.fetch_update(Relaxed, Relaxed, |used| Some(used + more).filter(|used| *used <= limit)).is_ok()
+}
+
+impl Call {
+    /// The same body, which fails at the prefix of a message that is too large, before any is held.
+    pub fn meter(self: &Arc<Self>, request: Body) -> Body {
+        Body::new(Metered { body: request, call: self.clone(), framing: Framing::default() })
+    }
+
+    /// The same body, which keeps the call open.
+    pub fn last_through(self: Arc<Self>, response: Body) -> Body {
+        Body::new(response.map_err(move |status| {
+            let _call = &self;
+            status
+        }))
+    }
+
+    fn expect(&self, length: usize) -> Result<(), Refusal> {
+        let Quota { limits, bytes, .. } = &*self.quota;
+        bytes.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+        if length > limits.message_bytes {
+            let limit = limits.message_bytes >> 10;
+            let message = format!("a message of {length} bytes is over this caller's limit of {limit} KiB");
+            return Err(Refusal::new(Reason::LimitReached, message));
+        }
+        if !take(bytes, length, limits.bytes) {
+            let limit = limits.bytes >> 10;
+            let message = format!("this caller is at its limit of {limit} KiB in open calls; try again");
+            return Err(Refusal::new(Reason::Unavailable, message));
+        }
+        self.bytes.store(length, Relaxed);
+        Ok(())
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.quota.bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.quota.calls.fetch_sub(1, Relaxed);
+    }
+}
+
+struct Metered {
+    body: Body,
+    call: Arc<Call>,
+    framing: Framing,
+}
+
+impl hyper::body::Body for Metered {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Self { body, call, framing } = self.get_mut();
+        Poll::Ready(ready!(Pin::new(body).poll_frame(context)).map(|frame| {
+            let frame = frame?;
+            let data = frame.data_ref().map_or(&[][..], |data| data);
+            framing.follow(data, |length| call.expect(length)).map_err(to_status)?;
+            Ok(frame)
+        }))
+    }
+}
+
+/// A gRPC message is a flag, its length in four bytes, and that many bytes.
+#[derive(Default)]
+struct Framing {
+    prefix_seen: u8,
+    length: u32,
+    left: usize,
+}
+
+impl Framing {
+    fn follow<E>(&mut self, mut data: &[u8], mut begin: impl FnMut(usize) -> Result<(), E>) -> Result<(), E> {
+        loop {
+            let skipped = self.left.min(data.len());
+            self.left -= skipped;
+            let Some((byte, rest)) = data[skipped..].split_first() else { return Ok(()) };
+            // The flag is shifted out.
+            (data, self.length) = (rest, self.length << 8 | u32::from(*byte));
+            self.prefix_seen = (self.prefix_seen + 1) % 5;
+            if self.prefix_seen == 0 {
+                self.left = self.length as usize;
+                begin(self.left)?;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_are_found_however_the_bytes_are_split() {
+        let lengths = [0, 3, 300, 0, 70_000, 1];
+        let frame = |length: usize| [vec![1], (length as u32).to_be_bytes().into(), vec![0xff; length]].concat();
+        let bytes = lengths.map(frame).concat();
+        for size in [1, 2, 4, 5, 7, 308, bytes.len()] {
+            let (mut framing, mut found) = (Framing::default(), Vec::new());
+            for chunk in bytes.chunks(size) {
+                let note = |length| {
+                    found.push(length);
+                    Ok::<_, ()>(())
+                };
+                framing.follow(chunk, note).unwrap();
+            }
+            assert_eq!(found, lengths);
+        }
+    }
+
+    #[test]
+    fn open_calls_share_their_bytes_and_give_them_back() {
+        let quota = Quota::for_stranger();
+        let (one, other) = (quota.open().unwrap(), quota.open().unwrap());
+        (0..3).try_for_each(|_| one.expect(200 << 10)).unwrap();
+        assert_eq!(other.expect(100 << 10).unwrap_err().reason, Reason::Unavailable);
+        drop(one);
+        other.expect(256 << 10).unwrap();
+        assert_eq!(other.expect((256 << 10) + 1).unwrap_err().reason, Reason::LimitReached);
+        drop(other);
+        assert_eq!((quota.calls.load(Relaxed), quota.bytes.load(Relaxed)), (0, 0));
+    }
+}
