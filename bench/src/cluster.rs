@@ -1,5 +1,6 @@
 //! A cluster of real `hearthd`, etcd and swtpm processes, gone when it is dropped.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use hearth_launcher::{Machine, Network, Owner, Stop, sibling};
@@ -8,7 +9,7 @@ use hearth_node::StatusStream;
 use tempfile::TempDir;
 
 use crate::usage::Process;
-use crate::{Bench, PATIENCE, until};
+use crate::{Bench, HUGE_PAGES, PATIENCE, until};
 
 pub struct Cluster {
     pub owner: Owner,
@@ -26,7 +27,7 @@ impl Cluster {
         cluster.owner.text("init --out first.toml")?;
         let first = cluster.add_machine("first.toml")?;
         let start = Instant::now();
-        first.daemon().start(first.run_command(&sibling("hearthd")?))?;
+        first.daemon().start(hearthd(&first)?)?;
         cluster.owner.text(&format!("takeownership --endpoint {}", first.address()))?;
         let time = start.elapsed();
         running(&first).await?;
@@ -58,15 +59,22 @@ impl Drop for Cluster {
 
 /// Starts a machine's daemon, and returns the time until it was running.
 pub async fn boot(machine: &Machine, flags: &[&str]) -> anyhow::Result<Duration> {
-    let (mut run, start) = (machine.run_command(&sibling("hearthd")?), Instant::now());
+    let (mut run, start) = (hearthd(machine)?, Instant::now());
     run.args(flags);
     machine.daemon().start(run)?;
     running(machine).await?;
     Ok(start.elapsed())
 }
 
+fn hearthd(machine: &Machine) -> anyhow::Result<Command> {
+    let mut run = machine.run_command(&sibling("hearthd")?);
+    run.env_remove(HUGE_PAGES);
+    Ok(run)
+}
+
 async fn running(machine: &Machine) -> anyhow::Result<()> {
-    let mut statuses = until("hearthd", async || Ok(StatusStream::connect(&machine.state_dir()).await?)).await?;
+    let mut statuses =
+        until("hearthd", async || Ok(StatusStream::connect(&machine.state_dir()).await?)).await?;
     while tokio::time::timeout(PATIENCE, statuses.next()).await??.phase != Phase::Running {}
     Ok(())
 }

@@ -33,8 +33,13 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
         tokio::time::sleep(REST).await;
         let status = owner.json("cluster status")?;
         let mut members = status["members"].as_array().into_iter().flatten();
-        let name = &members.find(|member| member["leader"] == true).context("there is no leader")?["name"];
-        let leader = cluster.machines.iter().find(|machine| name == machine.name()).context("no such leader")?;
+        let name =
+            &members.find(|member| member["leader"] == true).context("there is no leader")?["name"];
+        let leader = cluster
+            .machines
+            .iter()
+            .find(|machine| name == machine.name())
+            .context("no such leader")?;
         let etcd = Process::etcd_of(leader)?;
         owner.text(&format!("node label node-1 before={round}"))?;
 

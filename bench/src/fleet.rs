@@ -39,7 +39,10 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     fleet.cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
     let before = usage::connections_accepted()?;
     report.add("storm_s", fleet.boot(0).await?.as_secs_f64());
-    report.add("storm_connections_per_node", (usage::connections_accepted()? - before) / nodes as f64);
+    report.add(
+        "storm_connections_per_node",
+        (usage::connections_accepted()? - before) / nodes as f64,
+    );
     report.add("floor_storm_s", 2.0 * nodes as f64 / handshakes);
 
     bench.settle().await;
@@ -55,7 +58,10 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
         let start = Instant::now();
         let table = fleet.cluster.owner.text("node list")?;
         report.add("node_list_ms", millis(start.elapsed()));
-        ensure!(table.matches(" healthy ").count() == nodes + 1, "not every node is listed as healthy");
+        ensure!(
+            table.matches(" healthy ").count() == nodes + 1,
+            "not every node is listed as healthy"
+        );
     }
     report.add("large_registration_cpu_ms", fleet.cpu_to_register(step).await?);
     Ok(())
@@ -72,14 +78,21 @@ struct Fleet {
 impl Fleet {
     async fn new(bench: &Bench) -> anyhow::Result<Self> {
         let (cluster, _) = Cluster::found(bench).await?;
-        Ok(Self { nodes: JoinSet::new(), power: CancellationToken::new(), machines: Vec::new(), cluster })
+        Ok(Self {
+            nodes: JoinSet::new(),
+            power: CancellationToken::new(),
+            machines: Vec::new(),
+            cluster,
+        })
     }
 
     /// Boots so many blank machines at once.
     async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
-        let (file, first) = (std::fs::read(self.cluster.owner.file("join.toml"))?, self.machines.len());
+        let (file, first) =
+            (std::fs::read(self.cluster.owner.file("join.toml"))?, self.machines.len());
         for number in first..first + count {
-            let (name, nowhere) = (format!("simulated-{number}").parse()?, SocketAddr::from(([127, 0, 0, 1], 1)));
+            let (name, nowhere) =
+                (format!("simulated-{number}").parse()?, SocketAddr::from(([127, 0, 0, 1], 1)));
             self.machines.push(SimulatedMachine::new(name, nowhere, &file).await?);
         }
         self.boot(first).await
@@ -104,7 +117,9 @@ impl Fleet {
                 let status = node.status();
                 node.run(async move {
                     let is_up = tokio::time::timeout(PATIENCE, status.reach(Phase::Running)).await;
-                    drop(arrived.try_send(is_up.with_context(|| format!("a node is stuck: {:?}", status.current()))));
+                    drop(arrived.try_send(
+                        is_up.with_context(|| format!("a node is stuck: {:?}", status.current())),
+                    ));
                     drop(arrived);
                     power.cancelled().await;
                 })

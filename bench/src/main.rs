@@ -26,6 +26,8 @@ use crate::report::Report;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Turns them on for this process, which has the memory of a whole fleet.
+const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 /// For any one wait. It only keeps a broken run from hanging.
 const PATIENCE: Duration = Duration::from_mins(5);
 /// How many clients drive a floor or the peer.
@@ -91,20 +93,24 @@ fn main() -> ExitCode {
 
 impl Bench {
     fn run(&self) -> anyhow::Result<Report> {
-        hearth_launcher::isolate()?;
+        rustix::thread::disable_transparent_huge_pages(false)?;
+        hearth_launcher::isolate(&[(HUGE_PAGES, "1")])?;
         // Every client has the one address here, so closed connections must not keep their ports.
         std::fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")?;
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 65535")?;
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let has = |part| self.only.is_empty() || self.only.contains(&part);
-        let peer = has(Part::Peer).then(|| peer::Programs::find(self.kubernetes.as_deref())).transpose()?;
+        let peer = has(Part::Peer)
+            .then(|| peer::Programs::find(self.kubernetes.as_deref()))
+            .transpose()?;
 
         // This thread blocks while it runs programs; the simulated nodes are on the runtime's own.
         tokio::runtime::Runtime::new()?.block_on(async {
             let mut report = Report::default();
             for round in 1..=self.repeats {
-                let announce = |part| note(format_args!("Round {round} of {}: {part}", self.repeats));
+                let announce =
+                    |part| note(format_args!("Round {round} of {}: {part}", self.repeats));
                 if has(Part::Start) {
                     announce("bootstrap and one worker");
                     start::measure(self, &mut report).await?;
@@ -148,7 +154,10 @@ impl Bench {
 const SHORT_REPEATS: usize = 5;
 
 /// Tries until it works.
-async fn until<T>(what: &str, mut attempt: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+async fn until<T>(
+    what: &str,
+    mut attempt: impl AsyncFnMut() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
     let start = Instant::now();
     loop {
         match attempt().await {

@@ -20,7 +20,12 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 11] = {
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
         ("bootstrap_vs_peer", "peer_bootstrap_ms", Some("bootstrap_ms"), AtLeast(10.0)),
-        ("register_vs_floor", "registrations_per_s", Some("floor_registrations_per_s"), AtLeast(0.6)),
+        (
+            "register_vs_floor",
+            "registrations_per_s",
+            Some("floor_registrations_per_s"),
+            AtLeast(0.6),
+        ),
         ("register_vs_peer", "registrations_per_s", Some("peer_certificates_per_s"), AtLeast(3.0)),
         ("storm_vs_floor", "storm_s", Some("floor_storm_s"), AtMost(2.0)),
         ("growth", "large_registration_cpu_ms", Some("small_registration_cpu_ms"), AtMost(1.2)),
@@ -35,7 +40,9 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 11] = {
 impl Report {
     pub fn add(&mut self, name: &'static str, sample: f64) {
         match self.0.iter_mut().find(|(known, _)| *known == name) {
-            Some((_, samples)) => samples.insert(samples.partition_point(|other| *other < sample), sample),
+            Some((_, samples)) => {
+                samples.insert(samples.partition_point(|other| *other < sample), sample)
+            }
             None => self.0.push((name, vec![sample])),
         }
     }
@@ -43,7 +50,8 @@ impl Report {
     pub fn to_json(&self) -> String {
         let targets = self.targets().map(|(name, value, _)| (name, value));
         let medians = self.0.iter().map(|(name, samples)| (*name, median(samples)));
-        let rows: Map<_, _> = targets.chain(medians).map(|(name, value)| (name.into(), value.into())).collect();
+        let rows: Map<_, _> =
+            targets.chain(medians).map(|(name, value)| (name.into(), value.into())).collect();
         format!("{:#}", Value::Object(rows))
     }
 
@@ -51,7 +59,12 @@ impl Report {
         let mut table = format!("{:<28}{:>9}   {:<20}SAMPLES\n", "MEASURED", "MEDIAN", "RANGE");
         for (name, samples) in &self.0 {
             let range = format!("{} to {}", show(samples[0]), show(samples[samples.len() - 1]));
-            _ = writeln!(table, "{name:<28}{:>9}   {range:<20}{}", show(median(samples)), samples.len());
+            _ = writeln!(
+                table,
+                "{name:<28}{:>9}   {range:<20}{}",
+                show(median(samples)),
+                samples.len()
+            );
         }
         _ = write!(table, "\n{:<28}{:>9}   MUST REACH", "OF THE MEDIANS", "VALUE");
         for (name, value, target) in self.targets() {
@@ -67,7 +80,9 @@ impl Report {
 
     /// Those whose parts have been measured.
     fn targets(&self) -> impl Iterator<Item = (&'static str, f64, Target)> {
-        let of = |name| self.0.iter().find(|(known, _)| *known == name).map(|(_, samples)| median(samples));
+        let of = |name| {
+            self.0.iter().find(|(known, _)| *known == name).map(|(_, samples)| median(samples))
+        };
         TARGETS.into_iter().filter_map(move |(name, above, below, target)| {
             Some((name, of(above)? / below.map_or(Some(1.0), of)?, target))
         })
@@ -97,6 +112,10 @@ mod tests {
         let expected = serde_json::json!({"bootstrap_vs_floor": 2.5, "bootstrap_ms": 300.0, "floor_bootstrap_ms": 120.0});
         assert_eq!(json, expected);
         let words = report.to_table().split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(words.contains("bootstrap_ms 300 250 to 900 3") && words.ends_with("2.50 at most 2 MISSED"), "{words}");
+        assert!(
+            words.contains("bootstrap_ms 300 250 to 900 3")
+                && words.ends_with("2.50 at most 2 MISSED"),
+            "{words}"
+        );
     }
 }

@@ -33,7 +33,10 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
             report.add(cpu_name, millis(curator.cpu()? - before));
         }
         let node = cluster.owner.json(&format!("node describe {}", worker.name()))?;
-        ensure!(node["attested"] == flags.is_empty(), "{time_name} is of another kind of join: {node}");
+        ensure!(
+            node["attested"] == flags.is_empty(),
+            "{time_name} is of another kind of join: {node}"
+        );
     }
 
     let worker = Process::of(&cluster.machines[2].daemon())?;

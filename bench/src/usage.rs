@@ -11,7 +11,10 @@ pub struct Process(Pid);
 
 impl Process {
     pub fn of(service: &Service) -> anyhow::Result<Self> {
-        service.pid().map(Self).with_context(|| format!("a program has ended: {}", service.last_line()))
+        service
+            .pid()
+            .map(Self)
+            .with_context(|| format!("a program has ended: {}", service.last_line()))
     }
 
     pub fn etcd_of(member: &Machine) -> anyhow::Result<Self> {
@@ -20,7 +23,8 @@ impl Process {
 
     /// Of all its threads, in user and kernel mode.
     pub fn cpu(self) -> anyhow::Result<Duration> {
-        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.0.as_raw_pid()))?;
+        let clock =
+            nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.0.as_raw_pid()))?;
         Ok(clock.now()?.into())
     }
 
@@ -34,7 +38,8 @@ impl Process {
 
     fn status(self, field: &str) -> anyhow::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0))?;
-        let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+        let value =
+            status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
         Ok(value.with_context(|| format!("a process has no {field}"))?.parse()?)
     }
 }
@@ -54,7 +59,11 @@ pub async fn cpu_percent<const N: usize>(
 /// By all programs in this network namespace, so far.
 pub fn connections_accepted() -> anyhow::Result<f64> {
     let counters = std::fs::read_to_string("/proc/net/snmp")?;
-    let mut tcp = counters.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
-    let found = tcp.next().zip(tcp.next()).and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == "PassiveOpens"));
+    let mut tcp =
+        counters.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
+    let found = tcp
+        .next()
+        .zip(tcp.next())
+        .and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == "PassiveOpens"));
     Ok(found.context("the kernel does not count connections")?.1.parse()?)
 }

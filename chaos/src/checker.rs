@@ -16,9 +16,15 @@ pub fn check(history: &[Entry]) -> BTreeMap<&'static str, Vec<String>> {
     history.iter().enumerate().for_each(|(at, entry)| checker.take_in(at, &entry.event));
     for entry in history {
         if let Event::Token { id, uses, contenders } = &entry.event {
-            let admitted = contenders.iter().filter(|node| checker.ever.contains(&history::node(node))).count();
+            let admitted = contenders
+                .iter()
+                .filter(|node| checker.ever.contains(&history::node(node)))
+                .count();
             if admitted > *uses {
-                checker.fail(NO_OVERSPENDING, format!("token {id} has let in {admitted} nodes on {uses} uses"));
+                checker.fail(
+                    NO_OVERSPENDING,
+                    format!("token {id} has let in {admitted} nodes on {uses} uses"),
+                );
             }
         }
     }
@@ -58,20 +64,35 @@ impl<'a> Checker<'a> {
                 }
             }
             Event::Join { began, node, answer } => {
-                let is_gone = self.settled.get(&history::decommissioned(node)).is_some_and(|(_, at)| at < began);
+                let is_gone = self
+                    .settled
+                    .get(&history::decommissioned(node))
+                    .is_some_and(|(_, at)| at < began);
                 let line = at + 1;
                 match answer {
-                    Answer::ItsKey | Answer::AnotherKey if is_gone => self.fail(NO_KEY, format!("line {line}: {node} has one")),
+                    Answer::ItsKey | Answer::AnotherKey if is_gone => {
+                        self.fail(NO_KEY, format!("line {line}: {node} has one"))
+                    }
                     Answer::ItsKey | Answer::Decommissioned => {}
-                    Answer::AnotherKey => self.fail(NOTHING_LOST, format!("line {line}: {node} is given another key")),
-                    Answer::Refused(why) => self.fail(NOTHING_LOST, format!("line {line}: {node} is refused its key: {why}")),
+                    Answer::AnotherKey => {
+                        self.fail(NOTHING_LOST, format!("line {line}: {node} is given another key"))
+                    }
+                    Answer::Refused(why) => self.fail(
+                        NOTHING_LOST,
+                        format!("line {line}: {node} is refused its key: {why}"),
+                    ),
                 }
             }
             Event::Identity { through, cluster, epoch, ca } => {
                 let seen = (cluster.as_str(), *epoch, ca.as_str());
                 let first = *self.identity.get_or_insert(seen);
                 if seen != first {
-                    self.fail(ONE_CLUSTER, format!("{through} serves {seen:?}, and the first curator served {first:?}"));
+                    self.fail(
+                        ONE_CLUSTER,
+                        format!(
+                            "{through} serves {seen:?}, and the first curator served {first:?}"
+                        ),
+                    );
                 }
             }
             Event::Unwell { why } => self.fail(CONVERGENCE, why.clone()),
@@ -115,19 +136,34 @@ mod tests {
 
     #[test]
     fn a_change_must_show_in_every_read_that_begins_after_it() {
-        assert!(broken([acknowledged("a"), survey(0, &[], &[]), survey(2, &["a"], &[])]).is_empty());
-        assert_eq!(broken([acknowledged("a"), survey(0, &[], &[]), survey(2, &[], &[])]), [NOTHING_LOST]);
-        assert_eq!(broken([acknowledged("a"), survey(1, &["a"], &[]), survey(2, &[], &["a"])]), [NOTHING_LOST]);
+        assert!(
+            broken([acknowledged("a"), survey(0, &[], &[]), survey(2, &["a"], &[])]).is_empty()
+        );
+        assert_eq!(
+            broken([acknowledged("a"), survey(0, &[], &[]), survey(2, &[], &[])]),
+            [NOTHING_LOST]
+        );
+        assert_eq!(
+            broken([acknowledged("a"), survey(1, &["a"], &[]), survey(2, &[], &["a"])]),
+            [NOTHING_LOST]
+        );
         let removed = || Event::Removed { fact: "a".into() };
         assert!(broken([survey(0, &["a"], &[]), removed(), survey(2, &[], &["a"])]).is_empty());
-        assert_eq!(broken([survey(0, &["a"], &[]), removed(), survey(2, &[], &[])]), [NOTHING_LOST]);
+        assert_eq!(
+            broken([survey(0, &["a"], &[]), removed(), survey(2, &[], &[])]),
+            [NOTHING_LOST]
+        );
     }
 
     #[test]
     fn a_use_counts_whether_or_not_its_answer_arrived() {
-        let token = || Event::Token { id: "t".into(), uses: 1, contenders: vec!["a".into(), "b".into()] };
+        let token =
+            || Event::Token { id: "t".into(), uses: 1, contenders: vec!["a".into(), "b".into()] };
         assert!(broken([token(), acknowledged("node a"), survey(2, &["node a"], &[])]).is_empty());
-        assert_eq!(broken([token(), acknowledged("node a"), survey(2, &["node a", "node b"], &[])]), [NO_OVERSPENDING]);
+        assert_eq!(
+            broken([token(), acknowledged("node a"), survey(2, &["node a", "node b"], &[])]),
+            [NO_OVERSPENDING]
+        );
     }
 
     #[test]
@@ -141,7 +177,12 @@ mod tests {
 
     #[test]
     fn a_second_ca_and_a_stuck_cluster_are_caught() {
-        let identity = |ca: &str| Event::Identity { through: "node-1".into(), cluster: "c".into(), epoch: 1, ca: ca.into() };
+        let identity = |ca: &str| Event::Identity {
+            through: "node-1".into(),
+            cluster: "c".into(),
+            epoch: 1,
+            ca: ca.into(),
+        };
         assert!(broken([identity("x"), identity("x")]).is_empty());
         assert_eq!(broken([identity("x"), identity("y")]), [ONE_CLUSTER]);
         assert_eq!(broken([Event::Unwell { why: "stuck".into() }]), [CONVERGENCE]);

@@ -28,7 +28,9 @@ const KINDS: [(&str, usize, Cause); 13] = [
     ("pause", 14, |fault, random| fault.freeze(random)),
     ("two-way cut", 12, |fault, random| fault.cut(random, [true, true], "")),
     ("one-way cut of packets", 7, |fault, random| fault.cut(random, [true, false], "")),
-    ("one-way cut of connections", 7, |fault, random| fault.cut(random, [true, false], &format!("tcp dport {DEFAULT_PORT}"))),
+    ("one-way cut of connections", 7, |fault, random| {
+        fault.cut(random, [true, false], &format!("tcp dport {DEFAULT_PORT}"))
+    }),
     ("full disk", 8, |fault, random| fault.fill_disk(random.bool())),
     ("TPM reset", 8, |fault, random| fault.reset_tpm(random.bool())),
     ("member added", 6, |fault, random| fault.change_role(random, "add")),
@@ -48,7 +50,8 @@ struct Fault<'a> {
 
 /// Tries so many faults, a few at a time. Returns, once all are healed, how many took effect.
 pub fn round(world: &World, random: &mut Rng, count: usize) -> anyhow::Result<usize> {
-    let weighted: Vec<_> = KINDS.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.1)).collect();
+    let weighted: Vec<_> =
+        KINDS.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.1)).collect();
     let is_one_gone = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         let mut threads = Vec::<std::thread::ScopedJoinHandle<_>>::new();
@@ -63,11 +66,17 @@ pub fn round(world: &World, random: &mut Rng, count: usize) -> anyhow::Result<us
                 78..96 => random.u64(3000..8000),
                 _ => random.u64(12_000..35_000),
             };
-            let (&(kind, _, cause), host) = (weighted[random.usize(..weighted.len())], &world.hosts[random.usize(..MACHINES)]);
-            let (fault, mut own) = (Fault { world, kind, host, length: Duration::from_millis(millis), is_one_gone }, random.fork());
+            let (&(kind, _, cause), host) =
+                (weighted[random.usize(..weighted.len())], &world.hosts[random.usize(..MACHINES)]);
+            let (fault, mut own) = (
+                Fault { world, kind, host, length: Duration::from_millis(millis), is_one_gone },
+                random.fork(),
+            );
             threads.push(scope.spawn(move || cause(&fault, &mut own)));
         }
-        let outcomes = threads.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("a fault has panicked"))?);
+        let outcomes = threads
+            .into_iter()
+            .map(|thread| thread.join().map_err(|_| anyhow!("a fault has panicked"))?);
         outcomes.map(|took_effect| took_effect.map(usize::from)).sum()
     })
 }
@@ -78,7 +87,11 @@ impl Fault<'_> {
     }
 
     /// Records the fault, lets it last, and heals it.
-    fn last(&self, detail: &str, heal: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<bool> {
+    fn last(
+        &self,
+        detail: &str,
+        heal: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<bool> {
         self.note(detail);
         std::thread::sleep(self.length);
         heal()?;
@@ -123,15 +136,29 @@ impl Fault<'_> {
         let (senders, deaf) = if random.bool() { (few, others) } else { (others, few) };
         let table = format!("inet cut{}", random.u64(..));
         let sides = [(deaf, senders), (senders, deaf)];
-        let sides: Vec<_> = sides.into_iter().zip(ways).filter_map(|(side, is_cut)| is_cut.then_some(side)).collect();
-        let nft = |hosts: &[&Host], rules: &str| hosts.iter().try_for_each(|host| host.inside(|| shell("nft \"$1\"", &[rules.as_ref()])));
+        let sides: Vec<_> = sides
+            .into_iter()
+            .zip(ways)
+            .filter_map(|(side, is_cut)| is_cut.then_some(side))
+            .collect();
+        let nft = |hosts: &[&Host], rules: &str| {
+            hosts.iter().try_for_each(|host| host.inside(|| shell("nft \"$1\"", &[rules.as_ref()])))
+        };
         for (deaf, senders) in &sides {
-            let addresses: Vec<_> = senders.iter().map(|host| host.address.ip().to_string()).collect();
+            let addresses: Vec<_> =
+                senders.iter().map(|host| host.address.ip().to_string()).collect();
             let rule = format!("ip saddr {{ {} }} {only} drop", addresses.join(", "));
-            nft(deaf, &format!("table {table} {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"))?;
+            nft(
+                deaf,
+                &format!(
+                    "table {table} {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
+                ),
+            )?;
         }
-        let names = |hosts: &[&Host]| hosts.iter().map(|host| host.name()).collect::<Vec<_>>().join(" ");
-        let heal = || sides.iter().try_for_each(|(deaf, _)| nft(deaf, &format!("delete table {table}")));
+        let names =
+            |hosts: &[&Host]| hosts.iter().map(|host| host.name()).collect::<Vec<_>>().join(" ");
+        let heal =
+            || sides.iter().try_for_each(|(deaf, _)| nft(deaf, &format!("delete table {table}")));
         self.last(&format!("from {} to {}", names(senders), names(deaf)), heal)
     }
 
@@ -143,7 +170,8 @@ impl Fault<'_> {
         let mut fill = || {
             // What is free may change meanwhile.
             while let free @ 1.. = statvfs(&state).map(|disk| disk.f_bavail * disk.f_frsize)? {
-                size += fallocate(&ballast, FallocateFlags::empty(), size, free).map_or(0, |()| free);
+                size +=
+                    fallocate(&ballast, FallocateFlags::empty(), size, free).map_or(0, |()| free);
             }
             anyhow::Ok(())
         };
@@ -155,7 +183,8 @@ impl Fault<'_> {
             self.host.start()?;
         }
         drop(ballast);
-        let detail = format!("{}{}", self.host.name(), if reboots { ", which reboots" } else { "" });
+        let detail =
+            format!("{}{}", self.host.name(), if reboots { ", which reboots" } else { "" });
         self.last(&detail, || Ok(std::fs::remove_file(path)?))
     }
 
@@ -174,8 +203,11 @@ impl Fault<'_> {
     /// The cluster may refuse, or be out of reach.
     fn change_role(&self, random: &mut Rng, verb: &str) -> anyhow::Result<bool> {
         let candidates = self.world.with_role(verb == "remove").unwrap_or_default();
-        let is_enough = candidates.len() >= if verb == "remove" { MEMBERS - 1 } else { MACHINES - MEMBERS - 1 };
-        let Some(&index) = random.choice(&candidates).filter(|_| is_enough) else { return Ok(false) };
+        let is_enough =
+            candidates.len() >= if verb == "remove" { MEMBERS - 1 } else { MACHINES - MEMBERS - 1 };
+        let Some(&index) = random.choice(&candidates).filter(|_| is_enough) else {
+            return Ok(false);
+        };
         let name = self.world.hosts[index].name();
         let changed = self.world.ctl(index, &format!("node role {verb} consensus {name}"));
         Ok(changed.map(|_| self.note(name)).is_ok())

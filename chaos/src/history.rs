@@ -20,22 +20,52 @@ pub type Moment = usize;
 #[derive(Clone, Serialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum Event {
-    Fault { kind: &'static str, detail: String },
-    Healed { kind: &'static str, detail: String },
+    Fault {
+        kind: &'static str,
+        detail: String,
+    },
+    Healed {
+        kind: &'static str,
+        detail: String,
+    },
     /// The cluster has said that this is so, and nothing will ever undo it.
-    Acknowledged { fact: Fact },
+    Acknowledged {
+        fact: Fact,
+    },
     /// Likewise, that it is so no more.
-    Removed { fact: Fact },
+    Removed {
+        fact: Fact,
+    },
     /// A read of all facts, as its difference from the last.
-    Survey { began: Moment, through: String, gained: BTreeSet<Fact>, lost: BTreeSet<Fact> },
+    Survey {
+        began: Moment,
+        through: String,
+        gained: BTreeSet<Fact>,
+        lost: BTreeSet<Fact>,
+    },
     /// These nodes are about to race for a token's uses.
-    Token { id: String, uses: usize, contenders: Vec<String> },
+    Token {
+        id: String,
+        uses: usize,
+        contenders: Vec<String>,
+    },
     /// A node has asked for its unlock key, and has had an answer.
-    Join { began: Moment, node: String, answer: Answer },
+    Join {
+        began: Moment,
+        node: String,
+        answer: Answer,
+    },
     /// What a curator says that its cluster is.
-    Identity { through: String, cluster: String, epoch: u64, ca: String },
+    Identity {
+        through: String,
+        cluster: String,
+        epoch: u64,
+        ca: String,
+    },
     /// With all faults healed, the cluster has not come to rest; or a daemon has crashed.
-    Unwell { why: String },
+    Unwell {
+        why: String,
+    },
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -69,7 +99,10 @@ impl History {
 
     pub fn record(&self, event: Event) {
         let (entries, file) = &mut *lock(&self.0);
-        let entry = Entry { time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(), event };
+        let entry = Entry {
+            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+            event,
+        };
         // The checker goes by the memory, and the file is only for people.
         let _ = serde_json::to_string(&entry).map(|line| file.write_all((line + "\n").as_bytes()));
         entries.push(entry);

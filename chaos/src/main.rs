@@ -59,12 +59,13 @@ fn main() -> ExitCode {
 impl Campaign {
     /// Returns whether every promise was kept.
     fn run(&self) -> anyhow::Result<bool> {
-        hearth_launcher::isolate()?;
+        hearth_launcher::isolate(&[])?;
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
         let beside = std::env::current_exe()?.with_file_name("");
         let parent = std::path::absolute(self.dir.as_ref().unwrap_or(&beside))?;
         std::fs::create_dir_all(&parent)?;
-        let dir = tempfile::Builder::new().prefix(&format!("chaos-{seed}-")).tempdir_in(parent)?.keep();
+        let dir =
+            tempfile::Builder::new().prefix(&format!("chaos-{seed}-")).tempdir_in(parent)?.keep();
         note(format_args!("Seed {seed}; the history and the logs are in {}", dir.display()));
 
         let world = World::build(&dir)?;
@@ -79,7 +80,8 @@ impl Campaign {
     }
 
     fn cause_faults(&self, world: &World, work: &Work, seed: u64) -> anyhow::Result<()> {
-        let (mut random, mut caused, goal) = (fastrand::Rng::with_seed(seed), 0, self.faults as usize);
+        let (mut random, mut caused, goal) =
+            (fastrand::Rng::with_seed(seed), 0, self.faults as usize);
         if self.plant {
             world.while_off("cp -a state state.old")?;
         }
@@ -95,7 +97,10 @@ impl Campaign {
             if self.plant || !checker::check(&world.history.entries()).is_empty() {
                 break;
             }
-            note(format_args!("{caused} faults; all is well {:.1} s after the last", time.as_secs_f64()));
+            note(format_args!(
+                "{caused} faults; all is well {:.1} s after the last",
+                time.as_secs_f64()
+            ));
         }
         Ok(())
     }
@@ -107,7 +112,9 @@ fn report(world: &World, dir: &Path) -> bool {
     for entry in &entries {
         let names = match &entry.event {
             Event::Fault { kind, .. } => vec!["faults".into(), format!("faults: {kind}")],
-            Event::Acknowledged { .. } | Event::Removed { .. } => vec!["changes acknowledged".into()],
+            Event::Acknowledged { .. } | Event::Removed { .. } => {
+                vec!["changes acknowledged".into()]
+            }
             Event::Survey { .. } => vec!["reads of the whole cluster".into()],
             Event::Token { .. } => vec!["tokens raced for".into()],
             Event::Join { .. } => vec!["joins answered".into()],
@@ -118,7 +125,11 @@ fn report(world: &World, dir: &Path) -> bool {
     counts.iter().for_each(|(name, count)| print(format_args!("{count:>7} {name}")));
     let broken = checker::check(&entries);
     for (promise, cases) in &broken {
-        print(format_args!("BROKEN: {promise}; {} in all, of which the first: {}", cases.len(), cases[0]));
+        print(format_args!(
+            "BROKEN: {promise}; {} in all, of which the first: {}",
+            cases.len(),
+            cases[0]
+        ));
     }
     match broken.is_empty() {
         true => print("Every promise is kept."),

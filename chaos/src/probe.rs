@@ -49,16 +49,25 @@ impl Probe {
     }
 
     pub async fn commit(&self, curator: SocketAddr) -> Result<(), Refusal> {
-        let request = CommitRequest { cluster_unlock_key: self.unlock_key.expose().into(), evidence: None };
+        let request =
+            CommitRequest { cluster_unlock_key: self.unlock_key.expose().into(), evidence: None };
         let client = self.client(curator)?;
-        client.call("Commit", async |curator| curator.enrolment().commit(request.clone()).await).await.map(drop)
+        client
+            .call("Commit", async |curator| curator.enrolment().commit(request.clone()).await)
+            .await
+            .map(drop)
     }
 
     /// `None` if no curator has answered there.
     pub async fn join(&self, curator: SocketAddr) -> Option<Answer> {
         let client = self.client(curator).ok()?;
-        match client.call("Join", async |curator| curator.enrolment().join(JoinRequest::default()).await).await {
-            Ok(joined) if joined.cluster_unlock_key == self.unlock_key.expose() => Some(Answer::ItsKey),
+        match client
+            .call("Join", async |curator| curator.enrolment().join(JoinRequest::default()).await)
+            .await
+        {
+            Ok(joined) if joined.cluster_unlock_key == self.unlock_key.expose() => {
+                Some(Answer::ItsKey)
+            }
             Ok(_) => Some(Answer::AnotherKey),
             Err(refusal) => match refusal.reason {
                 Reason::Unavailable | Reason::TimedOut => None,
@@ -70,16 +79,24 @@ impl Probe {
 
     pub async fn identify(&self, curator: SocketAddr) -> Option<Event> {
         let client = self.client(curator).ok()?;
-        let ask = client.call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
+        let ask = client
+            .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
         let info = ask.await.ok()?;
-        let ca = list_to_wire(bundle_from_wire(&info.ca_bundle).unwrap_or_default().pins()).join(" ");
-        Some(Event::Identity { through: curator.to_string(), cluster: info.cluster_id, epoch: info.epoch, ca })
+        let ca =
+            list_to_wire(bundle_from_wire(&info.ca_bundle).unwrap_or_default().pins()).join(" ");
+        Some(Event::Identity {
+            through: curator.to_string(),
+            cluster: info.cluster_id,
+            epoch: info.epoch,
+            ca,
+        })
     }
 
     /// It trusts any CA, so that a second cluster would be seen and not only shunned.
     fn client(&self, curator: SocketAddr) -> Result<Client, Refusal> {
         let mut target = Target::new(vec![curator.into()], Trust::Unproven);
-        (target.credential, target.timeout) = (Some(Credential::self_signed(&self.join_key)?), TIMEOUT);
+        (target.credential, target.timeout) =
+            (Some(Credential::self_signed(&self.join_key)?), TIMEOUT);
         Ok(Client::new(target))
     }
 }

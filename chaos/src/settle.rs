@@ -18,7 +18,9 @@ pub fn converge(world: &World, work: &Work) {
     while let Err(lack) = look(world, work) {
         if start.elapsed() > PATIENCE {
             let status = |host: &crate::world::Host| match host.hearthd("status") {
-                Ok(status) => format!("\n  {}: {} {}", host.name(), status["phase"], status["reason"]),
+                Ok(status) => {
+                    format!("\n  {}: {} {}", host.name(), status["phase"], status["reason"])
+                }
                 Err(error) => format!("\n  {error}"),
             };
             let statuses: String = world.hosts.iter().map(status).collect();
@@ -47,7 +49,8 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
     }
     let (members, workers) = (world.with_role(true)?, world.with_role(false)?);
     if members.len() != MEMBERS {
-        let (verb, from) = if members.len() < MEMBERS { ("add", &workers) } else { ("remove", &members) };
+        let (verb, from) =
+            if members.len() < MEMBERS { ("add", &workers) } else { ("remove", &members) };
         if let Some(index) = fastrand::choice(from) {
             world.ctl(0, &format!("node role {verb} consensus {}", world.hosts[*index].name()))?;
         }

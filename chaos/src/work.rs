@@ -30,12 +30,21 @@ pub struct Work<'a> {
 
 impl<'a> Work<'a> {
     pub fn new(world: &'a World) -> anyhow::Result<Self> {
-        let work = Self { world, runtime: Runtime::new()?, probes: Mutex::default(), shown: Mutex::default() };
+        let work = Self {
+            world,
+            runtime: Runtime::new()?,
+            probes: Mutex::default(),
+            shown: Mutex::default(),
+        };
         work.race()?;
         Ok(work)
     }
 
-    pub fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, is_over: &'scope AtomicBool) {
+    pub fn start<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        is_over: &'scope AtomicBool,
+    ) {
         type Job<'a> = fn(&Work<'a>) -> anyhow::Result<()>;
         let jobs: [(Job, u64); 6] = [
             (Self::label, 400),
@@ -59,13 +68,20 @@ impl<'a> Work<'a> {
     pub fn survey(&self, through: usize) -> anyhow::Result<()> {
         let (mut shown, history) = (lock(&self.shown), &self.world.history);
         let began = history.now();
-        let (nodes, tokens) = (self.world.ctl(through, "node list")?, self.world.ctl(through, "token list")?);
+        let (nodes, tokens) =
+            (self.world.ctl(through, "node list")?, self.world.ctl(through, "token list")?);
         let mut facts: BTreeSet<_> = items(&tokens).map(token_fact).collect();
         for node in items(&nodes) {
             let id = text(&node["id"]);
             facts.insert(history::node(id));
             facts.extend((node["state"] == "decommissioned").then(|| history::decommissioned(id)));
-            facts.extend(node["labels"].as_object().into_iter().flatten().map(|(key, _)| format!("label {id} {key}")));
+            facts.extend(
+                node["labels"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(key, _)| format!("label {id} {key}")),
+            );
         }
         let (gained, lost, host) = (&facts - &shown, &*shown - &facts, &self.world.hosts[through]);
         history.record(Event::Survey { began, through: host.name().into(), gained, lost });
@@ -96,10 +112,15 @@ impl<'a> Work<'a> {
     }
 
     fn race(&self) -> anyhow::Result<()> {
-        let token = self.world.ctl(anywhere(), &format!("token create --auto-approve --uses {USES}"))?;
+        let token =
+            self.world.ctl(anywhere(), &format!("token create --auto-approve --uses {USES}"))?;
         let probes: Vec<_> = self.addresses().map(|address| (Probe::generate(), address)).collect();
         let contenders = probes.iter().map(|(probe, _)| probe.id.clone()).collect();
-        self.world.history.record(Event::Token { id: text(&token["id"]).into(), uses: USES, contenders });
+        self.world.history.record(Event::Token {
+            id: text(&token["id"]).into(),
+            uses: USES,
+            contenders,
+        });
         let enrol = async |(probe, address): (Probe, _)| {
             probe.register(address, text(&token["token"])).await.ok()?;
             self.acknowledge(history::node(&probe.id));
@@ -113,7 +134,8 @@ impl<'a> Work<'a> {
 
     /// Right after a decommissioning is when a curator that has fallen behind would give the key.
     fn join_and_decommission(&self) -> anyhow::Result<()> {
-        let probe = fastrand::choice(lock(&self.probes).iter()).context("there is no probe")?.clone();
+        let probe =
+            fastrand::choice(lock(&self.probes).iter()).context("there is no probe")?.clone();
         if fastrand::u8(..3) == 0 {
             self.world.ctl(anywhere(), &format!("node decommission {}", probe.id))?;
             self.acknowledge(history::decommissioned(&probe.id));

@@ -46,8 +46,11 @@ pub struct Host {
 impl World {
     pub fn build(dir: &Path) -> anyhow::Result<Self> {
         shell(BRIDGE, &[])?;
-        let hosts = (1..=MACHINES as u8).map(|number| Host::build(dir, number)).collect::<Result<_, _>>()?;
-        let world = Self { owner: Owner::new(&dir.join("owner"))?, hosts, history: History::new(dir)? };
+        let hosts = (1..=MACHINES as u8)
+            .map(|number| Host::build(dir, number))
+            .collect::<Result<_, _>>()?;
+        let world =
+            Self { owner: Owner::new(&dir.join("owner"))?, hosts, history: History::new(dir)? };
         let (owner, first) = (&world.owner, &world.hosts[0]);
         // Short, so that renewals meet the faults too.
         owner.text("init --out first.toml --certificate-lifetime 2m")?;
@@ -75,17 +78,24 @@ impl World {
     pub fn with_role(&self, has: bool) -> anyhow::Result<Vec<usize>> {
         let nodes = self.ctl(0, "node list -l !probe")?;
         let is_it = |host: &Host, node: &Value| {
-            let has_role = node["roles"].as_array().is_some_and(|roles| roles.contains(&"consensus".into()));
+            let has_role =
+                node["roles"].as_array().is_some_and(|roles| roles.contains(&"consensus".into()));
             node["name"] == host.name() && node["state"] == "up" && has_role == has
         };
         let nodes = nodes.as_array().context("the nodes are no list")?;
-        Ok((0..MACHINES).filter(|index| nodes.iter().any(|node| is_it(&self.hosts[*index], node))).collect())
+        Ok((0..MACHINES)
+            .filter(|index| nodes.iter().any(|node| is_it(&self.hosts[*index], node)))
+            .collect())
     }
 
     /// Stops a daemon, which must not have ended by itself.
     pub fn stop(&self, host: &Host, how: Stop) -> anyhow::Result<()> {
         if !host.machine.daemon().stop(how)? {
-            let why = format!("{} has ended by itself: {}", host.name(), host.machine.daemon().last_line());
+            let why = format!(
+                "{} has ended by itself: {}",
+                host.name(),
+                host.machine.daemon().last_line()
+            );
             self.history.record(Event::Unwell { why });
         }
         Ok(())
@@ -110,9 +120,18 @@ impl World {
 
 impl Host {
     fn build(dir: &Path, number: u8) -> anyhow::Result<Self> {
-        let (machine, ip) = (Machine::new(dir, Ipv4Addr::LOCALHOST, number), Ipv4Addr::new(10, 9, 0, number));
-        shell(MACHINE, &[machine.name().as_ref(), ip.to_string().as_ref(), machine.state_dir().as_os_str()])?;
-        Ok(Self { machine, address: (ip, DEFAULT_PORT).into(), processes: Mutex::default(), disk: Mutex::default() })
+        let (machine, ip) =
+            (Machine::new(dir, Ipv4Addr::LOCALHOST, number), Ipv4Addr::new(10, 9, 0, number));
+        shell(
+            MACHINE,
+            &[machine.name().as_ref(), ip.to_string().as_ref(), machine.state_dir().as_os_str()],
+        )?;
+        Ok(Self {
+            machine,
+            address: (ip, DEFAULT_PORT).into(),
+            processes: Mutex::default(),
+            disk: Mutex::default(),
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -139,7 +158,12 @@ impl Host {
     pub fn hearthd(&self, words: &str) -> anyhow::Result<Value> {
         let mut hearthd = self.machine.command(&sibling("hearthd")?);
         let output = hearthd.args(words.split(' ')).args(["--yes", "-o", "json"]).output()?;
-        ensure!(output.status.success(), "{}: {}", self.name(), String::from_utf8_lossy(&output.stderr).trim());
+        ensure!(
+            output.status.success(),
+            "{}: {}",
+            self.name(),
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
         Ok(serde_json::from_slice(&output.stdout)?)
     }
 
@@ -150,6 +174,7 @@ impl Host {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
             work()
         };
-        std::thread::scope(|scope| scope.spawn(there).join()).map_err(|_| anyhow!("a thread has panicked"))?
+        std::thread::scope(|scope| scope.spawn(there).join())
+            .map_err(|_| anyhow!("a thread has panicked"))?
     }
 }

@@ -106,7 +106,10 @@ impl Backup {
         if !file.starts_with(AGE_MAGIC) {
             return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
         }
-        let plain = key.decrypt(file)?;
+        Self::parse(&key.decrypt(file)?)
+    }
+
+    fn parse(plain: &[u8]) -> Result<Self, Invalid> {
         let mut parts = plain
             .strip_prefix(FIRST_WORDS.as_bytes())
             .unwrap_or_default()
@@ -204,6 +207,15 @@ mod tests {
         let backup = Backup::open(GOLDEN, &key()).unwrap();
         assert_eq!((backup.summary.nodes, backup.summary.members.len()), (4, 3));
         assert!(key().decrypt(&backup.to_file().unwrap()) == key().decrypt(GOLDEN));
+    }
+
+    /// Anyone who has the public key can make a file that opens.
+    #[test]
+    fn fuzz_what_is_inside() {
+        let plain = key().decrypt(GOLDEN).unwrap();
+        hearth_fuzz::fuzz(&[plain], |plain| {
+            Backup::parse(plain).map(|backup| backup.whereabouts()).is_ok()
+        });
     }
 
     #[test]

@@ -120,7 +120,9 @@ impl Peer {
                     _ => Caller::NewKey(*key),
                 }),
             },
-            Proof::Certificate(claims, shown) => Self::identify_certified(claims, *shown, state, now),
+            Proof::Certificate(claims, shown) => {
+                Self::identify_certified(claims, *shown, state, now)
+            }
         }
     }
 
@@ -135,7 +137,9 @@ impl Peer {
     /// Who it is, if the cluster has a place for it now.
     pub(crate) fn known_as(&self, state: &State) -> Option<String> {
         match self.identify(state, Timestamp::now()) {
-            Ok(Caller::Anonymous | Caller::NewKey(_)) => self.locked_node.get().map(|id| format!("node:{id}")),
+            Ok(Caller::Anonymous | Caller::NewKey(_)) => {
+                self.locked_node.get().map(|id| format!("node:{id}"))
+            }
             Err(refusal) if refusal.reason != Reason::Suspended => None,
             _ => Some(self.actor(state)),
         }
@@ -155,7 +159,8 @@ impl Peer {
             Proof::Key(key) if is_owner(*key) => UserName::owner().to_string(),
             Proof::Key(key) => match key.node_id() {
                 id if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
-                id => users::with_key(state, key).map_or(format!("key:{id}"), |(name, _)| name.to_string()),
+                id => users::with_key(state, key)
+                    .map_or(format!("key:{id}"), |(name, _)| name.to_string()),
             },
             _ => "system:anonymous".into(),
         }

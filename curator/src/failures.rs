@@ -38,7 +38,10 @@ impl Failures {
         }
         let network = network_of(address);
         if self.counts.len() < MAX_ADDRESSES || self.counts.contains_key(&network) {
-            self.counts.entry(network).and_modify(|count| *count = count.saturating_add(1)).or_insert(1);
+            self.counts
+                .entry(network)
+                .and_modify(|count| *count = count.saturating_add(1))
+                .or_insert(1);
         }
     }
 

@@ -49,7 +49,9 @@ pub(crate) async fn serve(
 
 pub(crate) fn refuse(refusal: &Refusal) -> Response<Body> {
     match refusal.reason {
-        Reason::Unavailable | Reason::Failed => text(StatusCode::SERVICE_UNAVAILABLE, &refusal.message),
+        Reason::Unavailable | Reason::Failed => {
+            text(StatusCode::SERVICE_UNAVAILABLE, &refusal.message)
+        }
         Reason::LimitReached => text(StatusCode::TOO_MANY_REQUESTS, &refusal.message),
         _ => {
             let mut response =

@@ -21,7 +21,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("GetInfo", &["anyone"]),
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
-    ("RenewCertificate", &["join key", "node"]),
+    ("RenewCertificate ProveNodeKey", &["join key", "node"]),
     ("Attend Attest FetchRoster ConfirmRoster", &["node"]),
     ("FetchService CertifyService", &["node"]),
     ("Relay", &["member"]),

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
+use hearth_model::Reason;
 use hearth_pki::tls::{Credential, server_config};
 use hearth_pki::{Authority, Certificate, PrivateKey, Subject, Validity};
 
@@ -118,4 +119,42 @@ fn impersonate(host: &Host, worn: Arc<Mutex<Option<Credential>>>) -> Arc<Mutex<V
         }
     });
     heard
+}
+
+#[test]
+fn a_join_key_counts_as_the_node_only_with_the_node_key() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let node = Simulated::new(&lab, &first);
+        let prove = async |key: &hearth_pki::PrivateKey| {
+            let call = node.client.call("ProveNodeKey", async |curator| {
+                let request = hearth_proto::v1::ProveNodeKeyRequest {
+                    node_key_proof: curator.binding.prove_key(key),
+                };
+                curator.enrolment().prove_node_key(request).await
+            });
+            call.await.map(drop).map_err(|refusal| refusal.reason)
+        };
+        let act = async || {
+            let call = node.client.call("FetchRoster", async |curator| {
+                curator.membership().fetch_roster(hearth_proto::v1::FetchRosterRequest {}).await
+            });
+            call.await.map(drop).map_err(|refusal| refusal.reason)
+        };
+        node.present(Simulated::token_in(&lab.token_file("--auto-approve")).expose())
+            .await
+            .unwrap();
+        assert_eq!(prove(&node.node_key).await, Err(Reason::Conflict));
+        node.commit().await.unwrap();
+        assert_eq!(
+            (prove(&node.join_key).await, act().await),
+            (Err(Reason::NotAllowed), Err(Reason::NotAllowed))
+        );
+        assert_eq!((prove(&node.node_key).await, act().await), (Ok(()), Ok(())));
+        lab.json("node suspend simulated");
+        assert_eq!(act().await, Err(Reason::Suspended));
+        lab.json("node resume simulated");
+        node.client.disconnect();
+        assert_eq!(act().await, Err(Reason::NotAllowed));
+    });
 }

@@ -25,6 +25,7 @@ mod impostors;
 mod inspection;
 mod installing;
 mod lifecycle;
+mod limits;
 mod locked;
 mod machine_faults;
 mod member_faults;

@@ -101,6 +101,7 @@ echo "state:" $(find . -type f | sort)
 echo "through proc:" $(cat /proc/*/root"$PWD"/boot/sealed 2>/dev/null | wc -c)
 echo "daemon's variables:" $(env | grep -c -e HEARTH_TPM -e HEARTH_LISTEN)
 echo "user: $(id -u)"
+echo "huge pages: $(grep THP_enabled /proc/self/status | cut -f 2)"
 echo kept >>"$HEARTH_DATA_DIR/data"
 echo ready
 while :; do sleep 1d & wait $!; done
@@ -123,6 +124,9 @@ fn a_service_gets_its_own_and_nothing_of_the_daemons_and_never_outlives_it() {
     lab.apply(SPY);
     assert_eq!(lab.ctl("node role add spy node-1 node-2").succeeds().stderr, "");
 
+    let own = fs::read_to_string("/proc/self/status").unwrap();
+    let huge_pages = own.lines().find(|line| line.starts_with("THP_enabled")).unwrap().split('\t').next_back();
+    let huge_pages = &format!("huge pages: {}\n", huge_pages.unwrap());
     let usual = if geteuid().is_root() { 65534 } else { geteuid().as_raw() };
     for (host, user) in [(&first, usual), (&unprivileged, 1000)] {
         let own = ["ca.pem", "cert.pem", "key.pem", "motd", "node.json", "secrets/password"];
@@ -135,6 +139,7 @@ fn a_service_gets_its_own_and_nothing_of_the_daemons_and_never_outlives_it() {
                 "through proc: 0\n",
                 "daemon's variables: 0\n",
                 &format!("user: {user}\n"),
+                huge_pages,
             ],
         );
         lab.json(&format!("node label {} zone=b", host.name()));

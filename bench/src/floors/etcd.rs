@@ -53,14 +53,16 @@ impl BareEtcd {
 
         let start = Instant::now();
         self.service(leader).stop(Stop::AtOnce)?;
-        until("a write", async || Ok(timeout(RETRY, follower.put("key", VALUE, None)).await??)).await?;
+        until("a write", async || Ok(timeout(RETRY, follower.put("key", VALUE, None)).await??))
+            .await?;
         let time = start.elapsed();
         self.start_member(leader)?;
         Ok(time)
     }
 
     fn start_member(&self, member: usize) -> anyhow::Result<()> {
-        let all: Vec<_> = (0..self.size).map(|other| format!("m{other}={}", url(other, 2380))).collect();
+        let all: Vec<_> =
+            (0..self.size).map(|other| format!("m{other}={}", url(other, 2380))).collect();
         let mut etcd = Command::new(program()?);
         etcd.env_clear().current_dir(self.dir.path()).args([
             format!("--name=m{member}"),
@@ -90,7 +92,8 @@ impl Drop for BareEtcd {
 
 /// The one that `hearthd` runs.
 pub fn program() -> anyhow::Result<PathBuf> {
-    find_program(std::env::var_os("HEARTH_ETCD").unwrap_or("etcd".into())).context("there is no etcd on PATH")
+    find_program(std::env::var_os("HEARTH_ETCD").unwrap_or("etcd".into()))
+        .context("there is no etcd on PATH")
 }
 
 /// Each compares one new key's revision, and puts it.
@@ -101,7 +104,8 @@ pub async fn transactions_per_second(bench: &Bench, count: usize) -> anyhow::Res
         let (mut kv, key) = (client.kv_client(), format!("/nodes/{number}"));
         async move {
             let is_new = Compare::mod_revision(key.as_str(), CompareOp::Equal, 0);
-            let reply = kv.txn(Txn::new().when([is_new]).and_then([TxnOp::put(key, VALUE, None)])).await?;
+            let reply =
+                kv.txn(Txn::new().when([is_new]).and_then([TxnOp::put(key, VALUE, None)])).await?;
             ensure!(reply.succeeded(), "a new key was there already");
             Ok(())
         }

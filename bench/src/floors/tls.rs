@@ -49,19 +49,30 @@ fn both_ends() -> anyhow::Result<(TlsAcceptor, TlsConnector, ServerName<'static>
     let (ca, mut roots) = (Authority::generate(&domain)?, RootCertStore::empty());
     roots.add(ca.certificate().der().to_vec().into())?;
     let credential = |subject: fn(_) -> Subject| {
-        let (key, validity) = (PrivateKey::generate(), Validity::starting(jiff::Timestamp::now(), Duration::from_hours(1)));
-        let certificate = ca.issue(&domain, &subject(key.public().node_id()), &key.public(), validity)?;
+        let (key, validity) = (
+            PrivateKey::generate(),
+            Validity::starting(jiff::Timestamp::now(), Duration::from_hours(1)),
+        );
+        let certificate =
+            ca.issue(&domain, &subject(key.public().node_id()), &key.public(), validity)?;
         let chain = vec![CertificateDer::from(certificate.der().to_vec())];
         anyhow::Ok((chain, PrivateKeyDer::from_pem_slice(key.to_pem().as_bytes())?))
     };
 
     let (chain, key) = credential(|node| Subject::Curator { node, epoch: 1 })?;
-    let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots.clone()), provider()).build()?;
-    let mut server = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?.with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(Arc::new(roots.clone()), provider()).build()?;
+    let mut server = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)?;
     server.send_tls13_tickets = 0;
 
     let (chain, key) = credential(Subject::Node)?;
-    let mut client = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?.with_root_certificates(roots).with_client_auth_cert(chain, key)?;
+    let mut client = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(chain, key)?;
     client.resumption = rustls::client::Resumption::disabled();
     Ok((Arc::new(server).into(), Arc::new(client).into(), domain.to_string().try_into()?))
 }

@@ -32,18 +32,28 @@ impl Https {
     pub fn new(dir: &Path, kubeconfig: Option<&str>) -> anyhow::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(dir.join("pki/ca.crt"))?)?;
-        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?.with_root_certificates(roots);
-        let mut config = match kubeconfig.map(|name| std::fs::read_to_string(dir.join(name))).transpose()? {
-            None => builder.with_no_client_auth(),
-            Some(text) => {
-                let field = |name: &str| {
-                    let value = text.lines().find_map(|line| line.trim().strip_prefix(name)).context("no such field")?;
-                    anyhow::Ok(data_encoding::BASE64.decode(value.trim().as_bytes())?)
-                };
-                let certificate = CertificateDer::from_pem_slice(&field("client-certificate-data:")?)?;
-                builder.with_client_auth_cert(vec![certificate], PrivateKeyDer::from_pem_slice(&field("client-key-data:")?)?)?
-            }
-        };
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let mut config =
+            match kubeconfig.map(|name| std::fs::read_to_string(dir.join(name))).transpose()? {
+                None => builder.with_no_client_auth(),
+                Some(text) => {
+                    let field = |name: &str| {
+                        let value = text
+                            .lines()
+                            .find_map(|line| line.trim().strip_prefix(name))
+                            .context("no such field")?;
+                        anyhow::Ok(data_encoding::BASE64.decode(value.trim().as_bytes())?)
+                    };
+                    let certificate =
+                        CertificateDer::from_pem_slice(&field("client-certificate-data:")?)?;
+                    builder.with_client_auth_cert(
+                        vec![certificate],
+                        PrivateKeyDer::from_pem_slice(&field("client-key-data:")?)?,
+                    )?
+                }
+            };
         // Each connection stands for another machine.
         config.resumption = rustls::client::Resumption::disabled();
         Ok(Self(Arc::new(config).into()))
@@ -61,8 +71,16 @@ impl Https {
 
 impl Connection {
     /// A GET, or with an object a POST, that must succeed.
-    pub async fn send(&mut self, path: &str, token: Option<&str>, object: Option<Value>) -> anyhow::Result<Incoming> {
-        let mut request = Request::builder().uri(path).header(HOST, ADDRESS).header(CONTENT_TYPE, "application/json");
+    pub async fn send(
+        &mut self,
+        path: &str,
+        token: Option<&str>,
+        object: Option<Value>,
+    ) -> anyhow::Result<Incoming> {
+        let mut request = Request::builder()
+            .uri(path)
+            .header(HOST, ADDRESS)
+            .header(CONTENT_TYPE, "application/json");
         if let Some(token) = token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
@@ -79,7 +97,12 @@ impl Connection {
         Ok(body)
     }
 
-    pub async fn create(&mut self, path: &str, token: Option<&str>, object: Value) -> anyhow::Result<()> {
+    pub async fn create(
+        &mut self,
+        path: &str,
+        token: Option<&str>,
+        object: Value,
+    ) -> anyhow::Result<()> {
         timeout(PATIENCE, self.send(path, token, Some(object)).await?.collect()).await??;
         Ok(())
     }

@@ -19,7 +19,8 @@ pub async fn per_second(dir: &Path, count: usize) -> anyhow::Result<f64> {
     let (token, https) = (grant(dir).await?, Https::new(dir, None)?);
     // The clock starts only once the token, its rights and the controllers are all known to work.
     let mut tries = 0..;
-    let warm_up = async || join(&https, &token, format!("first-{}", tries.next().unwrap_or(0))).await;
+    let warm_up =
+        async || join(&https, &token, format!("first-{}", tries.next().unwrap_or(0))).await;
     tokio::time::timeout(PATIENCE, until("a first certificate", warm_up)).await??;
     rate(count, |number| {
         let (https, token) = (https.clone(), token.clone());
@@ -30,7 +31,10 @@ pub async fn per_second(dir: &Path, count: usize) -> anyhow::Result<f64> {
 
 /// Makes a token whose requests are approved automatically, as `kubeadm init` does.
 async fn grant(dir: &Path) -> anyhow::Result<String> {
-    let (mut admin, token) = (Https::new(dir, Some("super-admin.conf"))?.connect(PORT).await?, hearth_pki::generate_token());
+    let (mut admin, token) = (
+        Https::new(dir, Some("super-admin.conf"))?.connect(PORT).await?,
+        hearth_pki::generate_token(),
+    );
     let (id, secret) = token.expose().split_once('.').context("a token has two parts")?;
     let object = json!({
         "metadata": {"name": format!("bootstrap-token-{id}")},
@@ -38,13 +42,18 @@ async fn grant(dir: &Path) -> anyhow::Result<String> {
         "stringData": {"token-id": id, "token-secret": secret, "usage-bootstrap-authentication": "true", "auth-extra-groups": GROUP},
     });
     admin.create("/api/v1/namespaces/kube-system/secrets", None, object).await?;
-    for role in ["system:node-bootstrapper", "system:certificates.k8s.io:certificatesigningrequests:nodeclient"] {
+    for role in [
+        "system:node-bootstrapper",
+        "system:certificates.k8s.io:certificatesigningrequests:nodeclient",
+    ] {
         let binding = json!({
             "metadata": {"name": format!("bench:{role}")},
             "roleRef": {"kind": "ClusterRole", "name": role},
             "subjects": [{"kind": "Group", "name": GROUP}],
         });
-        admin.create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", None, binding).await?;
+        admin
+            .create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", None, binding)
+            .await?;
     }
     Ok(token.expose().into())
 }
@@ -66,7 +75,8 @@ async fn join(https: &Https, token: &str, name: String) -> anyhow::Result<()> {
     });
     let mut connection = https.connect(PORT).await?;
     connection.create(REQUESTS, Some(token), object).await?;
-    let watch = format!("{REQUESTS}?watch=1&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
+    let watch =
+        format!("{REQUESTS}?watch=1&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
     let (mut events, mut seen) = (connection.send(&watch, Some(token), None).await?, String::new());
     while !seen.contains(r#""certificate":""#) {
         let frame = events.frame().await.context("the watch ended with no certificate")??;

@@ -54,7 +54,9 @@ pub struct Programs {
 
 impl Programs {
     pub fn find(dir: Option<&Path>) -> anyhow::Result<Self> {
-        let dir = dir.context("name Kubernetes' programs with --kubernetes DIR, or use --only start,fleet,failover")?;
+        let dir = dir.context(
+            "name Kubernetes' programs with --kubernetes DIR, or use --only start,fleet,failover",
+        )?;
         let (dir, kubeadm) = (std::path::absolute(dir)?, dir.join("kubeadm"));
         let version = Command::new(&kubeadm).args(["version", "-o", "short"]).output();
         let version = version.with_context(|| format!("cannot run {}", kubeadm.display()))?.stdout;
@@ -63,13 +65,18 @@ impl Programs {
     }
 }
 
-pub async fn measure(bench: &Bench, programs: &Programs, report: &mut Report) -> anyhow::Result<()> {
+pub async fn measure(
+    bench: &Bench,
+    programs: &Programs,
+    report: &mut Report,
+) -> anyhow::Result<()> {
     let peer = Peer { dir: bench.scratch()? };
     report.add("peer_bootstrap_ms", millis(peer.start(programs).await?));
     bench.settle().await;
     let resident = PARTS.map(|part| Process::of(&peer.service(part))?.resident_mib());
     report.add("peer_mib", resident.into_iter().sum::<anyhow::Result<f64>>()?);
-    report.add("peer_certificates_per_s", joining::per_second(peer.dir.path(), bench.batch()).await?);
+    report
+        .add("peer_certificates_per_s", joining::per_second(peer.dir.path(), bench.batch()).await?);
     Ok(())
 }
 
@@ -88,18 +95,32 @@ impl Peer {
             serde_json::json!({"apiVersion": api, "kind": "ClusterConfiguration", "kubernetesVersion": version,
                 "encryptionAlgorithm": "ECDSA-P256", "certificatesDir": pki}),
         ];
-        std::fs::write(dir.join("kubeadm.yaml"), format!("---\n{}\n---\n{}\n", config[0], config[1]))?;
+        std::fs::write(
+            dir.join("kubeadm.yaml"),
+            format!("---\n{}\n---\n{}\n", config[0], config[1]),
+        )?;
         for phase in ["certs all", "kubeconfig all --kubeconfig-dir=."] {
             let mut kubeadm = Command::new(programs.dir.join("kubeadm"));
-            kubeadm.current_dir(dir).args(["init", "phase"]).args(phase.split(' ')).arg("--config=kubeadm.yaml");
+            kubeadm
+                .current_dir(dir)
+                .args(["init", "phase"])
+                .args(phase.split(' '))
+                .arg("--config=kubeadm.yaml");
             let ran = kubeadm.output()?;
-            ensure!(ran.status.success(), "kubeadm failed: {}", String::from_utf8_lossy(&ran.stderr));
+            ensure!(
+                ran.status.success(),
+                "kubeadm failed: {}",
+                String::from_utf8_lossy(&ran.stderr)
+            );
         }
         let https = Https::new(dir, None)?;
         self.run(PARTS[0], &floors::etcd_program()?, ETCD)?;
         // A client that comes before etcd listens waits a whole second to try again.
         until("etcd", async || Ok(tokio::net::TcpStream::connect("127.0.0.1:2379").await?)).await?;
-        for (part, flags, port, path) in [(PARTS[1], API_SERVER, 6443, "/readyz"), (PARTS[2], CONTROLLER_MANAGER, 10257, "/healthz")] {
+        for (part, flags, port, path) in [
+            (PARTS[1], API_SERVER, 6443, "/readyz"),
+            (PARTS[2], CONTROLLER_MANAGER, 10257, "/healthz"),
+        ] {
             self.run(part, &programs.dir.join(part), flags)?;
             let is_ready = async || match Process::of(&self.service(part)) {
                 Ok(_) => https.connect(port).await?.send(path, None, None).await.map(|_| Ok(())),

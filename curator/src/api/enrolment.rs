@@ -121,11 +121,18 @@ impl EnrolmentService for Handlers {
         .await
     }
 
-    async fn prove_node_key(&self, request: Request<ProveNodeKeyRequest>) -> Reply<ProveNodeKeyResponse> {
+    async fn prove_node_key(
+        &self,
+        request: Request<ProveNodeKeyRequest>,
+    ) -> Reply<ProveNodeKeyResponse> {
         reply(async {
             let who = Authorized::of(&request)?;
             let id = who.node()?;
-            let node = self.store().cached().get::<NodeRecord>(&id).map(|node| (node.node_key, node.certificate));
+            let node = self
+                .store()
+                .cached()
+                .get::<NodeRecord>(&id)
+                .map(|node| (node.node_key, node.certificate));
             let Some((key, Some(validity))) = node else {
                 return Err(Refusal::new(Reason::Conflict, "this node has no certificate yet"));
             };
@@ -148,7 +155,9 @@ impl Handlers {
 
 fn require_proof(who: &Authorized, node_key: &PublicKey, proof: &[u8]) -> Result<(), Refusal> {
     let is_proved = who.peer().binding.verify_key(node_key, proof);
-    is_proved.then_some(()).ok_or_else(|| not_allowed("the caller has not proved its node key on this connection"))
+    is_proved
+        .then_some(())
+        .ok_or_else(|| not_allowed("the caller has not proved its node key on this connection"))
 }
 
 fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Refusal> {

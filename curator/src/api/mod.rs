@@ -136,7 +136,8 @@ impl Handlers {
     {
         let (sender, messages) = mpsc::channel(1);
         // Boxed, or each future that it is moved into would keep room for it.
-        let (store, work) = (self.store().clone(), Box::pin(produce(self.0.clone(), Outbox(sender))));
+        let (store, work) =
+            (self.store().clone(), Box::pin(produce(self.0.clone(), Outbox(sender))));
         let end = async move {
             tokio::select! {
                 biased;

@@ -11,7 +11,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::{enrolment, nodes, tokens};
 use crate::records::{NodeRecord, TokenRecord};
-use crate::store::{State, Txn};
+use crate::store::{Record, State, Txn};
 
 const USES: u32 = 3;
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -51,6 +51,27 @@ fn applicant(number: u8, token: &Token) -> enrolment::Applicant {
         storage: StorageMode::Secrets,
         proof: Err(hearth_model::Invalid::new("it has shown no quote")),
     }
+}
+
+#[test]
+fn only_so_many_may_wait_for_approval() {
+    let (mut state, token) = cluster();
+    let register = |state: &mut State, number| {
+        apply(state, |txn| enrolment::register(txn, &applicant(number, &token), START))
+    };
+    register(&mut state, 1).unwrap();
+    let id = applicant(1, &token).join_key.node_id();
+    let waiting =
+        state.all::<NodeRecord>().filter(|(_, node)| node.state == NodeState::New).count();
+    let copy = serde_json::to_vec(state.get::<NodeRecord>(&id).unwrap()).unwrap();
+    for number in waiting..enrolment::MAX_PENDING {
+        let path = NodeRecord::path(&NodeId::from_bytes((number as u128).to_be_bytes()));
+        state.apply(&path, 1, Some(&copy)).unwrap();
+    }
+    assert_eq!(register(&mut state, 2).unwrap_err().reason, Reason::LimitReached);
+    assert_eq!(register(&mut state, 1), Ok(NodeState::New));
+    apply(&mut state, |txn| nodes::approve(txn, id, START)).unwrap();
+    assert_eq!(register(&mut state, 2), Ok(NodeState::New));
 }
 
 proptest! {

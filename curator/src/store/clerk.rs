@@ -140,7 +140,9 @@ impl Footprint {
     }
 
     fn add(&mut self, plan: &Plan) {
-        let entry = |(path, revision): (&String, &i64)| (path.clone(), (*revision, plan.writes.contains_key(path)));
+        let entry = |(path, revision): (&String, &i64)| {
+            (path.clone(), (*revision, plan.writes.contains_key(path)))
+        };
         self.paths.extend(plan.expected.iter().map(entry));
         self.bytes += size(plan);
     }
@@ -159,7 +161,10 @@ mod tests {
     fn plan(cluster: i64, reads: &str, writes: &str, bytes: usize) -> Plan {
         let expected = [("cluster", cluster), (reads, 0), (writes, 0)];
         let put = Put { json: vec![0; bytes].into(), lease: 0 };
-        Plan { expected: expected.map(|(path, at)| (path.into(), at)).into(), writes: [(writes.into(), Some(put))].into() }
+        Plan {
+            expected: expected.map(|(path, at)| (path.into(), at)).into(),
+            writes: [(writes.into(), Some(put))].into(),
+        }
     }
 
     fn sizes(plans: impl IntoIterator<Item = Plan>) -> Vec<usize> {
@@ -170,14 +175,20 @@ mod tests {
     fn plans_go_together_only_if_neither_writes_what_the_other_reads() {
         let with_first = |second| sizes([plan(1, "token", "a", 1), second]);
         assert_eq!(with_first(plan(1, "token", "b", 1)), [2]);
-        for rival in [plan(1, "token", "a", 1), plan(1, "a", "b", 1), plan(1, "b", "token", 1), plan(2, "token", "b", 1)] {
+        for rival in [
+            plan(1, "token", "a", 1),
+            plan(1, "a", "b", 1),
+            plan(1, "b", "token", 1),
+            plan(2, "token", "b", 1),
+        ] {
             assert_eq!(with_first(rival), [1, 1]);
         }
     }
 
     #[test]
     fn a_batch_stays_within_etcds_limits() {
-        let many = |count, bytes| sizes((0..count).map(|n: u32| plan(1, "token", &n.to_string(), bytes)));
+        let many =
+            |count, bytes| sizes((0..count).map(|n: u32| plan(1, "token", &n.to_string(), bytes)));
         assert_eq!(many(200, 1), [126, 74]);
         assert_eq!(many(3, 200 << 10), [2, 1]);
         assert_eq!(many(2, 1 << 20), [1, 1]);

@@ -62,7 +62,8 @@ impl Store {
         let (state, changes, retry_turn) =
             (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
         let (clerk, desk) = Clerk::new();
-        let store = Self(Arc::new(Shared { etcd, keys, clerk, state, revision, changes, retry_turn }));
+        let store =
+            Self(Arc::new(Shared { etcd, keys, clerk, state, revision, changes, retry_turn }));
         Ok((store.clone(), Follower { store, desk, watch, revision: sender }))
     }
 
@@ -97,12 +98,13 @@ impl Store {
                 }
                 self.sync().await?;
             } else {
-                let (committed, revision) = if plan.writes.values().flatten().any(|put| put.lease != 0) {
-                    // A lease that has run out would fail a whole batch.
-                    Box::pin(self.0.etcd.commit(plan, &self.0.keys)).await?
-                } else {
-                    self.0.clerk.commit(plan).await?
-                };
+                let (committed, revision) =
+                    if plan.writes.values().flatten().any(|put| put.lease != 0) {
+                        // A lease that has run out would fail a whole batch.
+                        Box::pin(self.0.etcd.commit(plan, &self.0.keys)).await?
+                    } else {
+                        self.0.clerk.commit(plan).await?
+                    };
                 self.reach(revision).await?;
                 if committed {
                     return outcome;
@@ -149,13 +151,14 @@ impl Follower {
 }
 
 impl Shared {
-    async fn follow(&self, mut watch: WatchStream, reached: watch::Sender<i64>) -> anyhow::Result<()> {
+    async fn follow(
+        &self,
+        mut watch: WatchStream,
+        reached: watch::Sender<i64>,
+    ) -> anyhow::Result<()> {
         loop {
-            let batch = watch
-                .message()
-                .await
-                .map_err(etcd::describe)?
-                .context("etcd ended the watch")?;
+            let batch =
+                watch.message().await.map_err(etcd::describe)?.context("etcd ended the watch")?;
             if batch.canceled() {
                 bail!("etcd cancelled the watch: {}", batch.cancel_reason());
             }
@@ -251,15 +254,16 @@ fn read_golden(file: &str) -> (State, serde_json::Map<String, serde_json::Value>
 mod tests {
     use super::*;
 
+    const LATER: [&str; 4] = [
+        include_str!("../../golden/store-1-admission.json"),
+        include_str!("../../golden/store-1-attestation.json"),
+        include_str!("../../golden/store-1-images.json"),
+        include_str!("../../golden/store-1-services.json"),
+    ];
+
     #[test]
     fn a_level_one_store_opens_whole() {
-        let later = [
-            include_str!("../../golden/store-1-admission.json"),
-            include_str!("../../golden/store-1-attestation.json"),
-            include_str!("../../golden/store-1-images.json"),
-            include_str!("../../golden/store-1-services.json"),
-        ];
-        for (state, records) in later.map(read_golden).into_iter().chain([golden()]) {
+        for (state, records) in LATER.map(read_golden).into_iter().chain([golden()]) {
             let read = state.dump();
             assert_eq!(read.len(), records.len());
             for (path, record) in &records {
@@ -281,6 +285,24 @@ mod tests {
         assert!(
             include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose())
         );
+    }
+
+    #[test]
+    fn fuzz_records() {
+        let records =
+            LATER.map(read_golden).into_iter().chain([golden()]).flat_map(|(_, records)| records);
+        let samples: Vec<_> = records.map(|(path, record)| format!("{path}\n{record}")).collect();
+        hearth_fuzz::fuzz(&samples, |bytes| {
+            let (text, mut state) = (String::from_utf8_lossy(bytes), State::default());
+            let (path, json) = text.split_once('\n').unwrap_or_default();
+            let is_accepted = state.apply(path, 1, Some(json.as_bytes())).is_ok();
+            let written = state.dump();
+            for (path, record) in &written {
+                state.apply(path, 2, Some(record.to_string().as_bytes())).unwrap();
+            }
+            assert_eq!(state.dump(), written);
+            is_accepted && !written.is_empty()
+        });
     }
 
     /// Records may gain fields.

@@ -105,23 +105,11 @@ fn parse(message: &[u8]) -> Result<Quoted<'_>, Invalid> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
-
-    const MESSAGE: &[u8] = include_bytes!("../samples/p256.quote");
-
-    proptest! {
-        #![proptest_config(Config { cases: 2048, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-        /// Whoever has a key of their own can sign anything, so the signature is no shield for the parser.
-        #[test]
-        fn no_message_causes_a_panic(edits in prop::collection::vec((6..MESSAGE.len(), any::<u8>()), 0..4), cut in 0..2 * MESSAGE.len()) {
-            let mut message = MESSAGE.to_vec();
-            edits.iter().for_each(|(index, byte)| message[*index] = *byte);
-            message.truncate(cut);
-            let parsed = super::parse(&message);
-            prop_assert!(parsed.is_ok() || message != MESSAGE);
-            prop_assert!(parsed.ok().is_none_or(|quoted| quoted.indices.len() <= 24));
-        }
+    /// Whoever has a key of their own can sign anything, so the signature is no shield for the parser.
+    #[test]
+    fn fuzz_quotes() {
+        hearth_fuzz::fuzz(&[include_bytes!("../samples/p256.quote")], |message| {
+            super::parse(message).inspect(|quoted| assert!(quoted.indices.len() <= 24)).is_ok()
+        });
     }
 }

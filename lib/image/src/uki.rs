@@ -239,6 +239,14 @@ mod tests {
         assert!(old == same && old != new);
     }
 
+    #[test]
+    fn fuzz_stubs_and_kernels() {
+        hearth_fuzz::fuzz(&[stub(252)], |bytes| {
+            kernel_version(bytes);
+            Stub::parse(bytes.into()).and_then(|stub| stub.with(&PARTS)).is_ok()
+        });
+    }
+
     proptest! {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

@@ -10,10 +10,12 @@ const INSIDE: &str = "HEARTH_ISOLATED";
 /// The first process reaps orphans, and takes everything along when it is interrupted.
 const INIT: &str = r#"trap 'exit 130' INT TERM HUP; ip link set lo up || exit; "$@" & wait $!"#;
 
-/// Runs this program again, as root in new user, network, mount and process namespaces. It returns `Ok`
-/// only there.
-pub fn isolate() -> anyhow::Result<()> {
-    if std::env::var_os(INSIDE).is_some() && rustix::process::getppid().is_some_and(|pid| pid.is_init()) {
+/// Runs this program again, with these variables, as root in new user, network, mount and process namespaces.
+/// It returns `Ok` only there.
+pub fn isolate(variables: &[(&str, &str)]) -> anyhow::Result<()> {
+    if std::env::var_os(INSIDE).is_some()
+        && rustix::process::getppid().is_some_and(|pid| pid.is_init())
+    {
         return Ok(());
     }
     let mut path = std::env::var_os("PATH").unwrap_or_default();
@@ -22,6 +24,7 @@ pub fn isolate() -> anyhow::Result<()> {
         .args(["-Urnmpf", "--mount-proc", "--kill-child", "sh", "-c", INIT, "sh"])
         .arg(std::env::current_exe()?)
         .args(std::env::args_os().skip(1))
+        .envs(variables.iter().copied())
         .env(INSIDE, "1")
         .env("PATH", path)
         .exec();
@@ -31,6 +34,10 @@ pub fn isolate() -> anyhow::Result<()> {
 /// Runs a script that must succeed. It finds `arguments` as `$1` and so on.
 pub fn shell(script: &str, arguments: &[&std::ffi::OsStr]) -> anyhow::Result<()> {
     let output = Command::new("sh").args(["-ec", script, "sh"]).args(arguments).output()?;
-    ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.status.success(),
+        "{script}: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(())
 }

@@ -37,8 +37,13 @@ impl Owner {
         ctl.env_clear().env("HEARTH_CONFIG_DIR", &self.dir).current_dir(&self.dir);
         ctl.arg("--yes").args(words.split_whitespace()).stdin(Stdio::null());
         let output = ctl.output().context("cannot run ctl")?;
-        let [result, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        ensure!(output.status.success(), "ctl {words}: {}", errors.lines().last().unwrap_or(&result));
+        let [result, errors] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        ensure!(
+            output.status.success(),
+            "ctl {words}: {}",
+            errors.lines().last().unwrap_or(&result)
+        );
         Ok(result)
     }
 

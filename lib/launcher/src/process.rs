@@ -78,7 +78,10 @@ impl Service {
         let parent = format!("\nPPid:\t{}\n", self.pid()?);
         std::fs::read_dir("/proc").ok()?.find_map(|entry| {
             let pid = Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)?;
-            std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?.contains(&parent).then_some(pid)
+            std::fs::read_to_string(format!("/proc/{pid}/status"))
+                .ok()?
+                .contains(&parent)
+                .then_some(pid)
         })
     }
 

@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use serde::{Deserialize, Serialize};
 use webpki::{EndEntityCert, KeyUsage};
+use x509_parser::nom::Parser;
 use x509_parser::oid_registry::OID_SIG_ED25519;
-use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509CertificateParser};
 
 use crate::authority::BACKDATING;
 use crate::bytes::{self, sha256};
@@ -70,7 +71,7 @@ impl Certificate {
 
     /// What the certificate says, if it has the shape of one of Hearth's. This verifies nothing.
     pub fn claims(&self) -> Option<Claims> {
-        let certificate = self.parsed();
+        let certificate = X509Certificate::from_der(&self.0).ok()?.1;
         let names = &certificate.subject_alternative_name().ok()??.value.general_names;
         let (uri, dns_name) = match names.as_slice() {
             [GeneralName::URI(uri)] => (uri, None),
@@ -110,8 +111,15 @@ impl Certificate {
     }
 
     fn parsed(&self) -> X509Certificate<'_> {
-        X509Certificate::from_der(&self.0).expect("it was parsed when it was made").1
+        skim(&self.0).expect("it was parsed when it was made")
     }
+}
+
+/// Leaves the extensions unread, which are half of the work.
+fn skim(der: &[u8]) -> Option<X509Certificate<'_>> {
+    let (rest, certificate) =
+        X509CertificateParser::new().with_deep_parse_extensions(false).parse(der).ok()?;
+    rest.is_empty().then_some(certificate)
 }
 
 fn key_of(certificate: &X509Certificate<'_>) -> Option<PublicKey> {
@@ -124,10 +132,7 @@ impl TryFrom<&[u8]> for Certificate {
     type Error = Invalid;
 
     fn try_from(der: &[u8]) -> Result<Self, Invalid> {
-        match X509Certificate::from_der(der) {
-            Ok(([], _)) => Ok(Self(der.into())),
-            _ => Err(Invalid::new("not an X.509 certificate")),
-        }
+        skim(der).map(|_| Self(der.into())).ok_or_else(|| Invalid::new("not an X.509 certificate"))
     }
 }
 

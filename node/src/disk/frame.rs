@@ -74,3 +74,27 @@ pub(super) fn from_json<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result
     serde_json::from_slice(json)
         .map_err(|_| FileError::Damaged { path: path.into(), why: "its contents are not valid" })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk::{Directory, SealedFile};
+
+    /// With a checksum that fits as well, or the damage would get no further than that.
+    fn fuzz<T: Format>(file: &[u8]) {
+        let (path, body) = (Path::new("file"), |file: &[u8]| {
+            file.splitn(2, |byte| *byte == b'\n').last().unwrap().to_vec()
+        });
+        hearth_fuzz::fuzz(&[file], |damaged| {
+            assert!(decode::<T>(path, damaged).is_err() || body(damaged) == body(file));
+            from_json::<T>(path, &body(damaged)).is_ok()
+        });
+    }
+
+    #[test]
+    fn fuzz_stored_files() {
+        let boot = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/state-1/boot");
+        fuzz::<SealedFile>(&std::fs::read(boot.join("sealed")).unwrap());
+        fuzz::<Directory>(&std::fs::read(boot.join("directory")).unwrap());
+    }
+}

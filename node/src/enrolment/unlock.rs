@@ -74,7 +74,8 @@ impl Enrolment {
         let epoch = self.client.as_ref().map_or(0, Client::epoch);
         daemon.directory.change(|directory| directory.learn(epoch, &[]));
         // A member is to attend its own curator.
-        let client = self.client.take().filter(|_| certificate.is_some() && configuration.roster.is_none());
+        let client =
+            self.client.take().filter(|_| certificate.is_some() && configuration.roster.is_none());
         Ok(Unlocked::new(Unlocking {
             client: client.into(),
             storage,

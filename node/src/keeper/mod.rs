@@ -98,6 +98,8 @@ pub(crate) fn command(service: &str) -> anyhow::Result<Command> {
 async fn keep() -> anyhow::Result<i32> {
     // Killed along with the daemon, it would leave the service's children behind.
     rustix::process::set_parent_process_death_signal(None)?;
+    // hearthd's allocator turns them off to stay small, and a service would inherit that.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
     rustix::thread::set_name(c"hearth-keeper")?;
     let input = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     input.set_nonblocking(true)?;

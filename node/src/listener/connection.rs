@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context as _, ensure};
 use hearth_curator::{Api, Peer};
 use hearth_pki::ChannelBinding;
 use hearth_pki::tls::PEER_PROTOCOL;
@@ -61,7 +61,7 @@ pub(super) async fn serve(
     place: Place,
 ) -> anyhow::Result<()> {
     // Each stage is boxed, or a connection would keep room for all of them for as long as it lives.
-    let shaken = Box::pin(timeout(HANDSHAKE_TIMEOUT, shake_hands(&server, tcp, place)));
+    let shaken = Box::pin(timeout(HANDSHAKE_TIMEOUT, shake_hands(&server, tcp, address, place)));
     let Some((tls, place)) = shaken.await?? else { return Ok(()) };
     let session = tls.get_ref().1;
     let is_http2 = session.alpn_protocol() == Some(b"h2");
@@ -69,6 +69,7 @@ pub(super) async fn serve(
     let binding = ChannelBinding::of(session)?;
     let peer = server.api.peer(address, binding, certificate.map(|der| der.as_ref()));
     let standing = server.door.admit(place, address.ip(), server.api.known_as(&peer).as_deref());
+    let standing = standing.context("there is no room for it")?;
     let patience = match standing {
         Standing::Refused { .. } => REFUSAL_TIMEOUT,
         _ if is_http2 => Duration::MAX,
@@ -77,7 +78,8 @@ pub(super) async fn serve(
     let executor = Executor(server.context.clone());
     let connection = Arc::new(Connection { server, peer, binding, standing: Mutex::new(standing) });
     // A stream outlasts the work of its first answer, so that too is boxed.
-    let service = hyper::service::service_fn(move |request| Box::pin(connection.clone().answer(request)));
+    let service =
+        hyper::service::service_fn(move |request| Box::pin(connection.clone().answer(request)));
     let io = TokioIo::new(tls);
     if !is_http2 {
         // This is for fetching a registration. With no pings to find a silent client, there is one request.
@@ -102,11 +104,13 @@ pub(super) async fn serve(
 async fn shake_hands(
     server: &Server,
     tcp: TcpStream,
+    address: SocketAddr,
     place: Place,
 ) -> anyhow::Result<Option<(Box<TlsStream<TcpStream>>, Place)>> {
     tcp.set_nodelay(true)?;
     // One that has given up in the kernel's queue must cost nothing, or a long queue would never clear.
     ensure!(!tcp.ready(Interest::READABLE).await?.is_read_closed(), "it has hung up");
+    let place = server.door.handshakes.take_over(place, address.ip()).await;
     let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
     if start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == PEER_PROTOCOL))
     {
@@ -116,7 +120,10 @@ async fn shake_hands(
 }
 
 impl Connection {
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Infallible> {
         let Server { daemon, api, .. } = &*self.server;
         let timer = daemon.calls.as_ref().map(|calls| calls.start(request.uri().path()));
         let call = lock(&self.standing).quota().and_then(|quota| quota.open());

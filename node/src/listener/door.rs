@@ -1,6 +1,6 @@
 //! Who may hold a connection, and how many. `docs/limits.md` has these numbers.
 //!
-//! A connection is a handshake first, and then a stranger's or a known caller's. Each kind has its own
+//! A connection is silent, then a handshake, and then a stranger's or a known caller's. Each kind has its own
 //! share of the process's files, so that no flood of one kind keeps out another, etcd or the disk.
 
 use std::collections::HashMap;
@@ -16,9 +16,11 @@ use super::lock;
 use super::quota::Quota;
 use super::room::{Place, Room};
 
-/// The most handshakes, and the most strangers.
+/// The most of each kind but the last.
 const ROOM: usize = 4096;
 const GRACE: Duration = Duration::from_secs(5);
+/// A client speaks as soon as it has connected.
+const SILENT_GRACE: Duration = Duration::from_millis(100);
 /// A caller's further connections count as strangers'.
 const CONNECTIONS_PER_CALLER: usize = 256;
 /// For etcd's tunnels, services and the disk.
@@ -26,6 +28,8 @@ const SPARE_FILES: usize = 512;
 const WARNING_INTERVAL: Duration = Duration::from_mins(1);
 
 pub(super) struct Door {
+    /// Also has those that are being told of a refusal.
+    pub silent: Arc<Room>,
     pub handshakes: Arc<Room>,
     strangers: Arc<Room>,
     seats: usize,
@@ -43,7 +47,6 @@ struct Seated {
 pub(super) enum Standing {
     Known(Seat),
     Stranger { _place: Place, quota: Arc<Quota> },
-    /// It keeps its handshake's place while it is told why.
     Refused { _place: Place, why: Refusal },
 }
 
@@ -63,29 +66,48 @@ impl Door {
         let connections = files - SPARE_FILES.min(files / 2);
         let room = (connections / 8).clamp(1, ROOM);
         Arc::new(Self {
+            silent: Room::new(room, SILENT_GRACE),
             handshakes: Room::new(room, GRACE),
             strangers: Room::new(room, GRACE),
-            seats: connections.saturating_sub(2 * room),
+            seats: connections.saturating_sub(3 * room),
             seated: Mutex::default(),
             warned: Mutex::default(),
         })
     }
 
-    /// `caller` is who the cluster knows the other end as.
-    pub fn admit(self: &Arc<Self>, handshake: Place, from: IpAddr, caller: Option<&str>) -> Standing {
+    /// `caller` is who the cluster knows the other end as. `None` if there is no room even to refuse it.
+    pub fn admit(
+        self: &Arc<Self>,
+        handshake: Place,
+        from: IpAddr,
+        caller: Option<&str>,
+    ) -> Option<Standing> {
         if let Some(seat) = caller.and_then(|caller| self.seat(caller)) {
-            return Standing::Known(seat);
+            return Some(Standing::Known(seat));
         }
         let Ok(place) = self.strangers.enter(from, &handshake.eviction) else {
             let limit = match caller {
-                None => format!("{} connections from callers that it does not know", self.strangers.capacity),
-                Some(_) => format!("{} connections, or of {CONNECTIONS_PER_CALLER} from one caller", self.seats),
+                None => format!(
+                    "{} connections from callers that it does not know",
+                    self.strangers.capacity
+                ),
+                Some(_) => format!(
+                    "{} connections, or of {CONNECTIONS_PER_CALLER} from one caller",
+                    self.seats
+                ),
             };
-            self.warn("strangers", format_args!("refusing {from}: this node is at its limit of {limit}"));
+            self.warn(
+                "strangers",
+                format_args!("refusing {from}: this node is at its limit of {limit}"),
+            );
             let message = format!("the node that was called is at its limit of {limit}; try again");
-            return Standing::Refused { _place: handshake, why: Refusal::new(Reason::Unavailable, message) };
+            let place = self.silent.enter(from, &handshake.eviction).ok()?;
+            return Some(Standing::Refused {
+                _place: place,
+                why: Refusal::new(Reason::Unavailable, message),
+            });
         };
-        Standing::Stranger { _place: place, quota: Quota::for_stranger() }
+        Some(Standing::Stranger { _place: place, quota: Quota::for_stranger() })
     }
 
     pub fn seat(self: &Arc<Self>, caller: &str) -> Option<Seat> {
@@ -100,7 +122,8 @@ impl Door {
             return None;
         }
         let caller = Arc::<str>::from(caller);
-        let (count, quota) = seated.callers.entry(caller.clone()).or_insert_with(|| (0, Quota::for_caller()));
+        let (count, quota) =
+            seated.callers.entry(caller.clone()).or_insert_with(|| (0, Quota::for_caller()));
         if *count >= CONNECTIONS_PER_CALLER {
             return None;
         }
@@ -112,8 +135,9 @@ impl Door {
 
     /// For when something else has used up the files.
     pub fn clear_out(&self) {
-        self.handshakes.clear_out();
-        self.strangers.clear_out();
+        [&self.silent, &self.handshakes, &self.strangers]
+            .into_iter()
+            .for_each(|room| room.clear_out());
     }
 
     /// A flood must not fill the log as well.
@@ -156,9 +180,9 @@ mod tests {
             let door = Door::with_files(files);
             (door.handshakes.capacity, door.strangers.capacity, door.seats)
         };
-        assert_eq!(shares(256), (16, 16, 96));
-        assert_eq!(shares(20_000), (2436, 2436, 14_616));
-        assert_eq!(shares(524_288), (4096, 4096, 515_584));
+        assert_eq!(shares(256), (16, 16, 80));
+        assert_eq!(shares(20_000), (2436, 2436, 12_180));
+        assert_eq!(shares(524_288), (4096, 4096, 511_488));
     }
 
     #[test]

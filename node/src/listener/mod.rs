@@ -26,8 +26,7 @@ use self::connection::Server;
 use self::door::Door;
 use crate::Daemon;
 
-/// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+const BACKLOG: i32 = 4096;
 /// A pause for when `accept` fails, which it does at once while there are no file descriptors.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -84,7 +83,11 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-fn tls_config(daemon: &Daemon, curator: Option<Curator>, placeholder: &Credential) -> Arc<ServerConfig> {
+fn tls_config(
+    daemon: &Daemon,
+    curator: Option<Curator>,
+    placeholder: &Credential,
+) -> Arc<ServerConfig> {
     let (own, placeholder) = (daemon.credential.clone(), placeholder.clone());
     server_config(move || match &curator {
         Some(curator) => {
@@ -111,8 +114,11 @@ async fn accept(listener: &TcpListener, server: Arc<Server>) -> Infallible {
                 continue;
             }
         };
+        let has_spoken = rustix::io::ioctl_fionread(&tcp).is_ok_and(|bytes| bytes > 0);
+        let room = if has_spoken { &door.handshakes } else { &door.silent };
         // Those behind it wait in the kernel's queue, where they cost nothing.
-        let (place, own) = (door.handshakes.wait_to_enter(peer.ip()).await, server.clone());
+        let (place, own) =
+            (room.wait_to_enter(peer.ip(), &Default::default()).await, server.clone());
         connections.spawn(server.context.attribute(async move {
             let eviction = place.eviction.clone();
             let served = std::pin::pin!(connection::serve(own, tcp, peer, place));

@@ -53,7 +53,8 @@ impl Quota {
     pub fn open(self: &Arc<Self>) -> Result<Arc<Call>, Refusal> {
         let limit = self.limits.calls;
         if !take(&self.calls, 1, limit) {
-            let message = format!("this caller is at its limit of {limit} open calls and streams; end some");
+            let message =
+                format!("this caller is at its limit of {limit} open calls and streams; end some");
             return Err(Refusal::new(Reason::LimitReached, message));
         }
         Ok(Arc::new(Call { quota: self.clone(), bytes: AtomicUsize::new(0) }))
@@ -61,7 +62,8 @@ impl Quota {
 }
 
 fn take(used: &AtomicUsize, more: usize, limit: usize) -> bool {
-    used.fetch_update(Relaxed, Relaxed, |used| Some(used + more).filter(|used| *used <= limit)).is_ok()
+    used.fetch_update(Relaxed, Relaxed, |used| Some(used + more).filter(|used| *used <= limit))
+        .is_ok()
 }
 
 impl Call {
@@ -83,12 +85,14 @@ impl Call {
         bytes.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
         if length > limits.message_bytes {
             let limit = limits.message_bytes >> 10;
-            let message = format!("a message of {length} bytes is over this caller's limit of {limit} KiB");
+            let message =
+                format!("a message of {length} bytes is over this caller's limit of {limit} KiB");
             return Err(Refusal::new(Reason::LimitReached, message));
         }
         if !take(bytes, length, limits.bytes) {
             let limit = limits.bytes >> 10;
-            let message = format!("this caller is at its limit of {limit} KiB in open calls; try again");
+            let message =
+                format!("this caller is at its limit of {limit} KiB in open calls; try again");
             return Err(Refusal::new(Reason::Unavailable, message));
         }
         self.bytes.store(length, Relaxed);
@@ -136,7 +140,11 @@ struct Framing {
 }
 
 impl Framing {
-    fn follow<E>(&mut self, mut data: &[u8], mut begin: impl FnMut(usize) -> Result<(), E>) -> Result<(), E> {
+    fn follow<E>(
+        &mut self,
+        mut data: &[u8],
+        mut begin: impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
         loop {
             let skipped = self.left.min(data.len());
             self.left -= skipped;
@@ -159,7 +167,9 @@ mod tests {
     #[test]
     fn messages_are_found_however_the_bytes_are_split() {
         let lengths = [0, 3, 300, 0, 70_000, 1];
-        let frame = |length: usize| [vec![1], (length as u32).to_be_bytes().into(), vec![0xff; length]].concat();
+        let frame = |length: usize| {
+            [vec![1], (length as u32).to_be_bytes().into(), vec![0xff; length]].concat()
+        };
         let bytes = lengths.map(frame).concat();
         for size in [1, 2, 4, 5, 7, 308, bytes.len()] {
             let (mut framing, mut found) = (Framing::default(), Vec::new());
@@ -172,6 +182,19 @@ mod tests {
             }
             assert_eq!(found, lengths);
         }
+    }
+
+    #[test]
+    fn fuzz_framing() {
+        hearth_fuzz::fuzz(&[b"\0\0\0\0\x02ab\0\0\0\0\0"], |bytes| {
+            let (quota, mut framing) = (Quota::for_stranger(), Framing::default());
+            let call = quota.open().unwrap();
+            let outcome = bytes
+                .chunks(3)
+                .try_for_each(|chunk| framing.follow(chunk, |length| call.expect(length)));
+            assert!(quota.bytes.load(Relaxed) <= quota.limits.bytes);
+            outcome.is_ok()
+        });
     }
 
     #[test]

@@ -47,7 +47,8 @@ impl Room {
 
     /// Takes a place, another's if need be. If none can be had yet, says when one can.
     pub fn enter(self: &Arc<Self>, from: IpAddr, eviction: &Eviction) -> Result<Place, Instant> {
-        let (mut occupants, network, now) = (lock(&self.occupants), network_of(from), Instant::now());
+        let (mut occupants, network, now) =
+            (lock(&self.occupants), network_of(from), Instant::now());
         if occupants.all.len() >= self.capacity {
             let own = occupants.by_network.get(&network).map_or(0, BTreeSet::len);
             let crowd = occupants.by_count.last().filter(|(count, _)| *count > self.capacity / 4);
@@ -69,14 +70,22 @@ impl Room {
         Ok(Place { room: self.clone(), number, eviction: eviction.clone() })
     }
 
-    /// Waits for a place, which takes no longer than the grace.
-    pub async fn wait_to_enter(self: &Arc<Self>, from: IpAddr) -> Place {
-        let eviction = Eviction::default();
+    /// Waits for a place, which comes free within the grace.
+    pub async fn wait_to_enter(self: &Arc<Self>, from: IpAddr, eviction: &Eviction) -> Place {
         loop {
-            match self.enter(from, &eviction) {
+            match self.enter(from, eviction) {
                 Ok(place) => return place,
                 Err(time) => drop(timeout_at(time, self.vacancy.notified()).await),
             }
+        }
+    }
+
+    /// Moves a connection in, unless it is here. It keeps its place while it waits.
+    pub async fn take_over(self: &Arc<Self>, place: Place, from: IpAddr) -> Place {
+        if Arc::ptr_eq(&place.room, self) {
+            place
+        } else {
+            self.wait_to_enter(from, &place.eviction).await
         }
     }
 
@@ -153,14 +162,15 @@ mod tests {
         places.remove(3);
         places.extend(enter(&room, 9));
         let start = Instant::now();
-        let _waited = room.wait_to_enter([127, 0, 0, 10].into()).await;
+        let _waited = room.wait_to_enter([127, 0, 0, 10].into(), &Eviction::default()).await;
         assert_eq!((start.elapsed(), evicted(&places).await), (GRACE, vec![0]));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_crowd_from_one_address_pushes_out_only_its_own_and_yields_to_others() {
         let room = Room::new(8, GRACE);
-        let places: Vec<_> = [1, 2, 2, 2, 2, 2, 2, 2].map(|host| enter(&room, host).unwrap()).into();
+        let places: Vec<_> =
+            [1, 2, 2, 2, 2, 2, 2, 2].map(|host| enter(&room, host).unwrap()).into();
         assert!(enter(&room, 2).is_none());
         let _other = enter(&room, 3).unwrap();
         tokio::time::advance(GRACE).await;

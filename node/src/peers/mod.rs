@@ -58,7 +58,11 @@ struct Book {
 }
 
 impl Peers {
-    pub async fn hand_over(&self, start: StartHandshake<TcpStream>, place: Place) -> anyhow::Result<()> {
+    pub async fn hand_over(
+        &self,
+        start: StartHandshake<TcpStream>,
+        place: Place,
+    ) -> anyhow::Result<()> {
         let arrivals =
             self.arrivals.get().context("this node has no identity to answer a peer with")?;
         let sent = arrivals.send((start.accepted, start.io.into_std()?, place)).await;

@@ -111,3 +111,26 @@ fn frame(record: &Record) -> Vec<u8> {
     body.resize(length + padding, 0);
     [&head[..], &body].concat()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_a_log() {
+        let mut crc = 0;
+        let records = [
+            (ENTRY, Entry { index: 7 }.encode_to_vec()),
+            (STATE, HardState { term: 2, vote: 1, commit: 6 }.encode_to_vec()),
+        ];
+        let frames = records.map(|(kind, data)| {
+            crc = crc32c::crc32c_append(crc, &data);
+            frame(&Record { kind, crc, data })
+        });
+        hearth_fuzz::fuzz(&[frames.concat()], |file| {
+            let (whole, mut again) = (Log::default().read(file), Log::default());
+            assert_eq!(again.read(&file[..whole]), whole);
+            again.last_index == 7
+        });
+    }
+}

@@ -293,11 +293,15 @@ impl Presence {
 
     /// The first is enrolment's, if the curator takes the node key on that connection. An earlier release does not.
     async fn client_as_node(&self, first: &[Address], held: &HeldCertificate) -> Client {
-        let (target, node_key) = (self.target(first, held.credential.clone()), self.unlocked.storage.vault().node_key);
-        let Some(client) = self.unlocked.client.lock().await.take() else { return Client::new(target) };
+        let (target, node_key) =
+            (self.target(first, held.credential.clone()), self.unlocked.storage.vault().node_key);
+        let Some(client) = self.unlocked.client.lock().await.take() else {
+            return Client::new(target);
+        };
         client.retarget(|old| *old = target);
         let prove = client.call("ProveNodeKey", |curator| {
-            let request = ProveNodeKeyRequest { node_key_proof: curator.binding.prove_key(&node_key) };
+            let request =
+                ProveNodeKeyRequest { node_key_proof: curator.binding.prove_key(&node_key) };
             async move { curator.enrolment().prove_node_key(request).await }
         });
         if Box::pin(prove).await.is_err() {

@@ -44,7 +44,9 @@ impl Credential {
         let chain =
             chain.into_iter().map(|certificate| certificate.der().to_vec().into()).collect();
         let key = PrivatePkcs8KeyDer::from(key.to_pkcs8().to_vec());
-        CertifiedKey::from_der(chain, key.into(), &PROVIDER)
+        // The provider would try the key as RSA and as ECDSA first.
+        (aws_lc_rs::sign::any_eddsa_type(&key).map(|key| CertifiedKey::new(chain, key)))
+            .and_then(|certified| certified.keys_match().map(|()| certified))
             .map(|certified| Self(Arc::new(certified)))
             .map_err(|error| {
                 Invalid::new(format!("the certificate does not go with its key: {error}"))

@@ -1,0 +1,24 @@
+//! The benchmark at a small size, for what it counts. No time is judged here.
+#![cfg(test)]
+
+use std::process::Command;
+
+#[test]
+fn a_fleet_of_simulated_nodes_comes_back_and_then_writes_nothing() {
+    let mut bench = Command::new(env!("CARGO_BIN_EXE_hearth-bench"));
+    let output = bench
+        .args("--json --only fleet --nodes 100 --repeats 1 --idle 13s".split(' '))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let rows: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(rows["idle_writes"], 0.0);
+    // One handshake each, and a few for `ctl`.
+    assert!(rows["storm_connections_per_node"].as_f64().unwrap() < 1.9, "{rows}");
+    assert!(
+        ["register_vs_floor", "storm_vs_floor", "growth", "kib_per_node"]
+            .iter()
+            .all(|name| rows[name].is_number()),
+        "{rows}"
+    );
+}

@@ -1,0 +1,151 @@
+//! The limits of `docs/limits.md`, and floods. A member here may open few files, so that a small flood is enough.
+
+use std::net::TcpStream;
+use std::process::Command;
+
+use hearth_client::Client;
+use hearth_model::{Reason, Refusal};
+use hearth_proto::v1::{GetInfoRequest, GetNodesRequest, WatchNodesRequest};
+
+use crate::harness::*;
+
+/// That is 32 each of silent connections, handshakes and strangers.
+const FILES: usize = 512;
+
+fn restart_with_few_files(host: &Host) {
+    host.kill();
+    drop(host.spawn(wrapped(&host.run(), &["prlimit", &format!("--nofile={FILES}")])));
+    host.wait_well();
+}
+
+fn open_files(host: &Host) -> usize {
+    std::fs::read_dir(format!("/proc/{}/fd", host.daemon().pid().unwrap())).unwrap().count()
+}
+
+async fn get_info(client: &Client) -> Result<(), Refusal> {
+    client
+        .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await)
+        .await
+        .map(drop)
+}
+
+#[test]
+fn a_flood_of_idle_connections_and_wrong_tokens_keeps_no_one_out() {
+    let (lab, first) = Lab::with_cluster("");
+    restart_with_few_files(&first);
+    let (worker, file) = (lab.worker(), lab.token_file("--auto-approve"));
+    block_on(async {
+        let _silent: Vec<_> =
+            (0..FILES + 100).map(|_| TcpStream::connect(first.address()).unwrap()).collect();
+        let (mut strangers, mut refusals) = (Vec::new(), Vec::new());
+        // Those that are past their grace make room, so a slow machine needs more.
+        while refusals.is_empty() {
+            assert!(strangers.len() < 500, "no stranger is refused");
+            let batch: Vec<_> = (0..20).map(|_| lab.client(&first, None)).collect();
+            let calls: Vec<_> = batch
+                .iter()
+                .cloned()
+                .map(|client| tokio::spawn(async move { get_info(&client).await }))
+                .collect();
+            for call in calls {
+                refusals.extend(
+                    call.await
+                        .unwrap()
+                        .err()
+                        .filter(|refusal| refusal.message.contains("its limit")),
+                );
+            }
+            strangers.extend(batch);
+        }
+        assert_mentions(
+            &refusals[0].message,
+            &["limit of 32 connections from callers that it does not know"],
+        );
+        assert_eq!(lab.json("cluster status")["healthy_nodes"], 2);
+        assert!(open_files(&first) < FILES / 2);
+
+        // The count starts afresh each minute.
+        let (guesser, mut wrong) = (Simulated::new(&lab, &first), 0);
+        let refusal = loop {
+            let refusal = guesser.present(hearth_pki::generate_token().expose()).await.unwrap_err();
+            wrong += usize::from(refusal.reason == Reason::TokenInvalid);
+            if refusal.reason == Reason::LimitReached {
+                break refusal;
+            }
+        };
+        assert!(wrong >= 1200, "{wrong}");
+        assert_mentions(
+            &refusal.message,
+            &["1200 failed attempts a minute", "does not know this token"],
+        );
+
+        // It has the same address as all of those.
+        let newcomer = lab.host();
+        newcomer.start_from(&file);
+        newcomer.wait_phase("running");
+    });
+    assert_eq!(lab.json("cluster status")["healthy_nodes"], 3);
+    assert!(!worker.log().contains("broke"), "{}", worker.log());
+    assert!(!first.log().contains("Too many open files"));
+}
+
+#[test]
+fn a_member_that_runs_out_of_files_carries_on() {
+    let (lab, first) = Lab::with_cluster("");
+    restart_with_few_files(&first);
+    let (worker, pid) = (lab.worker(), first.daemon().pid().unwrap());
+    let allow = |files: usize| {
+        run(Command::new("prlimit").args([format!("--pid={pid}"), format!("--nofile={files}:")]))
+            .succeeds()
+    };
+    allow(3);
+    let _waiting = TcpStream::connect(first.address()).unwrap();
+    eventually(
+        || first.log(),
+        |log| log.contains("cannot accept a connection: Too many open files"),
+    );
+    lab.ctl("node list --timeout 1s").fails(1, &["gave up"]);
+    allow(FILES);
+    first.wait_well();
+    assert_eq!(lab.node(&worker)["health"], "healthy");
+    assert_eq!(first.daemon().pid(), Some(pid));
+    assert_eq!(first.log().matches("cannot accept a connection").count(), 1);
+}
+
+#[test]
+fn a_large_message_and_a_stream_too_many_are_refused_by_name() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let stranger = Simulated::new(&lab, &first);
+        let refusal = stranger.present(&"x".repeat(256 << 10)).await.unwrap_err();
+        assert_eq!(refusal.reason, Reason::LimitReached);
+        assert_mentions(&refusal.message, &["limit of 256 KiB"]);
+        assert_eq!(
+            stranger.present(&"x".repeat(255 << 10)).await.unwrap_err().reason,
+            Reason::TokenInvalid
+        );
+
+        let [one, other] = [(); 2].map(|()| lab.client(&first, Some(lab.user_credential())));
+        let request = GetNodesRequest { nodes: vec!["x".repeat(4 << 20)] };
+        let large =
+            one.call("GetNodes", async |curator| curator.nodes().get_nodes(request.clone()).await);
+        assert_mentions(&large.await.unwrap_err().message, &["limit of 4096 KiB"]);
+
+        let watch = async |client: &Client| {
+            let request = WatchNodesRequest { selector: "none".into() };
+            client
+                .call("WatchNodes", async |curator| {
+                    curator.nodes().watch_nodes(request.clone()).await
+                })
+                .await
+        };
+        let mut streams = Vec::new();
+        for client in [&one, &other].into_iter().cycle().take(512) {
+            streams.push(watch(client).await.unwrap());
+        }
+        assert_eq!(watch(&one).await.unwrap_err().reason, Reason::LimitReached);
+        lab.ctl("node list").fails(1, &["limit of 512 open calls and streams"]);
+        streams.pop();
+        eventually(|| lab.ctl("cluster config"), |ran| ran.code == Some(0));
+    });
+}
