@@ -1,4 +1,4 @@
-//! `./dev chaos`: a cluster at work under random faults. `docs/faults.md` says what is done and checked.
+//! `./dev chaos`: a cluster at work under random faults. `docs/performance.md` says what is done and checked.
 
 mod checker;
 mod faults;

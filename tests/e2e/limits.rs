@@ -1,4 +1,4 @@
-//! The limits of `docs/limits.md`, and floods. A member here may open few files, so that a small flood is enough.
+//! The limits of `docs/performance.md`, and floods. A member here may open few files, so that a small flood is enough.
 
 use std::net::TcpStream;
 use std::process::Command;

@@ -1,4 +1,4 @@
-use hearth_model::{NodeState, Reason, Refusal};
+use hearth_model::{Invalid, NodeState, Reason, Refusal};
 use hearth_pki::{ClusterUnlockKey, PublicKey, Subject};
 use hearth_proto::convert::duration_to_wire;
 use hearth_proto::v1::enrolment_service_server::EnrolmentService;
@@ -127,7 +127,10 @@ impl EnrolmentService for Handlers {
     ) -> Reply<ProveNodeKeyResponse> {
         reply(async {
             let who = Authorized::of(&request)?;
-            let id = who.node()?;
+            let (id, proof) = (who.node()?, &request.get_ref().node_key_proof);
+            if proof.is_empty() {
+                return Err(Invalid::new("node_key_proof is empty").into());
+            }
             let node = self
                 .store()
                 .cached()
@@ -136,7 +139,7 @@ impl EnrolmentService for Handlers {
             let Some((key, Some(validity))) = node else {
                 return Err(Refusal::new(Reason::Conflict, "this node has no certificate yet"));
             };
-            require_proof(&who, &key, &request.get_ref().node_key_proof)?;
+            require_proof(&who, &key, proof)?;
             who.peer().promote(Grant { subject: Subject::Node(id), key, validity });
             Ok(ProveNodeKeyResponse {})
         })

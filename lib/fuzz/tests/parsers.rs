@@ -94,7 +94,8 @@ fn fuzz_tickets_durations_and_settings() {
 fn fuzz_node_files() {
     let mut samples =
         ["bootstrap-1", "register-1", "register-1-jwt", "register-1-policy"].map(golden).to_vec();
-    samples.push([golden("register-1"), golden("network-1")].concat());
+    let network = golden("network-1");
+    samples.push([&golden("register-1"), network.strip_prefix(b"version = 1").unwrap()].concat());
     fuzz(&samples, |bytes| {
         let Some(file) = accepted(NodeFile::parse(bytes)) else { return false };
         assert_eq!(NodeFile::parse(file.to_toml().as_bytes()).unwrap().to_toml(), file.to_toml());

@@ -114,7 +114,7 @@ impl fmt::Display for Error {
             (None, None) => {}
         }
         // A token that was pasted in the wrong place is quoted as a key or an address would be.
-        let mut message = self.message.clone();
+        let mut message = hearth_model::printable(&self.message);
         for start in 0..message.len() {
             if message.get(start..start + 23).is_some_and(|part| part.parse::<Token>().is_ok()) {
                 message.replace_range(start + 7..start + 23, &"*".repeat(16));

@@ -1,4 +1,4 @@
-//! Who may hold a connection, and how many. `docs/limits.md` has these numbers.
+//! Who may hold a connection, and how many. `docs/performance.md` has these numbers.
 //!
 //! A connection is silent, then a handshake, and then a stranger's or a known caller's. Each kind has its own
 //! share of the process's files, so that no flood of one kind keeps out another, etcd or the disk.

@@ -1,4 +1,4 @@
-//! How many calls a caller may have open, and how much it may send in them. `docs/limits.md` has these
+//! How many calls a caller may have open, and how much it may send in them. `docs/performance.md` has these
 //! numbers.
 
 use std::pin::Pin;

@@ -95,6 +95,14 @@ async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
     Ok(context.spawn_group(Curator::group(settings, member.daemon.curator.clone()))?)
 }
 
+/// Being killed, ending in good order as a removed member does, and a full disk say nothing of etcd's data.
+fn may_be_damage(failure: &str) -> bool {
+    let failure = failure.to_lowercase();
+    let other_causes =
+        ["(signal:", "(exit status: 0)", "no space left on device", "disk quota exceeded"];
+    !other_causes.iter().any(|cause| failure.contains(cause))
+}
+
 impl Member {
     async fn run_etcd(&self, has_peers: bool, context: &Context) -> anyhow::Result<()> {
         let own = self.clone();
@@ -112,8 +120,7 @@ impl Member {
             Err(error) = self.watch_over(Arc::new(socket), context) => error,
         };
         let words = format!("{error:#}");
-        // Someone else has killed it, which says nothing of its data.
-        let counts = !words.contains("(signal:");
+        let counts = may_be_damage(&words);
         self.note(|condition| {
             let was_good = condition.has_answered && started.elapsed() > GOOD_RUN;
             condition.failures = if counts && !was_good { condition.failures + 1 } else { 0 };
@@ -299,5 +306,24 @@ impl Member {
 
     fn store(&self) -> anyhow::Result<StoreAccess> {
         self.unlocked.storage.vault().store.context("the vault has no store key")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failure_with_no_other_cause_puts_the_data_under_suspicion() {
+        for innocent in [
+            "etcd ended (signal: 9 (SIGKILL))",
+            "etcd ended (exit status: 0): the member has been permanently removed from the cluster",
+            "etcd ended (exit status: 1): failed to save Raft hard state and entries: no space left on device",
+            "cannot create run/etcd: No space left on device (os error 28)",
+        ] {
+            assert!(!may_be_damage(innocent), "{innocent}");
+        }
+        assert!(may_be_damage("etcd ended (exit status: 1): failed to read WAL: walpb: crc mismatch"));
+        assert!(may_be_damage("etcd has stopped answering, and is started again"));
     }
 }
