@@ -1,5 +1,5 @@
 #!/bin/sh
-# An image's size, and the time from init to a running node. `./dev bench [BOOTS]` runs this.
+# An image's size, and the time from init to a running node. `./dev bench-image [BOOTS]` runs this.
 set -eu
 
 boots=${1:-5}
