@@ -125,7 +125,8 @@ fn a_service_gets_its_own_and_nothing_of_the_daemons_and_never_outlives_it() {
     assert_eq!(lab.ctl("node role add spy node-1 node-2").succeeds().stderr, "");
 
     let own = fs::read_to_string("/proc/self/status").unwrap();
-    let huge_pages = own.lines().find(|line| line.starts_with("THP_enabled")).unwrap().split('\t').next_back();
+    let huge_pages =
+        own.lines().find(|line| line.starts_with("THP_enabled")).unwrap().split('\t').next_back();
     let huge_pages = &format!("huge pages: {}\n", huge_pages.unwrap());
     let usual = if geteuid().is_root() { 65534 } else { geteuid().as_raw() };
     for (host, user) in [(&first, usual), (&unprivileged, 1000)] {

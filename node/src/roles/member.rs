@@ -323,7 +323,9 @@ mod tests {
         ] {
             assert!(!may_be_damage(innocent), "{innocent}");
         }
-        assert!(may_be_damage("etcd ended (exit status: 1): failed to read WAL: walpb: crc mismatch"));
+        assert!(may_be_damage(
+            "etcd ended (exit status: 1): failed to read WAL: walpb: crc mismatch"
+        ));
         assert!(may_be_damage("etcd has stopped answering, and is started again"));
     }
 }
