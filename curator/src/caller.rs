@@ -1,10 +1,10 @@
 //! Who is calling.
 
 use std::net::SocketAddr;
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
-use hearth_model::{NodeId, Reason, Refusal, UserName, UserRole, format_time};
+use hearth_model::{NodeId, NodeState, Reason, Refusal, UserName, UserRole, format_time};
 use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, RecoveryChallenge, Subject};
 use hearth_proto::v1;
 use jiff::Timestamp;
@@ -37,6 +37,15 @@ enum Proof {
     /// What it says, and when it was shown.
     Certificate(Grant, Timestamp),
     ForeignCertificate,
+}
+
+/// A caller that the cluster has a place for, by its name in the audit log.
+#[derive(Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Acquaintance {
+    /// A node that awaits approval.
+    Applicant(Arc<str>),
+    Trusted(Arc<str>),
 }
 
 /// What a peer is to the cluster at one moment.
@@ -135,13 +144,18 @@ impl Peer {
     }
 
     /// Who it is, if the cluster has a place for it now.
-    pub(crate) fn known_as(&self, state: &State) -> Option<String> {
+    pub(crate) fn known_as(&self, state: &State) -> Option<Acquaintance> {
+        let is_new =
+            |id| state.get::<NodeRecord>(&id).is_some_and(|node| node.state == NodeState::New);
         match self.identify(state, Timestamp::now()) {
             Ok(Caller::Anonymous | Caller::NewKey(_)) => {
-                self.locked_node.get().map(|id| format!("node:{id}"))
+                self.locked_node.get().map(|id| Acquaintance::Trusted(format!("node:{id}").into()))
+            }
+            Ok(Caller::JoinKey(key)) if is_new(key.node_id()) => {
+                Some(Acquaintance::Applicant(self.actor(state).into()))
             }
             Err(refusal) if refusal.reason != Reason::Suspended => None,
-            _ => Some(self.actor(state)),
+            _ => Some(Acquaintance::Trusted(self.actor(state).into())),
         }
     }
 

@@ -14,7 +14,7 @@ use tonic_health::ServingStatus::{NotServing, Serving};
 use tower::ServiceExt;
 
 use crate::audit::{Deed, Target};
-use crate::caller::{Caller, not_allowed};
+use crate::caller::{Acquaintance, Caller, not_allowed};
 use crate::records::{Only, OwnerRecord, UserRecord};
 use crate::rules::users;
 use crate::store::{State, Txn};
@@ -92,7 +92,7 @@ impl Api {
     }
 
     /// The node or the user that a peer is, if the cluster has a place for it now.
-    pub fn known_as(&self, peer: &Peer) -> Option<String> {
+    pub fn known_as(&self, peer: &Peer) -> Option<Acquaintance> {
         peer.known_as(&self.curator.as_ref()?.store().cached())
     }
 

@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use backup::{Backup, Summary};
-pub use caller::Peer;
+pub use caller::{Acquaintance, Peer};
 pub use census::Census;
 pub use failures::network_of;
 pub use founding::{FirstNode, Founded, Founding};

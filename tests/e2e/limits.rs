@@ -1,18 +1,23 @@
 //! The limits of `docs/performance.md`, and floods. A member here may open few files, so that a small flood is enough.
 
-use std::net::TcpStream;
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
 use hearth_client::Client;
 use hearth_model::{Reason, Refusal};
 use hearth_proto::v1::{GetInfoRequest, GetNodesRequest, WatchNodesRequest};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::harness::*;
 
-/// That is 32 each of silent connections, handshakes and strangers.
+/// That is 32 each of waiting connections, handshakes and strangers.
 const FILES: usize = 512;
 
 fn restart_with_few_files(host: &Host) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // The floods are this process's, and the usual soft limit is 1,024.
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     host.kill();
     drop(host.spawn(wrapped(&host.run(), &["prlimit", &format!("--nofile={FILES}")])));
     host.wait_well();
@@ -20,6 +25,22 @@ fn restart_with_few_files(host: &Host) {
 
 fn open_files(host: &Host) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", host.daemon().pid().unwrap())).unwrap().count()
+}
+
+fn resident_mib(host: &Host) -> usize {
+    let path = format!("/proc/{}/status", host.daemon().pid().unwrap());
+    let status = std::fs::read_to_string(path).unwrap();
+    let mut words = status.split_whitespace().skip_while(|word| *word != "RssAnon:");
+    words.nth(1).unwrap().parse::<usize>().unwrap() >> 10
+}
+
+/// A connection from another address than all others, which begins a handshake and goes no further.
+async fn stall(host: &Host) -> TcpStream {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(SocketAddr::new(host.address().ip(), 0)).unwrap();
+    let mut tcp = socket.connect(host.address()).await.unwrap().into_std().unwrap();
+    tcp.write_all(&[0x16]).unwrap();
+    tcp
 }
 
 async fn get_info(client: &Client) -> Result<(), Refusal> {
@@ -34,6 +55,7 @@ fn a_flood_of_idle_connections_and_wrong_tokens_keeps_no_one_out() {
     let (lab, first) = Lab::with_cluster("");
     restart_with_few_files(&first);
     let (worker, file) = (lab.worker(), lab.token_file("--auto-approve"));
+    let before = resident_mib(&first);
     block_on(async {
         let _silent: Vec<_> =
             (0..FILES + 100).map(|_| TcpStream::connect(first.address()).unwrap()).collect();
@@ -72,12 +94,16 @@ fn a_flood_of_idle_connections_and_wrong_tokens_keeps_no_one_out() {
             if refusal.reason == Reason::LimitReached {
                 break refusal;
             }
+            assert!(wrong < 6000, "there is no limit");
         };
         assert!(wrong >= 1200, "{wrong}");
         assert_mentions(
             &refusal.message,
             &["1200 failed attempts a minute", "does not know this token"],
         );
+
+        let after = resident_mib(&first);
+        assert!(after < before + 32, "from {before} MiB to {after}");
 
         // It has the same address as all of those.
         let newcomer = lab.host();
@@ -87,6 +113,24 @@ fn a_flood_of_idle_connections_and_wrong_tokens_keeps_no_one_out() {
     assert_eq!(lab.json("cluster status")["healthy_nodes"], 3);
     assert!(!worker.log().contains("broke"), "{}", worker.log());
     assert!(!first.log().contains("Too many open files"));
+}
+
+#[test]
+fn handshakes_that_stall_do_not_hold_up_another_address() {
+    let (lab, first) = Lab::with_cluster("");
+    restart_with_few_files(&first);
+    // If each roomful kept the next waiting for its grace, these would take two minutes to clear.
+    let _stalled = block_on(async {
+        let mut stalled = Vec::new();
+        first.signal(Signal::STOP);
+        for _ in 0..800 {
+            stalled.push(stall(&first).await);
+        }
+        first.signal(Signal::CONT);
+        stalled
+    });
+    assert_eq!(lab.json("cluster status")["healthy_nodes"], 1);
+    assert!(open_files(&first) < FILES / 2);
 }
 
 #[test]

@@ -49,6 +49,10 @@ fn a_static_node_takes_its_time_from_the_cluster_and_init_outlasts_faults() {
         assert_eq!(rig.describe(&guest)["address"], "10.9.0.77:7835");
         assert!(!std::fs::read_to_string(dnsmasq.log_file()).unwrap().contains("DHCPDISCOVER"));
 
+        let limits =
+            shell.ok("for pid in $(pidof hearthd); do grep 'open files' /proc/$pid/limits; done");
+        assert_eq!(limits.matches("524288").count(), 2, "{limits}");
+
         // A zombie would keep its directory.
         let orphan = shell.ok("(sleep 1 >/dev/null 2>&1 & echo $!)");
         eventually(|| shell.run(&format!("test -d /proc/{orphan}")).code, |code| *code == Some(1));

@@ -16,6 +16,8 @@ use crate::machine::{Machine, listen_address};
 /// How long a write that is under way may hold up the exit. Cutting one off loses nothing.
 const LAST_WRITE: Duration = Duration::from_secs(5);
 const METRICS_PORT: u16 = 7836;
+/// As systemd allows a unit. The kernel starts init with a hard limit of 4,096.
+const MACHINE_FILES: u64 = 524_288;
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -64,6 +66,7 @@ impl Run {
         }
         let console = Console::default();
         self.machine.log_to_console(console.clone());
+        allow_files(Some(MACHINE_FILES));
         self.serve(state_dir, async |options, signal| {
             Ok(run_machine(options, console, signal).await)
         })
@@ -77,7 +80,7 @@ impl Run {
         let mut options = self.machine.into_options(state_dir)?;
         (options.node_file, options.labels) = (self.config, Labels::from_arguments(&self.label)?);
         (options.metrics_listen, options.root_services) = (self.metrics_listen, self.root_services);
-        allow_many_connections();
+        allow_files(getrlimit(Resource::Nofile).maximum);
 
         let runtime = tokio::runtime::Runtime::new().map_err(Failure::failed)?;
         let outcome = runtime.block_on(async {
@@ -129,8 +132,7 @@ async fn feed_watchdog(board: StatusBoard) {
 }
 
 /// A curator holds a connection for each node, and the usual soft limit is 1,024 files.
-fn allow_many_connections() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
+fn allow_files(maximum: Option<u64>) {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }

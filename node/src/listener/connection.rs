@@ -68,7 +68,7 @@ pub(super) async fn serve(
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let binding = ChannelBinding::of(session)?;
     let peer = server.api.peer(address, binding, certificate.map(|der| der.as_ref()));
-    let standing = server.door.admit(place, address.ip(), server.api.known_as(&peer).as_deref());
+    let standing = server.door.admit(place, address.ip(), server.api.known_as(&peer).as_ref());
     let standing = standing.context("there is no room for it")?;
     let patience = match standing {
         Standing::Refused { .. } => REFUSAL_TIMEOUT,
@@ -145,10 +145,10 @@ impl Connection {
         Ok(response)
     }
 
-    /// A stranger that has registered, or has shown that it is a locked node, is one no more.
+    /// A stranger may have registered, or shown that it is a locked node; an applicant may have been approved.
     fn seat_if_known(&self) {
         let mut standing = lock(&self.standing);
-        if let Standing::Stranger { .. } = *standing
+        if standing.can_rise()
             && let Some(caller) = self.server.api.known_as(&self.peer)
             && let Some(seat) = self.server.door.seat(&caller)
         {

@@ -114,11 +114,9 @@ async fn accept(listener: &TcpListener, server: Arc<Server>) -> Infallible {
                 continue;
             }
         };
-        let has_spoken = rustix::io::ioctl_fionread(&tcp).is_ok_and(|bytes| bytes > 0);
-        let room = if has_spoken { &door.handshakes } else { &door.silent };
-        // Those behind it wait in the kernel's queue, where they cost nothing.
+        // Everyone behind it waits too, so this must be the room whose grace is short.
         let (place, own) =
-            (room.wait_to_enter(peer.ip(), &Default::default()).await, server.clone());
+            (door.lobby.wait_to_enter(peer.ip(), &Default::default()).await, server.clone());
         connections.spawn(server.context.attribute(async move {
             let eviction = place.eviction.clone();
             let served = std::pin::pin!(connection::serve(own, tcp, peer, place));

@@ -2,9 +2,9 @@
 //! numbers.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
 use hearth_model::{Reason, Refusal};
@@ -14,19 +14,29 @@ use hyper::body::{Bytes, Frame};
 use tonic::Status;
 use tonic::body::Body;
 
+use super::lock;
+
 pub(super) const MAX_CALLS: usize = 512;
+/// What a stranger may have in open calls whatever the others do. A registration is far smaller.
+const OWN_BYTES: usize = 32 << 10;
+const POOL_BYTES: usize = 64 << 20;
+
+/// What all strangers together have in open calls, beyond [`OWN_BYTES`] each.
+#[derive(Default)]
+pub(super) struct Pool(AtomicUsize);
 
 /// For a known caller over all of its connections, or for one connection of a stranger's.
 pub(super) struct Quota {
     limits: Limits,
+    pool: Option<Arc<Pool>>,
     calls: AtomicUsize,
-    bytes: AtomicUsize,
+    bytes: Mutex<usize>,
 }
 
 struct Limits {
     calls: usize,
     message_bytes: usize,
-    /// Of the latest message of each open call, together.
+    /// Of the largest message of each open call, together: the buffer for it lasts as long as the call.
     bytes: usize,
 }
 
@@ -38,16 +48,19 @@ pub(super) struct Call {
 
 impl Quota {
     pub fn for_caller() -> Arc<Self> {
-        Self::new(Limits { calls: MAX_CALLS, message_bytes: 4 << 20, bytes: 16 << 20 })
+        Self::new(Limits { calls: MAX_CALLS, message_bytes: 4 << 20, bytes: 16 << 20 }, None)
     }
 
     /// The largest thing that a stranger has to send is a locked node's envelope.
-    pub fn for_stranger() -> Arc<Self> {
-        Self::new(Limits { calls: 16, message_bytes: 256 << 10, bytes: 256 << 10 })
+    pub fn for_stranger(pool: &Arc<Pool>) -> Arc<Self> {
+        Self::new(
+            Limits { calls: 16, message_bytes: 256 << 10, bytes: 256 << 10 },
+            Some(pool.clone()),
+        )
     }
 
-    fn new(limits: Limits) -> Arc<Self> {
-        Arc::new(Self { limits, calls: AtomicUsize::new(0), bytes: AtomicUsize::new(0) })
+    fn new(limits: Limits, pool: Option<Arc<Pool>>) -> Arc<Self> {
+        Arc::new(Self { limits, pool, calls: AtomicUsize::new(0), bytes: Mutex::new(0) })
     }
 
     pub fn open(self: &Arc<Self>) -> Result<Arc<Call>, Refusal> {
@@ -59,6 +72,36 @@ impl Quota {
         }
         Ok(Arc::new(Call { quota: self.clone(), bytes: AtomicUsize::new(0) }))
     }
+
+    fn charge(&self, more: usize) -> Result<(), Refusal> {
+        let mut bytes = lock(&self.bytes);
+        let full = |whose, limit: usize| {
+            let message = format!("{whose} limit of {} KiB in open calls; try again", limit >> 10);
+            Err(Refusal::new(Reason::Unavailable, message))
+        };
+        if *bytes + more > self.limits.bytes {
+            return full("this caller is at its", self.limits.bytes);
+        }
+        if let Some(pool) = &self.pool
+            && !take(&pool.0, pooled(*bytes + more) - pooled(*bytes), POOL_BYTES)
+        {
+            return full("the callers that this node does not know are at their", POOL_BYTES);
+        }
+        *bytes += more;
+        Ok(())
+    }
+
+    fn refund(&self, less: usize) {
+        let mut bytes = lock(&self.bytes);
+        if let Some(pool) = &self.pool {
+            pool.0.fetch_sub(pooled(*bytes) - pooled(*bytes - less), Relaxed);
+        }
+        *bytes -= less;
+    }
+}
+
+fn pooled(bytes: usize) -> usize {
+    bytes.saturating_sub(OWN_BYTES)
 }
 
 fn take(used: &AtomicUsize, more: usize, limit: usize) -> bool {
@@ -81,28 +124,22 @@ impl Call {
     }
 
     fn expect(&self, length: usize) -> Result<(), Refusal> {
-        let Quota { limits, bytes, .. } = &*self.quota;
-        bytes.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+        let limits = &self.quota.limits;
         if length > limits.message_bytes {
             let limit = limits.message_bytes >> 10;
             let message =
                 format!("a message of {length} bytes is over this caller's limit of {limit} KiB");
             return Err(Refusal::new(Reason::LimitReached, message));
         }
-        if !take(bytes, length, limits.bytes) {
-            let limit = limits.bytes >> 10;
-            let message =
-                format!("this caller is at its limit of {limit} KiB in open calls; try again");
-            return Err(Refusal::new(Reason::Unavailable, message));
-        }
-        self.bytes.store(length, Relaxed);
+        self.quota.charge(length.saturating_sub(self.bytes.load(Relaxed)))?;
+        self.bytes.fetch_max(length, Relaxed);
         Ok(())
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.quota.bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.quota.refund(*self.bytes.get_mut());
         self.quota.calls.fetch_sub(1, Relaxed);
     }
 }
@@ -187,26 +224,40 @@ mod tests {
     #[test]
     fn fuzz_framing() {
         hearth_fuzz::fuzz(&[b"\0\0\0\0\x02ab\0\0\0\0\0"], |bytes| {
-            let (quota, mut framing) = (Quota::for_stranger(), Framing::default());
+            let (quota, mut framing) = (Quota::for_stranger(&Arc::default()), Framing::default());
             let call = quota.open().unwrap();
             let outcome = bytes
                 .chunks(3)
                 .try_for_each(|chunk| framing.follow(chunk, |length| call.expect(length)));
-            assert!(quota.bytes.load(Relaxed) <= quota.limits.bytes);
+            assert!(*lock(&quota.bytes) <= quota.limits.bytes);
             outcome.is_ok()
         });
     }
 
     #[test]
     fn open_calls_share_their_bytes_and_give_them_back() {
-        let quota = Quota::for_stranger();
+        let quota = Quota::for_stranger(&Arc::default());
         let (one, other) = (quota.open().unwrap(), quota.open().unwrap());
-        (0..3).try_for_each(|_| one.expect(200 << 10)).unwrap();
+        [200 << 10, 200 << 10, 1].into_iter().try_for_each(|length| one.expect(length)).unwrap();
         assert_eq!(other.expect(100 << 10).unwrap_err().reason, Reason::Unavailable);
         drop(one);
         other.expect(256 << 10).unwrap();
         assert_eq!(other.expect((256 << 10) + 1).unwrap_err().reason, Reason::LimitReached);
         drop(other);
-        assert_eq!((quota.calls.load(Relaxed), quota.bytes.load(Relaxed)), (0, 0));
+        assert_eq!((quota.calls.load(Relaxed), *lock(&quota.bytes)), (0, 0));
+    }
+
+    #[test]
+    fn strangers_share_a_pool_for_large_messages_and_need_none_for_small_ones() {
+        let pool = Arc::default();
+        let send = |length| {
+            let call = Quota::for_stranger(&pool).open()?;
+            call.expect(length).map(|()| call)
+        };
+        let large: Vec<_> = (0..1000).map_while(|_| send(160 << 10).ok()).collect();
+        assert_eq!(large.len(), 512);
+        assert!(send(OWN_BYTES).is_ok() && send(OWN_BYTES + 1).is_err());
+        drop(large);
+        assert_eq!(pool.0.load(Relaxed), 0);
     }
 }

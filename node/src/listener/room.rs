@@ -80,13 +80,9 @@ impl Room {
         }
     }
 
-    /// Moves a connection in, unless it is here. It keeps its place while it waits.
+    /// Moves a connection in. It keeps its old place while it waits.
     pub async fn take_over(self: &Arc<Self>, place: Place, from: IpAddr) -> Place {
-        if Arc::ptr_eq(&place.room, self) {
-            place
-        } else {
-            self.wait_to_enter(from, &place.eviction).await
-        }
+        self.wait_to_enter(from, &place.eviction).await
     }
 
     /// Ends the connections that are past their grace.
