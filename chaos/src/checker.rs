@@ -40,6 +40,7 @@ struct Checker<'a> {
     shown: HashSet<&'a Fact>,
     /// All that were ever shown or acknowledged.
     ever: HashSet<&'a Fact>,
+    doomed: HashSet<&'a str>,
     identity: Option<(&'a str, u64, &'a str)>,
     broken: BTreeMap<&'static str, Vec<String>>,
 }
@@ -63,6 +64,7 @@ impl<'a> Checker<'a> {
                     self.fail(NOTHING_LOST, format!("line {}: {through} {verb} `{fact}`", at + 1));
                 }
             }
+            Event::Doomed { node } => _ = self.doomed.insert(node),
             Event::Join { began, node, answer } => {
                 let is_gone = self
                     .settled
@@ -73,6 +75,10 @@ impl<'a> Checker<'a> {
                     Answer::ItsKey | Answer::AnotherKey if is_gone => {
                         self.fail(NO_KEY, format!("line {line}: {node} has one"))
                     }
+                    Answer::Decommissioned if !self.doomed.contains(node.as_str()) => self.fail(
+                        NOTHING_LOST,
+                        format!("line {line}: {node} is decommissioned unasked"),
+                    ),
                     Answer::ItsKey | Answer::Decommissioned => {}
                     Answer::AnotherKey => {
                         self.fail(NOTHING_LOST, format!("line {line}: {node} is given another key"))
@@ -172,6 +178,11 @@ mod tests {
         assert!(broken([acknowledged("decommissioned a"), join(0, Answer::ItsKey)]).is_empty());
         assert_eq!(broken([acknowledged("decommissioned a"), join(1, Answer::ItsKey)]), [NO_KEY]);
         assert_eq!(broken([join(0, Answer::AnotherKey)]), [NOTHING_LOST]);
+        assert_eq!(broken([join(0, Answer::Decommissioned)]), [NOTHING_LOST]);
+        assert!(
+            broken([Event::Doomed { node: "a".into() }, join(0, Answer::Decommissioned)])
+                .is_empty()
+        );
         assert_eq!(broken([join(0, Answer::Refused("unknown".into()))]), [NOTHING_LOST]);
     }
 

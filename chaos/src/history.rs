@@ -49,6 +49,10 @@ pub enum Event {
         uses: usize,
         contenders: Vec<String>,
     },
+    /// The cluster is about to be asked to decommission a node.
+    Doomed {
+        node: String,
+    },
     /// A node has asked for its unlock key, and has had an answer.
     Join {
         began: Moment,

@@ -57,5 +57,6 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
         anyhow::bail!("{} nodes have the role consensus", members.len());
     }
     world.ctl(0, &format!("cluster wait --voters {MEMBERS} --nodes {MACHINES}"))?;
+    work.do_one_of_each()?;
     members.into_iter().try_for_each(|member| work.survey(member))
 }

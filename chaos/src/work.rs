@@ -1,4 +1,4 @@
-//! What users and nodes do meanwhile. A call that fails proves nothing, and is let go.
+//! What users and nodes do meanwhile. Under faults, a call that fails proves nothing, and is let go.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -49,9 +49,9 @@ impl<'a> Work<'a> {
         let jobs: [(Job, u64); 6] = [
             (Self::label, 400),
             (Self::label, 400),
-            (Self::keep_and_revoke_tokens, 1500),
+            (|work| work.make_token(fastrand::bool()), 1500),
             (Self::race, 2000),
-            (Self::join_and_decommission, 800),
+            (|work| work.join(fastrand::u8(..3) == 0), 800),
             (|work| work.survey(anywhere()), 1500),
         ];
         for (job, rest) in jobs {
@@ -62,6 +62,13 @@ impl<'a> Work<'a> {
                 }
             });
         }
+    }
+
+    /// With no faults, every kind of work must succeed.
+    pub fn do_one_of_each(&self) -> anyhow::Result<()> {
+        self.race()?;
+        self.label()?;
+        [true, false].into_iter().try_for_each(|way| self.make_token(way).and(self.join(way)))
     }
 
     /// Reads every fact, through one machine if that has a curator, and asks it what its cluster is.
@@ -100,9 +107,9 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    fn keep_and_revoke_tokens(&self) -> anyhow::Result<()> {
+    fn make_token(&self, is_kept: bool) -> anyhow::Result<()> {
         let token = self.world.ctl(anywhere(), "token create --ttl 0")?;
-        if fastrand::bool() {
+        if is_kept {
             self.acknowledge(token_fact(&token));
         } else {
             self.world.ctl(anywhere(), &format!("token revoke {}", text(&token["id"])))?;
@@ -128,15 +135,16 @@ impl<'a> Work<'a> {
             lock(&self.probes).push(probe);
             Some(())
         };
-        self.runtime.block_on(join_all(probes.into_iter().map(enrol)));
-        Ok(())
+        let outcomes = self.runtime.block_on(join_all(probes.into_iter().map(enrol)));
+        outcomes.into_iter().flatten().next().context("no probe has enrolled")
     }
 
     /// Right after a decommissioning is when a curator that has fallen behind would give the key.
-    fn join_and_decommission(&self) -> anyhow::Result<()> {
+    fn join(&self, is_doomed: bool) -> anyhow::Result<()> {
         let probe =
             fastrand::choice(lock(&self.probes).iter()).context("there is no probe")?.clone();
-        if fastrand::u8(..3) == 0 {
+        if is_doomed {
+            self.world.history.record(Event::Doomed { node: probe.id.clone() });
             self.world.ctl(anywhere(), &format!("node decommission {}", probe.id))?;
             self.acknowledge(history::decommissioned(&probe.id));
         }
@@ -146,8 +154,8 @@ impl<'a> Work<'a> {
             history.record(Event::Join { began, node: probe.id.clone(), answer });
             Some(())
         };
-        self.runtime.block_on(join_all(self.addresses().map(join)));
-        Ok(())
+        let outcomes = self.runtime.block_on(join_all(self.addresses().map(join)));
+        outcomes.into_iter().flatten().next().context("no curator has answered a join")
     }
 
     fn acknowledge(&self, fact: Fact) {
