@@ -30,8 +30,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 /// For any one wait. It only keeps a broken run from hanging.
 const PATIENCE: Duration = Duration::from_mins(5);
-/// How many clients drive a floor or the peer.
-const CLIENTS: usize = 64;
+/// How many clients drive a floor or the peer. Each is tried, and the better rate counts.
+const CLIENTS: [usize; 2] = [64, 512];
 
 /// Measures Hearth beside bare etcd, bare TLS and Kubernetes, in a network namespace of its own
 #[derive(Parser)]
@@ -54,7 +54,7 @@ struct Bench {
     repeats: u8,
 
     /// How long to watch what is idle
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = hearth_model::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = hearth_model::parse_duration)]
     idle: Duration,
 
     /// The directory that has kubeadm, kube-apiserver and kube-controller-manager
@@ -146,7 +146,7 @@ impl Bench {
 
     /// Lets what a start has set going come to rest.
     async fn settle(&self) {
-        tokio::time::sleep(self.idle / 4).await;
+        tokio::time::sleep((self.idle / 4).min(Duration::from_secs(5))).await;
     }
 }
 
@@ -168,16 +168,20 @@ async fn until<T>(
     }
 }
 
-/// Does a job `count` times with [`CLIENTS`] at it, and returns how many that is a second.
+/// Does a job `count` times for each of [`CLIENTS`], never twice with one number, and returns the most a second.
 async fn rate<Job>(count: usize, job: impl Fn(usize) -> Job) -> anyhow::Result<f64>
 where
     Job: Future<Output = anyhow::Result<()>> + Send + 'static,
 {
-    let start = Instant::now();
-    let jobs = futures_util::stream::iter(0..count).map(|number| tokio::spawn(job(number)));
-    let all = jobs.buffer_unordered(CLIENTS).map(|ended| ended?).try_collect::<()>();
-    tokio::time::timeout(PATIENCE, all).await??;
-    Ok(count as f64 / start.elapsed().as_secs_f64())
+    let mut best = 0.0;
+    for (round, clients) in CLIENTS.into_iter().enumerate() {
+        let (numbers, start) = (round * count..(round + 1) * count, Instant::now());
+        let jobs = futures_util::stream::iter(numbers).map(|number| tokio::spawn(job(number)));
+        let all = jobs.buffer_unordered(clients).map(|ended| ended?).try_collect::<()>();
+        tokio::time::timeout(PATIENCE, all).await??;
+        best = f64::max(best, count as f64 / start.elapsed().as_secs_f64());
+    }
+    Ok(best)
 }
 
 fn millis(duration: Duration) -> f64 {
