@@ -28,6 +28,7 @@ const ETCD: &str = "--data-dir=etcd --name=peer --logger=zap --snapshot-count=10
     --client-cert-auth --trusted-ca-file=pki/etcd/ca.crt
     --peer-cert-file=pki/etcd/peer.crt --peer-key-file=pki/etcd/peer.key
     --peer-client-cert-auth --peer-trusted-ca-file=pki/etcd/ca.crt";
+/// Its limits on requests in flight are lifted, or it would tell most of the clients to wait a second.
 const API_SERVER: &str = "--advertise-address=10.9.0.1 --authorization-mode=Node,RBAC
     --enable-admission-plugins=NodeRestriction --enable-bootstrap-token-auth --client-ca-file=pki/ca.crt
     --etcd-servers=https://127.0.0.1:2379 --etcd-cafile=pki/etcd/ca.crt
@@ -36,7 +37,8 @@ const API_SERVER: &str = "--advertise-address=10.9.0.1 --authorization-mode=Node
     --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group
     --service-account-issuer=https://kubernetes.default.svc.cluster.local
     --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key
-    --service-cluster-ip-range=10.96.0.0/12 --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key";
+    --service-cluster-ip-range=10.96.0.0/12 --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key
+    --enable-priority-and-fairness=false --max-requests-inflight=0 --max-mutating-requests-inflight=0";
 /// It serves with the API server's certificate, or it would first make itself an RSA key.
 const CONTROLLER_MANAGER: &str = "--kubeconfig=controller-manager.conf
     --authentication-kubeconfig=controller-manager.conf --authorization-kubeconfig=controller-manager.conf
