@@ -110,8 +110,8 @@ impl Fleet {
     async fn boot(&mut self, first: usize) -> anyhow::Result<Duration> {
         let (count, start) = (self.machines.len() - first, Instant::now());
         let (arrived, mut arrivals) = mpsc::channel(count);
-        for machine in self.machines[first..].iter().cloned() {
-            let (power, arrived) = (self.power.clone(), arrived.clone());
+        for machine in &self.machines[first..] {
+            let (machine, power, arrived) = (machine.clone(), self.power.clone(), arrived.clone());
             self.nodes.spawn(async move {
                 let node = machine.boot();
                 let status = node.status();
