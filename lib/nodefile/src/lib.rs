@@ -97,6 +97,9 @@ impl Register {
     }
 }
 
+/// In bytes. A message that repeats a huge value loses its middle, since the cause can be at either end.
+const SHOWN_AT_EACH_END: usize = 1024;
+
 /// Shown as `FILE:LINE: cause; suggestion`.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
@@ -119,6 +122,12 @@ impl fmt::Display for Error {
             if message.get(start..start + 23).is_some_and(|part| part.parse::<Token>().is_ok()) {
                 message.replace_range(start + 7..start + 23, &"*".repeat(16));
             }
+        }
+        // Only now, or the cut could leave most of a token that no longer looks like one.
+        if message.len() > 2 * SHOWN_AT_EACH_END {
+            let head = message.floor_char_boundary(SHOWN_AT_EACH_END);
+            let tail = message.ceil_char_boundary(message.len() - SHOWN_AT_EACH_END);
+            message.replace_range(head..tail, "…");
         }
         f.write_str(&message)
     }

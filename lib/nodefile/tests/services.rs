@@ -57,3 +57,15 @@ fn an_error_names_its_cause_and_no_secret() {
         assert!(error.contains(cause) && !error.contains("hunter2"), "{cause}: {error}");
     }
 }
+
+#[test]
+fn an_error_about_a_huge_path_is_short_and_keeps_its_cause() {
+    // The token slides across the place of the cut.
+    for length in 490..520 {
+        let path = format!("{}abcdef.0123456789abcdef{}", "é".repeat(length), "é".repeat(5000));
+        let file = format!("name = 'a'\ncommand = ['b']\n[files]\na = {{ file = '{path}' }}");
+        let error = ServiceFile::parse(file.as_bytes(), Path::new("")).err().unwrap().to_string();
+        assert!(error.len() < 2100 && !error.contains("abcdef.0"), "{error}");
+        assert!(error.starts_with("line 4: cannot read") && error.contains("too long"), "{error}");
+    }
+}
