@@ -44,6 +44,15 @@ pub(crate) struct ServiceReport {
     pub last_error: Option<String>,
 }
 
+/// What a node has done for a revision whose rollout has not finished. Each holds the revision's id.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Taken {
+    Started(u64),
+    /// The revision does not select the node, so the node has stopped the service.
+    Stopped(u64),
+}
+
 impl ServiceRecord {
     pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
         std::iter::once(&self.newest).chain(&self.earlier)
