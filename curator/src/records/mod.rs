@@ -139,6 +139,9 @@ pub(crate) struct StatusRecord {
     pub secure_boot: bool,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<ServiceName, ServiceReport>,
+    /// Worked out by the curator. Unlike `services`, it outlasts a restart of the node.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub taken: BTreeMap<ServiceName, Taken>,
 }
 
 impl StatusRecord {
@@ -156,6 +159,7 @@ impl StatusRecord {
             image: false,
             secure_boot: false,
             services: BTreeMap::new(),
+            taken: BTreeMap::new(),
         }
     }
 }
