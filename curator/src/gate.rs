@@ -153,6 +153,7 @@ impl Api {
             return served.then_some(Caller::Anonymous).ok_or_else(absent);
         }
         let curator = self.curator.as_ref().ok_or_else(absent)?;
+        curator.check_clock(peer)?;
         let store = curator.store();
         let check = || {
             let state = store.cached();

@@ -10,6 +10,7 @@ mod backup;
 mod caller;
 mod census;
 mod challenge;
+mod clock;
 mod clones;
 mod failures;
 mod founding;
@@ -38,7 +39,7 @@ pub use gate::Api;
 use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal};
 use hearth_pki::tls::Credential;
 use hearth_pki::{PrivateKey, PublicKey, Subject, Validity};
-use hearth_supervisor::{Context, Group, Latest, runnable};
+use hearth_supervisor::{Backoff, Context, Group, Latest, runnable};
 use jiff::Timestamp;
 pub use records::FORMAT_LEVEL;
 pub use restore::SoleMember;
@@ -47,7 +48,11 @@ pub use upkeep::tend;
 
 use crate::presence::Roll;
 use crate::records::{AuthorityRecord, ClusterRecord, NodeRecord, StatusRecord};
-use crate::store::Store;
+use crate::store::{State, Store, Txn};
+
+/// The life of the certificate that a curator serves with while its clock is wrong. Clients then find
+/// it out of date even if the clock is behind, and go to another curator.
+const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(10);
 
 /// What a member gives its curator.
 #[derive(Clone)]
@@ -86,7 +91,7 @@ pub struct Absentee {
 }
 
 impl Absentee {
-    fn among(state: &store::State, is_absent: impl Fn(NodeId) -> bool) -> Vec<Self> {
+    fn among(state: &State, is_absent: impl Fn(NodeId) -> bool) -> Vec<Self> {
         let absent = state.all::<NodeRecord>().filter(|(id, _)| is_absent(**id));
         let locate = |(id, node): (&NodeId, &NodeRecord)| {
             Some(Self {
@@ -102,6 +107,7 @@ struct Parts {
     settings: Settings,
     store: Store,
     roll: Roll,
+    clock: clock::Clock,
     switchboard: switchboard::Switchboard,
     /// What is written under it goes when this curator does.
     lease: i64,
@@ -126,6 +132,7 @@ impl Curator {
             .with("store", runnable(&wiring, follow_store))
             .with("presence", runnable(&wiring, serve))
             .with("members", runnable(&wiring, reconcile))
+            .with("clock", runnable(&wiring, watch_clock))
             .with("expiry", runnable(&wiring, sweep))
             .with("audit", runnable(&wiring, trim_audit))
             .with("rollouts", runnable(&wiring, roll_out))
@@ -138,7 +145,10 @@ impl Curator {
         let state = self.store().cached();
         let (cluster, authority) =
             (state.single::<ClusterRecord>()?, state.single::<AuthorityRecord>()?);
-        let lifetime = cluster.config.certificate_lifetime;
+        let lifetime = match self.0.clock.fault() {
+            Some(_) => SHORTEST_CERTIFICATE,
+            None => cluster.config.certificate_lifetime,
+        };
         if let Some((validity, credential)) = &*held
             && validity.lifetime() == lifetime
             && (0.0..0.5).contains(&validity.spent(now))
@@ -214,7 +224,9 @@ async fn follow_store(wiring: Wiring, context: Context) -> anyhow::Result<()> {
 async fn serve(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let (settings, store) = (wiring.settings, wiring.store.wait().await);
     let publisher = presence::Publisher::start(store.clone(), settings.node_id).await?;
+    let clock = clock::Clock::new(store.cached().revision);
     let parts = Parts {
+        clock,
         settings,
         store,
         roll: publisher.roll(),
@@ -248,21 +260,37 @@ async fn reconcile(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     reconciler::run(curator).await
 }
 
-/// Reads `store`. Each deletion compares revisions, so curators need no leader to share this job.
-async fn sweep(wiring: Wiring, context: Context) -> anyhow::Result<()> {
-    let store = wiring.store.wait().await;
+/// Reads `curator`.
+async fn watch_clock(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let curator = wiring.curator.wait().await;
     context.healthy();
+    clock::watch(curator).await
+}
+
+/// Reads `curator`. Each deletion compares revisions, so curators need no leader to share this job.
+async fn sweep(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let curator = wiring.curator.wait().await;
+    context.healthy();
+    // Short at first, while the machines that can confirm the time are coming up.
+    let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_hours(24));
     loop {
-        while store.transact(|txn| Ok(rules::tokens::sweep(txn, Timestamp::now()))).await? > 0 {}
-        tokio::time::sleep(Duration::from_hours(24)).await;
+        let has_work = |state: &State, ages: &clock::Ages| {
+            rules::tokens::sweep(&mut Txn::new(state), ages) > 0
+        };
+        if let Some(ages) = curator.ages_if(has_work).await {
+            let sweep = |txn: &mut Txn| Ok(rules::tokens::sweep(txn, &ages));
+            // A failure here must not take the curator down; the next round tries again.
+            while curator.store().transact(sweep).await.is_ok_and(|count| count > 0) {}
+        }
+        tokio::time::sleep(backoff.next_delay()).await;
     }
 }
 
-/// Reads `store`.
+/// Reads `curator`.
 async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
-    let store = wiring.store.wait().await;
+    let curator = wiring.curator.wait().await;
     context.healthy();
-    audit::keep_bounded(store).await
+    audit::keep_bounded(curator).await
 }
 
 /// Reads `store`.

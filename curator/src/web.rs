@@ -77,6 +77,7 @@ async fn fetch(
             Register::new(txn.unguarded().endpoints()?, pins, Some(Ticket::Jwt(jwt.clone())));
         Ok(NodeFile::new(Default::default(), Way::Register(table)))
     };
+    curator.check_clock(peer)?;
     curator.screen(peer, read)?;
     let outcome = curator.store().transact(read).await;
     if let Err(refusal) = &outcome {

@@ -9,7 +9,7 @@ use super::{Handlers, Outbox, Replies, Reply, reply};
 use crate::Curator;
 use crate::gate::Authorized;
 use crate::records::{AuditId, AuditRecord, RefusalRecord};
-use crate::store::State;
+use crate::store::{Record, State};
 
 const PAGE: usize = 256;
 
@@ -37,18 +37,7 @@ async fn read(
 ) -> Result<(), Refusal> {
     let store = curator.store();
     let mut feed = store.changes().audit_feed();
-    let mut backlog: Vec<AuditId> = {
-        let state = store.cached();
-        let refusals = state.all::<RefusalRecord>().map(|(id, _)| id);
-        state
-            .all::<AuditRecord>()
-            .map(|(id, _)| id)
-            .chain(refusals)
-            .filter(|id| id.time >= since)
-            .copied()
-            .collect()
-    };
-    backlog.sort();
+    let mut backlog = in_order(&store.cached(), since);
     for page in backlog.chunks(PAGE) {
         let entries = page.iter().filter_map(|id| view(&store.cached(), id)).collect();
         outbox.send(ReadAuditResponse { entries }).await?;
@@ -56,6 +45,7 @@ async fn read(
     if !follow {
         return Ok(());
     }
+    backlog.sort();
     loop {
         let behind =
             |_| Refusal::new(Reason::Unavailable, "the reader fell too far behind; read again");
@@ -67,6 +57,29 @@ async fn read(
             outbox.send(ReadAuditResponse { entries: vec![entry] }).await?;
         }
     }
+}
+
+/// Each kind is in the order of writing, which no clock can upset. The kinds are merged by time, since
+/// a restore writes one after the other.
+fn in_order(state: &State, since: Timestamp) -> Vec<AuditId> {
+    let mut refusals = as_written::<RefusalRecord>(state, since).peekable();
+    let mut merged = Vec::new();
+    for change in as_written::<AuditRecord>(state, since) {
+        merged.extend(std::iter::from_fn(|| refusals.next_if(|refusal| *refusal < change)));
+        merged.push(change);
+    }
+    merged.extend(refusals);
+    merged
+}
+
+fn as_written<T: Record<Id = AuditId>>(
+    state: &State,
+    since: Timestamp,
+) -> impl Iterator<Item = AuditId> {
+    let recent = T::table(state).range(AuditId { time: since, salt: 0 }..);
+    let mut entries: Vec<_> = recent.map(|(id, (revision, _))| (*revision, *id)).collect();
+    entries.sort();
+    entries.into_iter().map(|(_, id)| id)
 }
 
 fn view(state: &State, id: &AuditId) -> Option<AuditEntry> {

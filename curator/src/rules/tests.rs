@@ -10,6 +10,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{enrolment, nodes, tokens};
+use crate::clock::Ages;
 use crate::records::{NodeRecord, TokenRecord};
 use crate::store::{Record, State, Txn};
 
@@ -126,7 +127,7 @@ fn an_expired_token_says_so_for_thirty_days() {
         (30 * 24 + 1, Reason::TokenInvalid),
     ] {
         let now = START + SignedDuration::from_hours(hours);
-        apply(&mut state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
+        apply(&mut state, |txn| Ok(tokens::sweep(txn, &Ages::agreed(now)))).unwrap();
         let refusal = apply(&mut state, |txn| enrolment::register(txn, &applicant(1, &token), now));
         assert_eq!(refusal.unwrap_err().reason, reason, "{hours}");
     }
@@ -138,7 +139,7 @@ fn a_token_is_refreshed_from_half_its_life_on_unless_it_was_revoked() {
     let terms = state.get::<TokenRecord>(&old.id()).unwrap().terms();
     let refresh = |state: &mut State, minutes: i64, recorded| {
         let (now, new) = (START + SignedDuration::from_mins(minutes), hearth_pki::generate_token());
-        apply(state, |txn| Ok(tokens::sweep(txn, now))).unwrap();
+        apply(state, |txn| Ok(tokens::sweep(txn, &Ages::agreed(now)))).unwrap();
         let outcome =
             apply(state, |txn| tokens::refresh(txn, [&old, &new], recorded, UserRole::Admin, now));
         outcome.map(|(changed, record)| (changed, record.terms())).map_err(|refusal| refusal.reason)

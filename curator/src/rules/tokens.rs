@@ -8,8 +8,9 @@ use hearth_pki::TokenHash;
 use jiff::Timestamp;
 
 use super::policy;
+use crate::clock::Ages;
 use crate::records::{EndCause, TokenEnd, TokenRecord};
-use crate::store::Txn;
+use crate::store::{Record, Txn};
 
 /// How long an ended token's holder is still told why it ended.
 const TOMBSTONE_LIFE: Duration = Duration::from_hours(30 * 24);
@@ -204,12 +205,16 @@ pub(crate) fn revoke(
 }
 
 /// Deletes some old tombstones, and says how many. Those stay that `refresh` cannot do without.
-pub(crate) fn sweep(txn: &mut Txn, now: Timestamp) -> usize {
-    let is_old =
-        |end: TokenEnd| end.time.checked_add(TOMBSTONE_LIFE).is_ok_and(|until| until <= now);
-    let old = txn.unguarded().all::<TokenRecord>().filter(|(_, record)| {
+pub(crate) fn sweep(txn: &mut Txn, ages: &Ages) -> usize {
+    let old = TokenRecord::table(txn.unguarded()).iter().filter(|(_, (revision, record))| {
         let is_needed = record.is_revoked() || record.makes_members() && !record.replaced;
-        !is_needed && record.end(now).is_some_and(is_old)
+        // Only a clock says that a token has expired, so its whole life must have passed too.
+        let (since, life) = match (record.ended, record.terms().ttl) {
+            (Some(end), _) => (end.time, Duration::ZERO),
+            (None, Some(ttl)) => (record.created, ttl),
+            (None, None) => return false,
+        };
+        !is_needed && ages.has_reached(life.saturating_add(TOMBSTONE_LIFE), *revision, Some(since))
     });
     old.take(SWEEP_BATCH).map(|(id, _)| txn.delete::<TokenRecord>(id)).count()
 }
