@@ -5,6 +5,7 @@ mod audit;
 mod services;
 mod tpm;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
@@ -99,9 +100,9 @@ pub(crate) struct NodeRecord {
 
 impl NodeRecord {
     /// The labels that a token, a Host or a user has given it.
-    pub fn granted_labels(&self) -> Labels {
-        let mut granted = self.labels.clone();
-        self.claimed_labels.iter().for_each(|key| granted.remove(key));
+    pub fn granted_labels(&self) -> Cow<'_, Labels> {
+        let mut granted = Cow::Borrowed(&self.labels);
+        self.claimed_labels.iter().for_each(|key| granted.to_mut().remove(key));
         granted
     }
 }

@@ -1,13 +1,15 @@
 //! The cache: every record, decrypted, as of one revision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use hearth_model::{
     Address, Health, Invalid, NodeId, NodeState, PolicyName, Reason, Refusal, RegistrationName,
     ServiceName, TokenId, UserName,
 };
+use hearth_pki::PublicKey;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -42,6 +44,8 @@ macro_rules! tables {
         #[derive(Default)]
         pub(crate) struct State {
             pub revision: i64,
+            /// Made when it is first needed after a change of users.
+            user_keys: OnceLock<HashMap<PublicKey, UserName>>,
             $($field: Table<$record>,)+
         }
 
@@ -59,6 +63,9 @@ macro_rules! tables {
             pub fn apply(&mut self, path: &str, revision: i64, json: Option<&[u8]>) -> Result<Concern, Invalid> {
                 let rest = path.strip_prefix("/hearth/").unwrap_or_default();
                 let (kind, id) = rest.split_once('/').unwrap_or((rest, ""));
+                if kind == UserRecord::KIND {
+                    self.user_keys.take();
+                }
                 match kind {
                     $($kind => {
                         let id: $id = id.parse()?;
@@ -133,6 +140,16 @@ impl State {
             );
             Refusal::new(Reason::Failed, message)
         })
+    }
+
+    /// The user who has logged in with a key.
+    pub fn user_with_key(&self, key: &PublicKey) -> Option<(&UserName, &UserRecord)> {
+        let index = self.user_keys.get_or_init(|| {
+            let users = self.all::<UserRecord>();
+            users.filter_map(|(name, user)| Some((user.key?, name.clone()))).collect()
+        });
+        let name = index.get(key)?;
+        Some((name, self.get(name)?))
     }
 
     /// Whether any curator has the node connected.
