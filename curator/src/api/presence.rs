@@ -105,6 +105,7 @@ async fn take_reports(
                 Box::pin(store.transact(note)).await?;
             }
             plug.connect();
+            report.status.taken = services::taken(&store.cached(), id, &report.status);
             (news, is_due) = (Some(report.clone()), false);
         }
         match &seat {
@@ -172,7 +173,7 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
     };
     let permit = seals::current_permit(state, id, Timestamp::now());
     let to_run = |(name, record): (&ServiceName, _)| {
-        Some((name.to_string(), services::assigned(record, id, node)?.id))
+        Some((name.to_string(), services::assigned(state, name, record, id, node)?.id))
     };
     Ok(Some(Assignment {
         services: state.all::<ServiceRecord>().filter_map(to_run).collect(),

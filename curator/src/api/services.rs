@@ -28,13 +28,17 @@ impl ServiceService for Handlers {
             let name = asked.name.parse()?;
             let service = service::Service::try_from(asked.spec.unwrap_or_default())?;
             let apply = |txn: &mut Txn| services::apply(txn, &name, &service, Timestamp::now());
-            let changed = self.audited(&who, Target::new(&name), apply).await?;
-            let state = self.store().cached();
-            let newest = &find(&state, &name)?.newest;
+            let applied = self.audited(&who, Target::new(&name), apply).await?;
+            let (state, newest) = (self.store().cached(), &applied.revision);
             let nodes =
                 state.all::<NodeRecord>().filter(|(_, node)| services::selects(newest, node));
             let nodes = nodes.count().try_into().unwrap_or(u32::MAX);
-            Ok(ApplyServiceResponse { changed, revision: newest.number, nodes })
+            Ok(ApplyServiceResponse {
+                changed: applied.is_change,
+                revision: newest.number,
+                revision_id: newest.id,
+                nodes,
+            })
         })
         .await
     }
@@ -146,6 +150,7 @@ fn view(state: &State, name: &ServiceName, record: &ServiceRecord) -> Service {
     Service {
         name: name.to_string(),
         revision: record.newest.number,
+        revision_id: record.newest.id,
         applied: Some(time_to_wire(record.newest.applied)),
         command: service.command.clone(),
         user: service.user.as_ref().map(ToString::to_string).unwrap_or_default(),
@@ -168,7 +173,7 @@ fn placement(
 ) -> Option<Placement> {
     let is_here = state.health(id, node) == Health::Healthy;
     let report = services::reported(state, id, name).filter(|_| node.state == NodeState::Up);
-    let standing = match (services::assigned(record, id, node), report) {
+    let standing = match (services::assigned(state, name, record, id, node), report) {
         (None, report)
             if !(services::selects(&record.newest, node) || is_here && report.is_some()) =>
         {

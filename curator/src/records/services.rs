@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// A service, and how far its changes have got. They go through the nodes in the order of their ids,
-/// so one id says which nodes a revision has reached.
+/// so one id says how far a revision has got. A node that was away or did not match when a revision went past
+/// does not have it: its status says which have.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ServiceRecord {
     pub newest: Revision,
@@ -53,6 +54,13 @@ pub(crate) enum Taken {
     Stopped(u64),
 }
 
+impl Taken {
+    pub fn revision_id(self) -> u64 {
+        let (Self::Started(id) | Self::Stopped(id)) = self;
+        id
+    }
+}
+
 impl ServiceRecord {
     pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
         std::iter::once(&self.newest).chain(&self.earlier)
@@ -60,5 +68,11 @@ impl ServiceRecord {
 
     pub fn is_rolling(&self) -> bool {
         self.halted.is_none() && self.newest.reach != Reach::Everyone
+    }
+
+    /// Whether a revision may go to nodes that do not have it. It may not if its rollout has halted, or was
+    /// cut short by a later revision.
+    pub fn may_spread(&self, revision: &Revision) -> bool {
+        revision.reach == Reach::Everyone || revision.id == self.newest.id && self.is_rolling()
     }
 }
