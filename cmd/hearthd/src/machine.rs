@@ -64,10 +64,10 @@ pub struct Machine {
 impl Machine {
     pub fn start_logging(&self) {
         self.log_to(|line| {
-            stderr_log::push(&format_line(line));
-            // A service may write without end.
-            if !line.path.starts_with("root.roles.services.") && !line.is_quiet {
-                stderr_log::flush();
+            if line.path.starts_with("root.roles.services.") || line.is_quiet {
+                stderr_log::push_output(&format_line(line));
+            } else {
+                stderr_log::push(&format_line(line));
             }
         });
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hearth_model::{Labels, Power, one_line};
 use hearth_node::{Console, Node, Options, StatusBoard, run_machine};
 use hearth_terminal::Failure;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, getrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -133,7 +133,7 @@ async fn feed_watchdog(board: StatusBoard) {
 
 /// A curator holds a connection for each node, and the usual soft limit is 1,024 files.
 fn allow_files(maximum: Option<u64>) {
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+    if let Err(error) = hearth_supervisor::raise_file_limit(maximum) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
 }

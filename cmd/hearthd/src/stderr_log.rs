@@ -1,47 +1,100 @@
 //! The log on standard error. A reader that stalls loses lines, and never holds the node up.
+//!
+//! The node's own lines are written before it goes on, so that a crash does not take them along. Other programs'
+//! output shares the stream, and must neither make the node wait nor crowd its lines out.
 
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
-const MAX_PENDING_BYTES: usize = 1 << 20;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+const MAX_PENDING_BYTES: usize = 2 << 20;
+/// Other programs' output is dropped past this, which leaves the rest for the node's own lines.
+const MAX_PENDING_OUTPUT_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(1);
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
-    pending: String::new(),
-    queued: 0,
-    written: 0,
-    dropped: 0,
-    is_behind: false,
-});
+static QUEUE: Mutex<Queue> = Mutex::new(Queue::new());
 static NEWS: Condvar = Condvar::new();
 
 struct Queue {
     pending: String,
-    /// These three count lines.
+    /// These four count lines.
     queued: u64,
     written: u64,
     dropped: u64,
+    /// What `queued` was after the latest line of another program's output.
+    last_output: u64,
     /// A wait has run out, and no other is made until the reader has caught up.
     is_behind: bool,
 }
 
+/// Adds a line of the node's own.
 pub fn push(line: &str) {
+    let mut queue = lock();
+    queue.add(line, MAX_PENDING_BYTES);
+    wake_writer();
+    // Output that has been written may still fill the pipe.
+    if !queue.has_output() && has_room() {
+        wait_for_writer(queue);
+    }
+}
+
+/// Adds a line that a service or etcd has written.
+pub fn push_output(line: &str) {
+    lock().add_output(line);
+    wake_writer();
+}
+
+/// Waits a moment for what has been pushed to be written.
+pub fn flush() {
+    wait_for_writer(lock());
+}
+
+impl Queue {
+    const fn new() -> Self {
+        Self {
+            pending: String::new(),
+            queued: 0,
+            written: 0,
+            dropped: 0,
+            last_output: 0,
+            is_behind: false,
+        }
+    }
+
+    fn add(&mut self, line: &str, most_pending: usize) {
+        if self.pending.len() > most_pending {
+            self.dropped += 1;
+        } else {
+            self.pending.extend([line, "\n"]);
+            self.queued += 1;
+        }
+    }
+
+    fn add_output(&mut self, line: &str) {
+        self.add(line, MAX_PENDING_OUTPUT_BYTES);
+        self.last_output = self.queued;
+    }
+
+    /// Whether a line that is added now is written only after another program's output.
+    fn has_output(&self) -> bool {
+        self.written < self.last_output
+    }
+}
+
+fn has_room() -> bool {
+    let stderr = io::stderr();
+    poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
+}
+
+fn wake_writer() {
     static WRITER: Once = Once::new();
     WRITER.call_once(|| drop(std::thread::Builder::new().name("log".into()).spawn(write_out)));
-    let mut queue = lock();
-    if queue.pending.len() > MAX_PENDING_BYTES {
-        queue.dropped += 1;
-        return;
-    }
-    queue.pending.extend([line, "\n"]);
-    queue.queued += 1;
     NEWS.notify_all();
 }
 
-/// Waits a moment for what has been pushed to be written, so that a crash does not take it along.
-pub fn flush() {
-    let queue = lock();
+fn wait_for_writer(queue: MutexGuard<'static, Queue>) {
     let goal = queue.queued;
     let waited =
         NEWS.wait_timeout_while(queue, PATIENCE, |queue| queue.written < goal && !queue.is_behind);
@@ -71,4 +124,22 @@ fn write_out() {
 
 fn lock() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_is_never_waited_for_and_leaves_room_for_the_nodes_own_lines() {
+        let mut queue = Queue::new();
+        queue.add("before", MAX_PENDING_BYTES);
+        assert!(!queue.has_output());
+        (0..1000).for_each(|_| queue.add_output(&"y".repeat(4095)));
+        queue.add("after", MAX_PENDING_BYTES);
+        assert!(queue.has_output() && queue.pending.ends_with("y\nafter\n"));
+        assert_eq!((queue.queued, queue.dropped), (258, 744));
+        queue.written = queue.queued - 1;
+        assert!(!queue.has_output());
+    }
 }

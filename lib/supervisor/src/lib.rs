@@ -35,8 +35,10 @@
 mod backoff;
 mod context;
 mod driver;
+mod inherit;
 mod latest;
 mod log;
+mod output;
 mod process;
 mod tree;
 
@@ -44,6 +46,7 @@ use std::time::Duration;
 
 pub use backoff::Backoff;
 pub use context::{Context, Group, Runnable, SpawnError, StopSignal, runnable};
+pub use inherit::{inherit_only_stdio, raise_file_limit};
 pub use latest::{Latest, Published};
 pub use log::{Excerpt, LogLayer, LogLine};
 pub use process::{Process, die_with_parent};

@@ -8,17 +8,19 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
 use rustix::process::{Pid, Signal};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::oneshot;
 use tracing::Level;
 
-use crate::Context;
-use crate::log::{MAX_LINE_BYTES, QUIET};
+use crate::log::QUIET;
+use crate::output::{self, Piece};
+use crate::{Context, inherit_only_stdio};
 
 /// A program that is meant to run until it is stopped.
 ///
-/// Its output joins the runnable's log. Stopping sends SIGTERM to its process group, and SIGKILL at
+/// Its output joins the runnable's log, up to 1,000 lines and 256 KiB a second for each pipe. It gets only
+/// [its three standard descriptors](inherit_only_stdio). Stopping sends SIGTERM to its process group, and SIGKILL at
 /// the deadline. The kernel kills it when this process ends, even by SIGKILL; that does not reach
 /// processes that it has started itself.
 pub struct Process {
@@ -155,11 +157,16 @@ async fn relay(
     pipe: Option<impl AsyncRead + Unpin>,
     Lines { parse, is_quiet }: Lines,
 ) -> Option<String> {
-    let mut pipe = BufReader::new(pipe?);
-    let (mut line, mut last, mut errors) = (Vec::new(), None, [None, None]);
-    while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line).await {
-        let (level, text) = parse(String::from_utf8_lossy(&line).trim_end());
-        line.clear();
+    let (mut last, mut errors) = (None, [None, None]);
+    let log = |piece: Piece| {
+        let (level, text) = match piece {
+            Piece::Line(line) => parse(String::from_utf8_lossy(line).trim_end()),
+            Piece::Dropped(bytes) => {
+                return tracing::warn!(
+                    "{bytes} bytes of output are missing here, since it comes too fast"
+                );
+            }
+        };
         match level {
             Level::ERROR => tracing::error!("{text}"),
             Level::WARN if is_quiet => tracing::warn!(target: QUIET, "{text}"),
@@ -173,7 +180,8 @@ async fn relay(
         } else {
             last = Some(text);
         }
-    }
+    };
+    output::read(pipe?, log).await;
     errors.into_iter().flatten().reduce(|cause, crash| format!("{cause}; {crash}")).or(last)
 }
 
@@ -208,6 +216,7 @@ async fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, Process
     command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
     command.process_group(0).kill_on_drop(true);
     die_with_parent(command.as_std_mut());
+    inherit_only_stdio(command.as_std_mut());
     let (runtime, (reply, child)) = (tokio::runtime::Handle::current(), oneshot::channel());
     let job = Box::new(move || {
         let _entered = runtime.enter();

@@ -24,6 +24,7 @@ impl Family {
     pub fn start(mut command: Command) -> anyhow::Result<Self> {
         rustix::process::set_child_subreaper(Some(getpid()))?;
         hearth_supervisor::die_with_parent(&mut command);
+        hearth_supervisor::inherit_only_stdio(&mut command);
         let child = command.spawn();
         let child =
             child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
