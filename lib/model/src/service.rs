@@ -17,11 +17,12 @@ use crate::{
 
 /// A service's command, environment, files and secrets together.
 pub const MAX_BYTES: usize = 128 << 10;
+/// Of each of arguments, variables, files and secrets.
+pub const MAX_ENTRIES: usize = 256;
 pub const MAX_BATCH: u32 = 1000;
 /// What Hearth itself puts into a service's run directory.
 pub const OWN_FILES: [&str; 5] = ["ca.pem", "cert.pem", "key.pem", "node.json", "secrets"];
 
-const MAX_ENTRIES: usize = 256;
 const MAX_WAIT: Duration = Duration::from_hours(1);
 
 named_enum! {
@@ -135,22 +136,13 @@ impl Service {
         }
         let counts =
             [self.command.len(), self.environment.len(), self.files.len(), self.secrets.len()];
-        if counts.iter().any(|count| *count > MAX_ENTRIES) {
-            return fault(format!(
-                "a service has at most {MAX_ENTRIES} each of arguments, variables, files and secrets"
-            ));
-        }
+        counts.into_iter().try_for_each(check_count)?;
         let selector = self.selector.as_ref().map(ToString::to_string);
         let texts = texts().chain(self.environment.keys()).chain(self.files.values());
         let secrets = self.secrets.values().map(|secret| secret.0.len());
         // A control character takes six bytes in the store.
         let weigh = |text: &String| text.len() + 5 * text.matches(is_rare_control).count();
-        if texts.chain(&selector).map(weigh).chain(secrets).sum::<usize>() > MAX_BYTES {
-            return fault(format!(
-                "a service's command, variables, files and secrets have at most {} KiB together",
-                MAX_BYTES >> 10
-            ));
-        }
+        check_size(texts.chain(&selector).map(weigh).chain(secrets).sum())?;
         if self.batch.is_some_and(|batch| !(1..=MAX_BATCH).contains(&batch)) {
             return fault(format!("batch is from 1 to {MAX_BATCH}"));
         }
@@ -173,6 +165,37 @@ pub fn expand(text: &str, value: impl Fn(Fact) -> String) -> String {
         rest = after;
     }
     expanded + rest
+}
+
+/// How long [`expand`] would make a text, by the `length` of each value.
+pub fn expanded_len(mut text: &str, length: impl Fn(Fact) -> usize) -> usize {
+    let mut total = 0;
+    while let Some((before, name, after)) = next_reference(text) {
+        total += before.len() + name.parse().map_or(name.len() + "$()".len(), &length);
+        text = after;
+    }
+    total + text.len()
+}
+
+/// Checks a count against [`MAX_ENTRIES`].
+pub fn check_count(count: usize) -> Result<(), Invalid> {
+    if count > MAX_ENTRIES {
+        return Err(Invalid::new(format!(
+            "a service has at most {MAX_ENTRIES} each of arguments, variables, files and secrets"
+        )));
+    }
+    Ok(())
+}
+
+/// Checks a size against [`MAX_BYTES`].
+pub fn check_size(bytes: usize) -> Result<(), Invalid> {
+    if bytes > MAX_BYTES {
+        return Err(Invalid::new(format!(
+            "a service's command, variables, files and secrets have at most {} KiB together",
+            MAX_BYTES >> 10
+        )));
+    }
+    Ok(())
 }
 
 pub fn check_references(mut text: &str) -> Result<(), Invalid> {
@@ -280,6 +303,7 @@ mod tests {
             expand(text, |_| "$(HEARTH_SERVICE)".into()),
             "$(date) ${HEARTH_DOMAIN} $(HEARTH_X y) é$(HEARTH_SERVICE)/$(HEARTH_DOMAIN"
         );
+        assert_eq!(expanded_len(text, |_| 3), expand(text, |_| "abc".into()).len());
         assert!(check_references("$(HEARTH_DOMAIN) $(HEARTH_DOMIAN)").is_err());
     }
 

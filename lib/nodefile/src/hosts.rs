@@ -50,7 +50,12 @@ impl Host {
             line: Some(error.line()),
             message: format!("this is not a host file in JSON; {HINT}"),
         })?;
-        Self::from_toml(&table.to_string()).map_err(|error| Error { line: None, ..error })
+        // As inline values: a table's own form repeats its key in the heading of every table below it.
+        let line = |(key, value): (&String, &toml::Value)| {
+            format!("{} = {value}\n", toml_edit::Key::new(key))
+        };
+        Self::from_toml(&table.iter().map(line).collect::<String>())
+            .map_err(|error| Error { line: None, ..error })
     }
 
     /// One table. Several can be joined into one file.
@@ -93,5 +98,19 @@ impl Host {
             labels: fields.get("labels").map(read::labels).transpose()?.unwrap_or_default(),
             pod_cidrs: fields.list("pod_cidrs")?.into_iter().collect(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With a heading for each table, its TOML would be 20 GB.
+    #[test]
+    fn json_with_a_long_key_over_many_tables_is_refused() {
+        let tables: Vec<_> = (0..40_000).map(|number| format!("\"{number}\":{{}}")).collect();
+        let json = format!("{{\"{}\":{{{}}}}}", "k".repeat(500_000), tables.join(","));
+        let error = Host::parse_all(json.as_bytes()).unwrap_err().to_string();
+        assert!(error.starts_with("unknown key kkk"), "{error}");
     }
 }

@@ -1,6 +1,8 @@
 use std::path::Path;
 
-use hearth_model::service::{Secret, Service, check_references, check_variable};
+use hearth_model::service::{
+    Secret, Service, check_count, check_references, check_size, check_variable,
+};
 use hearth_model::{FileName, Invalid, ServiceName, parse_duration};
 
 use crate::Error;
@@ -61,19 +63,29 @@ impl ServiceFile {
         ] {
             *field = convert(&fields, key, parse_duration)?.unwrap_or(*field);
         }
-        for entry in table(&fields, "environment")? {
+        let (environment, files) = (table(&fields, "environment")?, table(&fields, "files")?);
+        let secrets = table(&fields, "secrets")?;
+        // A short service file can name many large files, so the reading stops as soon as they are too much.
+        let mut bytes = 0;
+        let mut read = |entry: &Item| -> Result<(FileName, Secret), Error> {
+            let (name, contents) = file(entry, dir)?;
+            bytes += contents.0.len();
+            check_size(bytes).map_err(|cause| entry.invalid(cause))?;
+            Ok((name, contents))
+        };
+        for entry in environment {
             check_variable(entry.key).map_err(|cause| entry.error(cause))?;
             service.environment.insert(entry.key.into(), template(&entry, entry.verbatim()?)?);
         }
-        for entry in table(&fields, "files")? {
-            let (name, contents) = file(&entry, dir)?;
+        for entry in files {
+            let (name, contents) = read(&entry)?;
             let text = std::str::from_utf8(&contents.0).map_err(|_| {
                 entry.invalid(Invalid::new("this is not UTF-8 text; put it under [secrets]"))
             })?;
             service.files.insert(name, template(&entry, text)?);
         }
-        for entry in table(&fields, "secrets")? {
-            service.secrets.extend([file(&entry, dir)?]);
+        for entry in secrets {
+            service.secrets.extend([read(&entry)?]);
         }
         service.check().map_err(|cause| Error { line: None, ..root.error(cause) })?;
         Ok(Self { name, service })
@@ -86,7 +98,9 @@ fn command(item: &Item) -> Result<Vec<String>, Error> {
             "no shell splits a command; write its words as a list: command = [\"program\", \"argument\"]",
         ));
     }
-    item.elements().iter().map(|word| template(word, word.verbatim()?)).collect()
+    let words = item.elements();
+    check_count(words.len()).map_err(|cause| item.invalid(cause))?;
+    words.iter().map(|word| template(word, word.verbatim()?)).collect()
 }
 
 fn convert<T>(
@@ -100,7 +114,9 @@ fn convert<T>(
 
 /// A table whose keys are the user's own. One of the file's keys is there only by a slip.
 fn table<'a>(fields: &Fields<'a>, key: &str) -> Result<Vec<Item<'a>>, Error> {
-    let entries = fields.get(key).map_or(Ok(Vec::new()), Item::entries)?;
+    let Some(table) = fields.get(key) else { return Ok(Vec::new()) };
+    let entries = table.entries()?;
+    check_count(entries.len()).map_err(|cause| table.invalid(cause))?;
     match entries.iter().find(|entry| KEYS.contains(&entry.key) && !entry.is_table()) {
         Some(stray) => Err(stray.error(format_args!(
             "{} stands under [{key}]; move it above the first table, or call it something else",

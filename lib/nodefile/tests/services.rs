@@ -59,6 +59,28 @@ fn an_error_names_its_cause_and_no_secret() {
 }
 
 #[test]
+fn a_limit_is_checked_before_the_next_file_is_read() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("large"), vec![b'x'; 1_000_000]).unwrap();
+    std::fs::write(dir.path().join("quarter"), vec![b'x'; 32 << 10]).unwrap();
+    for table in ["files", "secrets"] {
+        for (source, count, cause) in [
+            ("absent", 2000, format!("line 4: {table}: a service has at most 256 each")),
+            ("large", 255, "line 5: f0: a service's command".into()),
+            ("quarter", 255, "line 9: f4: a service's command".into()),
+        ] {
+            let entries: String =
+                (0..count).map(|n| format!("f{n} = {{ file = '{source}' }}\n")).collect();
+            let file = format!(
+                "name = 'a'\ncommand = ['b']\nrole = 'c'\n[{table}]\n{entries}last = {{ file = 'absent' }}"
+            );
+            let error = ServiceFile::parse(file.as_bytes(), dir.path()).err().unwrap().to_string();
+            assert!(error.starts_with(&cause), "{cause}: {error}");
+        }
+    }
+}
+
+#[test]
 fn an_error_about_a_huge_path_is_short_and_keeps_its_cause() {
     // The token slides across the place of the cut.
     for length in 490..520 {
