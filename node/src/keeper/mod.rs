@@ -3,10 +3,11 @@
 //! It is this program started again. It gives the service its view of the machine and its user, and then
 //! adopts every orphan of it, so that none outlives it. Its standard input is a socket that brings [`Order`]s.
 //! It kills the service when that closes, as it does however the daemon ends. The other way, it sends a byte when
-//! the program has started, and closes when that has ended.
+//! the program has started and for each new revision that it has signalled, and closes when the program has ended.
 
 mod family;
 mod identity;
+mod ownership;
 mod view;
 
 use std::collections::BTreeMap;
@@ -44,9 +45,17 @@ static IS_AVAILABLE: AtomicBool = AtomicBool::new(false);
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
     Start(Box<Plan>, Files),
-    /// Replaces the files, and sends the reload signal.
-    Update(Files),
+    /// Changes the files, and sends the reload signal.
+    Update(Update),
     Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Update {
+    pub changed: Files,
+    pub removed: Vec<String>,
+    /// Whether the daemon is to hear when the signal has been sent, and judge the program's health from then.
+    pub is_new_revision: bool,
 }
 
 /// By their paths in the run directory.
@@ -135,12 +144,14 @@ async fn keep() -> anyhow::Result<i32> {
     // When whatever is left is killed. It is set once the service is to stop, or has ended.
     let (mut deadline, mut is_connected) = (None::<Instant>, true);
     let stopping = |deadline: Option<_>| deadline.or(Some(Instant::now() + plan.stop_timeout));
-    let mut reload = None;
+    let (mut reload, mut revisions_to_confirm) = (None, 0);
     while family.reap() {
         reload.take_if(|signal| family.reload(*signal, plan.healthy_after));
         if family.has_ended() {
             deadline = stopping(deadline);
             let _ = pulse.shutdown().await;
+        } else if reload.is_none() {
+            let _ = pulse.write_all(&vec![1; std::mem::take(&mut revisions_to_confirm)]).await;
         }
         let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
         if deadline.is_some() {
@@ -152,8 +163,9 @@ async fn keep() -> anyhow::Result<i32> {
             () = sleep(LOOK_AGAIN), if deadline.is_some() || reload.is_some() => deadline,
             _ = terminate.recv() => stopping(deadline),
             order = next(&mut orders), if is_connected => match order {
-                Some(Order::Update(files)) => match view.write(&files) {
+                Some(Order::Update(update)) => match view.update(&update) {
                     Ok(()) => {
+                        revisions_to_confirm += usize::from(update.is_new_revision);
                         reload = plan.reload_signal;
                         deadline
                     }

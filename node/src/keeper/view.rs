@@ -6,7 +6,7 @@
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
@@ -16,7 +16,8 @@ use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::identity::Identity;
-use super::{Files, Plan};
+use super::ownership::hand_over;
+use super::{Files, Plan, Update};
 
 const RUN_DIR_SIZE: &str = "16m";
 
@@ -38,7 +39,8 @@ impl View {
         if Uid::effective().is_root()
             && (owner.uid(), owner.gid()) != (identity.uid.as_raw(), identity.gid.as_raw())
         {
-            hand_over(&plan.data_dir, owner.dev(), identity).with_context(|| {
+            // The directory itself may be a link to a disk of the operator's.
+            hand_over(&plan.data_dir.canonicalize()?, identity).with_context(|| {
                 format!("cannot give {} to {}", plan.data_dir.display(), identity.name)
             })?;
         }
@@ -61,6 +63,14 @@ impl View {
         hearth_files::create_dir(&self.run_dir.join("secrets"))?;
         for (name, contents) in files {
             hearth_files::replace(&self.run_dir.join(name), &contents.0)?;
+        }
+        Ok(())
+    }
+
+    pub fn update(&self, update: &Update) -> anyhow::Result<()> {
+        self.write(&update.changed)?;
+        for name in &update.removed {
+            hearth_files::remove(&self.run_dir.join(name))?;
         }
         Ok(())
     }
@@ -115,17 +125,4 @@ fn hide(plan: &Plan, identity: &Identity) -> anyhow::Result<()> {
 fn mount_memory(at: &Path, options: &str) -> anyhow::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     Ok(rustix::mount::mount("hearth", at, "tmpfs", flags, CString::new(options)?.as_c_str())?)
-}
-
-/// The top comes last, so that one that is cut off is done again. It follows no link, and enters no mount.
-fn hand_over(path: &Path, device: u64, to: &Identity) -> std::io::Result<()> {
-    let found = path.symlink_metadata()?;
-    if found.dev() != device {
-        return Ok(());
-    }
-    if found.is_dir() {
-        let entries: Vec<_> = fs::read_dir(path)?.collect::<Result<_, _>>()?;
-        entries.iter().try_for_each(|entry| hand_over(&entry.path(), device, to))?;
-    }
-    lchown(path, Some(to.uid.as_raw()), Some(to.gid.as_raw()))
 }

@@ -1,6 +1,7 @@
 //! Runs the services that the cluster has assigned, each as a child. With no curator, they stay as they are.
 
 mod provision;
+mod renewal;
 mod runner;
 
 use std::collections::BTreeMap;

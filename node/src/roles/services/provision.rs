@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use hearth_model::service::{Fact, Secret, Service, expand};
+use anyhow::ensure;
+use hearth_model::service::{Fact, Secret, Service, expand, expanded_len};
 use hearth_model::{Reason, Refusal, ServiceName};
 use hearth_pki::PrivateKey;
 use hearth_proto::v1::{CertifyServiceRequest, FetchServiceRequest};
@@ -12,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::Wanted;
+use super::renewal::{Reading, Renewal};
 use crate::Daemon;
 use crate::keeper::{Files, Plan};
 use crate::roles::{HeldCertificate, Unlocked};
@@ -19,6 +21,9 @@ use crate::roles::{HeldCertificate, Unlocked};
 /// The service is about to be taken away, or the curators are.
 const PASSING: [Reason; 4] =
     [Reason::NotFound, Reason::Unavailable, Reason::TimedOut, Reason::CertificateExpired];
+
+/// For a service's texts with the node's facts in them. Each file is twice in the run directory while it is replaced.
+const MAX_EXPANDED_BYTES: usize = 8 << 20;
 
 /// It is all in memory, and so outlasts the curators and not the daemon.
 pub(super) struct Provision {
@@ -38,6 +43,7 @@ pub(super) struct Held {
     pub revision_id: u64,
     pub service: Service,
     pub certificate: HeldCertificate,
+    renewal: Renewal,
 }
 
 impl Provision {
@@ -81,11 +87,12 @@ impl Provision {
     /// Dropping it loses nothing.
     pub async fn news(&mut self) -> Result<(), Refusal> {
         let (wanted, current) = (self.wanted_revision(), self.current());
-        let due =
-            current.map_or(self.next_try, |held| held.certificate.renew_at.max(self.next_try));
         let mut facts = self.wanted.clone();
         let refresh = async {
-            sleep_until(due).await;
+            if let Some(held) = current {
+                held.renewal.due().await;
+            }
+            sleep_until(self.next_try).await;
             self.fetch(current).await
         };
         let fetched = tokio::select! {
@@ -128,10 +135,20 @@ impl Provision {
             curator.services().certify_service(request.clone()).await
         });
         let certificate = HeldCertificate::receive(certify.await?.certificate, &self.key)?;
-        Ok(Held { revision_id, service, certificate })
+        let mut renewal = Renewal::new(&certificate, Reading::now())?;
+        if let Some(held) = current {
+            if let Some(renewal) = held.renewal.in_place_of(&renewal) {
+                return Ok(Held { renewal, ..held.clone() });
+            }
+            renewal.follow(&held.renewal);
+        }
+        Ok(Held { revision_id, service, certificate, renewal })
     }
 
-    pub fn render(&self, Held { service, certificate, .. }: &Held) -> (Plan, Files) {
+    pub fn render(
+        &self,
+        Held { service, certificate, .. }: &Held,
+    ) -> anyhow::Result<(Plan, Files)> {
         let (node, identity) =
             (self.wanted.borrow().clone(), self.unlocked.storage.configuration().identity);
         let layout = self.daemon.disk.layout().resolved();
@@ -148,6 +165,19 @@ impl Provision {
             Fact::RunDir => run_dir.display().to_string(),
             _ => String::new(),
         };
+        let texts = service
+            .command
+            .iter()
+            .chain(service.environment.values())
+            .chain(service.files.values());
+        let lengths: Vec<_> = Fact::ALL.iter().map(|one| (*one, fact(*one).len())).collect();
+        let length =
+            |fact| lengths.iter().find(|(one, _)| *one == fact).map_or(0, |(_, length)| *length);
+        ensure!(
+            texts.map(|text| expanded_len(text, length)).sum::<usize>() <= MAX_EXPANDED_BYTES,
+            "with this node's values in place of each $(HEARTH_…), the command, variables and files have over {} MiB",
+            MAX_EXPANDED_BYTES >> 20
+        );
         let facts = json!({
             "version": 1,
             "id": identity.node_id,
@@ -192,6 +222,6 @@ impl Provision {
             data_dir,
             run_dir,
         };
-        (plan, files)
+        Ok((plan, files))
     }
 }

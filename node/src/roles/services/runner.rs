@@ -16,7 +16,7 @@ use zeroize::Zeroizing;
 use super::provision::{Held, Provision};
 use super::{Standing, Wanted};
 use crate::Daemon;
-use crate::keeper::{self, Files, Order, Plan};
+use crate::keeper::{self, Files, Order, Plan, Update};
 use crate::roles::Unlocked;
 
 /// For the keeper's own part in an order.
@@ -29,7 +29,7 @@ pub(super) struct Runner {
     daemon: Daemon,
     name: ServiceName,
     provision: Provision,
-    /// What was last started.
+    /// What was last started, or reloaded.
     started: Option<Service>,
     state: ServiceState,
     last_error: Option<String>,
@@ -72,16 +72,10 @@ impl Runner {
 
     /// Runs the process until it must be replaced, and returns by what; or until the runnable is stopped.
     async fn run_once(&mut self, held: Held, context: &Context) -> anyhow::Result<Option<Held>> {
-        let (plan, mut files) = self.provision.render(&held);
+        self.take_up(&held.service);
+        let (plan, mut files) = self.provision.render(&held)?;
         let patience = plan.stop_timeout + KEEPER_PATIENCE;
         let stop = context.stop_signal_with(plan.stop_timeout);
-        if !self
-            .started
-            .replace(held.service.clone())
-            .is_some_and(|old| runs_alike(&old, &held.service))
-        {
-            (self.state, self.last_error, self.failures) = (ServiceState::Starting, None, 0);
-        }
         self.publish();
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
@@ -95,6 +89,8 @@ impl Runner {
             let mut is_heard =
                 send(&mut orders, &Order::Start(plan.clone().into(), files.clone())).await;
             let (mut unsettled_since, mut has_ended) = (None::<Instant>, false);
+            // The keeper confirms the start, and each new revision. Health is judged from the last of those.
+            let mut unconfirmed = 1_usize;
             while is_heard {
                 let wait = self.provision.held().unwrap_or(&held).service.healthy_after;
                 let settles = unsettled_since.map(|since| since + wait);
@@ -103,7 +99,8 @@ impl Runner {
                     () = stop.raised() => break,
                     pulse = orders.read_u8(), if !has_ended => {
                         has_ended = pulse.is_err();
-                        unsettled_since = pulse.ok().map(|_| Instant::now());
+                        unconfirmed = unconfirmed.saturating_sub(1);
+                        unsettled_since = (!has_ended && unconfirmed == 0).then(Instant::now);
                     }
                     () = sleep_until(settles.unwrap_or_else(Instant::now)), if settles.is_some() => {
                         (unsettled_since, self.state, self.failures) = (None, ServiceState::Running, 0);
@@ -112,30 +109,34 @@ impl Runner {
                     news = self.provision.news() => self.note(news),
                 }
                 let latest = self.provision.held().unwrap_or(&held).clone();
-                let (new_plan, new_files) = self.provision.render(&latest);
-                let is_same = runs_alike(&held.service, &latest.service)
-                    && plan
-                        == Plan {
-                            facts: plan.facts.clone(),
-                            healthy_after: plan.healthy_after,
-                            ..new_plan
-                        };
-                if !is_same {
+                let kept = self.provision.render(&latest).ok().filter(|(new_plan, _)| {
+                    self.can_keep_process(&latest.service, has_ended)
+                        && plan
+                            == Plan {
+                                facts: plan.facts.clone(),
+                                healthy_after: plan.healthy_after,
+                                ..new_plan.clone()
+                            }
+                });
+                let Some((_, new_files)) = kept else {
                     next = Some(latest);
                     break;
+                };
+                let is_new_revision = self.take_up(&latest.service);
+                if is_new_revision {
+                    tracing::info!("reloading {}, since its files have changed", plan.command[0]);
+                    (unconfirmed, unsettled_since) = (unconfirmed + 1, None);
                 }
                 self.publish();
-                let changed: Files = (new_files.iter())
-                    .filter(|(name, contents)| files.get(*name) != Some(contents))
-                    .map(|(name, contents)| (name.clone(), contents.clone()))
-                    .collect();
+                if let Some(update) = difference(&files, &new_files, is_new_revision) {
+                    is_heard = send(&mut orders, &Order::Update(update)).await;
+                }
                 files = new_files;
-                is_heard = changed.is_empty() || send(&mut orders, &Order::Update(changed)).await;
             }
             if !is_heard {
                 // The keeper is ending, and its exit says why; or it is stuck, and is replaced.
                 tokio::time::sleep(patience).await;
-                next = Some(held.clone());
+                next = self.provision.held().cloned();
             }
             send(&mut orders, &Order::Stop).await;
             patience
@@ -143,6 +144,27 @@ impl Runner {
         process.run_until(attend).await?;
         // The runnable may have been stopped meanwhile.
         Ok(next.filter(|_| !stop.is_raised()))
+    }
+
+    /// Returns whether `service` runs differently from the last, and so has yet to show that it stays up.
+    fn take_up(&mut self, service: &Service) -> bool {
+        let is_new =
+            !self.started.replace(service.clone()).is_some_and(|old| runs_alike(&old, service));
+        if is_new {
+            (self.state, self.last_error, self.failures) = (ServiceState::Starting, None, 0);
+        }
+        is_new
+    }
+
+    /// Whether the process can go on for `service`, once it has been given the files.
+    fn can_keep_process(&self, service: &Service, has_ended: bool) -> bool {
+        let Some(started) = &self.started else { return false };
+        let mut reloaded = started.clone();
+        // One that is failing may be about to end again, and the new files would get the blame.
+        if service.reload_signal.is_some() && !has_ended && self.state != ServiceState::Failing {
+            (reloaded.files, reloaded.secrets) = (service.files.clone(), service.secrets.clone());
+        }
+        runs_alike(&reloaded, service)
     }
 
     async fn fetch_while(&mut self, is_lacking: fn(&Provision) -> bool) {
@@ -210,6 +232,16 @@ fn runs_alike(one: &Service, other: &Service) -> bool {
     (one.batch, one.healthy_after) = (other.batch, other.healthy_after);
     one.certificate_lifetime = other.certificate_lifetime;
     one == *other
+}
+
+fn difference(old: &Files, new: &Files, is_new_revision: bool) -> Option<Update> {
+    let changed: Files = (new.iter())
+        .filter(|(name, contents)| old.get(*name) != Some(contents))
+        .map(|(name, contents)| (name.clone(), contents.clone()))
+        .collect();
+    let removed = old.keys().filter(|name| !new.contains_key(*name)).cloned().collect();
+    // Only a new revision removes a file.
+    (is_new_revision || !changed.is_empty()).then_some(Update { changed, removed, is_new_revision })
 }
 
 /// Returns whether the keeper has taken it.
