@@ -54,6 +54,13 @@ struct Globals {
     terminal: Terminal,
 }
 
+impl Globals {
+    /// For a wait whose right length only the user can know.
+    fn given_timeout(&self) -> Option<Duration> {
+        hearth_terminal::is_given::<Arguments>("timeout").then_some(self.timeout)
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Run a cluster on this machine, to try things out

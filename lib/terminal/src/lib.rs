@@ -9,6 +9,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
+use clap::parser::ValueSource;
 use hearth_model::{Invalid, Reason, Refusal, printable};
 pub use manual::Manual;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -179,6 +180,12 @@ pub fn every_value<T: clap::Parser, Value: Clone + Send + Sync + 'static>(id: &s
     let matches = flag.and_then(|flag| copy_down(command, &flag).try_get_matches().ok());
     let levels = std::iter::successors(matches.as_ref(), |outer| Some(outer.subcommand()?.1));
     levels.filter_map(|level| level.get_many::<Value>(id)).flatten().cloned().collect()
+}
+
+/// Whether a global flag is on the command line that [`parse`] has taken, and does not just have its default.
+pub fn is_given<T: clap::Parser>(id: &str) -> bool {
+    let matches = ignore_empty_variables(T::command()).try_get_matches();
+    matches.is_ok_and(|matches| matches.value_source(id) == Some(ValueSource::CommandLine))
 }
 
 /// Writes a line to standard output. A reader that has gone, such as `head`, ends the program.

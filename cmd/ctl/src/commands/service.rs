@@ -1,3 +1,5 @@
+mod wait;
+
 use std::path::{Path, PathBuf};
 
 use hearth_model::{NodeState, Reason, Role, ServiceName};
@@ -6,7 +8,7 @@ use hearth_proto::v1::{Node, Placement, Service};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
-use crate::session::{Session, Wait};
+use crate::session::Session;
 use crate::{Globals, show};
 
 #[derive(clap::Subcommand)]
@@ -16,7 +18,7 @@ pub enum Command {
         /// The service file; - is standard input
         file: PathBuf,
 
-        /// Wait until every connected node that matches runs it, and fail if the rollout halts; --timeout is for each batch
+        /// Wait until every connected node that matches runs it, and fail if the rollout halts; --timeout, if given, is for each batch
         #[arg(long)]
         wait: bool,
     },
@@ -102,7 +104,9 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
         warn("no node matches yet; labels that a node gave itself do not count");
     }
     if waits {
-        wait_for_rollout(&session, &name, globals).await?;
+        wait::for_rollout(&session, &name, &reply, globals).await?;
+    } else if let Some(reason) = halt(&session, &name).await {
+        warn(format_args!("the rollout has halted: {reason}"));
     } else if reply.changed && reply.nodes > 0 {
         note("The nodes now take it in turn; `ctl service list` shows how far they are.");
     }
@@ -115,6 +119,12 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     );
     globals.terminal.result(json, text);
     Ok(())
+}
+
+/// Why a service's rollout has halted. The same file again does not lift a halt whose cause is still there.
+async fn halt(session: &Session, name: &ServiceName) -> Option<String> {
+    let service = list(session, Some(name), true).await.ok()?.pop()?;
+    (service.rollout == "halted").then_some(service.reason)
 }
 
 /// A slip in a role or a selector is the one change that no failure halts.
@@ -135,39 +145,6 @@ async fn would_stop_everywhere(
     };
     Ok(!old.nodes.is_empty()
         && !super::node::list(session, &Default::default()).await?.into_iter().any(matches))
-}
-
-async fn wait_for_rollout(
-    session: &Session,
-    name: &ServiceName,
-    globals: &Globals,
-) -> Result<(), Failure> {
-    let (mut wait, mut lack) = (Wait::new(globals.timeout), String::new());
-    let mut most_done = 0;
-    while let Some(services) = wait.within(list(session, Some(name), false)).await {
-        let service = services?.pop().unwrap_or_default();
-        let is_done =
-            |node: &&Placement| node.state == "running" && node.revision == service.revision;
-        let done = service.nodes.iter().filter(is_done).count();
-        if done > most_done {
-            (most_done, wait) = (done, Wait::new(globals.timeout));
-        }
-        let is_behind =
-            |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
-        lack = match (service.rollout.as_str(), service.nodes.iter().find(is_behind)) {
-            ("halted", _) => {
-                return Err(Failure::failed(format_args!(
-                    "the rollout has halted: {}",
-                    service.reason
-                )));
-            }
-            ("complete", None) => return Ok(()),
-            ("complete", Some(node)) => format!("it is {} on {}", node.state, node.node_name),
-            _ => service.reason,
-        };
-        wait.pause(&lack).await;
-    }
-    Err(wait.timed_out(&format!("{lack}; the rollout goes on by itself")).into())
 }
 
 async fn delete(name: ServiceName, globals: &Globals) -> Result<(), Failure> {

@@ -1,0 +1,177 @@
+//! `ctl service apply --wait`.
+
+use std::time::Duration;
+
+use hearth_model::{Reason, ServiceName, format_duration};
+use hearth_proto::v1::{ApplyServiceResponse, Placement, Service};
+use hearth_terminal::{Failure, note};
+use tokio::time::{Instant, sleep};
+
+use crate::Globals;
+use crate::session::Session;
+
+/// The least time between two notes of what is being waited for, and before the first.
+const NOTE_PAUSE: Duration = Duration::from_secs(2);
+
+/// One batch may take hours, with `stop_timeout` and `healthy_after`. So there is no limit but the user's.
+pub(super) async fn for_rollout(
+    session: &Session,
+    name: &ServiceName,
+    applied: &ApplyServiceResponse,
+    globals: &Globals,
+) -> Result<(), Failure> {
+    let mut progress = Progress::new(globals.given_timeout(), globals.timeout, Instant::now());
+    let (start, mut noted) = (Instant::now(), (String::new(), Instant::now()));
+    loop {
+        let service = super::list(session, Some(name), false).await?.pop().unwrap_or_default();
+        let Some(lack) = progress.judge(applied, &service, Instant::now())? else { return Ok(()) };
+        if !lack.is_empty() && lack != noted.0 && noted.1.elapsed() > NOTE_PAUSE {
+            note(format_args!("{name}: {lack}"));
+            noted = (lack, Instant::now());
+        }
+        sleep((start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(500)))
+            .await;
+    }
+}
+
+struct Progress {
+    /// For each batch.
+    limit: Option<Duration>,
+    /// For a node that fails after the rollout is complete, which no halt will report.
+    failure_limit: Duration,
+    most_done: usize,
+    last_advance: Instant,
+    failing_since: Option<Instant>,
+}
+
+impl Progress {
+    fn new(limit: Option<Duration>, failure_limit: Duration, now: Instant) -> Self {
+        Self { limit, failure_limit, most_done: 0, last_advance: now, failing_since: None }
+    }
+
+    /// What is still to be waited for, if anything.
+    fn judge(
+        &mut self,
+        applied: &ApplyServiceResponse,
+        service: &Service,
+        now: Instant,
+    ) -> Result<Option<String>, Failure> {
+        if !is_same_revision(applied, service) {
+            let message = format!(
+                "revision {} is no longer the newest: another has been applied, or a backup restored; see `ctl \
+                 service list`",
+                applied.revision
+            );
+            return Err(Failure::new(Reason::Conflict, message));
+        }
+        let is_done =
+            |node: &&Placement| node.state == "running" && node.revision == service.revision;
+        let done = service.nodes.iter().filter(is_done).count();
+        if done > self.most_done {
+            (self.most_done, self.last_advance) = (done, now);
+        }
+        let failing = service.nodes.iter().find(|node| node.state == "failing");
+        let failing = failing.filter(|_| service.rollout == "complete");
+        let is_behind =
+            |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
+        let lack =
+            match (service.rollout.as_str(), failing.or(service.nodes.iter().find(is_behind))) {
+                ("halted", _) => {
+                    return Err(Failure::failed(format_args!(
+                        "the rollout has halted: {}",
+                        service.reason
+                    )));
+                }
+                ("complete", None) => return Ok(None),
+                ("complete", Some(node)) => format!("it is {} on {}", node.state, node.node_name),
+                _ => service.reason.clone(),
+            };
+        self.failing_since = failing.map(|_| self.failing_since.unwrap_or(now));
+        let give_up = |limit, more: &str| {
+            let message = format!("gave up after {}: {lack}{more}", format_duration(limit));
+            Err(Failure::new(Reason::TimedOut, message))
+        };
+        if let Some((node, since)) = failing.zip(self.failing_since)
+            && now - since >= self.failure_limit
+        {
+            return give_up(self.failure_limit, &format!(": {}", node.last_error));
+        }
+        match self.limit.filter(|limit| now - self.last_advance >= *limit) {
+            Some(limit) => give_up(limit, "; the rollout goes on by itself"),
+            None => Ok(Some(lack)),
+        }
+    }
+}
+
+/// A number is used again after a restore or a deletion, but a curator of an earlier release gives no id.
+fn is_same_revision(applied: &ApplyServiceResponse, service: &Service) -> bool {
+    let ids = [applied.revision_id, service.revision_id];
+    applied.revision == service.revision && (ids[0] == ids[1] || ids.contains(&0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const USUAL: Duration = Duration::from_secs(30);
+    const APPLIED: ApplyServiceResponse =
+        ApplyServiceResponse { changed: true, revision: 2, nodes: 2, revision_id: 77 };
+
+    fn service(rollout: &str, states: [&str; 2]) -> Service {
+        let node =
+            |state: &str| Placement { state: state.into(), revision: 2, ..Default::default() };
+        let nodes = states.map(node).into();
+        Service {
+            revision: 2,
+            revision_id: 77,
+            rollout: rollout.into(),
+            nodes,
+            ..Default::default()
+        }
+    }
+
+    /// How a wait ends that sees each service at its second.
+    fn outcome(limit: Option<Duration>, looks: &[(u64, Service)]) -> Result<bool, Reason> {
+        let start = Instant::now();
+        let mut progress = Progress::new(limit, USUAL, start);
+        looks.iter().try_fold(false, |_, (second, service)| {
+            let lack = progress.judge(&APPLIED, service, start + Duration::from_secs(*second));
+            lack.map(|lack| lack.is_none()).map_err(|failure| failure.reason())
+        })
+    }
+
+    #[test]
+    fn only_a_given_timeout_bounds_a_batch() {
+        let looks = |batch: u64| {
+            [
+                (batch - 1, service("rolling", ["starting", "waiting"])),
+                (batch, service("rolling", ["running", "waiting"])),
+                (batch * 2 - 1, service("rolling", ["running", "starting"])),
+                (batch * 2, service("complete", ["running", "running"])),
+            ]
+        };
+        assert_eq!(outcome(None, &looks(7200)), Ok(true));
+        assert_eq!(outcome(Some(USUAL), &looks(29)), Ok(true));
+        assert_eq!(outcome(Some(USUAL), &looks(31)), Err(Reason::TimedOut));
+    }
+
+    #[test]
+    fn a_node_that_keeps_failing_after_the_rollout_ends_the_wait() {
+        let failing = service("complete", ["starting", "failing"]);
+        assert_eq!(outcome(None, &[(100, failing.clone()), (129, failing.clone())]), Ok(false));
+        assert_eq!(outcome(None, &[(100, failing.clone()), (130, failing)]), Err(Reason::TimedOut));
+    }
+
+    #[test]
+    fn the_success_of_another_revision_is_not_this_ones() {
+        for (revision, revision_id, expected) in [
+            (1, 0, Err(Reason::Conflict)),
+            (3, 78, Err(Reason::Conflict)),
+            (2, 78, Err(Reason::Conflict)),
+            (2, 0, Ok(true)),
+        ] {
+            let seen = Service { revision, revision_id, ..service("complete", ["running"; 2]) };
+            assert_eq!(outcome(None, &[(0, seen)]), expected);
+        }
+    }
+}
