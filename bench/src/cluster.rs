@@ -66,6 +66,24 @@ pub async fn boot(machine: &Machine, flags: &[&str]) -> anyhow::Result<Duration>
     Ok(start.elapsed())
 }
 
+/// Starts a machine's daemon as an ordinary user. This namespace has no user to give a service but its root, and
+/// only a daemon that is not root runs services as itself.
+pub async fn boot_unprivileged(machine: &Machine) -> anyhow::Result<()> {
+    let (run, mut unshare) = (hearthd(machine)?, Command::new("unshare"));
+    unshare
+        .args(["--map-user=1000", "--map-group=1000"])
+        .arg(run.get_program())
+        .args(run.get_args());
+    for (name, value) in run.get_envs() {
+        match value {
+            Some(value) => unshare.env(name, value),
+            None => unshare.env_remove(name),
+        };
+    }
+    machine.daemon().start(unshare)?;
+    running(machine).await
+}
+
 fn hearthd(machine: &Machine) -> anyhow::Result<Command> {
     let mut run = machine.run_command(&sibling("hearthd")?);
     run.env_remove(HUGE_PAGES);

@@ -4,6 +4,7 @@ mod cluster;
 mod failover;
 mod fleet;
 mod floors;
+mod output;
 mod peer;
 mod report;
 mod start;
@@ -73,6 +74,8 @@ enum Part {
     /// Registration, the storm, growth, and an idle fleet
     Fleet,
     Failover,
+    /// Writes, while services write output without end
+    Output,
     /// Kubernetes
     Peer,
 }
@@ -122,6 +125,10 @@ impl Bench {
                 if has(Part::Failover) {
                     announce("failover");
                     failover::measure(self, &mut report).await?;
+                }
+                if has(Part::Output) {
+                    announce("services' output");
+                    output::measure(self, &mut report).await?;
                 }
                 if let Some(programs) = &peer {
                     announce("Kubernetes");
