@@ -1,5 +1,8 @@
 //! Services: their files, their identity, their bounds and their rollouts.
 
+mod changes;
+mod node;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
