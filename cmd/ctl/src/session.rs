@@ -282,11 +282,27 @@ pub struct Wait {
     start: Instant,
     timeout: Duration,
     is_explained: bool,
+    /// The least that has been left to wait for, if progress earns more time.
+    least_left: Option<usize>,
 }
 
 impl Wait {
     pub fn new(timeout: Duration) -> Self {
-        Self { start: Instant::now(), timeout, is_explained: false }
+        Self { start: Instant::now(), timeout, is_explained: false, least_left: None }
+    }
+
+    /// For work that grows with the cluster. Unless `--timeout` was given, the time starts again at each
+    /// step of [progress](Self::note_left).
+    pub fn for_progress(timeout: Duration, globals: &Globals) -> Self {
+        let least_left = globals.given_timeout().is_none().then_some(usize::MAX);
+        Self { least_left, ..Self::new(timeout) }
+    }
+
+    /// Takes in how many nodes or steps are still to be waited for.
+    pub fn note_left(&mut self, left: usize) {
+        if self.least_left.is_some_and(|least| left < least) {
+            (self.least_left, self.start) = (Some(left), Instant::now());
+        }
     }
 
     /// `None` once the time is up.
@@ -307,5 +323,25 @@ impl Wait {
     pub fn timed_out(&self, cause: &str) -> Refusal {
         let message = format!("gave up after {}: {cause}", format_duration(self.timeout));
         Refusal::new(Reason::TimedOut, message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_new_low_earns_a_wait_more_time() {
+        let restarts = |least_left| {
+            let mut wait = Wait { least_left, ..Wait::new(Duration::ZERO) };
+            let mark = Instant::now() + Duration::from_hours(1);
+            [3, 3, 2, 3, 2, 0].map(|left| {
+                wait.start = mark;
+                wait.note_left(left);
+                wait.start != mark
+            })
+        };
+        assert_eq!(restarts(Some(usize::MAX)), [true, false, true, false, false, true]);
+        assert_eq!(restarts(None), [false; 6]);
     }
 }

@@ -1,5 +1,4 @@
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use hearth_client::Connection;
 use hearth_model::{ClusterConfig, format_duration};
@@ -47,7 +46,9 @@ impl Command {
                 (status_json(&status), status_text(&status))
             }
             Self::Wait(goal) => {
-                let status = goal.wait(&Session::open(globals).await?, globals.timeout).await?;
+                let session = Session::open(globals).await?;
+                let status =
+                    goal.wait(&session, Wait::for_progress(globals.timeout, globals)).await?;
                 (status_json(&status), status_text(&status))
             }
             Self::Config => {
@@ -98,15 +99,22 @@ impl Goal {
     pub async fn wait(
         &self,
         session: &Session,
-        timeout: Duration,
+        mut wait: Wait,
     ) -> Result<GetStatusResponse, Failure> {
-        let mut wait = Wait::new(timeout);
         let mut status = session.status().await?;
         while let Some(lack) = self.lack(&status) {
+            wait.note_left(self.steps_left(&status));
             wait.pause(&lack).await;
             status = wait.within(session.status()).await.ok_or_else(|| wait.timed_out(&lack))??;
         }
         Ok(status)
+    }
+
+    /// How many nodes have yet to come up, and voters to come or go.
+    fn steps_left(&self, status: &GetStatusResponse) -> usize {
+        let voters = status.members.iter().filter(|member| member.voter).count();
+        self.nodes.map_or(0, |wanted| wanted.saturating_sub(status.healthy_nodes) as usize)
+            + self.voters.map_or(0, |wanted| voters.abs_diff(wanted as usize))
     }
 
     /// What keeps the cluster from the goal, if anything does.

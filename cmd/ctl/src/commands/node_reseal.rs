@@ -63,7 +63,7 @@ impl Reseal {
         )?
         .changes;
         let ids: Vec<_> = changes.iter().map(|change| change.id.clone()).collect();
-        let mut wait = Wait::new(globals.timeout);
+        let mut wait = Wait::for_progress(globals.timeout, globals);
         let nodes = loop {
             let nodes = node::get(&session, ids.clone()).await?;
             let is_behind = |node: &&Node| match &node.tpm {
@@ -77,6 +77,7 @@ impl Reseal {
                 }
                 None => false,
             };
+            wait.note_left(nodes.iter().filter(is_behind).count());
             let behind: Vec<_> = nodes
                 .iter()
                 .filter(is_behind)

@@ -239,10 +239,11 @@ fn settle<T>(
 
 /// Waits for the nodes that are connected, and returns all that have no envelope for the new key.
 async fn await_envelopes(session: &Session, globals: &Globals) -> Result<Vec<Node>, Failure> {
-    let mut wait = Wait::new(globals.timeout);
+    let mut wait = Wait::for_progress(globals.timeout, globals);
     loop {
         let mut behind = node::list(session, &Selector::default()).await?;
         behind.retain(|node| node.state == NodeState::Up.as_str() && !node.envelope_current);
+        wait.note_left(behind.len());
         if behind.iter().all(|node| node.health != Health::Healthy.as_str())
             || wait.within(async {}).await.is_none()
         {

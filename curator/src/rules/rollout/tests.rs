@@ -261,6 +261,15 @@ fn reports_of_a_number_that_is_used_again_count_for_nothing() {
     }
 }
 
+#[test]
+fn what_a_node_has_taken_is_stored_as_it_was() {
+    let stored = include_str!("../../../golden/status-1-taken.json");
+    let status: StatusRecord = serde_json::from_str(stored).unwrap();
+    assert!(
+        status.taken.into_values().eq([Taken::Stopped(7), Taken::Started(8584859581493238965)])
+    );
+}
+
 proptest! {
     #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

@@ -107,8 +107,11 @@ impl Provision {
         self.next_try = Instant::now() + self.backoff.next_delay();
         match fetched {
             Ok(held) => {
+                // A stale assignment may name another revision for a long time.
+                if Some(held.revision_id) == wanted {
+                    self.backoff.reset();
+                }
                 self.held = Some(held);
-                self.backoff.reset();
                 Ok(())
             }
             Err(refusal) if PASSING.contains(&refusal.reason) => Ok(()),

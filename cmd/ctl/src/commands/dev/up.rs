@@ -80,7 +80,7 @@ pub async fn up(
         }
         changed |= starter.start(new)?;
     }
-    let mut nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
+    let mut nodes = settle(&session, old, new, &globals).await.map_err(explain)?;
     plan.enrolled = plan.machines;
     site.save(&plan)?;
     site.contexts.make_current(&site.context.name)?;
@@ -95,8 +95,11 @@ pub async fn up(
         node::add_role(&session, &Role::consensus(), first).await?;
         plan.has_members = true;
         site.save(&plan)?;
-        Goal::voters(VOTERS as u32).wait(&session, globals.timeout * 2).await.map_err(explain)?;
-        nodes = settle(&session, old, new, globals.timeout).await.map_err(explain)?;
+        Goal::voters(VOTERS as u32)
+            .wait(&session, Wait::for_progress(globals.timeout * 2, &globals))
+            .await
+            .map_err(explain)?;
+        nodes = settle(&session, old, new, &globals).await.map_err(explain)?;
     }
 
     let json = json!({
@@ -115,9 +118,9 @@ async fn settle(
     session: &Session,
     old: &[Machine],
     new: &[Machine],
-    timeout: Duration,
+    globals: &Globals,
 ) -> Result<Vec<Node>, Failure> {
-    let mut wait = Wait::new(timeout);
+    let mut wait = Wait::for_progress(globals.timeout, globals);
     loop {
         let nodes = node::list(session, &Selector::default()).await?;
         let named = |machine: &Machine| {
@@ -131,6 +134,8 @@ async fn settle(
                 !is_out && node.health != Health::Healthy.as_str()
             })
         };
+        let healthy = nodes.iter().filter(|node| node.health == Health::Healthy.as_str());
+        wait.note_left((old.len() + new.len()).saturating_sub(healthy.count()));
         let unknown = new.iter().filter(|machine| !named(machine));
         let Some(machine) = old.iter().chain(new).filter(is_awaited).chain(unknown).next() else {
             return Ok(nodes);
