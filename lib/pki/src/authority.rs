@@ -17,6 +17,9 @@ use crate::{Certificate, PrivateKey, PublicKey, Subject, sha256};
 /// How long before its issue a certificate is valid, for verifiers whose clock is behind.
 pub(crate) const BACKDATING: Duration = Duration::from_mins(5);
 
+/// The attribute `UID`, of RFC 4519.
+const USER_ID: [u64; 7] = [0, 9, 2342, 19_200_300, 100, 1, 1];
+
 /// A certificate's life, in whole seconds of the issuer's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Validity {
@@ -61,7 +64,7 @@ impl Authority {
         let key = PrivateKey::generate();
         let mut params = timeless(&format!("Hearth CA {}", key.public().node_id()));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         params.subject_alt_names =
             vec![SanType::URI(format!("spiffe://{domain}").try_into().map_err(failed)?)];
         let certificate = params.self_signed(&key).map_err(failed)?.der().as_ref().try_into()?;
@@ -73,6 +76,9 @@ impl Authority {
     }
 
     /// The same arguments give the same bytes, so a repeated call can give the same answer.
+    ///
+    /// Only a service has a common name. Many programs check nothing else of a peer, and a user could
+    /// otherwise pass for the service of the same name.
     pub fn issue(
         &self,
         domain: &Domain,
@@ -81,24 +87,29 @@ impl Authority {
         validity: Validity,
     ) -> Result<Certificate, Invalid> {
         let (kind, name, unit, usages) = match subject {
-            Subject::Node(id) => ("node", id.as_str(), None, vec![ClientAuth, ServerAuth]),
+            // A worker shows it on its own port too, but no one is to trust a worker as a server.
+            Subject::Node(id) => ("node", id.as_str(), "node".into(), vec![ClientAuth]),
+            // A node that a curator calls checks this as a server's certificate too.
             Subject::Curator { node, epoch } => {
-                ("node", node.as_str(), Some(format!("epoch {epoch}")), vec![ServerAuth])
+                ("node", node.as_str(), format!("epoch {epoch}"), vec![ServerAuth])
             }
             Subject::User { name, generation } => {
-                ("user", name.as_str(), Some(format!("generation {generation}")), vec![ClientAuth])
+                ("user", name.as_str(), format!("generation {generation}"), vec![ClientAuth])
             }
             Subject::Service(name) => {
-                ("service", name.as_str(), Some("service".into()), vec![ClientAuth, ServerAuth])
+                ("service", name.as_str(), "service".into(), vec![ClientAuth, ServerAuth])
             }
         };
         let uri = format!("spiffe://{domain}/{kind}/{name}");
-        let mut params = named(name);
-        let unique = format!("{uri} {unit:?} {key} {} {}", validity.issued, validity.expires);
+        let attribute = match subject {
+            Subject::Service(_) => DnType::CommonName,
+            _ => DnType::CustomDnType(USER_ID.into()),
+        };
+        let mut params = named(attribute, name);
+        // An earlier release makes another certificate from the same arguments, and hashes other text.
+        let unique = format!("2 {uri} {unit} {key} {} {}", validity.issued, validity.expires);
         params.serial_number = Some(sha256(unique.as_bytes())[..16].to_vec().into());
-        if let Some(unit) = unit {
-            params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
-        }
+        params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
         params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
         let dns_name = match subject {
             Subject::Curator { .. } => Some(domain.to_string()),
@@ -127,16 +138,16 @@ pub(crate) fn self_signed(key: &PrivateKey) -> Result<Certificate, Invalid> {
 
 /// Valid whatever the clock said when it was made. RFC 5280 gives the end date for "no expiry".
 fn timeless(name: &str) -> CertificateParams {
-    let mut params = named(name);
+    let mut params = named(DnType::CommonName, name);
     params.not_before = OffsetDateTime::UNIX_EPOCH;
     params.not_after = date_time_ymd(9999, 12, 31) + Duration::from_secs(86_399);
     params
 }
 
-fn named(name: &str) -> CertificateParams {
+fn named(attribute: DnType, name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, name);
+    params.distinguished_name.push(attribute, name);
     params
 }
 
@@ -151,6 +162,7 @@ fn failed(error: impl std::fmt::Display) -> Invalid {
 #[cfg(test)]
 mod tests {
     use hearth_model::UserName;
+    use x509_parser::prelude::{FromDer, X509Certificate};
 
     use super::*;
     use crate::CaBundle;
@@ -183,6 +195,38 @@ mod tests {
                 CaBundle::from(other.certificate().clone()).verify_client(&certificate).is_none()
             );
         }
+    }
+
+    #[test]
+    fn only_a_service_has_a_common_name_and_each_has_only_its_own_usages() {
+        let (domain, key) = (Domain::default(), PrivateKey::generate().public());
+        let (ca, node) = (Authority::generate(&domain).unwrap(), key.node_id());
+        let user = Subject::User { name: "probe".parse().unwrap(), generation: 3 };
+        for (subject, common_name, client_and_server) in [
+            (Subject::Service("probe".parse().unwrap()), Some("probe"), (true, true)),
+            (user, None, (true, false)),
+            (Subject::Node(node), None, (true, false)),
+            (Subject::Curator { node, epoch: 2 }, None, (false, true)),
+        ] {
+            let certificate = ca.issue(&domain, &subject, &key, an_hour()).unwrap();
+            let parsed = X509Certificate::from_der(certificate.der()).unwrap().1;
+            let name = parsed.subject().iter_common_name().next();
+            assert_eq!(name.map(|name| name.as_str().unwrap()), common_name);
+            let usages = parsed.extended_key_usage().unwrap().unwrap().value;
+            assert_eq!((usages.client_auth, usages.server_auth), client_and_server, "{subject:?}");
+            assert_eq!(parsed.key_usage().unwrap().unwrap().value.to_string(), "Digital Signature");
+        }
+        let parsed = X509Certificate::from_der(ca.certificate().der()).unwrap().1;
+        assert_eq!(parsed.key_usage().unwrap().unwrap().value.to_string(), "Key Cert Sign");
+    }
+
+    #[test]
+    fn a_users_certificate_with_a_common_name_is_still_accepted() {
+        let read = |pem: &[u8]| Certificate::all_from_pem(pem).unwrap().remove(0);
+        let ca = read(include_bytes!("../../../cmd/ctl/golden/context-1/ca.pem"));
+        let user = read(include_bytes!("../../../cmd/ctl/golden/context-1/client.pem"));
+        let subject = CaBundle::from(ca).verify_client(&user).unwrap().subject;
+        assert_eq!(subject, Subject::User { name: UserName::owner(), generation: 1 });
     }
 
     #[test]
