@@ -103,7 +103,8 @@ fn choose<'a>(
         VendorCertificate::find_all(&bytes[..bytes.len().min(MAX_CERTIFICATE_BYTES)])
     };
     let anchors = std::cell::LazyCell::new(|| {
-        let cas = state.all::<TrustRecord>().filter_map(|(_, entry)| match &entry.subject {
+        // CAs' ids sort before those of EKs, of which there may be one for each node.
+        let cas = state.all::<TrustRecord>().map_while(|(_, entry)| match &entry.subject {
             Trusted::Ca { certificate, .. } => Some(read(&certificate.0)),
             Trusted::Ek { .. } => None,
         });

@@ -8,14 +8,14 @@ use jiff::Timestamp;
 use tonic::Request;
 
 use super::node_change::Departure;
-use super::{Handlers, Replies, Reply, reply};
+use super::{Handlers, Replies, Reply, confirm, reply};
 use crate::audit::{Deed, Target};
 use crate::gate::Authorized;
 use crate::records::{
     AttestationRecord, ClusterRecord, PolicyRecord, TrustId, TrustRecord, Trusted,
 };
 use crate::rules::attestation::{self, Outcome, Standard};
-use crate::rules::{enrolment, nodes, policy, trust};
+use crate::rules::{enrolment, policy, references, trust};
 use crate::store::{State, Txn};
 use crate::{challenge, lock};
 
@@ -78,7 +78,7 @@ impl AttestationService for Handlers {
             let (subjects, mut changed) = (parse_trust(request.into_inner(), &who)?, false);
             for batch in subjects.chunks(ENTRIES_PER_TRANSACTION) {
                 let add = |txn: &mut Txn| {
-                    who.confirm(txn)?;
+                    confirm(&who, txn)?;
                     for subject in batch {
                         if trust::add(txn, subject, Timestamp::now()) {
                             who.deed().record(txn, &Target::new(subject.id()));
@@ -133,6 +133,11 @@ impl AttestationService for Handlers {
     async fn add_policy(&self, request: Request<AddPolicyRequest>) -> Reply<AddPolicyResponse> {
         reply(async {
             let (who, asked) = (Authorized::of(&request)?, request.get_ref());
+            let source = references::resolve(&self.store().cached(), &asked.from_node);
+            self.await_arrival(source.ok().as_slice(), |state, id| {
+                state.get::<AttestationRecord>(&id).is_some_and(|record| record.pcrs.is_some())
+            })
+            .await;
             let (name, policy) = parse_policy(&self.store().cached(), asked)?;
             let changed = self
                 .audited(&who, Target::new(&name), |txn| {
@@ -262,7 +267,7 @@ fn parse_policy(
         return Err(Invalid::new("give either PCR values, or a node to take them from").into());
     }
     if !asked.from_node.is_empty() {
-        let id = nodes::resolve(state, &asked.from_node)?;
+        let id = references::resolve(state, &asked.from_node)?;
         let lacks = |what: String| {
             Refusal::new(Reason::Conflict, format!("{} has {what}", state.name(&id)))
         };

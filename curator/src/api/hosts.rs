@@ -1,14 +1,14 @@
-use hearth_model::{Invalid, Refusal};
+use hearth_model::Invalid;
 use hearth_proto::convert::{list_from_wire, list_to_wire, policy_from_wire};
 use hearth_proto::v1::host_service_server::HostService;
 use hearth_proto::v1::*;
 use tonic::Request;
 
-use super::{Handlers, Replies, Reply, reply};
+use super::{Handlers, Replies, Reply, confirm, reply};
 use crate::audit::Target;
 use crate::gate::Authorized;
 use crate::records::{HostRecord, NodeRecord};
-use crate::rules::hosts;
+use crate::rules::hosts::{self, HostSet, Progress};
 use crate::store::Txn;
 
 /// Each takes four of the 128 comparisons that etcd allows a transaction.
@@ -24,21 +24,19 @@ impl HostService for Handlers {
             if let [only] = asked.as_slice() {
                 who.aim_at(&Target::new(&only.name));
             }
-            let mut changed = Vec::new();
-            for batch in asked.chunks(HOSTS_PER_TRANSACTION) {
-                let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
-                    who.confirm(txn)?;
-                    hosts::check(txn, &asked, who.role()?)?;
-                    let one = |host: &HostRecord| {
-                        let changed = hosts::apply(txn, host, who.role()?)?;
-                        if changed {
-                            who.deed().record(txn, &Target::new(&host.name));
-                        }
-                        Ok(changed)
-                    };
-                    batch.iter().map(one).collect()
+            let by = who.role()?;
+            let set = HostSet::new(&self.store().cached(), &asked, by)?;
+            let (mut changed, mut progress) = (Vec::new(), Progress::default());
+            while progress.applied < asked.len() {
+                let apply = |txn: &mut Txn| {
+                    confirm(&who, txn)?;
+                    set.apply(txn, progress, HOSTS_PER_TRANSACTION, by, |txn, host| {
+                        who.deed().record(txn, &Target::new(&host.name))
+                    })
                 };
-                changed.extend(self.store().transact(apply).await?);
+                let (batch, next) = self.store().transact(apply).await?;
+                changed.extend(batch);
+                progress = next;
             }
             Ok(ApplyHostsResponse { changed })
         })
@@ -86,5 +84,6 @@ fn parse(host: Host) -> Result<HostRecord, Invalid> {
         join_key: host.public_key.parse()?,
         policy: policy_from_wire(host.labels, &host.roles, true, Some(1))?,
         pod_cidrs: list_from_wire(&host.pod_cidrs)?.into_iter().collect(),
+        made_by: None,
     })
 }

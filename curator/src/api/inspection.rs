@@ -14,7 +14,7 @@ use crate::Curator;
 use crate::caller::not_allowed;
 use crate::gate::Authorized;
 use crate::records::{MemberRecord, NodeRecord};
-use crate::rules::nodes;
+use crate::rules::references;
 
 const CLOCKS_AT_ONCE: usize = 64;
 const CLOCK_DEADLINE: Duration = Duration::from_secs(5);
@@ -29,12 +29,13 @@ impl InspectionService for Handlers {
         reply(async {
             let (who, asked) = (Authorized::of(&request)?, request.into_inner());
             let (id, filter) =
-                (nodes::resolve(&self.store().cached(), &asked.node)?, asked.filter.unwrap_or_default());
+                (references::resolve(&self.store().cached(), &asked.node)?, asked.filter.unwrap_or_default());
             let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
             if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
                 let rule = "a level is error, warn, info, debug or trace, and a path is that of a runnable";
                 return Err(hearth_model::Invalid::new(rule).into());
             }
+            self.await_connection(id).await;
             Ok(self.stream(who, move |curator, outbox| read_logs(curator, id, filter, outbox)))
         })
         .await
@@ -42,7 +43,8 @@ impl InspectionService for Handlers {
 
     async fn get_tree(&self, request: Request<GetTreeRequest>) -> Reply<GetTreeResponse> {
         reply(async {
-            let id = nodes::resolve(&self.store().cached(), &request.get_ref().node)?;
+            let id = references::resolve(&self.store().cached(), &request.get_ref().node)?;
+            self.await_connection(id).await;
             let topic = Some(question::Topic::Tree(Default::default()));
             let tree = match self.0.ask(id, Question { id: 0, topic }).await?.content {
                 Some(answer::Content::Tree(tree)) => Some(tree),

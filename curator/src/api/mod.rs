@@ -1,5 +1,6 @@
 //! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
 
+mod arrival;
 mod attestation;
 mod audit;
 mod backup;
@@ -30,6 +31,7 @@ use tonic::{Response, Status};
 use crate::Curator;
 use crate::audit::Target;
 use crate::gate::Authorized;
+use crate::records::{Author, UserRecord};
 use crate::store::Txn;
 
 /// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
@@ -66,6 +68,16 @@ async fn reply<T>(answer: impl Future<Output = Result<T, Refusal>>) -> Reply<T> 
     answer.await.map(Response::new).map_err(to_status)
 }
 
+/// Makes a transaction depend on its caller's not having been revoked, and makes a user its author.
+fn confirm(who: &Authorized, txn: &mut Txn) -> Result<(), Refusal> {
+    who.confirm(txn)?;
+    if let Ok((name, _)) = who.user() {
+        let generation = txn.unguarded().get::<UserRecord>(name).map_or(0, |user| user.generation);
+        txn.set_author(Author { user: name.clone(), generation });
+    }
+    Ok(())
+}
+
 /// Where a stream's messages go. Sending waits for the reader. A channel has room for 32 items whatever
 /// its bound, so they are boxed.
 struct Outbox<T>(mpsc::Sender<Box<T>>);
@@ -93,7 +105,7 @@ impl Handlers {
     ) -> Result<T, Refusal> {
         who.aim_at(&target);
         let audited = |txn: &mut Txn| {
-            who.confirm(txn)?;
+            confirm(who, txn)?;
             let outcome = rule(txn)?;
             if txn.has_writes() {
                 who.deed().record(txn, &target);

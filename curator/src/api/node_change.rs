@@ -11,7 +11,7 @@ use super::Handlers;
 use crate::audit::Target;
 use crate::gate::Authorized;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
-use crate::rules::{members, nodes, plan, policy};
+use crate::rules::{members, nodes, plan, policy, references};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
@@ -48,18 +48,19 @@ impl Handlers {
             let deleted = |reference: &str| {
                 reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
             };
-            let ids = distinct(references, |reference| {
-                deleted(reference).map_or_else(|| nodes::resolve(&state, reference), Ok)
-            })?;
+            let ids = references::resolve_all(&state, references, deleted)?;
             ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
             ids
         };
-        let mut changes = Vec::new();
+        let (mut changes, asked) = (Vec::new(), ids.iter().collect::<HashSet<_>>());
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
             let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
                 who.confirm(txn)?;
                 if departure == Departure::Yes {
-                    members::check_departure(txn, &ids, &self.0.alive(txn.unguarded()))?;
+                    let state = txn.unguarded();
+                    let going: Vec<_> =
+                        members::voters(state).filter(|id| asked.contains(id)).collect();
+                    members::check_departure(txn, &going, &self.0.alive(state))?;
                 }
                 let one = |id: &NodeId| {
                     let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);
@@ -160,15 +161,4 @@ impl Handlers {
         };
         tokio::time::timeout(MEMBERS_WAIT, wait).await.is_ok()
     }
-}
-
-pub(super) fn distinct(
-    references: &[String],
-    resolve: impl Fn(&str) -> Result<NodeId, Refusal>,
-) -> Result<Vec<NodeId>, Refusal> {
-    let mut ids =
-        references.iter().map(|reference| resolve(reference)).collect::<Result<Vec<_>, _>>()?;
-    let mut seen = HashSet::new();
-    ids.retain(|id| seen.insert(*id));
-    Ok(ids)
 }

@@ -1,6 +1,6 @@
 //! A node as users see it: its record, its own report and its presence, in one.
 
-use hearth_model::{AttestationMode, Health, NodeId, NodeState, Selector, TpmUsage};
+use hearth_model::{AttestationMode, Health, NodeId, NodeState, Refusal, Selector, TpmUsage};
 use hearth_proto::convert::{list_to_wire, time_to_wire};
 use hearth_proto::v1::{Node, Tpm};
 use jiff::Timestamp;
@@ -10,39 +10,55 @@ use crate::rules::attestation::{Fault, Standard};
 use crate::rules::seals;
 use crate::store::State;
 
-pub(super) fn matching(state: &State, selector: &Selector) -> Vec<Node> {
-    state.all::<NodeRecord>().filter_map(|(id, _)| view(state, *id, selector)).collect()
+/// What the views of all nodes share.
+pub(super) struct NodeViews<'a> {
+    state: &'a State,
+    standard: Standard<'a>,
 }
 
-/// As [`view`], with the values of its PCRs.
-pub(super) fn in_full(state: &State, id: NodeId) -> Option<Node> {
-    let mut node = view(state, id, &Selector::default())?;
-    if let Some((tpm, pcrs)) = node
-        .tpm
-        .as_mut()
-        .zip(state.get::<AttestationRecord>(&id).and_then(|record| record.pcrs.as_ref()))
-    {
-        tpm.pcrs = pcrs.to_wire();
+impl<'a> NodeViews<'a> {
+    pub fn of(state: &'a State) -> Result<Self, Refusal> {
+        Ok(Self { state, standard: Standard::of(state)? })
     }
-    Some(node)
+
+    pub fn matching(&self, selector: &Selector) -> Vec<Node> {
+        self.state.all::<NodeRecord>().filter_map(|(id, _)| self.view(*id, selector)).collect()
+    }
+
+    /// As [`Self::view`], with the values of its PCRs.
+    pub fn in_full(&self, id: NodeId) -> Option<Node> {
+        let (state, mut node) = (self.state, self.view(id, &Selector::default())?);
+        if let Some((tpm, pcrs)) = node
+            .tpm
+            .as_mut()
+            .zip(state.get::<AttestationRecord>(&id).and_then(|record| record.pcrs.as_ref()))
+        {
+            tpm.pcrs = pcrs.to_wire();
+        }
+        Some(node)
+    }
+
+    /// The node, if it exists and matches.
+    pub fn view(&self, id: NodeId, selector: &Selector) -> Option<Node> {
+        view(self.state, &self.standard, id, selector)
+    }
 }
 
-/// The node, if it exists and matches.
-pub(super) fn view(state: &State, id: NodeId, selector: &Selector) -> Option<Node> {
+fn view(state: &State, standard: &Standard, id: NodeId, selector: &Selector) -> Option<Node> {
     let node = state.get::<NodeRecord>(&id).filter(|node| selector.matches(&node.labels))?;
     let status = state.get::<StatusRecord>(&id);
     let health = state.health(id, node);
     let host = state.get::<HostRecord>(&id);
     let recovery_key = &state.single::<OwnerRecord>().ok()?.recovery_key;
-    let (standard, record) = (Standard::of(state).ok()?, state.get::<AttestationRecord>(&id));
+    let record = state.get::<AttestationRecord>(&id);
     let verdict =
         (standard.config.attestation != AttestationMode::Off).then(|| standard.judge(node, record));
     let fault = verdict.as_ref().and_then(|verdict| verdict.as_ref().err());
     let clones = list_to_wire(state.instances(id).filter_map(|(_, address)| address.as_ref()));
     let lockout = || {
-        let why = standard
-            .lockout(state, &id, node)
-            .map(|fault| fault.to_string())
+        let why = fault
+            .filter(|fault| standard.locks_out(record, fault))
+            .map(ToString::to_string)
             .or_else(|| lapsed_permit(state, id, health));
         why.map(|why| format!("it gets no unlock key: {why}"))
     };

@@ -5,14 +5,15 @@ use hearth_proto::v1::node_service_server::NodeService;
 use hearth_proto::v1::*;
 use tonic::Request;
 
-use super::node_change::{Departure, distinct};
-use super::node_view::{in_full, matching, view};
+use super::node_change::Departure;
+use super::node_view::NodeViews;
 use super::{Handlers, Outbox, PAGE, Replies, Reply, reply};
 use crate::Curator;
 use crate::audit::Target;
 use crate::gate::Authorized;
 use crate::records::{NodeRecord, PowerOrder};
-use crate::rules::nodes;
+use crate::rules::{nodes, references};
+use crate::store::Txn;
 
 #[tonic::async_trait]
 impl NodeService for Handlers {
@@ -21,7 +22,7 @@ impl NodeService for Handlers {
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<Self::ListNodesStream> {
         reply(async {
             let selector = request.get_ref().selector.parse()?;
-            let nodes = matching(&self.store().cached(), &selector);
+            let nodes = NodeViews::of(&self.store().cached())?.matching(&selector);
             Ok(self.pages(Authorized::of(&request)?, nodes, |nodes| ListNodesResponse { nodes }))
         })
         .await
@@ -46,10 +47,10 @@ impl NodeService for Handlers {
     async fn get_nodes(&self, request: Request<GetNodesRequest>) -> Reply<GetNodesResponse> {
         reply(async {
             let state = self.store().cached();
-            let ids =
-                distinct(&request.get_ref().nodes, |reference| nodes::resolve(&state, reference))?;
+            let ids = references::resolve_all(&state, &request.get_ref().nodes, |_| None)?;
+            let views = NodeViews::of(&state)?;
             Ok(GetNodesResponse {
-                nodes: ids.into_iter().filter_map(|id| in_full(&state, id)).collect(),
+                nodes: ids.into_iter().filter_map(|id| views.in_full(id)).collect(),
             })
         })
         .await
@@ -61,12 +62,13 @@ impl NodeService for Handlers {
             let LabelNodeRequest { node, set, remove } = request.into_inner();
             let change = LabelChange::new(set.try_into()?, remove)?;
 
-            let id = nodes::resolve(&self.store().cached(), &node)?;
+            let id = references::resolve(&self.store().cached(), &node)?;
             let target = Target::node(&self.store().cached(), id);
-            let changed = self.audited(&who, target, |txn| nodes::label(txn, id, &change)).await?;
+            let label = |txn: &mut Txn| nodes::label(txn, id, &change, who.role()?);
+            let changed = self.audited(&who, target, label).await?;
             Ok(LabelNodeResponse {
                 changed,
-                node: view(&self.store().cached(), id, &Selector::default()),
+                node: NodeViews::of(&self.store().cached())?.view(id, &Selector::default()),
             })
         })
         .await
@@ -187,13 +189,17 @@ async fn watch(
     let (mut shown, mut synced) = (HashSet::new(), false);
     loop {
         let mut page = WatchNodesResponse::default();
-        for id in std::iter::from_fn(|| due.pop_first()).take(PAGE) {
-            match view(&curator.store().cached(), id, &selector) {
-                Some(node) => {
-                    shown.insert(id);
-                    page.nodes.push(node);
+        {
+            let state = curator.store().cached();
+            let views = NodeViews::of(&state)?;
+            for id in std::iter::from_fn(|| due.pop_first()).take(PAGE) {
+                match views.view(id, &selector) {
+                    Some(node) => {
+                        shown.insert(id);
+                        page.nodes.push(node);
+                    }
+                    None => page.removed.extend(shown.take(&id).map(|id| id.to_string())),
                 }
-                None => page.removed.extend(shown.take(&id).map(|id| id.to_string())),
             }
         }
         page.synced = synced || due.is_empty();

@@ -7,7 +7,7 @@ use hearth_proto::v1::*;
 use jiff::Timestamp;
 use tonic::Request;
 
-use super::{Handlers, Replies, Reply, reply};
+use super::{Handlers, Replies, Reply, confirm, reply};
 use crate::audit::{Deed, Target};
 use crate::gate::Authorized;
 use crate::records::{AuthorityRecord, RegistrationRecord};
@@ -152,8 +152,9 @@ impl Handlers {
             (Deed { action: "registration.show", ..who.deed().clone() }, Target::new(name));
         who.aim_at(&target);
         let find = |txn: &mut Txn| {
+            confirm(who, txn)?;
             deed.record(txn, &target);
-            registrations::find(txn, name, who.role()?).cloned()
+            registrations::show(txn, name, who.role()?)
         };
         self.store().transact(find).await
     }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use hearth_attest::PcrValues;
-use hearth_model::{Invalid, NodeId, Reason, Refusal};
+use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal};
 use hearth_pki::Bytes;
 use hearth_proto::convert::optional_duration_from_wire;
 use hearth_proto::v1::seal_service_server::SealService;
@@ -13,8 +13,8 @@ use super::node_change::Departure;
 use super::{Handlers, Outbox, Replies, Reply, reply};
 use crate::audit::Target;
 use crate::gate::Authorized;
-use crate::records::{AttestationRecord, LockRecord};
-use crate::rules::{enrolment, nodes, policy, seals};
+use crate::records::{AttestationRecord, LockRecord, NodeRecord};
+use crate::rules::{enrolment, policy, references, seals};
 use crate::store::{Store, Txn};
 
 const DEFAULT_TTL: Duration = Duration::from_hours(24);
@@ -34,6 +34,13 @@ impl SealService for Handlers {
             } else {
                 "gets a permit to reseal"
             };
+            if asked.permit != 0 {
+                let ids = references::resolve_all(&self.store().cached(), &asked.nodes, |_| None)?;
+                self.await_arrival(&ids, |state, id| {
+                    state.get::<NodeRecord>(&id).is_some_and(|node| node.state == NodeState::Up)
+                })
+                .await;
+            }
             let permit =
                 |txn: &mut Txn, node, now| seals::permit(txn, node, asked.permit, ttl, now);
             Ok(ResealResponse {
@@ -87,7 +94,7 @@ impl SealService for Handlers {
     async fn get_lock(&self, request: Request<GetLockRequest>) -> Reply<GetLockResponse> {
         reply(async {
             let state = self.store().cached();
-            let id = nodes::resolve(&state, &request.get_ref().node)?;
+            let id = references::resolve(&state, &request.get_ref().node)?;
             let lock = find(&mut Txn::new(&state), id, &Authorized::of(&request)?)?;
             let hardware =
                 state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
@@ -107,7 +114,7 @@ impl SealService for Handlers {
     async fn unlock(&self, request: Request<UnlockRequest>) -> Reply<UnlockResponse> {
         reply(async {
             let (who, asked) = (Authorized::of(&request)?, request.into_inner());
-            let id = nodes::resolve(&self.store().cached(), &asked.node)?;
+            let id = references::resolve(&self.store().cached(), &asked.node)?;
             let hearth_attest::Parcel { credential, ciphertext } =
                 asked.parcel.unwrap_or_default().into();
             let parcel =

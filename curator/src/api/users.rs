@@ -13,7 +13,8 @@ use super::{Handlers, Replies, Reply, reply};
 use crate::audit::Target;
 use crate::caller::{Caller, not_allowed};
 use crate::gate::Authorized;
-use crate::records::{AuthorityRecord, UserRecord};
+use crate::records::{Author, AuthorityRecord, UserRecord};
+use crate::rules::credentials;
 use crate::rules::users::{self, NewUser};
 use crate::store::Txn;
 
@@ -59,6 +60,50 @@ impl UserService for Handlers {
             let revoke = |txn: &mut Txn| users::revoke(txn, &name, Timestamp::now());
             Ok(RevokeUserResponse {
                 changed: self.audited(&who, Target::new(&name), revoke).await?,
+            })
+        })
+        .await
+    }
+
+    type ListCredentialsStream = Replies<ListCredentialsResponse>;
+
+    async fn list_credentials(
+        &self,
+        request: Request<ListCredentialsRequest>,
+    ) -> Reply<Self::ListCredentialsStream> {
+        reply(async {
+            let (state, asked) = (self.store().cached(), &request.get_ref().user);
+            let name: Option<UserName> = (!asked.is_empty()).then(|| asked.parse()).transpose()?;
+            if let Some(name) = name.as_ref().filter(|name| **name != UserName::owner()) {
+                users::find(&mut Txn::new(&state), name)?;
+            }
+            let wanted = |author: &Author| match &name {
+                Some(name) => author.user == *name,
+                None => credentials::needs_review(&state, author),
+            };
+            let found = credentials::list(&state, wanted, Timestamp::now());
+            let found = found.into_iter().map(|one| UserCredential {
+                user: one.author.user.to_string(),
+                kind: one.kind.as_str().into(),
+                id: one.id,
+                detail: one.detail,
+            });
+            Ok(self.pages(Authorized::of(&request)?, found.collect(), |credentials| {
+                ListCredentialsResponse { credentials }
+            }))
+        })
+        .await
+    }
+
+    async fn keep_credentials(
+        &self,
+        request: Request<KeepCredentialsRequest>,
+    ) -> Reply<KeepCredentialsResponse> {
+        reply(async {
+            let (who, name) = (Authorized::of(&request)?, request.get_ref().user.parse()?);
+            let keep = |txn: &mut Txn| credentials::keep(txn, &name);
+            Ok(KeepCredentialsResponse {
+                changed: self.audited(&who, Target::new(&name), keep).await?,
             })
         })
         .await

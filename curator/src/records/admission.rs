@@ -8,6 +8,15 @@ use hearth_pki::{PrivateKey, PublicKey, TokenHash};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+/// The user who has made a credential, or has been shown its secret. A curator of an earlier release
+/// records none, and drops it from a record that it rewrites.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Author {
+    pub user: UserName,
+    /// The user's at that time, since a name that is revoked can be invited again. The owner's is 0.
+    pub generation: u64,
+}
+
 /// A token, or its tombstone once it has ended.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct TokenRecord {
@@ -23,6 +32,8 @@ pub(crate) struct TokenRecord {
     /// Whether `ctl token refresh` has moved on from it.
     #[serde(default)]
     pub replaced: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<Author>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -56,6 +67,9 @@ pub(crate) struct RegistrationRecord {
     pub serial: u64,
     pub issued: Timestamp,
     pub expires: Option<Timestamp>,
+    /// Those who have been given a JWT of the present key.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shown_to: BTreeSet<Author>,
 }
 
 /// One join key that needs no token. Its id is the node id of that key.
@@ -65,6 +79,9 @@ pub(crate) struct HostRecord {
     pub join_key: PublicKey,
     pub policy: AdmissionPolicy,
     pub pod_cidrs: BTreeSet<PodCidr>,
+    /// Whoever last changed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<Author>,
 }
 
 /// Rises whenever a Host is applied, so that two at once cannot take the same name or range.
@@ -84,6 +101,8 @@ pub(crate) struct UserRecord {
     pub earlier_invitations: Vec<TokenHash>,
     pub invited: Timestamp,
     pub invited_by: UserName,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inviter_generation: Option<u64>,
     pub invitation_expires: Timestamp,
     /// The key that the invitation was spent on.
     pub key: Option<PublicKey>,
@@ -93,6 +112,9 @@ pub(crate) struct UserRecord {
     /// If it is to be shorter than the cluster's.
     pub certificate_seconds: Option<u64>,
     pub revoked: Option<Timestamp>,
+    /// An admin has chosen to keep the credentials that the user made up to this generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_generation: Option<u64>,
 }
 
 impl UserRecord {

@@ -9,6 +9,8 @@ use hearth_pki::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Author;
+
 /// What a node's checks have shown. A check with the same result as the last writes nothing.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct AttestationRecord {
@@ -39,6 +41,8 @@ pub(crate) struct Hardware {
 pub(crate) struct TrustRecord {
     pub added: Timestamp,
     pub subject: Trusted,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<Author>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

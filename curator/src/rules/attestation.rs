@@ -123,11 +123,15 @@ impl<'a> Standard<'a> {
     /// Why this node would get no unlock key, going by its last check.
     pub fn lockout(&self, state: &State, id: &NodeId, node: &NodeRecord) -> Option<Fault> {
         let record = state.get::<AttestationRecord>(id);
+        self.judge(node, record).err().filter(|fault| self.locks_out(record, fault))
+    }
+
+    /// Whether a fault that [`Self::judge`] has found in this record keeps the node from its unlock key.
+    pub fn locks_out(&self, record: Option<&AttestationRecord>, fault: &Fault) -> bool {
         let must_prove = record.is_some_and(|record| {
             record.hardware.as_ref().is_some_and(|hardware| hardware.is_accepted)
         });
-        let is_checked = self.config.attestation != AttestationMode::Off;
-        self.judge(node, record).err().filter(|fault| is_checked && self.refuses(fault, must_prove))
+        self.config.attestation != AttestationMode::Off && self.refuses(fault, must_prove)
     }
 
     /// Refuses to make this the standard if that would lock out a node that the present one does not.

@@ -2,76 +2,147 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use hearth_model::{Invalid, NodeId, NodeName, Reason, Refusal, UserRole};
+use hearth_model::{Invalid, NodeId, NodeName, PodCidr, Reason, Refusal, UserRole};
 
-use super::{enrolment, policy};
-use crate::records::{HostRecord, HostSerialRecord, Only};
-use crate::store::{State, Txn};
+use super::{causes, enrolment, policy};
+use crate::records::{HostRecord, HostSerialRecord, NodeRecord, Only};
+use crate::store::{Record, State, Txn};
 
 const MAX_POD_CIDRS: usize = 16;
 
-/// Checks that these Hosts can all be applied, beside those that there are. The transaction then
-/// depends on no other's being applied meanwhile.
-pub(crate) fn check(txn: &mut Txn, hosts: &[HostRecord], by: UserRole) -> Result<(), Refusal> {
-    txn.get::<HostSerialRecord>(&Only);
-    let (state, mut asked) = (txn.unguarded(), BTreeMap::new());
-    for host in hosts {
-        check_one(&mut Txn::new(state), host, by)?;
-        if let Some(twin) = asked.insert(host.join_key.node_id(), host) {
-            return Err(conflict(format!("{} and {} have the same key", twin.name, host.name)));
-        }
-    }
-    let others = state.all::<HostRecord>().filter(|(id, _)| !asked.contains_key(id));
-    let all: Vec<_> = others
-        .map(|(_, host)| (host, false))
-        .chain(hosts.iter().map(|host| (host, true)))
-        .collect();
-    let mut names = HashMap::new();
-    for (host, _) in &all {
-        if names.insert(&host.name, host).is_some() {
-            return Err(conflict(format!(
-                "another machine's key already has the Host name {}; choose another name, or first run `ctl host delete` on that one",
-                host.name
-            )));
-        }
-    }
-    let mut ranges: Vec<_> = all
-        .iter()
-        .flat_map(|(host, is_asked)| {
-            host.pod_cidrs.iter().map(move |range| (range, &host.name, is_asked))
-        })
-        .collect();
-    ranges.sort();
-    // In this order, a range is followed by all of those inside it.
-    for (index, (outer, owner, is_asked)) in ranges.iter().enumerate() {
-        let mut inside = ranges[index + 1..].iter().take_while(|(inner, ..)| outer.overlaps(inner));
-        if let Some((inner, other, _)) =
-            inside.find(|(.., is_other_asked)| **is_asked || **is_other_asked)
-        {
-            return Err(conflict(format!(
-                "the pod CIDR {inner} of {other} overlaps {outer} of {owner}"
-            )));
-        }
-    }
-    Ok(())
+/// The Hosts of one call, which take several transactions. No two of them share a name, a key or a range.
+pub(crate) struct HostSet<'a> {
+    hosts: &'a [HostRecord],
+    /// Each of these gives a place in `hosts`.
+    ids: HashMap<NodeId, usize>,
+    names: HashMap<&'a NodeName, usize>,
+    ranges: BTreeMap<&'a PodCidr, usize>,
 }
 
-/// Returns whether this is a change. [`check`] must have passed in the same transaction.
-pub(crate) fn apply(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<bool, Refusal> {
-    check_one(txn, host, by)?;
-    let changed = txn.put(&host.join_key.node_id(), host);
-    if changed {
-        let serial = txn.get::<HostSerialRecord>(&Only).map_or(0, |last| last.serial) + 1;
-        txn.put(&Only, &HostSerialRecord { serial });
-        let ranges: Vec<_> = host.pod_cidrs.iter().map(ToString::to_string).collect();
-        txn.describe(format_args!(
-            "key: {}; pod CIDRs: [{}]; {}",
-            host.join_key,
-            ranges.join(","),
-            policy::describe(&host.policy)
-        ));
+/// How far a [`HostSet`] has been applied.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Progress {
+    pub applied: usize,
+    /// The set conflicts with no Host that was last changed at or before this revision.
+    checked: i64,
+    /// While the serial is still this, no one else has applied a Host.
+    serial: Option<u64>,
+}
+
+impl<'a> HostSet<'a> {
+    /// Checks each Host, so that nothing is applied unless all can be.
+    pub fn new(state: &State, hosts: &'a [HostRecord], by: UserRole) -> Result<Self, Refusal> {
+        let (ids, names, ranges) = Default::default();
+        let mut set = Self { hosts, ids, names, ranges };
+        for (place, host) in hosts.iter().enumerate() {
+            let id = host.join_key.node_id();
+            check_one(&mut Txn::new(state), id, host, by)?;
+            if let Some(twin) = set.ids.insert(id, place) {
+                let twin = &hosts[twin].name;
+                return Err(conflict(format!("{twin} and {} have the same key", host.name)));
+            }
+            if set.names.insert(&host.name, place).is_some() {
+                return Err(name_is_taken(&host.name));
+            }
+            for range in &host.pod_cidrs {
+                set.check_range(range, &host.name, None)?;
+                set.ranges.insert(range, place);
+            }
+        }
+        Ok(set)
     }
-    Ok(changed)
+
+    /// Applies the next `count` Hosts, and calls `on_change` for each that is a change. The first
+    /// transaction checks the whole set against the other Hosts, and a later one only against those that are new.
+    pub fn apply(
+        &self,
+        txn: &mut Txn,
+        progress: Progress,
+        count: usize,
+        by: UserRole,
+        on_change: impl Fn(&mut Txn, &HostRecord),
+    ) -> Result<(Vec<bool>, Progress), Refusal> {
+        let state = txn.unguarded();
+        let mut serial = txn.get::<HostSerialRecord>(&Only).map_or(0, |last| last.serial);
+        if progress.serial != Some(serial) {
+            self.check_others(state, progress)?;
+        }
+        let mut changes = Vec::new();
+        for host in self.hosts[progress.applied..].iter().take(count) {
+            let is_change = apply_one(txn, host, by)?;
+            if is_change {
+                on_change(txn, host);
+            }
+            changes.push(is_change);
+        }
+        if changes.contains(&true) {
+            serial += 1;
+            txn.put(&Only, &HostSerialRecord { serial });
+        }
+        let applied = progress.applied + changes.len();
+        Ok((changes, Progress { applied, checked: state.revision, serial: Some(serial) }))
+    }
+
+    fn check_others(&self, state: &State, progress: Progress) -> Result<(), Refusal> {
+        let is_new = |revision: i64| progress.serial.is_none() || revision > progress.checked;
+        for (id, (_, other)) in HostRecord::table(state).iter().filter(|(_, (at, _))| is_new(*at)) {
+            let own = self.ids.get(id).copied();
+            // One that is yet to be replaced gives up what it has.
+            if own.is_some_and(|place| place >= progress.applied) {
+                continue;
+            }
+            if self.names.get(&other.name).is_some_and(|place| Some(*place) != own) {
+                return Err(name_is_taken(&other.name));
+            }
+            other
+                .pod_cidrs
+                .iter()
+                .try_for_each(|range| self.check_range(range, &other.name, own))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses a range that overlaps one of the set's, other than those of the Host at the place `own`.
+    fn check_range(
+        &self,
+        range: &PodCidr,
+        owner: &NodeName,
+        own: Option<usize>,
+    ) -> Result<(), Refusal> {
+        // A range sorts just before those inside it, and the set's ranges are all apart.
+        let overlaps = |(other, _): &(&&PodCidr, &usize)| other.overlaps(range);
+        let outer = self.ranges.range::<&PodCidr, _>(..range).next_back().filter(overlaps);
+        let inner = self.ranges.range::<&PodCidr, _>(range..).take_while(overlaps);
+        let Some((other, place)) = outer.into_iter().chain(inner).find(|(_, at)| Some(**at) != own)
+        else {
+            return Ok(());
+        };
+        let mut both = [(range, owner), (*other, &self.hosts[*place].name)];
+        both.sort();
+        let [(outer, outer_owner), (inner, inner_owner)] = both;
+        Err(conflict(format!(
+            "the pod CIDR {inner} of {inner_owner} overlaps {outer} of {outer_owner}"
+        )))
+    }
+}
+
+fn apply_one(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<bool, Refusal> {
+    let id = host.join_key.node_id();
+    check_one(txn, id, host, by)?;
+    // Its name and its key cannot have changed.
+    let is_same = |old: &HostRecord| old.policy == host.policy && old.pod_cidrs == host.pod_cidrs;
+    if txn.get::<HostRecord>(&id).is_some_and(is_same) {
+        return Ok(false);
+    }
+    txn.put(&id, &HostRecord { made_by: txn.author(), ..host.clone() });
+    let ranges: Vec<_> = host.pod_cidrs.iter().map(ToString::to_string).collect();
+    txn.describe(format_args!(
+        "key: {}; pod CIDRs: [{}]; {}",
+        host.join_key,
+        ranges.join(","),
+        policy::describe(&host.policy)
+    ));
+    Ok(true)
 }
 
 pub(crate) fn delete(txn: &mut Txn, name: &NodeName, by: UserRole) -> Result<(), Refusal> {
@@ -79,6 +150,8 @@ pub(crate) fn delete(txn: &mut Txn, name: &NodeName, by: UserRole) -> Result<(),
         || Refusal::new(Reason::NotFound, format!("there is no Host {name}; see `ctl host list`"));
     let (id, host) = named(txn.unguarded(), name).ok_or_else(missing)?;
     policy::check_roles(&host.policy.roles, by)?;
+    // Its node would lose its pod CIDRs.
+    policy::check_node(txn, *id, by)?;
     txn.delete::<HostRecord>(id);
     Ok(())
 }
@@ -87,8 +160,8 @@ fn named<'a>(state: &'a State, name: &NodeName) -> Option<(&'a NodeId, &'a HostR
     state.all::<HostRecord>().find(|(_, host)| host.name == *name)
 }
 
-fn check_one(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<(), Refusal> {
-    let (id, name) = (host.join_key.node_id(), &host.name);
+fn check_one(txn: &mut Txn, id: NodeId, host: &HostRecord, by: UserRole) -> Result<(), Refusal> {
+    let name = &host.name;
     if host.pod_cidrs.len() > MAX_POD_CIDRS {
         return Err(Invalid::new(format!(
             "a Host has at most {MAX_POD_CIDRS} pod CIDRs, and {name} has more"
@@ -109,11 +182,105 @@ fn check_one(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<(), Refus
             "the key of {name} is already that of the Host {}; to rename it, first run `ctl host delete` on that one",
             old.name
         ))),
-        Some(old) => policy::check_roles(&old.policy.roles, by),
+        Some(old) => {
+            policy::check_roles(&old.policy.roles, by)?;
+            // A Host's labels go to its node only when that registers.
+            if txn.get::<NodeRecord>(&id).is_some() {
+                return Ok(());
+            }
+            let (old, new) = (&old.policy.labels, &host.policy.labels);
+            causes::check_host_labels(txn.unguarded(), name.as_str(), old, new, by)
+        }
         None => Ok(()),
     }
 }
 
+fn name_is_taken(name: &NodeName) -> Refusal {
+    conflict(format!(
+        "another machine's key already has the Host name {name}; choose another name, or first run `ctl host delete` on that one"
+    ))
+}
+
 fn conflict(message: String) -> Refusal {
     Refusal::new(Reason::Conflict, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_pki::PrivateKey;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    const RANGES: [&str; 6] =
+        ["10.0.0.0/22", "10.0.0.0/24", "10.0.1.0/24", "10.0.4.0/24", "10.0.5.0/24", "fd00::/64"];
+
+    fn host((key, name, range): (u8, u8, usize)) -> HostRecord {
+        HostRecord {
+            name: name.to_string().parse().unwrap(),
+            join_key: PrivateKey::from_seed(&[key; 32]).public(),
+            policy: Default::default(),
+            pod_cidrs: RANGES.get(range).map(|range| range.parse().unwrap()).into_iter().collect(),
+            made_by: None,
+        }
+    }
+
+    /// Applies one more Host of a set, at the next revision.
+    fn step(state: &mut State, set: &HostSet, progress: Progress) -> Result<Progress, Refusal> {
+        let mut txn = Txn::new(state);
+        let (_, progress) = set.apply(&mut txn, progress, 1, UserRole::Admin, |_, _| ())?;
+        let (writes, revision) = (txn.into_plan().writes, state.revision + 1);
+        for (path, put) in writes {
+            state.apply(&path, revision, put.as_ref().map(|put| put.json.as_slice())).unwrap();
+        }
+        state.revision = revision;
+        Ok(progress)
+    }
+
+    fn apply_all(state: &mut State, hosts: &[HostRecord]) -> Result<Progress, Refusal> {
+        let set = HostSet::new(state, hosts, UserRole::Admin)?;
+        hosts.iter().try_fold(Progress::default(), |progress, _| step(state, &set, progress))
+    }
+
+    fn clash(one: &HostRecord, other: &HostRecord) -> bool {
+        let overlaps = |range| other.pod_cidrs.iter().any(|theirs| theirs.overlaps(range));
+        one.name == other.name
+            || one.join_key == other.join_key
+            || one.pod_cidrs.iter().any(overlaps)
+    }
+
+    proptest! {
+        #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn a_file_is_refused_whole_exactly_when_two_hosts_would_clash(
+            files in prop::collection::vec(prop::collection::vec((0..8u8, 0..8u8, 0..9usize), 1..4), 1..6),
+        ) {
+            let mut state = State::default();
+            for file in files {
+                let (asked, before) = (Vec::from_iter(file.into_iter().map(host)), state.dump());
+                let is_replaced = |old: &HostRecord| asked.iter().any(|new| (new.join_key, &new.name) == (old.join_key, &old.name));
+                let kept = state.all::<HostRecord>().map(|(_, old)| old).filter(|old| !is_replaced(old));
+                let all: Vec<_> = kept.chain(&asked).collect();
+                let clashes = (0..all.len()).any(|place| all[..place].iter().any(|other| clash(all[place], other)));
+                prop_assert_eq!(apply_all(&mut state, &asked).is_err(), clashes);
+                prop_assert!(!clashes || state.dump() == before);
+            }
+        }
+    }
+
+    #[test]
+    fn what_another_caller_takes_between_two_transactions_is_not_taken_again() {
+        let asked = [(1, 1, 1), (2, 2, 3)].map(host);
+        for (meanwhile, clashes) in
+            [((3, 2, 9), true), ((3, 3, 3), true), ((1, 1, 3), true), ((3, 3, 4), false)]
+        {
+            let mut state = State::default();
+            let set = HostSet::new(&state, &asked, UserRole::Admin).unwrap();
+            let progress = step(&mut state, &set, Progress::default()).unwrap();
+            apply_all(&mut state, &[host(meanwhile)]).unwrap();
+            assert_eq!(step(&mut state, &set, progress).is_err(), clashes, "{meanwhile:?}");
+        }
+    }
 }

@@ -1,58 +1,16 @@
 //! What users do to nodes. Each rule returns whether it changed anything.
 
-use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, printable};
+use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, UserRole};
 use jiff::Timestamp;
 
+use super::causes;
 use crate::records::{
     AttestationRecord, EvictionRecord, HostRecord, MemberRecord, NodeRecord, PermitRecord,
     PowerOrder, StatusRecord, TombstoneRecord,
 };
-use crate::store::{State, Txn};
+use crate::store::Txn;
 
-const CANDIDATES_LISTED: usize = 10;
 pub(crate) const MAX_ROLES: usize = 32;
-
-/// Finds the node that an id, a name or a unique prefix of an id stands for, in that order.
-pub(crate) fn resolve(state: &State, reference: &str) -> Result<NodeId, Refusal> {
-    if reference.is_empty() {
-        return Err(Refusal::new(Reason::InvalidInput, "a node's id or name cannot be empty"));
-    }
-    if let Ok(id) = reference.parse()
-        && state.get::<NodeRecord>(&id).is_some()
-    {
-        return Ok(id);
-    }
-    let matching = |test: &dyn Fn(&NodeId, &NodeRecord) -> bool| {
-        let found: Vec<_> = state.all::<NodeRecord>().filter(|(id, node)| test(id, node)).collect();
-        Some(found).filter(|found| !found.is_empty())
-    };
-    let found = matching(&|_, node| {
-        node.name.as_str() == reference && node.state != NodeState::Decommissioned
-    })
-    .or_else(|| matching(&|_, node| node.name.as_str() == reference))
-    .or_else(|| matching(&|id, _| id.as_str().starts_with(reference)))
-    .unwrap_or_default();
-    let reference = printable(reference);
-    match found.as_slice() {
-        [(id, _)] => Ok(**id),
-        [] => Err(Refusal::new(
-            Reason::NotFound,
-            format!("there is no node {reference}; see `ctl node list`"),
-        )),
-        _ => {
-            let listed = found
-                .iter()
-                .take(CANDIDATES_LISTED)
-                .map(|(id, node)| format!("{id} ({}, {})", node.name, node.state));
-            let message = format!(
-                "{reference} could be any of {} nodes; give the id of one: {}",
-                found.len(),
-                listed.collect::<Vec<_>>().join(", ")
-            );
-            Err(Refusal::new(Reason::Ambiguous, message))
-        }
-    }
-}
 
 pub(crate) fn approve(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
     let node = find(txn, id)?;
@@ -179,12 +137,19 @@ pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, 
     Ok(txn.put(&id, &TombstoneRecord { name: node.name.clone(), deleted: now }))
 }
 
-pub(crate) fn label(txn: &mut Txn, id: NodeId, change: &LabelChange) -> Result<bool, Refusal> {
-    let mut node = find(txn, id)?.clone();
+pub(crate) fn label(
+    txn: &mut Txn,
+    id: NodeId,
+    change: &LabelChange,
+    by: UserRole,
+) -> Result<bool, Refusal> {
+    let old = find(txn, id)?;
+    let mut node = old.clone();
     node.labels = change.apply(&node.labels)?;
     txn.describe(format_args!("set: [{}]; remove: [{}]", change.set(), change.remove().join(",")));
     node.claimed_labels
         .retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
+    causes::check_labels(txn, id, old, &node.granted_labels(), by)?;
     Ok(txn.put(&id, &node))
 }
 

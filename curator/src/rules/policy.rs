@@ -36,8 +36,13 @@ pub(crate) fn check_roles(roles: &BTreeSet<Role>, by: UserRole) -> Result<(), Re
 
 /// Leaves members, and nodes that are to become members, to admins.
 pub(crate) fn check_node(txn: &mut Txn, id: NodeId, by: UserRole) -> Result<(), Refusal> {
-    check_admin(txn.get::<MemberRecord>(&id).is_some(), by)?;
-    txn.get::<NodeRecord>(&id).map_or(Ok(()), |node| check_roles(&node.roles, by))
+    check_admin(is_member(txn, id), by)
+}
+
+/// Whether a node is a member, or is to become one.
+pub(super) fn is_member(txn: &mut Txn, id: NodeId) -> bool {
+    let has_role = |node: &NodeRecord| node.roles.contains(&Role::consensus());
+    txn.get::<MemberRecord>(&id).is_some() || txn.get::<NodeRecord>(&id).is_some_and(has_role)
 }
 
 fn check_admin(is_needed: bool, by: UserRole) -> Result<(), Refusal> {

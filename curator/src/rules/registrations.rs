@@ -69,9 +69,11 @@ impl RegistrationRecord {
         self.earlier_keys.splice(..0, self.public_key());
         self.earlier_keys.truncate(EARLIER_KEYS);
         self.key = key;
+        self.shown_to.clear();
     }
 
-    fn save(self, txn: &mut Txn, name: &RegistrationName) -> Self {
+    fn save(mut self, txn: &mut Txn, name: &RegistrationName) -> Self {
+        self.shown_to.extend(txn.author());
         let expires = self.expires.map_or("never".into(), format_time);
         txn.describe(format_args!("expires: {expires}; {}", policy::describe(&self.policy)));
         txn.put(name, &self);
@@ -114,13 +116,26 @@ pub(crate) fn create(
         serial: 0,
         issued: now,
         expires: None,
+        shown_to: Default::default(),
     };
     record.issue(new.terms.ttl, now)?;
     Ok((true, record.save(txn, &new.name)))
 }
 
+/// Notes that the caller is given a registration's JWT.
+pub(crate) fn show(
+    txn: &mut Txn,
+    name: &RegistrationName,
+    by: UserRole,
+) -> Result<RegistrationRecord, Refusal> {
+    let mut record = find(txn, name, by)?.clone();
+    record.shown_to.extend(txn.author());
+    txn.put(name, &record);
+    Ok(record)
+}
+
 /// A registration whose JWT the caller may have.
-pub(crate) fn find<'a>(
+fn find<'a>(
     txn: &mut Txn<'a>,
     name: &RegistrationName,
     by: UserRole,
@@ -145,7 +160,8 @@ pub(crate) fn reissue(
     by: UserRole,
     now: Timestamp,
 ) -> Result<RegistrationRecord, Refusal> {
-    let mut record = find(txn, name, by)?.clone();
+    // An answer that changes nothing else has the JWT too.
+    let mut record = show(txn, name, by)?;
     match how {
         Reissue::SameKey { serial: Some(seen) } if record.serial > *seen => return Ok(record),
         Reissue::SameKey { .. } => {}

@@ -77,6 +77,7 @@ pub(crate) fn create(
             .map_err(|_| Invalid::new("the time to live is too long; use 0 for no limit"))?,
         ended: None,
         replaced: false,
+        made_by: txn.author(),
     };
     txn.put(&id, &record);
     txn.describe(format_args!(

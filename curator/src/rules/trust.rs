@@ -25,7 +25,10 @@ impl Trusted {
 pub(crate) fn add(txn: &mut Txn, subject: &Trusted, now: Timestamp) -> bool {
     let changed = txn.get::<TrustRecord>(&subject.id()).is_none_or(|old| old.subject != *subject);
     if changed {
-        txn.put(&subject.id(), &TrustRecord { added: now, subject: subject.clone() });
+        txn.put(
+            &subject.id(),
+            &TrustRecord { added: now, subject: subject.clone(), made_by: txn.author() },
+        );
         match subject {
             Trusted::Ca { name, .. } => txn.describe(name),
             Trusted::Ek { hash, policy: Some(policy), .. } => {
@@ -62,7 +65,7 @@ pub(crate) fn spend<'a>(
         Trusted::Ek { hash, policy: Some(policy), admitted: None } if *hash == ek => {
             let subject =
                 Trusted::Ek { hash: ek, policy: Some(policy.clone()), admitted: Some(node) };
-            txn.put(&id, &TrustRecord { subject, added: entry.added });
+            txn.put(&id, &TrustRecord { subject, ..entry.clone() });
             Ok(Some(policy))
         }
         Trusted::Ek { admitted: Some(earlier), .. } => Err(Refusal::new(

@@ -134,6 +134,7 @@ pub(crate) fn invite(
         earlier_invitations: earlier.take(EARLIER_INVITATIONS).cloned().collect(),
         invited: now,
         invited_by: by.clone(),
+        inviter_generation: txn.author().map(|author| author.generation),
         invitation_expires: expires,
         key: None,
         earlier_keys: old
@@ -143,6 +144,7 @@ pub(crate) fn invite(
             .collect(),
         certificate_seconds: new.certificate_lifetime.map(|lifetime| lifetime.as_secs()),
         revoked: None,
+        kept_generation: old.and_then(|old| old.kept_generation),
     };
     txn.put(name, &user);
     txn.describe(format_args!("role: {role}; expires: {}", format_time(expires)));
@@ -226,11 +228,16 @@ pub(crate) fn renew(
 }
 
 pub(crate) fn revoke(txn: &mut Txn, name: &UserName, now: Timestamp) -> Result<bool, Refusal> {
-    check_not_owner(name)?;
-    let missing =
-        || Refusal::new(Reason::NotFound, format!("there is no user {name}; see `ctl user list`"));
-    let user = txn.get::<UserRecord>(name).ok_or_else(missing)?;
+    let user = find(txn, name)?;
     Ok(txn.put(name, &UserRecord { revoked: user.revoked.or(Some(now)), ..user.clone() }))
+}
+
+/// Any user but the owner.
+pub(crate) fn find<'a>(txn: &mut Txn<'a>, name: &UserName) -> Result<&'a UserRecord, Refusal> {
+    check_not_owner(name)?;
+    txn.get(name).ok_or_else(|| {
+        Refusal::new(Reason::NotFound, format!("there is no user {name}; see `ctl user list`"))
+    })
 }
 
 /// The caller has proved its right to this.

@@ -4,7 +4,7 @@ use hearth_model::Refusal;
 use zeroize::Zeroizing;
 
 use super::{Record, State};
-use crate::records::Only;
+use crate::records::{Author, Only};
 
 /// A rule's view of the records. It notes what is read and what is to be written; the writes happen
 /// only if nothing that was read or written has changed meanwhile. Reads do not see its own writes.
@@ -12,6 +12,7 @@ pub(crate) struct Txn<'a> {
     state: &'a State,
     plan: Plan,
     description: String,
+    author: Option<Author>,
 }
 
 #[derive(Default)]
@@ -30,7 +31,7 @@ pub(crate) struct Put {
 
 impl<'a> Txn<'a> {
     pub fn new(state: &'a State) -> Self {
-        Self { state, plan: Plan::default(), description: String::new() }
+        Self { state, plan: Plan::default(), description: String::new(), author: None }
     }
 
     /// For searching. What is found here is not guarded until it is read with [`Self::get`].
@@ -76,6 +77,15 @@ impl<'a> Txn<'a> {
 
     pub fn take_description(&mut self) -> String {
         std::mem::take(&mut self.description)
+    }
+
+    /// The user for whom the rule runs, to be kept with a credential that it makes.
+    pub fn author(&self) -> Option<Author> {
+        self.author.clone()
+    }
+
+    pub fn set_author(&mut self, author: Author) {
+        self.author = Some(author);
     }
 
     pub fn has_writes(&self) -> bool {

@@ -1,0 +1,86 @@
+//! A change of labels needs the right to all that it causes. Labels choose a node's attestation policies
+//! and its services, and both are for admins to manage.
+
+use hearth_model::service::{Fact, Service};
+use hearth_model::{Labels, NodeId, Refusal, UserRole};
+
+use super::policy;
+use crate::caller::not_allowed;
+use crate::records::{NodeRecord, PolicyRecord, ServiceRecord};
+use crate::store::{State, Txn};
+
+/// Checks that a user may make `new` the labels that are granted to a node.
+pub(super) fn check_labels(
+    txn: &mut Txn,
+    id: NodeId,
+    node: &NodeRecord,
+    new: &Labels,
+    by: UserRole,
+) -> Result<(), Refusal> {
+    if by == UserRole::Admin {
+        return Ok(());
+    }
+    let (state, old) = (txn.unguarded(), node.granted_labels());
+    let effect = if policy::is_member(txn, id) {
+        policy_change(state, &old, new).or_else(|| service_change(state, node, &old, new))
+    } else {
+        worker_policy_change(state, &old, new)
+    };
+    effect.map_or(Ok(()), |effect| Err(refuse(node.name.as_str(), &effect, by)))
+}
+
+/// Likewise for the labels that a worker's Host has yet to give it.
+pub(super) fn check_host_labels(
+    state: &State,
+    name: &str,
+    old: &Labels,
+    new: &Labels,
+    by: UserRole,
+) -> Result<(), Refusal> {
+    let effect = (by < UserRole::Admin).then(|| worker_policy_change(state, old, new)).flatten();
+    effect.map_or(Ok(()), |effect| Err(refuse(name, &effect, by)))
+}
+
+/// A worker with no policy passes in any boot state. Its first policy can at worst lock it out, and an
+/// operator may suspend it anyway. A second policy is another way to pass.
+fn worker_policy_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
+    let has_policy = state.all::<PolicyRecord>().any(|(_, policy)| policy.selector.matches(old));
+    policy_change(state, old, new).filter(|_| has_policy)
+}
+
+fn policy_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
+    state.all::<PolicyRecord>().find_map(|(name, policy)| {
+        match (policy.selector.matches(old), policy.selector.matches(new)) {
+            (true, false) => Some(format!("take it out of the attestation policy {name}")),
+            (false, true) => Some(format!("put it under the attestation policy {name}")),
+            _ => None,
+        }
+    })
+}
+
+/// Every revision counts, since a rollout may yet bring it to the node or take it away.
+fn service_change(state: &State, node: &NodeRecord, old: &Labels, new: &Labels) -> Option<String> {
+    state.all::<ServiceRecord>().find_map(|(name, record)| {
+        record.revisions().find_map(|revision| {
+            let selects = |labels| revision.service.selects(&node.roles, labels);
+            let verb = match (selects(old), selects(new)) {
+                (false, true) => "start",
+                (true, false) => "stop",
+                (true, true) if old != new && runs_with_labels(&revision.service) => "restart",
+                _ => return None,
+            };
+            Some(format!("{verb} the service {name} on a consensus member"))
+        })
+    })
+}
+
+fn runs_with_labels(service: &Service) -> bool {
+    let reference = format!("$({})", Fact::NodeLabels);
+    service.command.iter().chain(service.environment.values()).any(|text| text.contains(&reference))
+}
+
+fn refuse(name: &str, effect: &str, by: UserRole) -> Refusal {
+    not_allowed(format!(
+        "this change of the labels of {name} would {effect}, so it needs the role admin, and the caller has the role {by}"
+    ))
+}
