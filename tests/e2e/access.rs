@@ -1,5 +1,8 @@
 //! Who may call what.
 
+mod first_minute;
+mod names;
+
 use std::collections::BTreeSet;
 use std::process::Command;
 
@@ -38,14 +41,14 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Login", &["new key", "user's key", "revoked user's key"]),
     ("RenewUserCertificate", &["user's key"]),
     ("GetStatus GetConfig ListNodes WatchNodes GetNodes ReadAudit", VIEWERS),
-    ("ListTokens ListRegistrations ListHosts ListUsers", VIEWERS),
+    ("ListTokens ListRegistrations ListHosts ListUsers ListCredentials", VIEWERS),
     ("ApproveNodes LabelNode AddRole RemoveRole", OPERATORS),
     ("SuspendNodes ResumeNodes DecommissionNodes DeleteNodes", OPERATORS),
     ("RebootNode PowerOffNode", OPERATORS),
     ("CreateToken RefreshToken RevokeToken ApplyHosts DeleteHost", OPERATORS),
     ("CreateRegistration GetRegistration DeleteRegistration", OPERATORS),
     ("RenewRegistration RotateRegistration", OPERATORS),
-    ("Configure CreateBackup InviteUser RevokeUser", ADMINS),
+    ("Configure CreateBackup InviteUser RevokeUser KeepCredentials", ADMINS),
 ];
 const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
 const OPERATORS: &[&str] = &["operator", "admin", "owner"];

@@ -1,3 +1,6 @@
+mod causes;
+mod credentials;
+
 use hearth_client::Connection;
 use hearth_model::Reason;
 use hearth_pki::{Certificate, PrivateKey};

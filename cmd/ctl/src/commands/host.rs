@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use hearth_model::{NodeName, Reason};
@@ -94,14 +95,14 @@ async fn apply_file(file: PathBuf, out: NodeFileOut, globals: &Globals) -> Resul
     let json = json!({"changed": changes.contains(&true), "hosts": json.collect::<Value>()});
     globals.terminal.result(json, lines.collect::<Vec<_>>().join("\n"));
     out.say_how_to_use();
-    let registered: Vec<_> = list(&session)
+    let registered: HashSet<_> = list(&session)
         .await?
         .into_iter()
         .filter(|host| !host.node_state.is_empty())
         .map(|host| host.name)
         .collect();
     for (host, _) in
-        each().filter(|(host, changed)| **changed && registered.contains(&host.name.to_string()))
+        each().filter(|(host, changed)| **changed && registered.contains(host.name.as_str()))
     {
         note(format_args!(
             "{} has already registered, so its labels and roles change only by `ctl node label` and `ctl node role`.",

@@ -5,6 +5,7 @@ pub mod audit;
 pub mod backup;
 pub mod cluster;
 pub mod contexts;
+mod credentials;
 pub mod dev;
 pub mod doctor;
 pub mod enroll;

@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use hearth_client::Connection;
 use hearth_model::{LabelChange, NodeId, NodeState, Power, Reason, Role, Selector, printable};
 use hearth_proto::v1::*;
@@ -8,6 +10,9 @@ use super::node_watch::watch;
 use super::{node_inspect, node_power, node_view, service};
 use crate::session::Session;
 use crate::{Globals, show};
+
+/// With their PCR values, this many nodes take less than half of gRPC's 4 MiB for a reply.
+const NODES_PER_CALL: usize = 512;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -208,13 +213,14 @@ impl Command {
                 terminal.confirm(format_args!(
                     "This decommissions {names}, whose data will never open again."
                 ))?;
-                let is_out = |node: &&Node| node.state == NodeState::Decommissioned.as_str();
-                let before = get(&session, ids.clone()).await?;
+                let is_out = |node: &Node| node.state == NodeState::Decommissioned.as_str();
+                let before = get(&session, ids.clone()).await?.into_iter();
+                let were_out: HashSet<_> = before.filter(is_out).map(|node| node.id).collect();
                 let mut changes =
                     change!(session, decommission_nodes, DecommissionNodesRequest, ids);
                 // The call is repeated while a member leaves, and only its first try made the change.
                 for change in &mut changes {
-                    change.changed = !before.iter().filter(is_out).any(|node| node.id == change.id);
+                    change.changed = !were_out.contains(&change.id);
                 }
                 (changes, "decommissioned")
             }
@@ -251,8 +257,20 @@ pub async fn add_role(
     Ok(change!(session, add_role, AddRoleRequest, nodes, role))
 }
 
-pub async fn get(session: &Session, nodes: Vec<String>) -> Result<Vec<Node>, Failure> {
-    Ok(call!(session, nodes.get_nodes, GetNodesRequest { nodes })?.nodes)
+/// The nodes that these references stand for, each once.
+pub async fn get(session: &Session, references: Vec<String>) -> Result<Vec<Node>, Failure> {
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    for part in references.chunks(NODES_PER_CALL) {
+        let nodes = call!(session, nodes.get_nodes, GetNodesRequest { nodes: part.into() })?.nodes;
+        found.extend(nodes.into_iter().filter(|node| seen.insert(node.id.clone())));
+    }
+    Ok(found)
+}
+
+/// Waits for a node that is about to connect, as the curator does before it passes on a question.
+pub async fn await_connection(session: &Session, id: &str) {
+    // Whatever needs the node will say that it has not come.
+    let _ = call!(session, inspection.get_tree, GetTreeRequest { node: id.into() });
 }
 
 /// Ids for these references, and words for them, so that what is confirmed is what is changed.
@@ -260,25 +278,25 @@ async fn pin_down(
     session: &Session,
     references: Vec<String>,
 ) -> Result<(Vec<String>, String), Failure> {
-    let (mut ids, mut names) = (Vec::new(), Vec::new());
-    for reference in references {
-        match get(session, vec![reference.clone()]).await.map(|mut nodes| nodes.pop()) {
-            Ok(Some(node)) => {
-                names.push(format!("{} ({})", node.name, node.id));
-                ids.push(node.id);
-            }
-            Err(failure)
-                if failure.reason() != Reason::NotFound || reference.parse::<NodeId>().is_err() =>
-            {
-                return Err(failure);
-            }
-            // A whole id may be that of a node that is already deleted. The curator knows.
-            _ => {
-                names.push(reference.clone());
-                ids.push(reference);
+    let describe = |node: Node| (format!("{} ({})", node.name, node.id), node.id);
+    let mut found = Vec::new();
+    match get(session, references.clone()).await {
+        Ok(nodes) => found.extend(nodes.into_iter().map(describe)),
+        Err(failure) if failure.reason() != Reason::NotFound => return Err(failure),
+        Err(_) => {
+            for reference in references {
+                let is_id = reference.parse::<NodeId>().is_ok();
+                match get(session, vec![reference.clone()]).await {
+                    // A whole id may be that of a node that is already deleted. The curator knows.
+                    Err(failure) if is_id && failure.reason() == Reason::NotFound => {
+                        found.push((reference.clone(), reference));
+                    }
+                    nodes => found.extend(nodes?.into_iter().map(describe)),
+                }
             }
         }
     }
+    let (names, ids): (Vec<_>, _) = found.into_iter().unzip();
     Ok((ids, names.join(", ")))
 }
 

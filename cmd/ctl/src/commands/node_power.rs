@@ -3,13 +3,18 @@
 use hearth_model::{Power, Role, printable};
 use hearth_terminal::Failure;
 
-use super::node::{get, show_changes};
+use super::node::{await_connection, get, show_changes};
 use crate::Globals;
 use crate::session::Session;
 
 pub async fn order(power: Power, reference: String, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
-    let found = get(&session, vec![reference]).await?.pop().unwrap_or_default();
+    let mut found = get(&session, vec![reference]).await?.pop().unwrap_or_default();
+    // An order is for one run of the daemon, and a node that has just been approved has yet to report its run.
+    if found.version.is_empty() {
+        await_connection(&session, &found.id).await;
+        found = get(&session, vec![found.id]).await?.pop().unwrap_or_default();
+    }
     let (node, instance) = (found.id, found.instance);
     let changes = if power == Power::Reboot {
         call!(session, nodes.reboot_node, RebootNodeRequest { node, instance })?.changes

@@ -9,7 +9,7 @@ use hearth_proto::convert::bundle_from_wire;
 use hearth_proto::v1::ProveClaimRequest;
 use hearth_terminal::{Failure, note};
 
-use super::cluster;
+use super::{cluster, node};
 use crate::Globals;
 use crate::context::{CLAIM_SECRET, Context, Contexts, Notes, OWNER_KEY};
 use crate::session::{Session, as_key, patiently, target};
@@ -69,6 +69,10 @@ pub async fn take(
     }
     let session = Session::without_certificate(context, &cas, globals)?;
     session.renew().await?;
+    // A new cluster answers a moment before its first node has been attested and has connected.
+    if let [first] = session.status().await?.members.as_slice() {
+        node::await_connection(&session, &first.node_id).await;
+    }
     Ok(session)
 }
 

@@ -5,9 +5,10 @@ use hearth_model::{UserName, UserRole, format_duration, parse_duration};
 use hearth_nodefile::Invitation;
 use hearth_proto::convert::{duration_from_wire, duration_to_wire, list_from_wire};
 use hearth_proto::v1::User;
-use hearth_terminal::{Failure, note, shell_word};
+use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::{Value, json};
 
+use super::credentials;
 use crate::out_file::OutFile;
 use crate::session::Session;
 use crate::{Globals, show};
@@ -18,8 +19,15 @@ pub enum Command {
     Invite(Invite),
     /// List the users, and those who are invited
     List,
-    /// End a user's invitation, certificates and open streams, at once
+    /// End a user's invitation, certificates and open streams, at once, and list what they made
     Revoke { name: UserName },
+    /// List the credentials that a user has made or seen, which revoking the user does not end
+    Credentials {
+        name: UserName,
+        /// Accept those from before the user was revoked, so that `ctl doctor` stops listing them
+        #[arg(long)]
+        keep: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -58,25 +66,61 @@ impl Command {
                     show::table(header, users.iter().map(row)),
                 );
             }
-            Self::Revoke { name } => {
-                let session = Session::open(globals).await?;
-                let changed = call!(
-                    session,
-                    users.revoke_user,
-                    RevokeUserRequest { name: name.to_string() }
-                )?
-                .changed;
-                let text = format!("{name} is {}revoked.", if changed { "" } else { "already " });
-                globals.terminal.result(json!({"changed": changed, "name": name}), text);
-                if changed {
-                    note(
-                        "Credentials that they made or saw stay good. `ctl audit` shows which to revoke or rotate.",
-                    );
-                }
+            Self::Revoke { name } => return revoke(name, globals).await,
+            Self::Credentials { name, keep: true } => return keep(name, globals).await,
+            Self::Credentials { name, keep: false } => {
+                let made = credentials::list(&Session::open(globals).await?, Some(&name)).await?;
+                globals.terminal.result(credentials::json(&made), credentials::table(&made));
             }
         }
         Ok(())
     }
+}
+
+async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    // Whoever revokes themselves can list nothing afterwards.
+    let mut own = None;
+    if session.status().await?.user == name.as_str() {
+        own = Some(credentials::list(&session, Some(&name)).await);
+    }
+    let changed =
+        call!(session, users.revoke_user, RevokeUserRequest { name: name.to_string() })?.changed;
+    let made = match own {
+        Some(own) => own,
+        None => credentials::list(&session, Some(&name)).await,
+    };
+    let mut text = format!("{name} is {}revoked.", if changed { "" } else { "already " });
+    if let Some(made) = made.as_deref().ok().filter(|made| !made.is_empty()) {
+        text += &format!(
+            " These credentials, which {name} made or saw, stay good:\n\n{}",
+            credentials::table(made)
+        );
+    }
+    let listed = made.as_deref().ok().map(credentials::json);
+    globals.terminal.result(json!({"changed": changed, "name": name, "credentials": listed}), text);
+    match made.as_deref() {
+        Ok([]) => {}
+        Ok(_) => note(format_args!(
+            "\nEnd each that you do not trust. `ctl doctor` lists the rest until you run:  ctl user credentials {name} --keep"
+        )),
+        // The user is revoked all the same. A curator of an earlier release has no such list.
+        Err(failure) => warn(format_args!(
+            "credentials that {name} made or saw stay good, and cannot be listed ({failure}); `ctl audit` shows which to revoke or rotate"
+        )),
+    }
+    Ok(())
+}
+
+async fn keep(name: UserName, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    let reply =
+        call!(session, users.keep_credentials, KeepCredentialsRequest { user: name.to_string() })?;
+    globals.terminal.result(
+        json!({"changed": reply.changed, "name": name}),
+        format_args!("The credentials that {name} made before being revoked are kept."),
+    );
+    Ok(())
 }
 
 impl Invite {

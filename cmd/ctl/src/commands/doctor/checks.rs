@@ -4,15 +4,18 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{Health, NodeState, TpmUsage, format_duration};
+use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration};
 use hearth_proto::convert::time_from_wire;
-use hearth_proto::v1::{Clock, ClusterConfig, GetStatusResponse, Node, Service};
+use hearth_proto::v1::{Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential};
 use hearth_terminal::shell_word;
 use jiff::Timestamp;
+
+use crate::commands::credentials;
 
 /// Well before the five minutes at which a new certificate is not yet valid.
 const MAX_SKEW_SECONDS: u64 = 5;
 const NODES_NAMED: usize = 5;
+const CREDENTIALS_NAMED: usize = 20;
 const SECURE_BOOT_PCR: u32 = 7;
 /// The boot loader, and a unified kernel image.
 const CODE_PCRS: [u32; 2] = [4, 11];
@@ -28,6 +31,8 @@ pub struct Survey {
     pub nodes: Vec<Node>,
     pub clocks: Vec<Clock>,
     pub services: Vec<Service>,
+    /// Those of revoked users, by user.
+    pub credentials: Vec<UserCredential>,
     /// If it is in the context.
     pub recovery_key: Option<PathBuf>,
 }
@@ -57,7 +62,9 @@ impl Survey {
             Self::versions,
         ];
         let services = self.services.iter().filter_map(|service| self.service(service));
-        checks.iter().filter_map(|check| check(self)).chain(services).collect()
+        let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
+        let found = checks.iter().filter_map(|check| check(self));
+        found.chain(by_user.map(left_by_revoked_user)).chain(services).collect()
     }
 
     fn unwell(&self) -> Option<Finding> {
@@ -271,11 +278,35 @@ impl Survey {
 
     /// What names just this node in a command.
     fn word(&self, node: &Node) -> String {
-        let namesakes =
-            self.nodes.iter().filter(|other| other.name == node.name || other.id == node.name);
+        let is_meant = |other: &&Node| other.name == node.name || other.id.starts_with(&node.name);
+        let namesakes = self.nodes.iter().filter(is_meant);
+        // The id of a deleted node is in no list, and is never taken for a name.
+        let is_id = node.name.parse::<NodeId>().is_ok();
         let is_plain = shell_word(&node.name) == node.name && !node.name.starts_with('-');
-        if is_plain && namesakes.count() == 1 { node.name.clone() } else { node.id.clone() }
+        if is_plain && !is_id && namesakes.count() == 1 {
+            node.name.clone()
+        } else {
+            node.id.clone()
+        }
     }
+}
+
+/// `made` has one user's credentials, and at least one.
+fn left_by_revoked_user(made: &[UserCredential]) -> Finding {
+    let (user, shown) = (&made[0].user, &made[..made.len().min(CREDENTIALS_NAMED)]);
+    let mut names: Vec<_> = shown.iter().map(|one| format!("{} {}", one.kind, one.id)).collect();
+    let mut commands: Vec<_> = shown.iter().filter_map(credentials::command).collect();
+    let list = format!("ctl user credentials {}", shell_word(user));
+    if made.len() > shown.len() {
+        names.push(format!("and {} more", made.len() - shown.len()));
+        commands.push(format!("{list}    # lists them all"));
+    }
+    commands.push(format!("{list} --keep    # for those that you trust"));
+    let problem = format!(
+        "{user} made or saw these credentials before being revoked, and they are still good: {}.",
+        names.join(", ")
+    );
+    finding("credentials", problem, &[], commands)
 }
 
 fn finding(
@@ -369,6 +400,10 @@ mod tests {
         );
         check(
             |survey| (survey.nodes[1].secure_boot, survey.nodes[1].name) = (false, "$(x)".into()),
+            r#"secure-boot ["id2"] ctl node reseal id2 "#,
+        );
+        check(
+            |survey| (survey.nodes[1].secure_boot, survey.nodes[1].name) = (false, "id".into()),
             r#"secure-boot ["id2"] ctl node reseal id2 "#,
         );
         check(

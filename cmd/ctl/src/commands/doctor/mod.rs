@@ -5,13 +5,13 @@ mod checks;
 use std::time::Duration;
 
 use checks::{Finding, Survey};
-use hearth_model::{Selector, parse_duration, printable};
+use hearth_model::{Reason, Selector, parse_duration, printable};
 use hearth_proto::convert::duration_from_wire;
-use hearth_terminal::Failure;
+use hearth_terminal::{Failure, warn};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{node, service};
+use super::{credentials, node, service};
 use crate::Globals;
 use crate::context::RECOVERY_KEY;
 use crate::session::Session;
@@ -33,7 +33,16 @@ impl Doctor {
         let config =
             call!(session, cluster.get_config, GetConfigRequest {})?.config.unwrap_or_default();
         let info = call!(session, cluster.get_info, GetInfoRequest {})?;
+        let credentials = match credentials::list(&session, None).await {
+            // Every user may ask, so the curator is of an earlier release.
+            Err(failure) if failure.reason() == Reason::NotAllowed => {
+                warn("this curator's release cannot list the credentials of revoked users");
+                Vec::new()
+            }
+            listed => listed?,
+        };
         let survey = Survey {
+            credentials,
             now: hearth_proto::convert::time_from_wire(info.time).unwrap_or_else(Timestamp::now),
             backup_age: self.backup_age,
             backs_itself_up: !duration_from_wire(config.backup_interval)?.is_zero(),

@@ -4,14 +4,14 @@
 mod direct;
 mod parcel;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use direct::{Claimant, Proven};
 use futures_util::future::join_all;
 use hearth_attest::PcrValues;
-use hearth_model::{Address, Health, NodeState, Reason, printable};
+use hearth_model::{Address, Health, NodeId, NodeState, Reason, printable};
 use hearth_pki::RecoveryKey;
 use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, warn};
@@ -81,15 +81,19 @@ impl Unlock {
         let is_in_doubt = self.nodes.is_empty() || !locked_members.is_empty();
         let session = if is_in_doubt { Session::open(&glance).await.ok() } else { None };
         if session.is_none() {
-            for (address, secrets) in locked_members {
-                let is_it = |reference: &str| {
-                    secrets.name.as_deref() == Some(reference)
-                        || reference.len() > 3 && secrets.node_id.as_str().starts_with(reference)
-                };
-                if self.nodes.extract_if(.., |reference| is_it(reference)).count() > 0 {
-                    self.node_address.push(address);
+            let members: Vec<_> = (locked_members.iter())
+                .map(|(_, secrets)| (secrets.node_id, secrets.name.as_deref()))
+                .collect();
+            let mut chosen = BTreeSet::new();
+            for reference in std::mem::take(&mut self.nodes) {
+                match choose(&members, &reference)? {
+                    Some(id) => _ = chosen.insert(id),
+                    None => self.nodes.push(reference),
                 }
             }
+            // A member may have answered at several addresses, and one is enough.
+            let found = locked_members.into_iter().filter(|(_, one)| chosen.remove(&one.node_id));
+            self.node_address.extend(found.map(|(address, _)| address));
         }
         for address in &self.node_address {
             outcomes.push(
@@ -280,6 +284,33 @@ impl Job<'_> {
     }
 }
 
+/// The locked member that a reference stands for, by the rules that a curator would follow.
+fn choose(members: &[(NodeId, Option<&str>)], reference: &str) -> Result<Option<NodeId>, Failure> {
+    if let Some((id, _)) = members.iter().find(|(id, _)| id.as_str() == reference) {
+        return Ok(Some(*id));
+    }
+    let found: BTreeMap<_, _> = (members.iter().copied())
+        .filter(|(id, name)| *name == Some(reference) || id.as_str().starts_with(reference))
+        .collect();
+    match Vec::from_iter(found).as_slice() {
+        // A short prefix is too likely to be meant for a node that is not among these.
+        [(id, name)] => Ok((reference.len() > 3 || *name == Some(reference)).then_some(*id)),
+        [] => Ok(None),
+        several => {
+            let listed: Vec<_> = several
+                .iter()
+                .map(|(id, name)| format!("{id} ({})", name.unwrap_or("-")))
+                .collect();
+            let message = format!(
+                "{reference} could be any of {} locked members; give the id of one: {}",
+                listed.len(),
+                listed.join(", ")
+            );
+            Err(Failure::new(Reason::Ambiguous, printable(&message)))
+        }
+    }
+}
+
 fn check_standing(node: &Node) -> Result<(), Failure> {
     if node.suspended || node.state != NodeState::Up.as_str() {
         let state = if node.suspended { "suspended" } else { &node.state };
@@ -301,4 +332,23 @@ fn describe(moved: &[u8]) -> String {
 
 fn about(subject: &dyn std::fmt::Display, failure: &Failure) -> Failure {
     Failure::new(failure.reason(), format!("{subject}: {failure}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn with_no_curator_a_name_still_wins_over_no_id() {
+        let [one, two]: [NodeId; 2] = ["abcdefgh222222222222222222", "zzzzzzzzzzzzzzzzzzzzzzzzzz"]
+            .map(|id| id.parse().unwrap());
+        let members = [(one, Some("db")), (one, Some("db")), (two, Some("abcdefgh"))];
+        let refusal = choose(&members, "abcdefgh").unwrap_err().to_string();
+        assert!(refusal.contains(one.as_str()) && refusal.contains(two.as_str()), "{refusal}");
+        let chosen =
+            ["db", "abcd", "zzzz", "abc", "web"].map(|text| choose(&members, text).unwrap());
+        assert_eq!(chosen, [Some(one), Some(one), Some(two), None, None]);
+        let members = [(two, Some(one.as_str())), (one, None)];
+        assert_eq!(choose(&members, one.as_str()).unwrap(), Some(one));
+    }
 }

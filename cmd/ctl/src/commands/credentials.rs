@@ -1,0 +1,49 @@
+//! The credentials that outlive a user, for `ctl user` and `ctl doctor`.
+
+use hearth_model::UserName;
+use hearth_proto::v1::UserCredential;
+use hearth_terminal::{Failure, shell_word};
+use serde_json::{Value, json};
+
+use crate::session::Session;
+use crate::show;
+
+/// One user's, or with no name those of revoked users that no admin has chosen to keep.
+pub async fn list(
+    session: &Session,
+    user: Option<&UserName>,
+) -> Result<Vec<UserCredential>, Failure> {
+    let user = user.map(ToString::to_string).unwrap_or_default();
+    list!(session, users.list_credentials, ListCredentialsRequest { user }, credentials)
+}
+
+/// The command that ends it, unless its kind is from a later release.
+pub fn command(credential: &UserCredential) -> Option<String> {
+    let verb = match credential.kind.as_str() {
+        "invitation" | "user" => "user revoke",
+        "token" => "token revoke",
+        "registration" => "registration rotate",
+        "host" => "host delete",
+        "trust" => "attestation trust remove",
+        "permit" => "node reseal --cancel",
+        _ => return None,
+    };
+    let end_of_flags = if credential.id.starts_with('-') { "-- " } else { "" };
+    Some(format!("ctl {verb} {end_of_flags}{}", shell_word(&credential.id)))
+}
+
+pub fn json(credentials: &[UserCredential]) -> Value {
+    let one = |one: &UserCredential| json!({"user": one.user, "kind": one.kind, "id": one.id, "detail": one.detail, "command": command(one)});
+    credentials.iter().map(one).collect()
+}
+
+pub fn table(credentials: &[UserCredential]) -> String {
+    let row = |one: &UserCredential| {
+        [one.kind.clone(), one.id.clone(), command(one).unwrap_or_default(), one.detail.clone()]
+    };
+    show::table_sparing(
+        ["KIND", "ID", "TO END IT", "DETAIL"],
+        credentials.iter().map(row),
+        &["DETAIL"],
+    )
+}
