@@ -148,12 +148,13 @@ impl Handlers {
     {
         let (sender, messages) = mpsc::channel(1);
         // Boxed, or each future that it is moved into would keep room for it.
-        let (store, work) =
-            (self.store().clone(), Box::pin(produce(self.0.clone(), Outbox(sender))));
+        let work = Box::pin(produce(self.0.clone(), Outbox(sender)));
+        let curator = self.0.clone();
         let end = async move {
             tokio::select! {
                 biased;
-                refusal = who.peer().revoked(&store, who.caller()) => Some(refusal),
+                refusal = curator.clock_refusal(who.peer()) => Some(refusal),
+                refusal = who.peer().revoked(curator.store(), who.caller()) => Some(refusal),
                 outcome = work => outcome.err(),
             }
         };
