@@ -50,6 +50,7 @@ impl Survey {
     /// The most pressing first.
     pub fn findings(&self) -> Vec<Finding> {
         let checks = [
+            Self::read_only,
             Self::unwell,
             Self::members,
             Self::backup,
@@ -65,6 +66,16 @@ impl Survey {
         let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
         let found = checks.iter().filter_map(|check| check(self));
         found.chain(by_user.map(left_by_revoked_user)).chain(services).collect()
+    }
+
+    /// Apart from `unwell`, which gives only its first node's reason.
+    fn read_only(&self) -> Option<Finding> {
+        let (nodes, names) = self.those(|node| node.reason.starts_with("read-only disk"))?;
+        let problem = format!(
+            "A disk is read-only on {names}. Nothing can be saved there. Look for a disk error in the kernel's log, repair the file system, and mount it read-write."
+        );
+        let command = format!("ctl node describe {}", self.word(nodes[0]));
+        Some(finding("read-only", problem, &nodes, [command]))
     }
 
     fn unwell(&self) -> Option<Finding> {
