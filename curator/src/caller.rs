@@ -122,7 +122,7 @@ impl Peer {
             Proof::Key(key) => match standing(state, key.node_id())? {
                 Some(node) if node.join_key == *key => Ok(Caller::JoinKey(*key)),
                 Some(_) => Err(not_allowed("this is not the node's join key")),
-                None => Ok(match users::with_key(state, key) {
+                None => Ok(match state.user_with_key(key) {
                     Some((name, user)) if user.revoked.is_none() => {
                         Caller::UserKey { name: name.clone(), key: *key }
                     }
@@ -173,7 +173,8 @@ impl Peer {
             Proof::Key(key) if is_owner(*key) => UserName::owner().to_string(),
             Proof::Key(key) => match key.node_id() {
                 id if state.get::<NodeRecord>(&id).is_some() => format!("node:{id}"),
-                id => users::with_key(state, key)
+                id => state
+                    .user_with_key(key)
                     .map_or(format!("key:{id}"), |(name, _)| name.to_string()),
             },
             _ => "system:anonymous".into(),

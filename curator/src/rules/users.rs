@@ -49,14 +49,6 @@ pub(crate) fn role_of(
     Err(Refusal::new(Reason::Revoked, message))
 }
 
-/// The user who has logged in with a key.
-pub(crate) fn with_key<'a>(
-    state: &'a State,
-    key: &PublicKey,
-) -> Option<(&'a UserName, &'a UserRecord)> {
-    state.all::<UserRecord>().find(|(_, user)| user.key == Some(*key))
-}
-
 fn was_revoked(state: &State, key: &PublicKey) -> bool {
     state.all::<UserRecord>().any(|(_, user)| {
         user.earlier_keys.contains(key) || user.revoked.is_some() && user.key == Some(*key)
@@ -65,7 +57,7 @@ fn was_revoked(state: &State, key: &PublicKey) -> bool {
 
 /// The refusal for a key that is no current user's.
 pub(crate) fn unknown_key(state: &State, key: &PublicKey) -> Refusal {
-    match with_key(state, key) {
+    match state.user_with_key(key) {
         Some((name, UserRecord { revoked: Some(time), .. })) => revoked(name, *time),
         _ => Refusal::new(
             Reason::UnknownKey,
@@ -204,7 +196,9 @@ pub(crate) fn login(
             "this key was revoked, and whoever has a copy would be let back in; log in with a new one",
         ));
     }
-    if let Some((other, _)) = with_key(txn.unguarded(), &key).filter(|(other, _)| *other != name) {
+    if let Some((other, _)) =
+        txn.unguarded().user_with_key(&key).filter(|(other, _)| *other != name)
+    {
         return Err(Refusal::new(
             Reason::Conflict,
             format!("this context's key is that of {other}; log in with another --context"),
