@@ -3,6 +3,7 @@
 //! ```text
 //! root.platform                 only where Hearth is the operating system; see `platform`
 //! root.status                   answers `hearthd status`
+//! root.checks                   looks for a read-only disk and a stepped clock
 //! root.listener                 the node's one port
 //! root.metrics                  with an address for them, metrics and health checks
 //! root.peers                    traffic between members, on a thread of its own
@@ -11,6 +12,7 @@
 //! root.roles                    the role server; runs the rest while storage is open
 //! root.roles.presence           the standing connection to a curator; renews the certificate
 //! root.roles.sealing            keeps the seal and the envelope as the cluster wants them
+//! root.roles.files              checks the stored keys and the envelope, and writes them again
 //! root.roles.services           a child for each service that is assigned
 //! root.roles.consensus          keeps the roster; on a member, runs those below
 //! root.roles.consensus.etcd
@@ -22,6 +24,7 @@
 //! `examples/bootstrap.rs` makes a cluster from a [`BootstrapData`].
 
 mod bootstrap;
+mod checks;
 mod disk;
 mod enrolment;
 mod etcd;
@@ -57,7 +60,7 @@ pub use platform::{Console, run_machine};
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use simulated::SimulatedMachine;
 pub use status::{Status, StatusBoard, StatusStream};
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, watch};
 pub use tpm::TpmSource;
 
 use crate::disk::{Disk, Seal, SharedDirectory};
@@ -113,6 +116,8 @@ struct Shared {
     name: Latest<String>,
     /// The children of `roles.services`.
     services: roles::services::Board,
+    /// `checks`: changes when the wall clock is stepped.
+    clock_steps: watch::Sender<()>,
     /// `listener`: there if anyone can ask for metrics.
     calls: Option<metrics::Calls>,
 }
@@ -129,6 +134,7 @@ impl Shared {
             disk,
             calls: options.metrics_listen.and_then(|_| metrics::Calls::new().ok()),
             services: Default::default(),
+            clock_steps: Default::default(),
             options,
             status,
             bound: Latest::default(),
@@ -204,6 +210,7 @@ async fn root(daemon: Daemon, context: Context) -> anyhow::Result<()> {
         context.spawn("listener", runnable(&daemon, simulated::listen))?;
     } else {
         context.spawn("status", runnable(&daemon, status::serve))?;
+        context.spawn("checks", runnable(&daemon, checks::run))?;
         context.spawn("listener", runnable(&daemon, listener::run))?;
         if daemon.options.metrics_listen.is_some() {
             context.spawn("metrics", runnable(&daemon, metrics::serve))?;

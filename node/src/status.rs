@@ -52,10 +52,15 @@ pub(crate) enum Topic {
     /// It has no disk or no address.
     Platform,
     Enrolment,
+    /// It comes before all that fails because of it.
+    ReadOnly,
     Etcd,
+    /// The other members' clocks contradict this one's.
+    MemberClock,
     /// It has no curator. No curator needs to be told that.
     Presence,
     Roster,
+    Files,
     Vault,
     Seal,
     Directory,
@@ -78,6 +83,7 @@ impl StatusBoard {
         let reason = (failing("root.platform.disk"))
             .or_else(|| failing("root.listener"))
             .or(notes.reasons.range(..=Topic::Etcd).next().map(|(_, reason)| reason))
+            .or(notes.reasons.get(&Topic::MemberClock))
             .or_else(|| failing("root.roles.consensus"))
             .or_else(|| failing("root"))
             .or(notes.reasons.values().next());
@@ -167,7 +173,7 @@ impl StatusBoard {
     pub(crate) fn standing_note(&self) -> Option<String> {
         let notes = self.notes.borrow();
         let mut standing =
-            notes.reasons.range(Topic::Etcd..).filter(|(topic, _)| **topic != Topic::Presence);
+            notes.reasons.range(Topic::ReadOnly..).filter(|(topic, _)| **topic != Topic::Presence);
         standing.next().map(|(_, reason)| reason.clone())
     }
 
@@ -179,7 +185,7 @@ impl StatusBoard {
 
     /// Forgets the problems of a node that is no longer running.
     pub(crate) fn clear_notes(&self) {
-        self.change(|notes| notes.reasons.retain(|topic, _| *topic <= Topic::Enrolment));
+        self.change(|notes| notes.reasons.retain(|topic, _| *topic <= Topic::ReadOnly));
     }
 
     fn change(&self, change: impl FnOnce(&mut Notes)) -> bool {

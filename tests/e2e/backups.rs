@@ -1,7 +1,12 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
 
+use crate::clocks::{set_clock, with_clock};
 use crate::harness::*;
+use crate::machine_faults::flip_a_bit;
 
 #[test]
 fn a_damaged_backup_or_the_wrong_key_changes_nothing() {
@@ -69,4 +74,37 @@ fn members_keep_scheduled_backups_that_restore() {
     .succeeds();
     first.start_with(|run| run.args(["--name", "again"]));
     assert_eq!(lab.json("node describe node-1")["labels"]["kept"], "yes");
+}
+
+#[test]
+fn a_wrong_clock_costs_no_backup_and_a_damaged_one_is_replaced() {
+    let (lab, first) = Lab::with_cluster("");
+    let (clock, dir) = (lab.path("clock"), first.file("backups"));
+    let dir = dir.join(text(&lab.json("cluster status")["id"]));
+    let listed = || {
+        let list = fs::read_to_string(dir.join("SHA256SUMS")).unwrap_or_default();
+        list.lines().map(|line| dir.join(&line[66..])).collect::<Vec<_>>()
+    };
+    lab.json("cluster configure --set backup_interval=1s backup_count=2");
+    first.kill();
+    set_clock(&clock, "+365d");
+    first.start_with(|run| with_clock(run, &clock));
+    let year_ahead = (jiff::Timestamp::now() + Duration::from_hours(364 * 24)).strftime("%Y%m%d");
+    let is_ahead = |file: &PathBuf| {
+        file.to_string_lossy().rsplit_once('-').unwrap().1 > year_ahead.to_string().as_str()
+    };
+    eventually(listed, |files| files.len() == 2 && files.iter().all(is_ahead));
+    set_clock(&clock, "+0");
+    eventually(listed, |files| files.len() == 2 && !files.iter().any(is_ahead));
+
+    lab.json("cluster configure --set backup_interval=1h backup_count=9");
+    first.kill();
+    let damaged = listed().pop().unwrap();
+    flip_a_bit(&damaged);
+    first.start();
+    let files = eventually(listed, |files| files.len() >= 2 && !files.contains(&damaged));
+    assert!(damaged.with_extension("damaged").exists());
+    assert_mentions(&first.log(), &["a backup is damaged"]);
+    run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&dir)).succeeds();
+    run(lab.ctl_command("backup verify").arg(files.last().unwrap())).succeeds();
 }

@@ -94,6 +94,63 @@ fn a_full_disk_at_first_boot_and_later() {
 }
 
 #[test]
+fn a_read_only_disk_is_named_until_it_is_mended() {
+    let lab = Lab::new();
+    let (first, worker) = (lab.host(), lab.host());
+    let member_pid = start_with_own_mounts(&first, &lab.init(""));
+    lab.take_ownership(&first);
+    let worker_pid = start_with_own_mounts(&worker, &lab.token_file("--auto-approve"));
+    worker.wait_well();
+    // etcd's open files stay writable under the new mount, so the curator is there to be asked.
+    for (host, pid, dir) in [(&worker, worker_pid, "data"), (&first, member_pid, "data/etcd")] {
+        let (pid, dir) = (pid.to_string(), host.file(dir));
+        let mount = |script: &str| {
+            let words = ["--target", &pid, "--user", "--mount", "--preserve-credentials"];
+            run(Command::new("nsenter").args(words).args(["sh", "-c", script]).arg(&dir)).succeeds()
+        };
+        mount(r#"mount --bind "$0" "$0" && mount -o remount,bind,ro "$0""#);
+        assert_eq!(host.wait_reason(&["read-only", dir.to_str().unwrap()])["phase"], "running");
+        eventually(|| lab.ctl("node list").stdout, |table| table.contains("read-only"));
+        assert_mentions(&lab.ctl("doctor").stdout, &["read-only", host.name()]);
+        mount(r#"mount -o remount,bind,rw "$0""#);
+        eventually(|| lab.node(host), |node| node["reason"].is_null());
+        host.wait_well();
+    }
+}
+
+#[test]
+fn what_is_kept_for_a_bad_day_is_checked_and_written_again() {
+    let (lab, first) = Lab::with_cluster("");
+    let worker = lab.worker();
+    let wait_mended = |host: &Host, file: &str| {
+        let words = format!("{file} was missing, damaged or out of date, and has been written");
+        eventually(|| host.log(), |log| log.contains(&words));
+    };
+    first.kill();
+    flip_a_bit(&first.file("boot/recovery.age"));
+    lab.recover(&first, "").fails(1, &["damaged"]);
+    first.start();
+    wait_mended(&first, "boot/recovery.age");
+
+    // Only a running node can mend these.
+    worker.wait_well();
+    let files = ["boot/sealed", "boot/recovery.age", "boot/directory", "data/vault"];
+    files.iter().for_each(|file| flip_a_bit(&worker.file(file)));
+    files.iter().for_each(|file| wait_mended(&worker, file));
+    assert_eq!(lab.envelope(&worker)["configuration"]["node_id"], worker.status()["node_id"]);
+    let envelope = std::fs::read(worker.file("boot/recovery.age")).unwrap();
+    worker.cut_power();
+    worker.start();
+    worker.wait_well();
+
+    first.kill();
+    lab.recover(&first, "").succeeds();
+    // Nothing that is whole is written again, or reported.
+    assert_eq!(std::fs::read(worker.file("boot/recovery.age")).unwrap(), envelope);
+    assert_eq!(first.log().matches("has been written again").count(), 1);
+}
+
+#[test]
 fn a_blank_machine_with_no_usable_node_file_exits_2() {
     let lab = Lab::new();
     let host = lab.host();
@@ -116,6 +173,18 @@ fn start_on_small_disk(host: &Host, node_file: &Path, size: &str, filler: &str) 
         &["unshare", "-Urm", "sh", "-c", script, &dir, size, filler],
     );
     format!("/proc/{}/root{}", host.spawn(unshare).id(), host.state_dir().display()).into()
+}
+
+/// Starts a daemon in a mount namespace of its own, and returns its process id.
+fn start_with_own_mounts(host: &Host, node_file: &Path) -> u32 {
+    host.spawn(wrapped(host.run().arg("--config").arg(node_file), &["unshare", "-Urm"])).id()
+}
+
+pub fn flip_a_bit(file: &Path) {
+    let mut contents = std::fs::read(file).unwrap();
+    let index = contents.len() - 20;
+    contents[index] ^= 1;
+    std::fs::write(file, contents).unwrap();
 }
 
 fn status_of(state_dir: &Path, words: &str) -> Ran {

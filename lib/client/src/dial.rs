@@ -136,6 +136,12 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
     let agree = failures.iter().all(|(_, refusal)| refusal.reason == first.reason);
     let each: Vec<_> =
         failures.iter().map(|(address, refusal)| format!("{address}: {refusal}")).collect();
+    // One curator may have the wrong time itself. Two show that waiting for another will not help.
+    if failures.iter().filter(|(_, refusal)| refusal.reason == Reason::ClockSkew).count() > 1 {
+        let message =
+            format!("this machine's clock seems wrong: no curator at {}", each.join("; nor at "));
+        return Refusal::new(Reason::ClockSkew, message);
+    }
     let reason = if agree { first.reason } else { Reason::Unavailable };
     let advice = if reason == Reason::Unavailable {
         "; start one, or give its address with --endpoint"

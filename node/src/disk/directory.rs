@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use hearth_model::Address;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
@@ -101,6 +103,17 @@ impl SharedDirectory {
             change(directory);
             *directory != before
         });
+    }
+
+    /// Writes the file again unless it has what was last saved, and then returns its path.
+    pub async fn mend(&self, disk: &Disk) -> Result<Option<PathBuf>, hearth_files::Error> {
+        let turn = self.saved.lock().await;
+        let saved = turn.clone();
+        let mend = move |layout: &Layout| match Directory::peek(layout) == saved {
+            true => Ok(None),
+            false => saved.write(layout).map(|()| Some(layout.directory())),
+        };
+        disk.with(mend).await
     }
 
     pub async fn save(&self, disk: &Disk) -> Result<(), hearth_files::Error> {

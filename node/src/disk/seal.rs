@@ -1,8 +1,10 @@
 //! The open configuration of a running node, and the recovery envelope that follows it.
 
+use std::path::PathBuf;
+
 use anyhow::Context as _;
 use hearth_model::{Pcrs, StorageMode};
-use hearth_pki::{ClusterUnlockKey, RecoveryKey};
+use hearth_pki::{ClusterUnlockKey, RecoveryKey, sha256_hex};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -73,7 +75,7 @@ impl Seal {
             let mut sealed = current.borrow().clone();
             change(&mut sealed);
             sealed.provisional = None;
-            write_envelope(layout, &sealed, own_key)?;
+            write_envelope(layout, &mut sealed, own_key)?;
             sealed.write(layout)?;
             current.send_replace(sealed);
             Ok(())
@@ -81,17 +83,28 @@ impl Seal {
         self.disk.with(write).await
     }
 
-    /// Writes the envelope again if it has gone.
-    pub fn restore_envelope(
-        &self,
-        layout: &Layout,
-        own_key: ClusterUnlockKey,
-    ) -> anyhow::Result<()> {
-        if hearth_files::read(&layout.envelope())?.is_none() {
-            let sealed = self.sealed.borrow().clone();
-            write_envelope(layout, &sealed, Some(own_key))?;
+    /// Writes the envelope and the sealed file again unless they are as in memory. Returns those that
+    /// were wrong. It must be called in the disk's turn.
+    pub fn mend(&self, layout: &Layout, own_key: ClusterUnlockKey) -> anyhow::Result<Vec<PathBuf>> {
+        let mut sealed = self.sealed();
+        let mut wrong = Vec::from_iter((!sealed.is_on_disk(layout)).then(|| layout.sealed()));
+        let found = hearth_files::read(&layout.envelope()).ok().flatten();
+        let found = found.map(|contents| sha256_hex(&contents));
+        // An enrolment writes its first envelope as its last step.
+        let is_due = sealed.configuration.intent.is_none()
+            && (found.is_none() || found != sealed.envelope_sha256);
+        if is_due {
+            // An earlier release has noted no hash, and its envelope may well be good.
+            if found.is_none() || sealed.envelope_sha256.is_some() {
+                wrong.push(layout.envelope());
+            }
+            write_envelope(layout, &mut sealed, Some(own_key))?;
         }
-        Ok(())
+        if is_due || !wrong.is_empty() {
+            sealed.write(layout)?;
+            self.sealed.send_replace(sealed);
+        }
+        Ok(wrong)
     }
 }
 
@@ -123,9 +136,10 @@ impl Envelope {
     }
 }
 
+/// Notes its hash in `sealed`, which is to be written next.
 fn write_envelope(
     layout: &Layout,
-    sealed: &Sealed,
+    sealed: &mut Sealed,
     own_key: Option<ClusterUnlockKey>,
 ) -> anyhow::Result<()> {
     let configuration = sealed.configuration.clone();
@@ -133,6 +147,8 @@ fn write_envelope(
     let cluster_unlock_key = own_key.filter(|_| configuration.roster.is_some());
     let envelope =
         frame::encode(&Envelope { configuration, cluster_unlock_key, pcrs: sealed.pcrs() });
+    let file = recipient.encrypt(&envelope)?;
+    sealed.envelope_sha256 = Some(sha256_hex(&file));
     hearth_files::create_dir(&layout.boot())?;
-    Ok(hearth_files::replace(&layout.envelope(), &recipient.encrypt(&envelope)?)?)
+    Ok(hearth_files::replace(&layout.envelope(), &file)?)
 }

@@ -27,6 +27,8 @@ struct Header {
     #[serde(flatten)]
     identity: Identity,
     tpm: Option<SealedTo>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    envelope_sha256: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +59,8 @@ pub(crate) struct Sealed {
     binding: Option<Binding>,
     /// If it has been sealed to a new boot state in memory only. That is written once storage has opened.
     pub provisional: Option<Provisional>,
+    /// Of the envelope that was written with it. The node cannot open that, and can check only this.
+    pub(super) envelope_sha256: Option<String>,
 }
 
 #[derive(Clone)]
@@ -108,8 +112,11 @@ impl SealedFile {
 
     pub async fn open(&self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
         let damaged = |why| FileError::Damaged { path: layout.sealed(), why };
+        let envelope_sha256 = self.header.envelope_sha256.clone();
         let (sealed_key, ciphertext, spare) = match &self.body {
-            Body::Plain(configuration) => return Ok(Sealed::plain(*configuration.clone())),
+            Body::Plain(configuration) => {
+                return Ok(Sealed { envelope_sha256, ..Sealed::plain(*configuration.clone()) });
+            }
             Body::Sealed { key, ciphertext, spare } => (key.clone(), ciphertext, spare.clone()),
         };
         let to = self.header.tpm.clone().ok_or_else(|| damaged("its header names no TPM"))?;
@@ -130,6 +137,7 @@ impl SealedFile {
                 configuration,
                 binding: Some(Binding { key, to, sealed_key, spare }),
                 provisional: None,
+                envelope_sha256,
             }),
             (Some(_), Some(permit)) if permit.expires > Timestamp::now() => {
                 let pcrs = to.pcrs().ok_or_else(|| damaged("its header names no PCRs"))?;
@@ -153,7 +161,7 @@ impl SealedFile {
 
 impl Sealed {
     pub fn plain(configuration: Configuration) -> Self {
-        Self { configuration, binding: None, provisional: None }
+        Self { configuration, binding: None, provisional: None, envelope_sha256: None }
     }
 
     /// Protects a configuration as its `tpm_usage` says. Nothing is written.
@@ -232,10 +240,33 @@ impl Sealed {
             configuration,
             binding: Some(Binding { key, to, sealed_key, spare: None }),
             provisional: None,
+            envelope_sha256: None,
         })
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
+        hearth_files::create_dir(&layout.boot())?;
+        frame::write(&layout.sealed(), &self.to_file())
+    }
+
+    /// Whether the next boot would read just this.
+    pub(super) fn is_on_disk(&self, layout: &Layout) -> bool {
+        let Ok(Some(found)) = SealedFile::read(layout) else { return false };
+        let mut wanted = self.to_file();
+        // No two encryptions are alike, so the one on disk is compared by what it opens to.
+        if let (Body::Sealed { ciphertext: theirs, .. }, Body::Sealed { ciphertext, .. }) =
+            (&found.body, &mut wanted.body)
+            && let Some(binding) = &self.binding
+            && let Ok(json) = binding.key.decrypt(&theirs.0, BOUND_TO)
+            && let Ok(configuration) = frame::from_json::<Configuration>(&layout.sealed(), &json)
+            && frame::to_json(&configuration) == frame::to_json(&self.configuration)
+        {
+            ciphertext.clone_from(theirs);
+        }
+        frame::to_json(&found) == frame::to_json(&wanted)
+    }
+
+    fn to_file(&self) -> SealedFile {
         let body = match &self.binding {
             None => Body::Plain(Box::new(self.configuration.clone())),
             Some(Binding { key, sealed_key, spare, .. }) => Body::Sealed {
@@ -247,9 +278,9 @@ impl Sealed {
         let header = Header {
             identity: self.configuration.identity.clone(),
             tpm: self.binding.as_ref().map(|binding| binding.to.clone()),
+            envelope_sha256: self.envelope_sha256.clone(),
         };
-        hearth_files::create_dir(&layout.boot())?;
-        frame::write(&layout.sealed(), &SealedFile { header, body })
+        SealedFile { header, body }
     }
 }
 

@@ -1,5 +1,6 @@
 //! A node's open storage: the vault, and the writes that finish an enrolment.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::bail;
@@ -186,8 +187,19 @@ impl Storage {
         .await
     }
 
-    pub fn restore_envelope(&self, layout: &Layout) -> anyhow::Result<()> {
-        self.0.seal.restore_envelope(layout, self.0.cluster_unlock_key.clone())
+    /// As [`Seal::mend`], and for the vault too.
+    pub fn mend(&self, layout: &Layout) -> anyhow::Result<Vec<PathBuf>> {
+        let mut wrong = self.0.seal.mend(layout, self.0.cluster_unlock_key.clone())?;
+        let (vault, key) = (self.vault(), &self.0.vault_key);
+        let found = read_vault(layout).ok().flatten().and_then(|file| {
+            let json = key.decrypt(&file.ciphertext.0, BOUND_TO).ok()?;
+            frame::from_json::<Vault>(&layout.vault(), &json).ok()
+        });
+        if found.is_none_or(|found| frame::to_json(&found) != frame::to_json(&vault)) {
+            write_vault(layout, key, &vault)?;
+            wrong.push(layout.vault());
+        }
+        Ok(wrong)
     }
 }
 

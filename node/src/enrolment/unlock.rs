@@ -151,7 +151,7 @@ impl Enrolment {
                 roster.others(configuration.identity.node_id).map(ToString::to_string).collect();
             let reason = format!(
                 "this member cannot open alone, and waits for {}; start one, or give its new address with \
-                 --endpoint. If they are lost for good, run `hearthd recover --sole-member`",
+                 --endpoint. The last try: {refusal}",
                 others.join(" or ")
             );
             self.wait(Setback::Stuck(Phase::Joining, reason)).await;

@@ -1,8 +1,11 @@
 //! Sets the clock: from NTP, or else from a curator, and never to before the last time that was saved.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hearth_client::Target;
 use hearth_model::{Address, Phase, format_time};
 use hearth_nodefile::{NodeFile, Way};
@@ -19,9 +22,14 @@ use crate::status::Topic;
 
 const NTP_PORT: u16 = 123;
 const NTP_DEADLINE: Duration = Duration::from_secs(3);
+/// Once a curator has answered, a silent one holds up the boot for only this long.
+const LATE_ANSWER: Duration = Duration::from_secs(1);
 const INTERVAL: Duration = Duration::from_mins(15);
 /// The clock is stepped, never slewed, so a smaller error is left alone.
 const TOLERANCE: SignedDuration = SignedDuration::from_secs(1);
+
+/// Two sources this close confirm each other. Members with no NTP server drift apart.
+const AGREEMENT: SignedDuration = SignedDuration::from_mins(5);
 
 /// 2026 began then, and no release is older.
 const EARLIEST: Timestamp = Timestamp::constant(1_767_225_600, 0);
@@ -47,14 +55,25 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             leases.borrow().values().flat_map(|lease| lease.ntp.clone()).map(offered).collect();
         let (daemon, phase) = (platform.daemon.get(), platform.status.current().phase);
         let mut answer = from_ntp(if listed.is_empty() { &offered } else { listed }).await;
+        // A node that is well agrees with its curator. That is a second source, unless it is its own.
+        let mut is_confirmed = answer.is_some()
+            && daemon
+                .as_ref()
+                .and_then(|daemon| daemon.roster())
+                .is_none_or(|roster| !roster.is_sole());
         // Curators judge by their own clocks, and must not pull each other about.
         let follows = daemon.filter(|daemon| is_wrong || daemon.curator.get().is_none());
         if let (None, Some(daemon)) = (&answer, follows) {
             // After a power cut, a fellow member with a dead battery is behind by as long as that has lasted.
-            let is_fit = |(offset, _): &(SignedDuration, _)| {
-                *offset >= -TOLERANCE || daemon.roster().is_none()
-            };
-            answer = from_cluster(daemon).await.filter(is_fit);
+            let is_member = daemon.roster().is_some();
+            let mut answers = from_cluster(daemon).await;
+            let offsets: Vec<_> = answers.iter().map(|(offset, _)| *offset).collect();
+            if let Some(choice) = choose(&offsets, is_member && !is_wrong)
+                && (offsets[choice.index] >= -TOLERANCE || !is_member)
+            {
+                answer = Some(answers.swap_remove(choice.index));
+                is_confirmed = choice.is_confirmed;
+            }
         }
 
         let mut is_settled =
@@ -71,7 +90,9 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             } else if offset.abs() > TOLERANCE {
                 set(time, &source)?;
             } else if is_well(&platform) {
-                (floor, is_wrong, is_settled) = (time, false, true);
+                // One wrong source must not leave a floor that keeps the right time out for good.
+                floor = if is_confirmed { time } else { floor };
+                (is_wrong, is_settled) = (false, true);
                 backoff.reset();
             }
         }
@@ -103,12 +124,34 @@ fn restart_from(saved: SavedTime, now: Timestamp) -> Option<Timestamp> {
         .filter(|last| now < *last && now < saved.confirmed.max(EARLIEST))
 }
 
+/// Which curator's time to take.
+#[derive(Debug, PartialEq)]
+struct Choice {
+    index: usize,
+    /// Another curator agrees with it.
+    is_confirmed: bool,
+}
+
+/// Takes the offset that most others agree with, and of those the smallest. A member that `has_a_vote`
+/// takes no large step on the word of one curator, or that curator's clock would become a majority.
+fn choose(offsets: &[SignedDuration], has_a_vote: bool) -> Option<Choice> {
+    let support = |offset: SignedDuration| {
+        offsets.iter().filter(|other| other.saturating_sub(offset).abs() <= AGREEMENT).count()
+    };
+    let ranked = offsets.iter().copied().enumerate();
+    let (index, offset) = ranked.max_by_key(|(_, offset)| (support(*offset), -offset.abs()))?;
+    let is_confirmed = support(offset) > 1;
+    (is_confirmed || !has_a_vote || offset.abs() <= AGREEMENT)
+        .then_some(Choice { index, is_confirmed })
+}
+
 /// A time is saved only while the cluster agrees with it, so that one false answer does no lasting harm.
 fn is_well(platform: &Platform) -> bool {
     let status = &platform.status;
     status.current().phase == Phase::Running
         && !status.has(Topic::Presence)
         && !status.has(Topic::Clock)
+        && !status.has(Topic::MemberClock)
 }
 
 fn set(time: Timestamp, source: &str) -> anyhow::Result<()> {
@@ -140,22 +183,31 @@ async fn from_ntp(servers: &[Address]) -> Option<(SignedDuration, String)> {
     None
 }
 
-/// Likewise for the curators, less this node's own.
-async fn from_cluster(daemon: &Daemon) -> Option<(SignedDuration, String)> {
-    let (target, own) = (cluster(daemon).await?, daemon.status.current().node_id);
-    for address in &target.endpoints {
-        match hearth_client::ask_time(&target, address).await {
-            Ok((curator, time)) if Some(curator) != own => {
-                return Some((
-                    time.duration_since(Timestamp::now()),
-                    format!("the curator at {address}"),
-                ));
-            }
-            Ok(_) => {}
-            Err(refusal) => tracing::debug!("no time at {address}: {refusal}"),
+/// Likewise for each curator that answers, less this node's own.
+async fn from_cluster(daemon: &Daemon) -> Vec<(SignedDuration, String)> {
+    let Some(target) = cluster(daemon).await else { return Vec::new() };
+    let (target, own) = (&target, daemon.status.current().node_id);
+    let ask = |address: Address| async move {
+        let answer = hearth_client::ask_time(target, &address).await;
+        let answer =
+            answer.inspect_err(|refusal| tracing::debug!("no time at {address}: {refusal}"));
+        let (curator, time) = answer.ok().filter(|(curator, _)| Some(*curator) != own)?;
+        Some((
+            curator,
+            (time.duration_since(Timestamp::now()), format!("the curator at {address}")),
+        ))
+    };
+    let addresses: BTreeSet<_> = target.endpoints.iter().cloned().collect();
+    let mut asking: FuturesUnordered<_> = addresses.into_iter().map(ask).collect();
+    // By node, since a curator may have two addresses.
+    let (mut answers, mut patience) = (BTreeMap::new(), Duration::MAX);
+    while let Ok(Some(answer)) = timeout(patience, asking.next()).await {
+        answers.extend(answer);
+        if !answers.is_empty() {
+            patience = LATE_ANSWER;
         }
     }
-    None
+    answers.into_values().collect()
 }
 
 /// The cluster by what the node has: its configuration, a locked one's header, or the node file.
@@ -179,6 +231,20 @@ async fn cluster(daemon: &Daemon) -> Option<Target> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_curator_neither_outvotes_two_nor_moves_a_member_nor_confirms_a_time() {
+        let choice = |hours: &[i64], has_a_vote| {
+            let offsets: Vec<_> = hours.iter().copied().map(SignedDuration::from_hours).collect();
+            choose(&offsets, has_a_vote).map(|choice| (hours[choice.index], choice.is_confirmed))
+        };
+        assert_eq!(choice(&[9000, 2, 2], false), Some((2, true)));
+        assert_eq!(choice(&[9000, 0], true), Some((0, false)));
+        assert_eq!(choice(&[9000], true), None);
+        assert_eq!(choice(&[9000], false), Some((9000, false)));
+        assert_eq!(choice(&[2, 2], true), Some((2, true)));
+        assert_eq!(choice(&[], false), None);
+    }
 
     #[test]
     fn a_nodes_own_last_time_serves_a_dead_clock_and_never_overrules_a_corrected_one() {

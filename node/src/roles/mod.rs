@@ -4,6 +4,7 @@ mod answers;
 pub(crate) mod backups;
 mod certificate;
 mod consensus;
+mod files;
 mod member;
 mod presence;
 mod sealing;
@@ -94,10 +95,15 @@ pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> 
                 "presence",
                 runnable(&presence::Presence::new(&daemon, unlocked.clone()), presence::run),
             )?;
+            if !daemon.disk.is_simulated() {
+                context
+                    .spawn("files", runnable(&(daemon.clone(), unlocked.clone()), files::run))?;
+            }
             context.spawn("services", runnable(&(daemon.clone(), unlocked), services::run))?;
         }
         changes.changed().await?;
         context.stop_child("services").await;
+        context.stop_child("files").await;
         context.stop_child("presence").await;
         context.stop_child("sealing").await;
         context.stop_child("consensus").await;
@@ -117,8 +123,7 @@ async fn tidy(daemon: &Daemon, storage: &Storage) -> anyhow::Result<()> {
             hearth_files::remove(&layout.node_file())?;
         }
         hearth_files::remove(&layout.join_key())?;
-        layout.sweep()?;
-        storage.restore_envelope(layout)
+        Ok(layout.sweep()?)
     };
     daemon.disk.with(tidy).await
 }

@@ -8,12 +8,14 @@ use hearth_client::{Client, Target, describe_clocks};
 use hearth_model::{Address, Phase, Reason, Refusal};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
-use hearth_proto::v1::{AttendRequest, AttendResponse, ProveNodeKeyRequest, Report};
+use hearth_proto::v1::{
+    AttendRequest, AttendResponse, GetInfoRequest, ProveNodeKeyRequest, Report,
+};
 use hearth_supervisor::{Backoff, Context, Published};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 
@@ -152,6 +154,7 @@ impl Presence {
             });
         let ((mut assignments, outbox), mut answering) = (attend.await?, JoinSet::new());
         let mut services = daemon.services.subscribe();
+        let mut clock_steps = daemon.clock_steps.subscribe();
         daemon.peers.note_call(None);
         let (mut wanted_lifetime, mut link, opened) =
             (held.lifetime, None::<Published<Link>>, Instant::now());
@@ -212,9 +215,23 @@ impl Presence {
                     tracing::debug!("renewed the node's certificate");
                     client.retarget(|target| target.credential = Some(held.credential.clone()));
                     self.hold(&held);
+                    if self.clocks_differ().is_some() {
+                        self.read_curators_clock(&client).await;
+                    }
                     self.look_after_itself(&held).await;
                 }
-                () = sleep(RECHECK), if problem.is_some() => self.look_after_itself(&held).await,
+                () = sleep(RECHECK), if problem.is_some() => {
+                    let was_wrong = daemon.status.has(Topic::Clock);
+                    if was_wrong {
+                        self.read_curators_clock(&client).await;
+                    }
+                    self.look_after_itself(&held).await;
+                    if was_wrong && !daemon.status.has(Topic::Clock) {
+                        held.renew_at = Instant::now();
+                    }
+                }
+                // A member's own curator dates its certificate, by the clock that has just been changed.
+                _ = clock_steps.changed() => held.renew_at = Instant::now(),
                 () = daemon.status.note_differs(&problem) => {}
                 () = daemon.options.moved(bound, &address) => {
                     address = daemon.options.advertised(bound);
@@ -257,6 +274,15 @@ impl Presence {
         Ok(duration_from_wire(assignment.certificate_lifetime)?)
     }
 
+    /// If the curator's clock has been stepped since the last assignment, nothing else says so.
+    async fn read_curators_clock(&mut self, client: &Client) {
+        let ask = client
+            .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
+        if let Ok(Ok(info)) = timeout(RECHECK, Box::pin(ask)).await {
+            self.curator_time = time_from_wire(info.time).map(|time| (time, Instant::now()));
+        }
+    }
+
     /// Saves what has changed, and checks the clock. A full disk or a wrong clock stops nothing.
     async fn look_after_itself(&mut self, held: &HeldCertificate) {
         let (status, problem) =
@@ -272,15 +298,16 @@ impl Presence {
         );
 
         self.daemon.save_directory().await;
+        status.note(Topic::Clock, self.clocks_differ());
+    }
+
+    fn clocks_differ(&self) -> Option<String> {
         let now = Timestamp::now();
         let limit = self.daemon.options.clock_leeway.saturating_add(CLOCK_SLACK);
         let theirs =
             self.curator_time.and_then(|(time, read)| time.checked_add(read.elapsed()).ok());
         let theirs = theirs.filter(|theirs| now.duration_since(*theirs).unsigned_abs() > limit);
-        status.note(
-            Topic::Clock,
-            theirs.map(|theirs| format!("a clock is wrong: {}", describe_clocks(now, theirs))),
-        );
+        theirs.map(|theirs| format!("a clock is wrong: {}", describe_clocks(now, theirs)))
     }
 
     fn hold(&mut self, held: &HeldCertificate) {

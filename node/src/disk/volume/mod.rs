@@ -210,8 +210,7 @@ impl Volume {
         };
         tokio::task::spawn_blocking(mount).await?.with_context(|| {
             format!(
-                "the volume on {} opens, and cannot be mounted; if it is damaged, decommission this node and \
-                 reset it",
+                "the volume on {} opens, and cannot be mounted; the kernel's log says why",
                 self.device.0.display()
             )
         })
