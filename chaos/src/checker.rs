@@ -7,24 +7,31 @@ use crate::history::{self, Answer, Entry, Event, Fact, Moment};
 const NOTHING_LOST: &str = "no acknowledged change is lost";
 const NO_OVERSPENDING: &str = "no token is overspent";
 const NO_KEY: &str = "no decommissioned node gets a key";
+const NO_REVOKED_USER: &str = "no revoked user is served";
+const AUDIT_KEPT: &str = "no audit entry goes early";
 const ONE_CLUSTER: &str = "there is one cluster and one CA";
 const CONVERGENCE: &str = "everything converges once the faults stop";
 
+/// One breach of a promise.
+pub struct Case {
+    /// The entry of the history that shows it.
+    pub at: Moment,
+    pub what: String,
+}
+
 /// Each promise that is broken, with its cases.
-pub fn check(history: &[Entry]) -> BTreeMap<&'static str, Vec<String>> {
+pub fn check(history: &[Entry]) -> BTreeMap<&'static str, Vec<Case>> {
     let mut checker = Checker::default();
     history.iter().enumerate().for_each(|(at, entry)| checker.take_in(at, &entry.event));
-    for entry in history {
+    for (at, entry) in history.iter().enumerate() {
         if let Event::Token { id, uses, contenders } = &entry.event {
             let admitted = contenders
                 .iter()
                 .filter(|node| checker.ever.contains(&history::node(node)))
                 .count();
             if admitted > *uses {
-                checker.fail(
-                    NO_OVERSPENDING,
-                    format!("token {id} has let in {admitted} nodes on {uses} uses"),
-                );
+                let what = format!("token {id} has let in {admitted} nodes on {uses} uses");
+                checker.fail(NO_OVERSPENDING, at, what);
             }
         }
     }
@@ -33,16 +40,25 @@ pub fn check(history: &[Entry]) -> BTreeMap<&'static str, Vec<String>> {
 
 #[derive(Default)]
 struct Checker<'a> {
-    /// Whether each fact is to hold, and where in the history that was acknowledged.
-    settled: HashMap<&'a Fact, (bool, Moment)>,
-    /// Those that the latest survey is at odds with.
-    disputed: BTreeSet<&'a Fact>,
-    shown: HashSet<&'a Fact>,
-    /// All that were ever shown or acknowledged.
+    records: Expectations<'a>,
+    audit: Expectations<'a>,
+    /// All records that were ever shown or acknowledged.
     ever: HashSet<&'a Fact>,
     doomed: HashSet<&'a str>,
+    /// Where in the history each user's revocation was acknowledged.
+    revoked: HashMap<&'a str, Moment>,
     identity: Option<(&'a str, u64, &'a str)>,
-    broken: BTreeMap<&'static str, Vec<String>>,
+    broken: BTreeMap<&'static str, Vec<Case>>,
+}
+
+/// What a series of reads must show, and what the latest does show.
+#[derive(Default)]
+struct Expectations<'a> {
+    /// Whether each fact is to hold, and where in the history that was settled.
+    settled: HashMap<&'a Fact, (bool, Moment)>,
+    /// Those that the latest read is at odds with.
+    disputed: BTreeSet<&'a Fact>,
+    shown: HashSet<&'a Fact>,
 }
 
 impl<'a> Checker<'a> {
@@ -50,65 +66,94 @@ impl<'a> Checker<'a> {
         match event {
             Event::Acknowledged { fact } => {
                 self.ever.insert(fact);
-                self.settle(fact, true, at);
+                self.records.settle(fact, true, at);
             }
-            Event::Removed { fact } => self.settle(fact, false, at),
+            Event::Removed { fact } => self.records.settle(fact, false, at),
             Event::Survey { began, through, gained, lost } => {
                 self.ever.extend(gained);
-                self.shown.extend(gained);
-                lost.iter().for_each(|fact| _ = self.shown.remove(fact));
-                gained.iter().chain(lost).for_each(|fact| self.compare(fact));
-                let is_due = |fact: &&Fact| self.settled[fact].1 < *began;
-                for fact in self.disputed.extract_if(.., is_due).collect::<Vec<_>>() {
-                    let verb = if self.shown.contains(fact) { "still shows" } else { "lacks" };
-                    self.fail(NOTHING_LOST, format!("line {}: {through} {verb} `{fact}`", at + 1));
+                for wrong in self.records.read(*began, gained, lost) {
+                    self.fail(NOTHING_LOST, at, format!("{through} {wrong}"));
+                }
+            }
+            Event::Logged { fact } => self.audit.settle(fact, true, at),
+            // A campaign is too short for any entry to come of age, so all that were ever seen must stay.
+            Event::Audit { began, through, gained, lost } => {
+                gained.iter().for_each(|fact| self.audit.settle(fact, true, at));
+                for wrong in self.audit.read(*began, gained, lost) {
+                    self.fail(AUDIT_KEPT, at, format!("{through} {wrong}"));
+                }
+            }
+            Event::Revoked { user } => _ = self.revoked.entry(user).or_insert(at),
+            Event::UserCall { began, user, through, call, is_served } => {
+                let revoked = self.revoked.get(user.as_str()).filter(|at| *at < began);
+                if let Some(line) = revoked.filter(|_| *is_served).map(|at| at + 1) {
+                    let what = format!("{through} serves {call} to {user}, revoked in line {line}");
+                    self.fail(NO_REVOKED_USER, at, what);
                 }
             }
             Event::Doomed { node } => _ = self.doomed.insert(node),
-            Event::Join { began, node, answer } => {
-                let is_gone = self
-                    .settled
-                    .get(&history::decommissioned(node))
-                    .is_some_and(|(_, at)| at < began);
-                let line = at + 1;
-                match answer {
-                    Answer::ItsKey | Answer::AnotherKey if is_gone => {
-                        self.fail(NO_KEY, format!("line {line}: {node} has one"))
-                    }
-                    Answer::Decommissioned if !self.doomed.contains(node.as_str()) => self.fail(
-                        NOTHING_LOST,
-                        format!("line {line}: {node} is decommissioned unasked"),
-                    ),
-                    Answer::ItsKey | Answer::Decommissioned => {}
-                    Answer::AnotherKey => {
-                        self.fail(NOTHING_LOST, format!("line {line}: {node} is given another key"))
-                    }
-                    Answer::Refused(why) => self.fail(
-                        NOTHING_LOST,
-                        format!("line {line}: {node} is refused its key: {why}"),
-                    ),
-                }
-            }
+            Event::Join { began, node, answer } => self.judge_join(at, *began, node, answer),
             Event::Identity { through, cluster, epoch, ca } => {
                 let seen = (cluster.as_str(), *epoch, ca.as_str());
                 let first = *self.identity.get_or_insert(seen);
                 if seen != first {
-                    self.fail(
-                        ONE_CLUSTER,
-                        format!(
-                            "{through} serves {seen:?}, and the first curator served {first:?}"
-                        ),
+                    let what = format!(
+                        "{through} serves {seen:?}, and the first curator served {first:?}"
                     );
+                    self.fail(ONE_CLUSTER, at, what);
                 }
             }
-            Event::Unwell { why } => self.fail(CONVERGENCE, why.clone()),
-            Event::Fault { .. } | Event::Healed { .. } | Event::Token { .. } => {}
+            Event::Unwell { why } => self.fail(CONVERGENCE, at, why.clone()),
+            Event::Fault { .. }
+            | Event::Healed { .. }
+            | Event::Recovered { .. }
+            | Event::UnsyncedWriteLost { .. }
+            | Event::Token { .. } => {}
         }
     }
 
+    fn judge_join(&mut self, at: Moment, began: Moment, node: &str, answer: &Answer) {
+        let decommissioned = self.records.settled.get(&history::decommissioned(node));
+        let is_gone = decommissioned.is_some_and(|(_, at)| *at < began);
+        let (promise, what) = match answer {
+            Answer::ItsKey | Answer::AnotherKey if is_gone => (NO_KEY, "has one".into()),
+            Answer::Decommissioned if !self.doomed.contains(node) => {
+                (NOTHING_LOST, "is decommissioned unasked".into())
+            }
+            Answer::ItsKey | Answer::Decommissioned => return,
+            Answer::AnotherKey => (NOTHING_LOST, "is given another key".into()),
+            Answer::Refused(why) => (NOTHING_LOST, format!("is refused its key: {why}")),
+        };
+        self.fail(promise, at, format!("{node} {what}"));
+    }
+
+    fn fail(&mut self, promise: &'static str, at: Moment, what: String) {
+        self.broken.entry(promise).or_default().push(Case { at, what });
+    }
+}
+
+impl<'a> Expectations<'a> {
     fn settle(&mut self, fact: &'a Fact, holds: bool, at: Moment) {
         self.settled.entry(fact).or_insert((holds, at));
         self.compare(fact);
+    }
+
+    /// Takes in a read, and says what is wrong with it.
+    fn read(
+        &mut self,
+        began: Moment,
+        gained: &'a BTreeSet<Fact>,
+        lost: &'a BTreeSet<Fact>,
+    ) -> Vec<String> {
+        self.shown.extend(gained);
+        lost.iter().for_each(|fact| _ = self.shown.remove(fact));
+        gained.iter().chain(lost).for_each(|fact| self.compare(fact));
+        let is_due = |fact: &&Fact| self.settled[fact].1 < began;
+        let describe = |fact: &Fact| {
+            let verb = if self.shown.contains(fact) { "still shows" } else { "lacks" };
+            format!("{verb} `{fact}`, against line {}", self.settled[fact].1 + 1)
+        };
+        self.disputed.extract_if(.., is_due).map(describe).collect()
     }
 
     fn compare(&mut self, fact: &'a Fact) {
@@ -116,10 +161,6 @@ impl<'a> Checker<'a> {
             Some((holds, _)) if *holds != self.shown.contains(fact) => self.disputed.insert(fact),
             _ => self.disputed.remove(fact),
         };
-    }
-
-    fn fail(&mut self, promise: &'static str, case: String) {
-        self.broken.entry(promise).or_default().push(case);
     }
 }
 
@@ -135,8 +176,11 @@ mod tests {
         Event::Acknowledged { fact: fact.into() }
     }
 
+    fn set(facts: &[&str]) -> BTreeSet<Fact> {
+        facts.iter().map(ToString::to_string).collect()
+    }
+
     fn survey(began: Moment, gained: &[&str], lost: &[&str]) -> Event {
-        let set = |facts: &[&str]| facts.iter().map(ToString::to_string).collect();
         Event::Survey { began, through: "node-1".into(), gained: set(gained), lost: set(lost) }
     }
 
@@ -184,6 +228,35 @@ mod tests {
                 .is_empty()
         );
         assert_eq!(broken([join(0, Answer::Refused("unknown".into()))]), [NOTHING_LOST]);
+    }
+
+    #[test]
+    fn a_user_is_refused_in_every_call_that_begins_after_the_revocation() {
+        let revoked = |user: &str| Event::Revoked { user: user.into() };
+        let call = |began, is_served| Event::UserCall {
+            began,
+            user: "a".into(),
+            through: "node-1".into(),
+            call: "GetConfig",
+            is_served,
+        };
+        assert!(broken([revoked("a"), call(0, true), call(1, false)]).is_empty());
+        assert!(broken([revoked("b"), call(1, true)]).is_empty());
+        assert_eq!(broken([revoked("a"), call(1, true)]), [NO_REVOKED_USER]);
+    }
+
+    #[test]
+    fn an_audit_entry_stays_once_it_is_seen_or_its_change_is_acknowledged() {
+        let read = |began, gained: &[&str], lost: &[&str]| Event::Audit {
+            began,
+            through: "node-1".into(),
+            gained: set(gained),
+            lost: set(lost),
+        };
+        let logged = || Event::Logged { fact: "a".into() };
+        assert!(broken([logged(), read(0, &["b"], &[]), read(2, &["a"], &[])]).is_empty());
+        assert_eq!(broken([logged(), read(1, &["b"], &[])]), [AUDIT_KEPT]);
+        assert_eq!(broken([read(0, &["b"], &[]), read(1, &[], &["b"])]), [AUDIT_KEPT]);
     }
 
     #[test]

@@ -1,98 +1,163 @@
 //! The faults. Each has a thread of its own, which causes it, waits, and heals it.
+//!
+//! Those that make a member wrong, and not only absent, are in `harm`.
 
-use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use fastrand::Rng;
-use hearth_launcher::{Stop, shell};
+use hearth_launcher::Stop;
 use hearth_model::DEFAULT_PORT;
-use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::process::{Signal, kill_process};
 
 use crate::history::{self, Answer, Event, lock};
-use crate::pause;
 use crate::world::{Host, MACHINES, MEMBERS, World};
+use crate::{flip, pause};
 
 const AT_ONCE: usize = 3;
+/// A round gives up after so many tries for each fault that it is to cause.
+const TRIES: usize = 8;
+
+/// The groups of faults that a user chooses among.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Kind {
+    /// hearthd or etcd is killed, stopped or paused
+    Process,
+    /// The network is cut
+    Network,
+    /// A disk is full
+    FullDisk,
+    /// A TPM is reset
+    Tpm,
+    /// A member is added or removed, or a machine is decommissioned
+    Membership,
+    /// One member loses power, or every machine does. Only as root do disks lose what was not synced
+    Power,
+    /// A member's disk, or its etcd's data, is put back to an earlier moment
+    PutBack,
+    /// A bit flips in a member's database, its log or its recovery envelope
+    BitFlip,
+    /// A member's clock jumps
+    Clock,
+}
 
 /// Says whether it took effect.
 type Cause = fn(&Fault, &mut Rng) -> anyhow::Result<bool>;
 
 /// Each with its weight.
-const KINDS: [(&str, usize, Cause); 13] = [
-    ("daemon killed", 12, |fault, _| fault.stop(Stop::AtOnce)),
-    ("daemon stopped", 5, |fault, _| fault.stop(Stop::Gently)),
-    ("etcd killed", 8, |fault, _| fault.kill_etcd()),
-    ("pause", 14, |fault, random| fault.freeze(random)),
-    ("two-way cut", 12, |fault, random| fault.cut(random, [true, true], "")),
-    ("one-way cut of packets", 7, |fault, random| fault.cut(random, [true, false], "")),
-    ("one-way cut of connections", 7, |fault, random| {
+const FAULTS: [(Kind, &str, usize, Cause); 21] = [
+    (Kind::Process, "daemon killed", 12, |fault, _| fault.stop(Stop::AtOnce)),
+    (Kind::Process, "daemon stopped", 5, |fault, _| fault.stop(Stop::Gently)),
+    (Kind::Process, "etcd killed", 8, |fault, _| fault.kill_etcd()),
+    (Kind::Process, "pause", 14, |fault, random| fault.freeze(random)),
+    (Kind::Network, "two-way cut", 12, |fault, random| fault.cut(random, [true, true], "")),
+    (Kind::Network, "one-way cut of packets", 7, |fault, random| {
+        fault.cut(random, [true, false], "")
+    }),
+    (Kind::Network, "one-way cut of connections", 7, |fault, random| {
         fault.cut(random, [true, false], &format!("tcp dport {DEFAULT_PORT}"))
     }),
-    ("full disk", 8, |fault, random| fault.fill_disk(random.bool())),
-    ("TPM reset", 8, |fault, random| fault.reset_tpm(random.bool())),
-    ("member added", 6, |fault, random| fault.change_role(random, "add")),
-    ("member removed", 6, |fault, random| fault.change_role(random, "remove")),
-    ("machine decommissioned", 3, |fault, _| fault.decommission()),
-    ("total power cut", 4, |fault, random| fault.cut_power(random)),
+    (Kind::FullDisk, "full disk", 8, |fault, random| fault.fill_disk(random.bool())),
+    (Kind::Tpm, "TPM reset", 8, |fault, random| fault.reset_tpm(random.bool())),
+    (Kind::Membership, "member added", 6, |fault, random| fault.change_role(random, "add")),
+    (Kind::Membership, "member removed", 6, |fault, random| fault.change_role(random, "remove")),
+    (Kind::Membership, "machine decommissioned", 3, |fault, _| fault.decommission()),
+    (Kind::Power, "total power cut", 4, |fault, random| fault.cut_all_power(random)),
+    (Kind::Power, "power cut of a member", 12, |fault, random| fault.cut_power(random)),
+    (Kind::PutBack, "disk put back", 12, |fault, random| fault.put_back(random, "")),
+    (Kind::PutBack, "etcd's data put back", 10, |fault, random| {
+        fault.put_back(random, "data/etcd")
+    }),
+    (Kind::BitFlip, "bit flipped in etcd's database", 12, |fault, random| {
+        fault.flip(random, flip::in_database)
+    }),
+    (Kind::BitFlip, "bit flipped in etcd's log", 6, |fault, random| {
+        fault.flip(random, flip::in_log)
+    }),
+    (Kind::BitFlip, "bit flipped in the recovery envelope", 4, |fault, random| {
+        fault.flip(random, flip::in_envelope)
+    }),
+    (Kind::Clock, "clock jump forwards", 8, |fault, random| fault.jump_clock(random, 1)),
+    (Kind::Clock, "clock jump backwards", 8, |fault, random| fault.jump_clock(random, -1)),
 ];
 
-struct Fault<'a> {
-    world: &'a World,
-    kind: &'static str,
+pub struct Fault<'a> {
+    pub world: &'a World,
+    pub kind: &'static str,
+    /// An index into the world's hosts. A fault that needs a member may take another.
+    index: usize,
     host: &'a Host,
     length: Duration,
     /// Whether a machine has been decommissioned in this round.
     is_one_gone: &'a AtomicBool,
 }
 
-/// Tries so many faults, a few at a time. Returns, once all are healed, how many took effect.
-pub fn round(world: &World, random: &mut Rng, count: usize) -> anyhow::Result<usize> {
-    let weighted: Vec<_> =
-        KINDS.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.1)).collect();
+/// Causes up to so many faults, a few at a time. Returns, once all are healed, how many took effect.
+pub fn round(
+    world: &World,
+    kinds: &[Kind],
+    random: &mut Rng,
+    count: usize,
+) -> anyhow::Result<usize> {
+    let chosen = FAULTS.iter().filter(|fault| kinds.contains(&fault.0));
+    let weighted: Vec<_> = chosen.flat_map(|fault| std::iter::repeat_n(fault, fault.2)).collect();
     let is_one_gone = &AtomicBool::new(false);
+    world.minority.forget_departures();
     std::thread::scope(|scope| {
-        let mut threads = Vec::<std::thread::ScopedJoinHandle<_>>::new();
-        for _ in 0..count {
-            pause(random.u64(..600));
-            while threads.iter().filter(|thread| !thread.is_finished()).count() >= AT_ONCE {
-                pause(10);
+        let mut threads = Vec::<ScopedJoinHandle<anyhow::Result<bool>>>::new();
+        let (mut caused, mut tries) = (0, 0);
+        loop {
+            for thread in threads.extract_if(.., |thread| thread.is_finished()) {
+                caused += usize::from(thread.join().map_err(|_| anyhow!("a fault has panicked"))??);
             }
+            let is_enough = caused + threads.len() >= count || tries >= count * TRIES;
+            if is_enough && threads.is_empty() {
+                return Ok(caused);
+            }
+            if is_enough || threads.len() >= AT_ONCE {
+                pause(20);
+                continue;
+            }
+            pause(random.u64(..600));
             // A few outlast a lease, a node's pings, and a new member's time to come in.
             let millis = match random.u8(..100) {
                 0..78 => random.u64(50..3000),
                 78..96 => random.u64(3000..8000),
                 _ => random.u64(12_000..35_000),
             };
-            let (&(kind, _, cause), host) =
-                (weighted[random.usize(..weighted.len())], &world.hosts[random.usize(..MACHINES)]);
-            let (fault, mut own) = (
-                Fault { world, kind, host, length: Duration::from_millis(millis), is_one_gone },
-                random.fork(),
-            );
+            let &(_, kind, _, cause) = weighted[random.usize(..weighted.len())];
+            let (index, length) = (random.usize(..MACHINES), Duration::from_millis(millis));
+            let fault =
+                Fault { world, kind, index, host: &world.hosts[index], length, is_one_gone };
+            let mut own = random.fork();
             threads.push(scope.spawn(move || cause(&fault, &mut own)));
+            tries += 1;
         }
-        let outcomes = threads
-            .into_iter()
-            .map(|thread| thread.join().map_err(|_| anyhow!("a fault has panicked"))?);
-        outcomes.map(|took_effect| took_effect.map(usize::from)).sum()
     })
 }
 
 impl Fault<'_> {
-    fn note(&self, detail: &str) {
+    pub fn note(&self, detail: &str) {
         self.world.history.record(Event::Fault { kind: self.kind, detail: detail.into() });
     }
 
     /// Records the fault, lets it last, and heals it.
-    fn last(
+    pub fn last(
         &self,
         detail: &str,
         heal: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<bool> {
         self.note(detail);
+        self.heal_later(detail, heal)
+    }
+
+    pub fn heal_later(
+        &self,
+        detail: &str,
+        heal: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<bool> {
         std::thread::sleep(self.length);
         heal()?;
         self.world.history.record(Event::Healed { kind: self.kind, detail: detail.into() });
@@ -141,9 +206,7 @@ impl Fault<'_> {
             .zip(ways)
             .filter_map(|(side, is_cut)| is_cut.then_some(side))
             .collect();
-        let nft = |hosts: &[&Host], rules: &str| {
-            hosts.iter().try_for_each(|host| host.inside(|| shell("nft \"$1\"", &[rules.as_ref()])))
-        };
+        let nft = |hosts: &[&Host], rules: &str| hosts.iter().try_for_each(|host| host.nft(rules));
         for (deaf, senders) in &sides {
             let addresses: Vec<_> =
                 senders.iter().map(|host| host.address.ip().to_string()).collect();
@@ -164,28 +227,17 @@ impl Fault<'_> {
 
     /// With a reboot, since a node at rest writes little and etcd's log has room set aside.
     fn fill_disk(&self, reboots: bool) -> anyhow::Result<bool> {
-        let (_turn, state) = (lock(&self.host.disk), self.host.machine.state_dir());
-        let (path, mut size) = (state.join("ballast"), 0);
-        let ballast = File::create(&path)?;
-        let mut fill = || {
-            // What is free may change meanwhile.
-            while let free @ 1.. = statvfs(&state).map(|disk| disk.f_bavail * disk.f_frsize)? {
-                size +=
-                    fallocate(&ballast, FallocateFlags::empty(), size, free).map_or(0, |()| free);
-            }
-            anyhow::Ok(())
-        };
-        fill()?;
+        let _turn = lock(&self.host.contents);
+        self.host.disk.fill()?;
         if reboots {
             let _turn = lock(&self.host.processes);
             self.world.stop(self.host, Stop::AtOnce)?;
-            fill()?;
+            self.host.disk.fill()?;
             self.host.start()?;
         }
-        drop(ballast);
         let detail =
             format!("{}{}", self.host.name(), if reboots { ", which reboots" } else { "" });
-        self.last(&detail, || Ok(std::fs::remove_file(path)?))
+        self.last(&detail, || self.host.disk.make_room())
     }
 
     /// The TPM loses power under a running daemon, or under one that is just starting and so needs it.
@@ -208,6 +260,9 @@ impl Fault<'_> {
         let Some(&index) = random.choice(&candidates).filter(|_| is_enough) else {
             return Ok(false);
         };
+        if verb == "remove" && !self.world.minority.let_depart(self.world, index) {
+            return Ok(false);
+        }
         let name = self.world.hosts[index].name();
         let changed = self.world.ctl(index, &format!("node role {verb} consensus {name}"));
         Ok(changed.map(|_| self.note(name)).is_ok())
@@ -215,7 +270,9 @@ impl Fault<'_> {
 
     /// It is off meanwhile, as if stolen, and then boots. It is reset once the round is over.
     fn decommission(&self) -> anyhow::Result<bool> {
-        if self.is_one_gone.swap(true, Ordering::Relaxed) {
+        if self.is_one_gone.swap(true, Ordering::Relaxed)
+            || !self.world.minority.let_depart(self.world, self.index)
+        {
             return Ok(false);
         }
         let (_turn, history) = (lock(&self.host.processes), &self.world.history);
@@ -239,9 +296,9 @@ impl Fault<'_> {
     }
 
     /// The machines come back in any order.
-    fn cut_power(&self, random: &mut Rng) -> anyhow::Result<bool> {
+    fn cut_all_power(&self, random: &mut Rng) -> anyhow::Result<bool> {
         let _turns: Vec<_> = self.world.hosts.iter().map(|host| lock(&host.processes)).collect();
-        self.world.cut_power()?;
+        self.world.cut_power(&self.world.hosts)?;
         let mut hosts: Vec<_> = self.world.hosts.iter().collect();
         random.shuffle(&mut hosts);
         self.last("all", || {

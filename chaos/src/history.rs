@@ -28,6 +28,16 @@ pub enum Event {
         kind: &'static str,
         detail: String,
     },
+    /// A member that a fault has harmed is a healthy voter again, so many seconds after the fault ended.
+    Recovered {
+        kind: &'static str,
+        machine: String,
+        seconds: f64,
+    },
+    /// In a power cut, a disk has dropped a write that was made to see whether it would.
+    UnsyncedWriteLost {
+        machine: String,
+    },
     /// The cluster has said that this is so, and nothing will ever undo it.
     Acknowledged {
         fact: Fact,
@@ -42,6 +52,29 @@ pub enum Event {
         through: String,
         gained: BTreeSet<Fact>,
         lost: BTreeSet<Fact>,
+    },
+    /// The cluster has made a change, so its audit log must have this.
+    Logged {
+        fact: Fact,
+    },
+    /// A read of the whole audit log, as its difference from the last.
+    Audit {
+        began: Moment,
+        through: String,
+        gained: BTreeSet<Fact>,
+        lost: BTreeSet<Fact>,
+    },
+    /// The cluster has said that a user is revoked.
+    Revoked {
+        user: String,
+    },
+    /// A user has called one machine, and has had an answer.
+    UserCall {
+        began: Moment,
+        user: String,
+        through: String,
+        call: &'static str,
+        is_served: bool,
     },
     /// These nodes are about to race for a token's uses.
     Token {

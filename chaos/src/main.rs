@@ -1,24 +1,37 @@
 //! `./dev chaos`: a cluster at work under random faults. `docs/performance.md` says what is done and checked.
 
+mod caller;
 mod checker;
+mod clock;
+mod database;
+mod disk;
 mod faults;
+mod flip;
+mod harm;
 mod history;
+mod minority;
 mod probe;
+mod report;
 mod settle;
+mod snapshots;
+mod users;
 mod work;
 mod world;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use hearth_terminal::{note, print};
+use anyhow::ensure;
+use clap::ValueEnum;
+use hearth_terminal::{note, warn};
 
-use crate::history::Event;
+use crate::clock::Clock;
+use crate::disk::Disk;
+use crate::faults::Kind;
 use crate::work::Work;
-use crate::world::World;
+use crate::world::{Equipment, World};
 
 /// After so many faults all are healed, and the cluster must converge.
 const ROUND: usize = 25;
@@ -36,13 +49,25 @@ struct Campaign {
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     faults: u32,
 
-    /// After the first round, have every disk lose what it has confirmed. The checker must catch that
-    #[arg(long)]
-    plant: bool,
+    /// The kinds of fault to cause [default: all]
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    kinds: Vec<Kind>,
+
+    /// After the first round, break a promise on purpose. The checker must catch that
+    #[arg(long, value_name = "FAULT", num_args = 0..=1, default_missing_value = "lost-writes")]
+    plant: Option<Plant>,
 
     /// Where to make a directory for the history and the logs [default: beside this program]
     #[arg(long)]
     dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Plant {
+    /// Every disk loses what it has confirmed: changes, revocations and audit entries. This is the default
+    LostWrites,
+    /// The audit log drops all but its last entries
+    ShortAuditLog,
 }
 
 fn main() -> ExitCode {
@@ -59,7 +84,7 @@ fn main() -> ExitCode {
 impl Campaign {
     /// Returns whether every promise was kept.
     fn run(&self) -> anyhow::Result<bool> {
-        hearth_launcher::isolate(&[])?;
+        let (kinds, equipment) = self.isolate()?;
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
         let beside = std::env::current_exe()?.with_file_name("");
         let parent = std::path::absolute(self.dir.as_ref().unwrap_or(&beside))?;
@@ -68,33 +93,70 @@ impl Campaign {
             tempfile::Builder::new().prefix(&format!("chaos-{seed}-")).tempdir_in(parent)?.keep();
         note(format_args!("Seed {seed}; the history and the logs are in {}", dir.display()));
 
-        let world = World::build(&dir)?;
+        let world = World::build(&dir, equipment)?;
         let (work, is_over) = (Work::new(&world)?, AtomicBool::new(false));
-        std::thread::scope(|scope| {
-            work.start(scope, &is_over);
-            let outcome = self.cause_faults(&world, &work, seed);
-            is_over.store(true, Ordering::Relaxed);
-            outcome
-        })?;
-        Ok(report(&world, &dir))
-    }
-
-    fn cause_faults(&self, world: &World, work: &Work, seed: u64) -> anyhow::Result<()> {
-        let (mut random, mut caused, goal) =
-            (fastrand::Rng::with_seed(seed), 0, self.faults as usize);
-        if self.plant {
+        if self.plant == Some(Plant::LostWrites) {
             world.while_off("cp -a state state.old")?;
         }
+        let outcome = std::thread::scope(|scope| {
+            work.start(scope, &is_over);
+            let outcome = self.cause_faults(&world, &work, &kinds, seed);
+            is_over.store(true, Ordering::Relaxed);
+            outcome
+        });
+        // What was found before the campaign itself failed is still worth having.
+        let is_kept = report::print_all(&world, &dir, outcome.is_ok());
+        outcome.map(|()| is_kept)
+    }
+
+    /// Moves into namespaces of its own, and returns the kinds of fault that can be caused there.
+    fn isolate(&self) -> anyhow::Result<(Vec<Kind>, Equipment)> {
+        let mut kinds =
+            if self.kinds.is_empty() { Kind::value_variants() } else { &self.kinds }.to_vec();
+        let loop_devices = kinds.contains(&Kind::Power).then(Disk::try_loop_device);
+        match loop_devices {
+            Some(Ok(())) => hearth_launcher::isolate_as_root(&[])?,
+            _ => hearth_launcher::isolate(&[])?,
+        }
+        if let Some(Err(error)) = &loop_devices {
+            warn(format_args!(
+                "true power cuts need root, loop devices and e2fsprogs ({error}); in this run a power cut \
+                 only kills processes, and disks keep what was not synced"
+            ));
+        }
+        if kinds.contains(&Kind::Clock)
+            && let Err(error) = Clock::find_library()
+        {
+            ensure!(self.kinds.is_empty(), error);
+            warn(format_args!("{error}; this run has none"));
+            kinds.retain(|kind| *kind != Kind::Clock);
+        }
+        let equipment = Equipment {
+            loop_devices: matches!(loop_devices, Some(Ok(()))),
+            clocks: kinds.contains(&Kind::Clock),
+            snapshots: kinds.contains(&Kind::PutBack),
+        };
+        Ok((kinds, equipment))
+    }
+
+    fn cause_faults(
+        &self,
+        world: &World,
+        work: &Work,
+        kinds: &[Kind],
+        seed: u64,
+    ) -> anyhow::Result<()> {
+        let (mut random, mut caused, goal) =
+            (fastrand::Rng::with_seed(seed), 0, self.faults as usize);
         while caused < goal {
-            caused += faults::round(world, &mut random, ROUND.min(goal - caused))?;
+            caused += faults::round(world, kinds, &mut random, ROUND.min(goal - caused))?;
             let healed = Instant::now();
             settle::converge(world, work);
-            if self.plant {
-                world.while_off("rm -rf state/*; cp -a state.old/. state")?;
-                settle::converge(world, work);
-            }
             let time = healed.elapsed();
-            if self.plant || !checker::check(&world.history.entries()).is_empty() {
+            if let Some(plant) = self.plant {
+                return plant.cause(world, work);
+            }
+            if is_broken(world) {
                 break;
             }
             note(format_args!(
@@ -106,36 +168,26 @@ impl Campaign {
     }
 }
 
-/// Prints what was done and what is broken, and returns whether nothing is.
-fn report(world: &World, dir: &Path) -> bool {
-    let (entries, mut counts) = (world.history.entries(), BTreeMap::<String, usize>::new());
-    for entry in &entries {
-        let names = match &entry.event {
-            Event::Fault { kind, .. } => vec!["faults".into(), format!("faults: {kind}")],
-            Event::Acknowledged { .. } | Event::Removed { .. } => {
-                vec!["changes acknowledged".into()]
+impl Plant {
+    fn cause(self, world: &World, work: &Work) -> anyhow::Result<()> {
+        match self {
+            Self::LostWrites => world.while_off("rm -rf state/*; cp -a state.old/. state")?,
+            Self::ShortAuditLog => {
+                world.owner.text("cluster configure --set audit_count=10 --timeout 3m")?;
             }
-            Event::Survey { .. } => vec!["reads of the whole cluster".into()],
-            Event::Token { .. } => vec!["tokens raced for".into()],
-            Event::Join { .. } => vec!["joins answered".into()],
-            _ => Vec::new(),
-        };
-        names.into_iter().for_each(|name| *counts.entry(name).or_default() += 1);
+        }
+        // The audit log is trimmed in the background.
+        let start = Instant::now();
+        settle::converge(world, work);
+        while !is_broken(world) && start.elapsed() < settle::PATIENCE {
+            settle::converge(world, work);
+        }
+        Ok(())
     }
-    counts.iter().for_each(|(name, count)| print(format_args!("{count:>7} {name}")));
-    let broken = checker::check(&entries);
-    for (promise, cases) in &broken {
-        print(format_args!(
-            "BROKEN: {promise}; {} in all, of which the first: {}",
-            cases.len(),
-            cases[0]
-        ));
-    }
-    match broken.is_empty() {
-        true => print("Every promise is kept."),
-        false => print(format_args!("See {}", dir.join(history::FILE).display())),
-    }
-    broken.is_empty()
+}
+
+fn is_broken(world: &World) -> bool {
+    !checker::check(&world.history.entries()).is_empty()
 }
 
 fn pause(millis: u64) {

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use hearth_client::{Client, Target};
+use hearth_client::Client;
 use hearth_model::{Reason, Refusal};
-use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::tls::Credential;
 use hearth_pki::{PrivateKey, SecretKey};
 use hearth_proto::convert::{bundle_from_wire, list_to_wire};
 use hearth_proto::v1::{CommitRequest, GetInfoRequest, JoinRequest, RegisterRequest};
 
+use crate::caller;
 use crate::history::{Answer, Event};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -70,7 +71,7 @@ impl Probe {
             }
             Ok(_) => Some(Answer::AnotherKey),
             Err(refusal) => match refusal.reason {
-                Reason::Unavailable | Reason::TimedOut => None,
+                Reason::Unavailable | Reason::TimedOut | Reason::ClockSkew => None,
                 Reason::Decommissioned => Some(Answer::Decommissioned),
                 _ => Some(Answer::Refused(refusal.message)),
             },
@@ -92,11 +93,7 @@ impl Probe {
         })
     }
 
-    /// It trusts any CA, so that a second cluster would be seen and not only shunned.
     fn client(&self, curator: SocketAddr) -> Result<Client, Refusal> {
-        let mut target = Target::new(vec![curator.into()], Trust::Unproven);
-        (target.credential, target.timeout) =
-            (Some(Credential::self_signed(&self.join_key)?), TIMEOUT);
-        Ok(Client::new(target))
+        Ok(caller::client(curator, Some(Credential::self_signed(&self.join_key)?), TIMEOUT))
     }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use hearth_launcher::Stop;
 
-use crate::history::Event;
+use crate::history::{Event, lock};
 use crate::pause;
 use crate::work::Work;
 use crate::world::{MACHINES, MEMBERS, World};
 
-const PATIENCE: Duration = Duration::from_mins(4);
+pub const PATIENCE: Duration = Duration::from_mins(4);
 
 /// Waits until the cluster is whole and at rest, or records that it is not.
 pub fn converge(world: &World, work: &Work) {
@@ -26,7 +26,7 @@ pub fn converge(world: &World, work: &Work) {
             let statuses: String = world.hosts.iter().map(status).collect();
             return world.history.record(Event::Unwell { why: format!("{lack:#}{statuses}") });
         }
-        pause(300);
+        pause(500);
     }
     for host in &world.hosts {
         let log = std::fs::read_to_string(host.machine.daemon().log_file()).unwrap_or_default();
@@ -40,6 +40,9 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
     for host in &world.hosts {
         let status = host.hearthd("status")?;
         if status["phase"] == "decommissioned" {
+            let _turn = lock(&host.processes);
+            // They are of the node that it was, and would take the place of the next.
+            host.snapshots.clear();
             world.stop(host, Stop::Gently)?;
             host.hearthd("reset")?;
             host.install(&world.owner.file("join.toml"))?;
@@ -47,6 +50,7 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
         let is_well = status["phase"] == "running" && status["reason"].is_null();
         ensure!(is_well, "{} is not well", host.name());
     }
+    world.minority.check_all_have_recovered(world)?;
     let (members, workers) = (world.with_role(true)?, world.with_role(false)?);
     if members.len() != MEMBERS {
         let (verb, from) =
@@ -58,5 +62,5 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
     }
     world.ctl(0, &format!("cluster wait --voters {MEMBERS} --nodes {MACHINES}"))?;
     work.do_one_of_each()?;
-    members.into_iter().try_for_each(|member| work.survey(member))
+    members.into_iter().try_for_each(|member| work.examine(member))
 }

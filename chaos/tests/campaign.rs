@@ -3,10 +3,14 @@
 
 use std::process::Command;
 
+/// Root in a user namespace can mount no block device, just as any other user.
+const UNPRIVILEGED: &[&str] = &["unshare", "--map-root-user"];
+
 /// All that it printed. The logs of one that fails are kept.
-fn campaign(flags: &str, expected: i32) -> String {
+fn campaign(wrapper: &[&str], flags: &str, expected: i32) -> String {
     let mut dir = tempfile::tempdir().unwrap();
-    let mut chaos = Command::new(env!("CARGO_BIN_EXE_hearth-chaos"));
+    let mut chaos = Command::new("env");
+    chaos.args(wrapper).arg(env!("CARGO_BIN_EXE_hearth-chaos"));
     let output = chaos.args(flags.split(' ')).arg("--dir").arg(dir.path()).output().unwrap();
     let printed = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
     dir.disable_cleanup(output.status.code() != Some(expected));
@@ -14,18 +18,50 @@ fn campaign(flags: &str, expected: i32) -> String {
     printed
 }
 
-#[test]
-fn a_short_campaign_breaks_no_promise() {
-    let printed = campaign("--seed 1 --faults 25", 0);
-    for words in
-        [" 25 faults\n", "total power cut", "changes acknowledged", "Every promise is kept"]
-    {
-        assert!(printed.contains(words), "{printed}");
+#[track_caller]
+fn assert_mentions(printed: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(printed.contains(part), "no {part:?} in:\n{printed}");
     }
 }
 
+/// It needs root, or `sudo -v` first.
 #[test]
-fn disks_that_lose_confirmed_writes_are_caught() {
-    let printed = campaign("--seed 2 --faults 4 --plant", 1);
-    assert!(printed.contains("BROKEN: no acknowledged change is lost"), "{printed}");
+fn a_short_campaign_breaks_no_promise() {
+    let sudo = ["sudo", "-n", "--preserve-env=HEARTH_ETCD"];
+    let wrapper = if rustix::process::geteuid().is_root() { &[][..] } else { &sudo };
+    let kinds = "process,network,full-disk,tpm,membership,power";
+    assert_mentions(
+        &campaign(wrapper, &format!("--seed 1 --faults 25 --kinds {kinds}"), 0),
+        &[
+            " 25 faults\n",
+            "total power cut",
+            "disks seen to lose an unsynced write",
+            "changes acknowledged",
+            "calls of revoked users answered",
+            "reads of the whole audit log",
+            "Every promise is kept",
+        ],
+    );
+}
+
+#[test]
+fn disks_that_lose_confirmed_writes_are_caught_without_root() {
+    assert_mentions(
+        &campaign(UNPRIVILEGED, "--seed 2 --faults 2 --kinds process,power --plant", 1),
+        &[
+            "true power cuts need root",
+            "BROKEN: no acknowledged change is lost",
+            "BROKEN: no revoked user is served",
+            "BROKEN: no audit entry goes early",
+            "The last faults before that",
+        ],
+    );
+}
+
+#[test]
+fn an_audit_log_that_drops_entries_is_caught() {
+    let printed = campaign(&[], "--seed 2 --faults 1 --kinds tpm --plant short-audit-log", 1);
+    assert_mentions(&printed, &["BROKEN: no audit entry goes early"]);
+    assert_eq!(printed.matches("BROKEN").count(), 1, "{printed}");
 }

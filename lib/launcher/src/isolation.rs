@@ -13,6 +13,15 @@ const INIT: &str = r#"trap 'exit 130' INT TERM HUP; ip link set lo up || exit; "
 /// Runs this program again, with these variables, as root in new user, network, mount and process namespaces.
 /// It returns `Ok` only there.
 pub fn isolate(variables: &[(&str, &str)]) -> anyhow::Result<()> {
+    run_again("-Urnmpf", variables)
+}
+
+/// Likewise with no user namespace, in which no block device could be mounted. Only root may do this.
+pub fn isolate_as_root(variables: &[(&str, &str)]) -> anyhow::Result<()> {
+    run_again("-nmpf", variables)
+}
+
+fn run_again(namespaces: &str, variables: &[(&str, &str)]) -> anyhow::Result<()> {
     if std::env::var_os(INSIDE).is_some()
         && rustix::process::getppid().is_some_and(|pid| pid.is_init())
     {
@@ -21,7 +30,7 @@ pub fn isolate(variables: &[(&str, &str)]) -> anyhow::Result<()> {
     let mut path = std::env::var_os("PATH").unwrap_or_default();
     path.push(":/usr/sbin:/sbin");
     let error = Command::new("unshare")
-        .args(["-Urnmpf", "--mount-proc", "--kill-child", "sh", "-c", INIT, "sh"])
+        .args([namespaces, "--mount-proc", "--kill-child", "sh", "-c", INIT, "sh"])
         .arg(std::env::current_exe()?)
         .args(std::env::args_os().skip(1))
         .envs(variables.iter().copied())

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 pub use hearth_files::find_program;
-pub use isolation::{isolate, shell};
+pub use isolation::{isolate, isolate_as_root, shell};
 pub use owner::{Owner, sibling};
 pub use process::{Service, Stop};
 pub use vm::{Firmware, Vm};
