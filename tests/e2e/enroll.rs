@@ -1,5 +1,7 @@
 //! `ctl enroll`, against a real sshd and sudo. A script stands in for systemctl.
 
+mod foreign_files;
+
 use std::os::unix::net::UnixDatagram;
 
 use serde_json::json;
@@ -171,7 +173,7 @@ fn each_obstacle_gets_a_clear_error_and_a_cut_off_run_is_repeated() {
         let message = run(&mut lab.enroll("deploy@10.9.0.2 --listen 10.9.0.2:9000"))
             .fails(1, &["no systemd"])
             .stderr;
-        let command = &message[message.find("sh -c").unwrap()..].trim();
+        let command = &message[message.find("env HEARTH_").unwrap()..].trim();
         server.sh(&format!("setsid {command} >/var/log/hearthd 2>&1 &")).succeeds();
         lab.json("cluster wait --nodes 2 --timeout 90s");
         // One machine that fails holds up no other.

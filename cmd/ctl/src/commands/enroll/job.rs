@@ -9,13 +9,13 @@ use hearth_nodefile::{Host, NodeFile, Way};
 use hearth_pki::RecoveryPublicKey;
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::v1::{GetStatusResponse, Node};
-use hearth_terminal::Failure;
+use hearth_terminal::{Failure, note};
 use indicatif::MultiProgress;
 use jiff::Timestamp;
 use tokio::sync::Mutex;
 
 use super::Enroll;
-use super::machine::{Allegiance, Demands, Facts, Identity, Machine, State};
+use super::machine::{self, Allegiance, Demands, Facts, Identity, Machine, State};
 use super::program::Program;
 use super::ssh::{Destination, Ssh};
 use crate::Globals;
@@ -27,7 +27,7 @@ pub struct Job<'a> {
     flags: &'a Enroll,
     globals: &'a Globals,
     labels: Labels,
-    settings: Vec<String>,
+    settings: Vec<(&'static str, String)>,
     program: Program,
     bars: MultiProgress,
     /// A new `hearthd` restarts a node, and members must take turns at that.
@@ -52,7 +52,7 @@ impl<'a> Job<'a> {
         flags: &'a Enroll,
         globals: &'a Globals,
         labels: Labels,
-        settings: Vec<String>,
+        settings: Vec<(&'static str, String)>,
         program: Program,
     ) -> Self {
         Self {
@@ -171,10 +171,13 @@ impl<'a> Job<'a> {
 
     async fn machine<'m>(&'m self, destination: &'m Destination) -> Result<Machine<'m>, Failure> {
         let ssh = Ssh::new(&self.flags.ssh, destination, self.globals.timeout).await?;
+        let say = format!("{destination}: checking the machine");
+        self.bars.suspend(|| note(say));
         Ok(Machine {
+            installation: machine::survey(&ssh, &self.settings).await?,
             ssh,
             program: &self.program,
-            settings: &self.settings,
+            is_program_chosen: self.flags.hearthd.is_some(),
             bars: &self.bars,
             changed: Cell::new(false),
         })

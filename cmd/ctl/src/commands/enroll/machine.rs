@@ -4,25 +4,26 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use hearth_model::{
-    Address, CaPin, DEFAULT_PORT, NodeName, Reason, TpmMode, format_duration, one_line,
+    Address, CaPin, DEFAULT_PORT, Invalid, NodeName, Reason, TpmMode, format_duration, one_line,
 };
 use hearth_pki::PublicKey;
-use hearth_terminal::{Failure, note};
+use hearth_terminal::{Failure, note, shell_word};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::installation::{Installation, NEEDED, Survey};
 use super::program::Program;
 use super::ssh::{Results, Ssh};
 
-const UNIT: &str = include_str!("../../../../../packaging/hearthd.service");
 const BAR: &str = "{prefix} {wide_bar} {bytes}/{total_bytes}";
 
 pub struct Machine<'a> {
     pub ssh: Ssh<'a>,
     pub program: &'a Program,
-    /// `KEY=VALUE` for `/etc/default/hearthd`.
-    pub settings: &'a [String],
+    /// Whether the user has named that program, so that no other will do.
+    pub is_program_chosen: bool,
+    pub installation: Installation,
     pub bars: &'a MultiProgress,
     /// Whether anything has been changed for it, there or in the cluster.
     pub changed: Cell<bool>,
@@ -69,6 +70,24 @@ pub enum State {
     Enrolled,
 }
 
+/// Reads what the machine has of Hearth, and changes nothing. `settings` are for `/etc/default/hearthd`.
+pub async fn survey(ssh: &Ssh<'_>, settings: &[(&str, String)]) -> Result<Installation, Failure> {
+    let found = ssh.run(&["survey"], &[], |_| {}).await?;
+    if found.get("surveyed").is_none() {
+        return Err(Failure::failed(
+            "it did not run the check; the user needs a login shell, and no forced command",
+        ));
+    }
+    let in_the_way = |cause: Invalid| Failure::new(Reason::Conflict, cause.to_string());
+    let mut survey = Survey::new(&found).map_err(in_the_way)?;
+    let others = survey.other_environment_files().map_err(in_the_way)?;
+    if !others.is_empty() {
+        let words: Vec<_> = ["show"].into_iter().chain(others.iter().map(String::as_str)).collect();
+        survey.add_files(&ssh.run(&words, &[], |_| {}).await?).map_err(in_the_way)?;
+    }
+    survey.plan(settings).map_err(in_the_way)
+}
+
 impl Machine<'_> {
     pub fn say(&self, step: impl std::fmt::Display) {
         self.bars.suspend(|| note(format_args!("{}: {step}", self.ssh.destination)));
@@ -80,17 +99,23 @@ impl Machine<'_> {
 
     /// Changes nothing, and names all that is wrong at once.
     pub async fn check(&self, demands: Demands) -> Result<Facts, Failure> {
-        self.say("checking the machine");
         let before = Timestamp::now();
         let found = self.step(&["check", &self.program.libraries.join(" ")], &[], |_| {}).await?;
         let text = |key| one_line(found.get(key).unwrap_or_default());
         let (system, architecture, mut faults) = (text("system"), text("architecture"), Vec::new());
-        if found.get("time").is_none() {
-            return Err(Failure::failed(
-                "it did not run the check; the user needs a login shell, and no forced command",
-            ));
-        }
-        if system != "Linux" || self.program.architecture.is_some_and(|own| own != architecture) {
+        let Installation { program, is_program_ours, .. } = &self.installation;
+        let has_program = found.get("installed") == Some(&self.program.digest);
+        if !is_program_ours {
+            if found.get("installed").is_none() {
+                faults.push(format!(
+                    "it is set up to run {program}, which is not there; install that"
+                ));
+            } else if self.is_program_chosen && !has_program {
+                faults.push(format!("its {program} is a package's or its owner's, and is not replaced; upgrade it there, or leave out --hearthd"));
+            }
+        } else if system != "Linux"
+            || self.program.architecture.is_some_and(|own| own != architecture)
+        {
             let own = self.program.architecture.unwrap_or_default();
             faults.push(format!("it is {system} on {architecture}, and this hearthd is for Linux on {own}; give another with --hearthd"));
         } else if found.get("missing").is_some() {
@@ -129,7 +154,7 @@ impl Machine<'_> {
         Ok(Facts {
             host_name: found.get("name").unwrap_or_default().into(),
             listen: found.get("listen").map(Into::into),
-            has_program: found.get("installed") == Some(&self.program.digest),
+            has_program,
         })
     }
 
@@ -139,48 +164,69 @@ impl Machine<'_> {
         facts: &Facts,
         allegiance: &Allegiance,
     ) -> Result<Identity, Failure> {
-        let bytes = if facts.has_program { &[][..] } else { &self.program.bytes };
-        self.say(if facts.has_program { "hearthd is there already" } else { "uploading hearthd" });
-        // It draws only on a terminal, and clears itself when dropped.
-        let bar = ProgressBar::new(bytes.len() as u64)
-            .with_style(ProgressStyle::with_template(BAR).map_err(Failure::failed)?);
-        let bar = self.bars.add(bar.with_prefix(self.ssh.destination.to_string()));
         let pin = match allegiance {
             Allegiance::Cluster(pin) => pin,
             Allegiance::Any | Allegiance::None => "no cluster",
         };
-        let results = self
-            .step(&["upload", &self.program.digest, pin], bytes, |sent| bar.inc(sent as u64))
-            .await;
-        bar.finish_and_clear();
+        let results = if facts.has_program {
+            self.say("hearthd is there already");
+            self.step(&["identify"], &[], |_| {}).await
+        } else if self.installation.is_program_ours {
+            self.upload(pin).await
+        } else {
+            let program = &self.installation.program;
+            self.say(format_args!(
+                "using its own {program}, which is not the same build as the hearthd here"
+            ));
+            self.step(&["identify"], &[], |_| {}).await
+        };
         let identity =
             results?.get("identity").and_then(|json| serde_json::from_str::<Identity>(json).ok());
         let identity = identity
             .ok_or_else(|| Failure::failed("the program gave no join key; is it hearthd?"))?;
-        if identity.state != State::Blank
-            && !matches!(allegiance, Allegiance::Any)
-            && !identity.ca_pins.iter().any(|own| own.to_string() == pin)
-        {
+        let is_ours = identity.state == State::Blank
+            || identity.ca_pins.iter().any(|own| own.to_string() == pin);
+        if !is_ours && !matches!(allegiance, Allegiance::Any) {
             let message = "it is already a node of another cluster, and is left as it is; to free it, stop hearthd there and run `hearthd reset`";
             return Err(Failure::new(Reason::Conflict, message));
+        }
+        if let Some(settings) = self.installation.settings.as_ref().filter(|_| is_ours) {
+            let digest = hearth_pki::sha256_hex(&settings.bytes);
+            self.step(&["save_settings", &settings.old_digest, &digest], &settings.bytes, |_| {})
+                .await?;
         }
         self.say(format_args!("its join key is {}", identity.join_key));
         Ok(identity)
     }
 
+    async fn upload(&self, pin: &str) -> Result<Results, Failure> {
+        self.say("uploading hearthd");
+        let Program { bytes, digest, .. } = self.program;
+        // It draws only on a terminal, and clears itself when dropped.
+        let bar = ProgressBar::new(bytes.len() as u64)
+            .with_style(ProgressStyle::with_template(BAR).map_err(Failure::failed)?);
+        let bar = self.bars.add(bar.with_prefix(self.ssh.destination.to_string()));
+        let results = self.step(&["upload", digest, pin], bytes, |sent| bar.inc(sent as u64)).await;
+        bar.finish_and_clear();
+        results
+    }
+
     /// Installs the unit, starts it unless it runs as it should, and waits until the node is running.
     pub async fn start(&self, node_file: Option<&str>, timeout: Duration) -> Result<(), Failure> {
         self.say("starting hearthd, and waiting for the node");
-        let words = ["start", UNIT, &format_duration(timeout)];
-        let results =
-            self.ssh.run(&words, node_file.unwrap_or_default().as_bytes(), |_| {}).await?;
-        self.note_change(results.get("changed").is_some());
+        let Installation { program, unit, variables, .. } = &self.installation;
+        let words = ["start", unit.as_deref().unwrap_or_default(), &format_duration(timeout)];
+        let results = self.step(&words, node_file.unwrap_or_default().as_bytes(), |_| {}).await?;
         if results.get("unsupervised").is_some() {
-            let variables =
-                if self.settings.is_empty() { "" } else { "set -a; . /etc/default/hearthd; " };
+            let ours = variables
+                .iter()
+                .filter(|(key, _)| key.starts_with("HEARTH_") || NEEDED.contains(&key.as_str()));
+            let variables: String =
+                ours.map(|(key, value)| shell_word(format_args!("{key}={value}")) + " ").collect();
             return Err(Failure::failed(format_args!(
                 "it has no systemd, so hearthd is installed and ready, but not started. Have its init run this as root, \
-                 now and at every boot, and then repeat this command: sh -c '{variables}exec /usr/local/bin/hearthd run'"
+                 now and at every boot, and then repeat this command: env {variables}{} run",
+                shell_word(program)
             )));
         }
         Ok(())
@@ -202,8 +248,14 @@ impl Machine<'_> {
         input: &[u8],
         sent: impl Fn(usize),
     ) -> Result<Results, Failure> {
-        let words: Vec<_> =
-            words.iter().copied().chain(self.settings.iter().map(String::as_str)).collect();
+        let Installation { program, has_unit, variables, .. } = &self.installation;
+        // Only those that are needed, since a command's arguments are no place for a secret.
+        let needed =
+            NEEDED.iter().filter_map(|key| Some(format!("{key}={}", variables.get(*key)?)));
+        let needed: Vec<_> = needed.collect();
+        let mut with = vec!["with", program, if *has_unit { "true" } else { "false" }];
+        with.extend(needed.iter().map(String::as_str));
+        let words = [&with[..], words].concat();
         let results = self.ssh.run(&words, input, sent).await?;
         self.note_change(results.get("changed").is_some());
         Ok(results)

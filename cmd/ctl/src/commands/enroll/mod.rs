@@ -1,9 +1,12 @@
 //! `ctl enroll`: making running machines into nodes, over SSH.
 
+mod environment_file;
+mod installation;
 mod job;
 mod machine;
 mod program;
 mod ssh;
+mod unit;
 
 use std::path::PathBuf;
 
@@ -138,7 +141,7 @@ impl Enroll {
     }
 
     /// The variables to keep in `/etc/default/hearthd`.
-    fn settings(&self) -> Result<Vec<String>, Failure> {
+    fn settings(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         self.advertise
             .as_deref()
             .map(|text| text.parse::<Address>()?.check_dialable())
@@ -152,10 +155,7 @@ impl Enroll {
             ("HEARTH_LISTEN", self.listen.as_ref().map(ToString::to_string)),
             ("HEARTH_ADVERTISE", self.advertise.as_deref().map(|text| text.trim().into())),
         ];
-        Ok(settings
-            .into_iter()
-            .filter_map(|(key, value)| Some(format!("{key}={}", value?)))
-            .collect())
+        Ok(settings.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
     }
 }
 

@@ -6,9 +6,12 @@ umask 022
 export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 cd /
 
-program=/usr/local/bin/hearthd
+own_program=/usr/local/bin/hearthd
+own_unit=/etc/systemd/system/hearthd.service
 settings=/etc/default/hearthd
-unit=/etc/systemd/system/hearthd.service
+# In systemd's order of precedence.
+unit_dirs="/etc/systemd/system.control /run/systemd/system.control /etc/systemd/system /run/systemd/system
+    /usr/local/lib/systemd/system /usr/lib/systemd/system /lib/systemd/system"
 # There from before a change until the daemon has been started with it.
 stale=/run/hearthd.stale
 
@@ -25,15 +28,31 @@ fail() {
     exit 1
 }
 
-# Takes the machine's settings, and then these, each a KEY=VALUE.
-use_settings() {
-    set -a
-    # shellcheck source=/dev/null
-    [ ! -e "$settings" ] || . "$settings"
-    set +a
-    for setting; do
-        export "${setting?}"
+# with PROGRAM HAS_UNIT KEY=VALUE... STEP...: runs a step for this hearthd, with the variables that it has as a daemon.
+with() {
+    program=$1 has_unit=$2 daemon_path=$PATH daemon_libraries=
+    shift 2
+    while :; do
+        case $1 in
+        PATH=*) daemon_path=${1#*=} ;;
+        LD_LIBRARY_PATH=*) daemon_libraries=${1#*=} ;;
+        *=*) export "${1?}" ;;
+        *) break ;;
+        esac
+        shift
     done
+    "$@"
+}
+
+as_daemon() {
+    PATH=$daemon_path LD_LIBRARY_PATH=$daemon_libraries "$@"
+}
+
+is_packaged() {
+    for query in "dpkg-query --search" "rpm --query --file" "pacman --query --owns" "apk info --who-owns"; do
+        if $query "$1" >/dev/null 2>&1; then return 0; fi
+    done
+    return 1
 }
 
 digest() {
@@ -51,7 +70,7 @@ stage() {
 commit() {
     if [ ! -e "$1" ] || [ "$(digest "$1")" != "$(digest "$staged")" ]; then
         sync "$staged"
-        [ ! -e "$unit" ] || : >"$stale"
+        [ "$has_unit" = false ] || : >"$stale"
         mv -f "$staged" "$1"
         sync "${1%/*}"
         say changed "$1"
@@ -59,18 +78,51 @@ commit() {
     rm -f "$staged"
 }
 
-# check LIBRARIES SETTING...: changes nothing.
+# show PATH...: the first 64 KiB and one byte of each file that exists, in hex. ctl reads them; no shell does.
+show() {
+    for file; do
+        [ -e "$file" ] || continue
+        [ ! -d "$file" ] || fail "$file is a directory"
+        say file "$(head -c 65537 <"$file" | od -A n -v -t x1 | tr -d ' \n') $file"
+    done
+    say shown all
+}
+
+# survey: what is here already, and whose it is. It changes nothing.
+survey() {
+    say surveyed yes
+    for path in "$own_program" "$own_unit"; do
+        if [ -L "$path" ] || { [ -e "$path" ] && is_packaged "$path"; }; then say foreign "$path"; fi
+    done
+    for dir in /usr/local/sbin /usr/local/bin /usr/sbin /usr/bin /sbin /bin; do
+        if [ -e "$dir/hearthd" ] && is_packaged "$dir/hearthd"; then
+            say packaged "$dir/hearthd"
+            if [ -e "$own_program" ] && [ "$(readlink -f "$own_program")" != "$(readlink -f "$dir/hearthd")" ]; then
+                say shadowed yes
+            fi
+            break
+        fi
+    done
+    set -- "$settings"
+    if [ -d /run/systemd/system ]; then
+        say systemd "$(systemctl --version | awk '{ print $2; exit }')"
+        for dir in $unit_dirs; do
+            set -- "$@" "$dir/hearthd.service" "$dir"/hearthd.service.d/*.conf "$dir"/service.d/*.conf
+        done
+    fi
+    show "$@"
+}
+
+# check LIBRARIES: changes nothing.
 check() {
     libraries=$1
-    shift
-    use_settings "$@"
     say system "$(uname -s)"
     say architecture "$(uname -m)"
     say name "$(uname -n)"
     say time "$(date +%s)"
     say listen "${HEARTH_ADVERTISE:-${HEARTH_LISTEN:-}}"
     [ ! -x "$program" ] || say installed "$(digest "$program")"
-    say etcd "$("${HEARTH_ETCD:-etcd}" --version 2>/dev/null | sed -n 's/^etcd Version: //p')"
+    say etcd "$(as_daemon "${HEARTH_ETCD:-etcd}" --version 2>/dev/null | sed -n 's/^etcd Version: //p')"
     tpm=${HEARTH_TPM:-auto}
     if [ "$tpm" = auto ]; then
         if [ -e /dev/tpmrm0 ]; then tpm=/dev/tpmrm0; else tpm=none; fi
@@ -90,42 +142,41 @@ check() {
     done
 }
 
-# upload DIGEST PIN SETTING...: the program is on standard input, unless it is installed already. That of
-# a node whose cluster does not have PIN is left as it is.
-upload() {
-    wanted=$1 pin=$2
-    shift 2
-    use_settings "$@"
-    stage "$program"
-    cat >"$staged"
-    candidate=$staged
-    [ -s "$staged" ] || candidate=$program
-    [ "$(digest "$candidate")" = "$wanted" ] || fail "hearthd did not arrive whole"
-    chmod 755 "$staged"
-    "$candidate" --version >/dev/null || fail "this build of hearthd does not run there; give another with --hearthd"
-    identity=$("$candidate" join-key -o json)
+# identify [PROGRAM]: has it make its join key, or show the one that it has.
+identify() {
+    identity=$(as_daemon "${1:-$program}" join-key -o json)
     say identity "$(printf %s "$identity" | tr -d '\n')"
-    case $identity in
-    *"$pin"* | *'"state": "blank"'*) ;;
-    *) return 0 ;;
-    esac
-    [ "$candidate" = "$program" ] || commit "$program"
-    [ $# -gt 0 ] || return 0
-    stage "$settings"
-    {
-        [ ! -e "$settings" ] || awk -v keys=" $(for setting; do printf '%s ' "${setting%%=*}"; done)" \
-            -F = '!index(keys, " " $1 " ")' "$settings"
-        # In double quotes, the shell and systemd give a meaning to the same four characters.
-        for setting; do
-            printf '%s="%s"\n' "${setting%%=*}" "$(printf %s "${setting#*=}" | sed 's/["$`\\]/\\&/g')"
-        done
-    } >"$staged"
-    commit "$settings"
 }
 
-# start UNIT TIMEOUT: the node file is on standard input, unless the node needs none.
+# upload DIGEST PIN: the program is on standard input. That of a node whose cluster does not have PIN is
+# left as it is.
+upload() {
+    stage "$program"
+    cat >"$staged"
+    [ "$(digest "$staged")" = "$1" ] || fail "hearthd did not arrive whole"
+    chmod 755 "$staged"
+    as_daemon "$staged" --version >/dev/null || fail "this build of hearthd does not run there; give another with --hearthd"
+    identify "$staged"
+    case $identity in
+    *"$2"* | *'"state": "blank"'*) commit "$program" ;;
+    esac
+}
+
+# save_settings OLD_DIGEST DIGEST: the file is on standard input. It keeps its owner and its mode, and a link stays one.
+save_settings() {
+    mkdir -p "${settings%/*}"
+    file=$(readlink -f "$settings") || fail "$settings is a link into a directory that is not there"
+    stage "$file"
+    if [ -e "$file" ]; then cp -p "$file" "$staged"; else : >"$staged"; fi
+    [ "$(digest "$staged")" = "$1" ] || fail "$settings has just been changed by something else; repeat the command"
+    cat >"$staged"
+    [ "$(digest "$staged")" = "$2" ] || fail "the settings did not arrive whole"
+    commit "$file"
+}
+
+# start UNIT TIMEOUT: the node file is on standard input, unless the node needs none. UNIT is empty if the
+# machine has one of its own.
 start() {
-    use_settings
     node_file=$(cat)
     if [ -n "$node_file" ]; then
         umask 077
@@ -136,9 +187,11 @@ start() {
         umask 022
     fi
     if [ -d /run/systemd/system ]; then
-        stage "$unit"
-        printf %s "$1" >"$staged"
-        commit "$unit"
+        if [ -n "$1" ]; then
+            stage "$own_unit"
+            printf %s "$1" >"$staged"
+            commit "$own_unit"
+        fi
         systemctl daemon-reload
         systemctl --quiet enable hearthd.service
         if [ -e "$stale" ] || ! systemctl --quiet is-active hearthd.service; then
@@ -147,9 +200,9 @@ start() {
             rm -f "$stale"
             say changed hearthd.service
         fi
-    elif ! "$program" status >/dev/null 2>&1; then
+    elif ! as_daemon "$program" status >/dev/null 2>&1; then
         say unsupervised "$program"
         return 0
     fi
-    "$program" status --wait running --timeout "$2" >/dev/null
+    as_daemon "$program" status --wait running --timeout "$2" >/dev/null
 }
