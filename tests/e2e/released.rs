@@ -1,5 +1,13 @@
 //! What earlier releases stored still opens. `golden/` has a whole cluster for each set of formats,
 //! with its TPMs' state; an archive never changes, and a new format gets one of its own.
+//!
+//! The submodules run the last release's own programs beside the current ones.
+
+mod commands;
+mod interface;
+mod shapes;
+mod tour;
+mod upgrade;
 
 use std::path::Path;
 use std::process::Command;

@@ -62,6 +62,16 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
         }
         assert_eq!(rig.describe(&second)["labels"]["kept"], "yes");
 
+        // These are released, and only an image has them.
+        for field in ["changed", "path", "size", "system_size", "kernel", "signed"] {
+            assert!(image.get(field).is_some(), "{field} is not in {image}");
+        }
+        let tree = || rig.ctl("-o json node tree vm-2").stdout;
+        let names = ["console", "devices", "power", "disk", "network", "time", "node-file"];
+        eventually(tree, |tree| {
+            names.iter().all(|name| tree.contains(&format!("\"root.platform.{name}\"")))
+        });
+
         let script =
             "id -u; cat /dev/tpmrm0; ls /var/lib/hearth/boot; df .; echo over; exec sleep 9999";
         let keys = format!("selector = 'kept'\ncommand = ['busybox', 'sh', '-c', '{script}']");

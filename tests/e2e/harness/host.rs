@@ -2,32 +2,45 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::Mutex;
 
 use hearth_launcher::{Machine, Stop};
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use super::{PATIENCE, Ran, eventually, files_under, processes_in, program, run, text};
+use super::{PATIENCE, Ran, Version, eventually, files_under, processes_in, run, text};
 
 /// A machine in a lab.
-pub struct Host(Machine);
+pub struct Host {
+    machine: Machine,
+    version: Mutex<Version>,
+}
 
 impl Deref for Host {
     type Target = Machine;
 
     fn deref(&self) -> &Machine {
-        &self.0
+        &self.machine
     }
 }
 
 impl Host {
     pub fn new(machine: Machine) -> Self {
-        Self(machine)
+        Self { machine, version: Mutex::default() }
+    }
+
+    /// Replaces its `hearthd`. A daemon that is running stays as it is.
+    pub fn install(&self, version: Version) {
+        *self.version.lock().unwrap() = version;
+    }
+
+    pub fn program(&self) -> PathBuf {
+        self.version.lock().unwrap().program("hearthd")
     }
 
     /// `hearthd run`, to be adjusted and then given to [`Self::spawn`].
     pub fn run(&self) -> Command {
-        self.run_command(&program("hearthd"))
+        self.run_command(&self.program())
     }
 
     pub fn spawn(&self, command: Command) -> Child {
@@ -73,7 +86,7 @@ impl Host {
     }
 
     pub fn hearthd(&self, words: &str) -> Ran {
-        run(self.command(&program("hearthd")).args(words.split_whitespace()))
+        run(self.command(&self.program()).args(words.split_whitespace()))
     }
 
     pub fn status(&self) -> Value {

@@ -10,6 +10,7 @@ mod simulated;
 mod ssh;
 mod tpm;
 mod users;
+mod version;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -26,6 +27,7 @@ pub use services::{blocks, placements};
 pub use simulated::Simulated;
 pub use ssh::in_own_namespaces;
 use tempfile::TempDir;
+pub use version::{Version, released};
 
 use crate::PATIENCE;
 
@@ -33,13 +35,31 @@ pub struct Lab {
     dir: TempDir,
     network: Network,
     machines: Mutex<Vec<Machine>>,
+    ctl_version: Mutex<Version>,
+    host_version: Mutex<Version>,
 }
 
 impl Lab {
     pub fn new() -> Self {
         // The space finds code that splits a path.
         let dir = tempfile::Builder::new().prefix("hearth lab ").tempdir().unwrap();
-        Self { dir, network: Network::claim().unwrap(), machines: Mutex::default() }
+        Self {
+            dir,
+            network: Network::claim().unwrap(),
+            machines: Mutex::default(),
+            ctl_version: Mutex::default(),
+            host_version: Mutex::default(),
+        }
+    }
+
+    /// Chooses the `ctl` for later commands.
+    pub fn use_ctl(&self, version: Version) {
+        *self.ctl_version.lock().unwrap() = version;
+    }
+
+    /// Chooses the `hearthd` for machines that are made later.
+    pub fn use_hearthd(&self, version: Version) {
+        *self.host_version.lock().unwrap() = version;
     }
 
     /// A lab whose first node is running and owned. `flags` are those of `ctl init`.
@@ -63,7 +83,9 @@ impl Lab {
         let mut machines = self.machines.lock().unwrap();
         let number = (machines.len() + 1).try_into().unwrap();
         machines.push(Machine::new(self.dir.path(), self.network.base(), number));
-        Host::new(machines.last().unwrap().clone())
+        let host = Host::new(machines.last().unwrap().clone());
+        host.install(*self.host_version.lock().unwrap());
+        host
     }
 
     /// A running worker.
@@ -85,7 +107,7 @@ impl Lab {
 
     /// `ctl` with these words, in the lab's directory. Unless they say otherwise, it is as patient as the test.
     pub fn ctl_command(&self, words: &str) -> Command {
-        let mut ctl = Command::new(program("ctl"));
+        let mut ctl = Command::new(self.ctl_version.lock().unwrap().program("ctl"));
         ctl.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         ctl.envs(std::env::var_os("HEARTH_ETCD").map(|etcd| ("HEARTH_ETCD", etcd)));
         ctl.env("HEARTH_CONFIG_DIR", self.path("contexts")).current_dir(self.dir.path());

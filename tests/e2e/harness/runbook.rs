@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Host, Lab, Ran, program, run};
+use super::{Host, Lab, Ran, run};
 
 const PAGE: &str = include_str!("../../../docs/runbooks.md");
 
@@ -61,7 +61,7 @@ impl Drop for Runbook<'_> {
 impl Lab {
     /// `hearthd` with a host's usual settings, in the lab's directory.
     pub fn hearthd(&self, host: &Host) -> std::process::Command {
-        let mut command = host.command(&program("hearthd"));
+        let mut command = host.command(&host.program());
         command.envs(host.run().get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.current_dir(self.path(""));
         command
