@@ -3,6 +3,7 @@
 //! Everything blocks.
 
 mod memory;
+mod removal;
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -10,6 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 pub use memory::Memory;
+pub use removal::{is_mount_point, remove, remove_around_mounts};
 use zeroize::Zeroizing;
 
 /// No file that Hearth reads whole is larger.
@@ -115,20 +117,6 @@ pub fn create_dir(path: &Path) -> Result<(), Error> {
         _ => sync_parent(path),
     }
     .map_err(Error::at("create", path))
-}
-
-/// Removes a file or a tree, durably, without following links. Returns whether it was there.
-pub fn remove(path: &Path) -> Result<bool, Error> {
-    if let Some(was_there) = Memory::with(|memory| memory.remove(path)) {
-        return Ok(was_there);
-    }
-    let removed = match fs::symlink_metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
-        _ => fs::remove_file(path),
-    };
-    removed.and_then(|()| sync_parent(path)).map_err(Error::at("remove", path))?;
-    Ok(true)
 }
 
 /// A directory's entries, sorted; none if it is absent.
