@@ -16,6 +16,7 @@ const SECRET: &[&str] = &[
     "FetchRosterResponse",
     "Membership",
     "RosterEntry",
+    "RepairRecordRequest",
     "PeerReply",
     "RegisterRequest",
     "CommitRequest",

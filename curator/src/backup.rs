@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
 use crate::records::*;
-use crate::store::{State, check_level};
+use crate::store::{Record, State, check_level, damage};
 use crate::{Absentee, Etcd, StoreKeys};
 
 const VERSION: u32 = 1;
@@ -32,6 +32,8 @@ pub(crate) struct Contents {
     revision: i64,
     /// By path, as they are: kinds that this release does not know are kept too.
     pub records: BTreeMap<String, Box<RawValue>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    damaged: Vec<String>,
 }
 
 /// What a backup is of. None of it is secret.
@@ -48,6 +50,8 @@ pub struct Summary {
     pub members: Vec<(NodeId, String)>,
     pub ca_bundle: CaBundle,
     pub recovery_key: RecoveryPublicKey,
+    /// The paths of the records that it lacks because they were damaged, less those that do not matter.
+    pub damaged_records: Vec<String>,
 }
 
 impl Backup {
@@ -58,24 +62,27 @@ impl Backup {
         keys: &StoreKeys,
         taken: Option<Timestamp>,
     ) -> Result<Self, Refusal> {
-        let (revision, entries) = etcd.read_all().await?;
-        let keys = keys.clone();
-        let decrypt = move || {
-            let mut records = BTreeMap::new();
+        let (mut scan, mut entries) = (etcd.scan(0), Vec::new());
+        while let Some(page) = scan.next_page().await? {
             // What a lease holds is true only of this moment.
-            for entry in entries.iter().filter(|entry| entry.lease() == 0) {
-                if let Some(path) = entry.key_str().ok().filter(|path| path.starts_with("/hearth/"))
-                {
-                    let json = keys
-                        .decrypt(path, entry.value())
-                        .map_err(|cause| bad_record(path, cause))?;
-                    let json = serde_json::from_slice(&json)
-                        .map_err(|_| bad_record(path, "it is not JSON"))?;
-                    records.insert(path.to_owned(), json);
+            entries.extend(page.into_iter().filter(|entry| entry.lease() == 0));
+        }
+        let (keys, revision) = (keys.clone(), scan.revision);
+        let decrypt = move || {
+            let (mut records, mut damaged) = (BTreeMap::new(), Vec::new());
+            for entry in &entries {
+                let Some(opened) = keys.open(entry) else { continue };
+                let record = opened.ok().and_then(|(path, json)| {
+                    Some((path.to_owned(), serde_json::from_slice(&json).ok()?))
+                });
+                match record {
+                    Some((path, json)) => drop(records.insert(path, json)),
+                    None => damaged.push(entry.key().escape_ascii().to_string()),
                 }
             }
+            damaged.retain(|path| !damage::is_dispensable(path));
             let mut backup =
-                Self::check(Contents { taken: Timestamp::UNIX_EPOCH, revision, records })?;
+                Self::check(Contents { taken: Timestamp::UNIX_EPOCH, revision, records, damaged })?;
             let taken = taken.or(latest_time(&backup.state)).unwrap_or_default();
             (backup.contents.taken, backup.summary.taken) = (taken, taken);
             Ok(backup)
@@ -140,6 +147,27 @@ impl Backup {
         &self.summary
     }
 
+    /// The record at a path, as JSON.
+    pub fn record(&self, path: &str) -> Option<&str> {
+        self.contents.records.get(path).map(|json| json.get())
+    }
+
+    /// For each node that is up, its records as etcd would have them under these keys.
+    #[doc(hidden)]
+    pub fn node_values(&self, keys: &StoreKeys) -> Vec<Vec<(String, Vec<u8>)>> {
+        let value = |path: String| {
+            let value = keys.encrypt(&path, self.record(&path)?.as_bytes());
+            Some((path, value))
+        };
+        let values = |id| {
+            let paths = [NodeRecord::path(id), StatusRecord::path(id), AttestationRecord::path(id)];
+            paths.into_iter().filter_map(value).collect()
+        };
+        let up =
+            self.state.all::<NodeRecord>().filter(|(_, node)| node.cluster_unlock_key.is_some());
+        up.map(|(id, _)| values(id)).collect()
+    }
+
     /// The directory, and every node.
     pub fn whereabouts(&self) -> (Vec<Address>, Vec<Absentee>) {
         (self.state.directory(), Absentee::among(&self.state, |_| true))
@@ -147,6 +175,7 @@ impl Backup {
 
     fn check(contents: Contents) -> Result<Self, Invalid> {
         let mut state = State::default();
+        contents.damaged.iter().for_each(|path| state.note_damage(path.as_bytes(), 1));
         let applied = contents.records.iter().map(|(path, json)| {
             state
                 .apply(path, 1, Some(json.get().as_bytes()))
@@ -170,9 +199,12 @@ impl Backup {
                 members: state.all::<MemberRecord>().map(|(id, _)| (*id, state.name(id))).collect(),
                 ca_bundle: state.single::<AuthorityRecord>()?.bundle.clone(),
                 recovery_key: state.single::<OwnerRecord>()?.recovery_key.clone(),
+                damaged_records: contents.damaged.clone(),
             })
         };
         let summary = summarise().map_err(|refusal: Refusal| Invalid::new(refusal.message))?;
+        // A restore does not have them at all.
+        state.damaged.clear();
         Ok(Self { contents, state, summary })
     }
 }

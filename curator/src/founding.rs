@@ -51,7 +51,7 @@ impl Founding {
     /// Writes the cluster's first records, unless an earlier try has. The answer is the same either way.
     pub async fn found(&self, etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<Founded> {
         let mut state = store::load(etcd, keys).await?;
-        if state.get::<ClusterRecord>(&Only).is_none() {
+        if state.get::<ClusterRecord>(&Only).is_none() && state.damaged.is_empty() {
             let mut txn = Txn::new(&state);
             self.write(&mut txn, Timestamp::now())?;
             etcd.commit(txn.into_plan(), keys).await?;

@@ -36,14 +36,16 @@ pub use census::Census;
 pub use failures::network_of;
 pub use founding::{FirstNode, Founded, Founding};
 pub use gate::Api;
-use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal};
+use hearth_model::{
+    Address, ClusterConfig, ClusterId, Invalid, NodeId, Reason, Refusal, RosterVersion,
+};
 use hearth_pki::tls::Credential;
-use hearth_pki::{PrivateKey, PublicKey, Subject, Validity};
+use hearth_pki::{PrivateKey, PublicKey, Validity};
 use hearth_supervisor::{Backoff, Context, Group, Latest, runnable};
 use jiff::Timestamp;
 pub use records::FORMAT_LEVEL;
 pub use restore::SoleMember;
-pub use store::{Etcd, EtcdStatus, StoreKeys, check_etcd_version, peer_url};
+pub use store::{Digest, Etcd, EtcdStatus, StoreKeys, check_etcd_version, peer_url};
 pub use upkeep::tend;
 
 use crate::presence::Roll;
@@ -53,6 +55,8 @@ use crate::store::{State, Store, Txn};
 /// The life of the certificate that a curator serves with while its clock is wrong. Clients then find
 /// it out of date even if the clock is behind, and go to another curator.
 const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(10);
+
+const MAX_DAMAGED_LISTED: usize = 1000;
 
 /// What a member gives its curator.
 #[derive(Clone)]
@@ -113,7 +117,7 @@ struct Parts {
     lease: i64,
     limiter: Mutex<audit::Limiter>,
     failures: Mutex<failures::Failures>,
-    credential: Mutex<Option<(Validity, Credential)>>,
+    credential: Mutex<Option<(Validity, RosterVersion, Credential)>>,
 }
 
 /// What the curator's runnables share.
@@ -149,17 +153,18 @@ impl Curator {
             Some(_) => SHORTEST_CERTIFICATE,
             None => cluster.config.certificate_lifetime,
         };
-        if let Some((validity, credential)) = &*held
+        if let Some((validity, roster, credential)) = &*held
+            && *roster == cluster.roster_version()
             && validity.lifetime() == lifetime
             && (0.0..0.5).contains(&validity.spent(now))
         {
             return Ok(credential.clone());
         }
-        let subject = Subject::Curator { node: self.0.settings.node_id, epoch: cluster.epoch };
         let validity = Validity::starting(now, lifetime);
-        let certificate = authority.signer.issue(
+        let certificate = authority.signer.issue_to_curator(
             &cluster.config.domain,
-            &subject,
+            self.0.settings.node_id,
+            cluster.roster_version(),
             &self.0.settings.node_key.public(),
             validity,
         )?;
@@ -168,7 +173,7 @@ impl Curator {
             &self.0.settings.node_key,
             [&certificate, authority.signer.certificate()],
         )?;
-        *held = Some((validity, credential.clone()));
+        *held = Some((validity, cluster.roster_version(), credential.clone()));
         Ok(credential)
     }
 
@@ -188,6 +193,9 @@ impl Curator {
 
     /// A backup's summary and its file.
     pub async fn back_up(&self) -> Result<(Summary, Vec<u8>), Refusal> {
+        if self.store().cached().all::<records::MemberRecord>().len() == 1 {
+            self.store().mend_from_cache().await?;
+        }
         let backup =
             Backup::take(self.store().etcd(), self.store().keys(), Some(Timestamp::now())).await?;
         in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await
@@ -198,6 +206,11 @@ impl Curator {
         let leads = self.store().etcd().status().await?.is_leader;
         let state = self.store().cached();
         Ok((state.directory(), Absentee::among(&state, |id| leads && !state.is_present(id))))
+    }
+
+    /// The paths of the records that it cannot read.
+    pub fn damaged_records(&self) -> Vec<String> {
+        self.store().cached().damaged.keys().take(MAX_DAMAGED_LISTED).cloned().collect()
     }
 
     /// Whether any curator has the node connected.

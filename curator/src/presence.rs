@@ -147,7 +147,9 @@ impl Publisher {
                 all.filter(|id| id.curator == curator && **id != own).take(BATCH).collect();
             stale.iter().for_each(|id| txn.delete::<PresenceRecord>(id));
             txn.put_leased(&own, &PresenceRecord::default(), lease);
-            if let Some(member) = txn.get::<MemberRecord>(&curator) {
+            if !txn.unguarded().is_damaged::<MemberRecord>(&curator)
+                && let Some(member) = txn.get::<MemberRecord>(&curator)
+            {
                 txn.put(&curator, &MemberRecord { format_level: FORMAT_LEVEL, ..member.clone() });
             }
             Ok(stale.len() == BATCH)
@@ -248,8 +250,10 @@ impl Publisher {
             None => txn.delete::<PresenceRecord>(&attendance),
         }
         // A deleted node has no status, and gets none.
-        if let Some(old) = txn.get::<StatusRecord>(&node) {
-            let status = report.map_or(old, |report| &report.status);
+        let reported = report.map(|report| &report.status);
+        let mended = reported.filter(|_| txn.unguarded().is_damaged::<StatusRecord>(&node));
+        if let Some(old) = txn.get::<StatusRecord>(&node).or(mended) {
+            let status = reported.unwrap_or(old);
             txn.put(&node, &StatusRecord { last_seen: now, ..status.clone() });
         }
     }

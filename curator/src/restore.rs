@@ -60,7 +60,9 @@ impl Backup {
             }
             etcd.commit(batch, keys).await?;
         }
-        store::load(etcd, keys).await.map(drop)
+        let written = store::load(etcd, keys).await?;
+        ensure!(written.damaged.is_empty(), "the records do not read back as they were written");
+        Ok(())
     }
 
     fn changes(&self, epoch: u64, member: &SoleMember) -> anyhow::Result<Plan> {

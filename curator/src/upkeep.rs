@@ -37,6 +37,7 @@ pub async fn tend(
             if status.size.saturating_sub(status.used)
                 > status.used.max(WORTHWHILE.min(quota / 8)) =>
         {
+            etcd.check_room_to_defragment(status.used)?;
             curator.defragment_in_turn().await
         }
         _ => Ok(()),
@@ -46,6 +47,7 @@ pub async fn tend(
 /// No turns are taken here: that would need a write, and there are none to hold up.
 async fn make_room(etcd: &Etcd, status: &EtcdStatus, quota: u64) -> Result<(), Refusal> {
     etcd.compact(status.revision).await?;
+    etcd.check_room_to_defragment(etcd.status().await?.used)?;
     etcd.defragment().await?;
     let size = etcd.status().await?.size;
     if size > quota - quota / 10 {

@@ -16,6 +16,7 @@
 //! root.roles.services           a child for each service that is assigned
 //! root.roles.consensus          keeps the roster; on a member, runs those below
 //! root.roles.consensus.etcd
+//! root.roles.consensus.integrity  says whether this copy of the store may be served
 //! root.roles.consensus.curator
 //! root.roles.consensus.backups
 //! root.roles.consensus.summons  calls the nodes that may not know where the curators are
@@ -48,7 +49,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use bootstrap::{BootstrapCluster, BootstrapData, BootstrapNode};
-pub use disk::{reset, reset_with_device};
+pub use disk::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
 use hearth_curator::Curator;
 use hearth_model::Invalid;
 use hearth_pki::tls::Credential;
@@ -156,6 +157,12 @@ impl Shared {
     fn roster(&self) -> Option<disk::Roster> {
         let roster = self.seal.get()?.configuration().roster?;
         (roster.epoch >= self.directory.get().epoch).then_some(roster)
+    }
+
+    /// Whether it is the sole member, and has heard of no later roster.
+    fn is_alone(&self) -> bool {
+        let seen = self.directory.get().roster;
+        self.roster().is_some_and(|roster| roster.is_sole() && roster.version() >= seen)
     }
 
     /// A directory that cannot be written stops nothing.

@@ -78,6 +78,7 @@ impl Plight {
         target.credential = Some(Credential::self_signed(&PrivateKey::generate())?);
         (target.epoch, target.clock_leeway, target.timeout) =
             (directory.epoch, daemon.options.clock_leeway, evidence::CALL_TIMEOUT);
+        target.roster = directory.roster;
         let (client, lock) = (Client::new(target), self.describe(daemon).await.map_err(failed)?);
         let report = client.call("ReportLock", |curator| {
             let lock = Some(lock.clone());

@@ -55,11 +55,14 @@ pub(crate) enum Topic {
     /// It comes before all that fails because of it.
     ReadOnly,
     Etcd,
+    /// This member's copy of the store is wrong, or is yet to be shown right.
+    Store,
     /// The other members' clocks contradict this one's.
     MemberClock,
     /// It has no curator. No curator needs to be told that.
     Presence,
     Roster,
+    Records,
     Files,
     Vault,
     Seal,
@@ -82,8 +85,7 @@ impl StatusBoard {
         // What the rest depends on comes first.
         let reason = (failing("root.platform.disk"))
             .or_else(|| failing("root.listener"))
-            .or(notes.reasons.range(..=Topic::Etcd).next().map(|(_, reason)| reason))
-            .or(notes.reasons.get(&Topic::MemberClock))
+            .or(notes.reasons.range(..=Topic::MemberClock).next().map(|(_, reason)| reason))
             .or_else(|| failing("root.roles.consensus"))
             .or_else(|| failing("root"))
             .or(notes.reasons.values().next());

@@ -25,7 +25,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
     ("RenewCertificate ProveNodeKey", &["join key", "node"]),
-    ("Attend Attest FetchRoster ConfirmRoster", &["node"]),
+    ("Attend Attest FetchRoster ConfirmRoster HandOverNodes", &["node"]),
     ("FetchService CertifyService", &["node"]),
     ("Relay", &["member"]),
     ("ListServices ReadLogs GetTree ListClocks", VIEWERS),
@@ -48,7 +48,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("CreateToken RefreshToken RevokeToken ApplyHosts DeleteHost", OPERATORS),
     ("CreateRegistration GetRegistration DeleteRegistration", OPERATORS),
     ("RenewRegistration RotateRegistration", OPERATORS),
-    ("Configure CreateBackup InviteUser RevokeUser KeepCredentials", ADMINS),
+    ("Configure CreateBackup RepairRecord InviteUser RevokeUser KeepCredentials", ADMINS),
 ];
 const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
 const OPERATORS: &[&str] = &["operator", "admin", "owner"];

@@ -95,6 +95,29 @@ fn two_of_three_are_lost_and_later_return() {
 }
 
 #[test]
+fn one_of_two_is_put_back() {
+    let (lab, [a, b]) = Lab::with_members(1, "");
+    a.shut_down();
+    let alone = a.snapshot("");
+    a.start();
+    lab.set_members("add", &[&b], 2);
+    lab.json(&format!("node label node-2 written=later --endpoint {}", b.address()));
+    a.kill();
+    alone.put_back();
+    a.start();
+    // The other has no quorum, and so no curator's certificate to be believed by.
+    a.wait_reason(&["before a change of members", "Members disagree"]);
+    b.wait_reason(&["no quorum"]);
+    [&a, &b].into_iter().for_each(Host::kill);
+    lab.recover(&a, "--sole-member").fails(1, &["found to be stale", "--force"]);
+
+    Runbook::open(&lab, "Members disagree").next(&b);
+    a.start();
+    lab.json("cluster wait --voters 1 --nodes 2");
+    assert_eq!(lab.node(&b)["labels"]["written"], "later");
+}
+
+#[test]
 fn the_last_write_before_a_kill_survives_sole_member() {
     let (lab, host) = Lab::with_cluster("");
     for round in 1..=3 {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hearth_client::{Client, Connection, Target};
-use hearth_model::{Address, Reason, Refusal, UserName, format_duration};
+use hearth_model::{Address, Reason, Refusal, RosterVersion, UserName, format_duration};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{CaBundle, Certificate, PrivateKey, Subject};
 use hearth_proto::convert::list_from_wire;
@@ -199,6 +199,7 @@ impl Session {
                 curators.push(address);
             }
         }
+        let roster = RosterVersion { epoch: status.epoch, generation: status.roster_generation };
         // The curator that is in use may be about to leave, even if --endpoint named only that one.
         self.client.retarget(|target| {
             let new: Vec<_> = curators
@@ -207,10 +208,12 @@ impl Session {
                 .cloned()
                 .collect();
             target.endpoints.extend(new);
+            target.roster = target.roster.max(roster);
         });
         self.remember(self.context.change_notes(|notes| {
             notes.cluster_id = Some(id);
             notes.curators = curators;
+            notes.roster = notes.roster.max(roster);
         }));
         Ok(status)
     }
@@ -239,6 +242,7 @@ pub fn target(globals: &Globals, notes: &Notes, trust: Trust) -> Target {
     };
     let mut target = Target::new(endpoints, trust);
     target.epoch = notes.epoch;
+    target.roster = notes.roster;
     target.timeout = globals.timeout;
     target.clock_leeway = globals.clock_leeway;
     target

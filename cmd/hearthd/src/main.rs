@@ -154,13 +154,18 @@ fn reset(
         "This wipes the node in {dir}: its identity, its keys, its services' data and, on a consensus member, its \
          copy of the cluster's records."
     ))?;
-    let changed = match device {
-        Some(device) => block_on(hearth_node::reset_with_device(state_dir, device, owner))?,
-        None => hearth_node::reset(state_dir),
+    let wiped = match device {
+        Some(device) => block_on(hearth_node::wipe_with_device(state_dir, device, owner))?,
+        None => hearth_node::wipe(state_dir),
     };
-    let changed = changed.map_err(failure)?;
+    let hearth_node::Wiped { changed, mounts_left, .. } = wiped.map_err(failure)?;
+    let left: Vec<_> = mounts_left.iter().map(|path| path.display().to_string()).collect();
     let text = if changed { "Wiped the node in" } else { "There is no node to wipe in" };
-    terminal.result(json!({"changed": changed}), format_args!("{text} {dir}."));
+    terminal.result(json!({"changed": changed, "left": left}), format_args!("{text} {dir}."));
+    for path in left {
+        let path = hearth_model::printable(&path);
+        warn(format_args!("{path} is a mount that is not Hearth's, and is left as it is"));
+    }
     Ok(())
 }
 

@@ -31,7 +31,7 @@ pub struct Recover {
     #[arg(long, value_name = "N", requires = "restore")]
     epoch: Option<u32>,
 
-    /// Restore although the cluster still answers, and take its nodes over
+    /// Restore although the cluster still answers, and take its nodes over; or from data that was found wrong
     #[arg(long, requires = "restore")]
     force: bool,
 
@@ -106,6 +106,9 @@ fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }:
          that came up since keeps its data, and cannot join.",
         format_duration(age)
     ));
+    for path in &from.damaged_records {
+        warn(format_args!("{} was damaged, and is not restored", hearth_model::printable(path)));
+    }
     for (id, name) in former {
         note(format_args!("{name} is now a worker. If it is lost: ctl node decommission {id}"));
     }

@@ -40,6 +40,7 @@ impl BackupService for Handlers {
                 taken: Some(time_to_wire(summary.taken)),
                 nodes: summary.nodes as u64,
                 size: file.len() as u64,
+                damaged_records: summary.damaged_records,
             });
             Ok(self.stream(who, async move |_, outbox| {
                 for piece in file.chunks(PIECE) {

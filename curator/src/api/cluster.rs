@@ -38,7 +38,7 @@ impl ClusterService for Handlers {
         reply(async {
             let who = Authorized::of(&request)?;
             let (user, role) = who.user()?;
-            let view = self.0.view().await?;
+            let (view, damaged_records) = (self.0.view().await?, self.0.damaged_records());
             let state = self.store().cached();
             let cluster = state.single::<ClusterRecord>()?;
             let members = state.all::<MemberRecord>().map(|(id, member)| {
@@ -80,6 +80,8 @@ impl ClusterService for Handlers {
                     .get::<LastBackupRecord>(&Only)
                     .map(|last| time_to_wire(last.taken)),
                 members,
+                damaged_records,
+                roster_generation: cluster.roster_generation,
             })
         })
         .await

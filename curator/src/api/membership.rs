@@ -21,7 +21,11 @@ impl MembershipService for Handlers {
             // The view is linearizable, as it must be: a node erases its data on this answer.
             let in_etcd = self.0.view().await?.etcd;
             let state = self.store().cached();
-            let wanted = members::is_wanted(enrolment::known(&mut Txn::new(&state), id)?);
+            let mut txn = Txn::new(&state);
+            let node = enrolment::known(&mut txn, id)?;
+            // A roster with a member missing from it would be saved in the place of a whole one.
+            members::guard(&mut txn)?;
+            txn.check_whole()?;
             let (cluster, format) =
                 (state.single::<ClusterRecord>()?, state.single::<FormatRecord>()?);
             let membership = state.get::<MemberRecord>(&id).map(|member| Membership {
@@ -37,7 +41,12 @@ impl MembershipService for Handlers {
                 etcd_members: list_to_wire(in_etcd.iter().filter_map(|member| member.node)),
                 format_level: format.level,
             });
-            Ok(FetchRosterResponse { membership, wanted })
+            Ok(FetchRosterResponse {
+                membership,
+                wanted: members::is_wanted(node),
+                epoch: cluster.epoch,
+                left_roster: node.left_roster.unwrap_or(0),
+            })
         })
         .await
     }

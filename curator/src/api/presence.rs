@@ -175,8 +175,13 @@ fn assignment(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> 
     let to_run = |(name, record): (&ServiceName, _)| {
         Some((name.to_string(), services::assigned(state, name, record, id, node)?.id))
     };
+    // A service whose record is damaged goes on as it is.
+    let unreadable = state.damaged_ids::<ServiceRecord>().filter_map(|name| {
+        Some((name.to_string(), services::reported(state, id, &name)?.revision_id))
+    });
     Ok(Some(Assignment {
-        services: state.all::<ServiceRecord>().filter_map(to_run).collect(),
+        services: state.all::<ServiceRecord>().filter_map(to_run).chain(unreadable).collect(),
+        generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),
         ),

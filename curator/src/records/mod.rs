@@ -48,6 +48,12 @@ pub(crate) struct ClusterRecord {
     pub restored: Option<Timestamp>,
 }
 
+impl ClusterRecord {
+    pub fn roster_version(&self) -> hearth_model::RosterVersion {
+        hearth_model::RosterVersion { epoch: self.epoch, generation: self.roster_generation }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct AuthorityRecord {
     pub signer: Authority,

@@ -38,6 +38,8 @@ pub(crate) fn standing(state: &State, id: NodeId) -> Result<Option<&NodeRecord>,
         );
         Err(Refusal::new(Reason::Decommissioned, message))
     };
+    state.require_whole::<NodeRecord>(&id)?;
+    state.require_whole::<TombstoneRecord>(&id)?;
     match (state.get::<NodeRecord>(&id), state.get::<TombstoneRecord>(&id)) {
         (Some(node), _) if node.state == NodeState::Decommissioned => {
             gone("is decommissioned, and the cluster has destroyed its unlock key".into())

@@ -30,6 +30,7 @@ pub(crate) fn guard<'a>(txn: &mut Txn<'a>) -> Result<&'a ClusterRecord, Refusal>
         txn.get::<MemberRecord>(id);
         txn.get::<NodeRecord>(id);
     }
+    txn.unguarded().damaged_ids::<MemberRecord>().for_each(|id| _ = txn.get::<MemberRecord>(&id));
     txn.single()
 }
 

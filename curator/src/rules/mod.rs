@@ -12,6 +12,7 @@ pub(crate) mod plan;
 pub(crate) mod policy;
 pub(crate) mod references;
 pub(crate) mod registrations;
+pub(crate) mod repair;
 pub(crate) mod rollout;
 pub(crate) mod seals;
 pub(crate) mod services;

@@ -1,3 +1,4 @@
+use etcd_client::KeyValue;
 use hearth_model::Invalid;
 use hearth_pki::SecretKey;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,8 @@ pub struct StoreKeys {
     /// Only for reading, so that the key can be replaced without a new format.
     earlier: Vec<SecretKey>,
 }
+
+type Opened<'a> = (&'a str, Zeroizing<Vec<u8>>);
 
 impl StoreKeys {
     pub fn generate() -> Self {
@@ -33,6 +36,27 @@ impl StoreKeys {
         let header = [&[VERSION], &self.current.id()[..]].concat();
         let ciphertext = self.current.encrypt(plaintext, &[&header, path.as_bytes()].concat());
         [header, ciphertext].concat()
+    }
+
+    /// Shows that whoever makes a statement has these keys.
+    #[doc(hidden)]
+    pub fn vouch(&self, statement: &str) -> Vec<u8> {
+        self.encrypt(&format!("statement {statement}"), &[])
+    }
+
+    #[doc(hidden)]
+    pub fn is_vouched(&self, statement: &str, proof: &[u8]) -> bool {
+        self.decrypt(&format!("statement {statement}"), proof).is_ok()
+    }
+
+    /// An entry's path and record. `None` means that it is not Hearth's.
+    pub(crate) fn open<'a>(&self, entry: &'a KeyValue) -> Option<Result<Opened<'a>, Invalid>> {
+        match entry.key_str().ok().filter(|path| path.starts_with("/hearth/")) {
+            Some(path) => Some(self.decrypt(path, entry.value()).map(|json| (path, json))),
+            // One of Hearth's values under another's key is one whose key has changed.
+            None => (entry.value().get(1..9) == Some(&self.current.id()))
+                .then(|| Err(Invalid::new("its path is damaged"))),
+        }
     }
 
     pub(crate) fn decrypt(&self, path: &str, value: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {

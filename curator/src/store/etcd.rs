@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp,
-    WatchOptions, WatchStream,
+    Client, Compare, CompareOp, ConnectOptions, GetOptions, PutOptions, Txn, TxnOp, WatchOptions,
+    WatchStream,
 };
 use hearth_model::{Reason, Refusal};
 use hyper_util::rt::TokioIo;
@@ -26,8 +26,8 @@ const ELECTION_CHECK: Duration = Duration::from_millis(40);
 /// etcd's words for a call that a change of leader has cut off.
 const ELECTION_ERRORS: [&str; 4] =
     ["no leader", "leader changed", "proposal dropped", "request timed out"];
-/// gRPC's own limit. The peer is the local etcd, and the first read is of the whole store.
-const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
+/// gRPC's own limit. The peer is the local etcd, and a page or a batch of events can be large.
+pub(super) const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 
 /// A connection to the local etcd.
 #[derive(Clone)]
@@ -37,6 +37,7 @@ pub struct Etcd {
     term: watch::Sender<u64>,
     /// Held by the one call that looks for a new term on behalf of all.
     lookout: Arc<Mutex<()>>,
+    pub(super) data_dir: Option<Arc<Path>>,
 }
 
 /// What the local etcd says of itself, when it has a leader.
@@ -68,7 +69,12 @@ impl Etcd {
         let options = ConnectOptions::new().with_require_leader(true);
         let client =
             call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?;
-        Ok(Self { client, term: watch::Sender::new(0), lookout: Arc::default() })
+        Ok(Self { client, term: watch::Sender::new(0), lookout: Arc::default(), data_dir: None })
+    }
+
+    /// Says where its data is, so that it is not defragmented without room on that disk.
+    pub fn with_data_dir(self, dir: &Path) -> Self {
+        Self { data_dir: Some(dir.into()), ..self }
     }
 
     /// Waits, for as long as it takes, until it is a voter with a leader, and answers a read.
@@ -111,15 +117,6 @@ impl Etcd {
             client.kv_client().get("/", Some(GetOptions::new().with_count_only())).await
         };
         Ok(revision_of(self.through_elections(read).await?.header()))
-    }
-
-    pub(crate) async fn read_all(&self) -> Result<(i64, Vec<KeyValue>), Refusal> {
-        let read = |client: Client| async move {
-            let mut kv = client.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
-            kv.get("", Some(GetOptions::new().with_all_keys())).await
-        };
-        let mut reply = self.through_elections(read).await?;
-        Ok((revision_of(reply.header()), reply.take_kvs()))
     }
 
     /// Watches every key, so that every revision brings an event.
@@ -205,7 +202,10 @@ impl Etcd {
 
     /// Makes a call that is safe to repeat. One that was sent to a dead leader would hang for seconds
     /// after there is another, so it is sent again as soon as there is.
-    async fn through_elections<T, Call>(&self, call: impl Fn(Client) -> Call) -> Result<T, Refusal>
+    pub(super) async fn through_elections<T, Call>(
+        &self,
+        call: impl Fn(Client) -> Call,
+    ) -> Result<T, Refusal>
     where
         Call: Future<Output = Result<T, etcd_client::Error>>,
     {
@@ -277,6 +277,6 @@ pub(super) async fn call<T>(
     in_time(call).await?.map_err(describe)
 }
 
-fn revision_of(header: Option<&etcd_client::ResponseHeader>) -> i64 {
+pub(super) fn revision_of(header: Option<&etcd_client::ResponseHeader>) -> i64 {
     header.map_or(0, etcd_client::ResponseHeader::revision)
 }

@@ -14,6 +14,9 @@ const CHANGE_DEADLINE: Duration = Duration::from_secs(2);
 /// These rewrite the database.
 const SLOW_DEADLINE: Duration = Duration::from_mins(5);
 
+/// bbolt grows a file by up to this much at once.
+const SPARE: u64 = 16 << 20;
+
 /// One member, as etcd itself has it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct EtcdMember {
@@ -73,6 +76,26 @@ impl Etcd {
     /// Gives the local database's free pages back. This etcd serves nothing meanwhile.
     pub(crate) async fn defragment(&self) -> Result<(), Refusal> {
         within(SLOW_DEADLINE, self.client.maintenance_client().defragment()).await
+    }
+
+    /// A defragmentation writes a copy of what is in use, and etcd panics if the disk fills meanwhile.
+    pub(crate) fn check_room_to_defragment(&self, used: u64) -> Result<(), Refusal> {
+        let Some(dir) = &self.data_dir else { return Ok(()) };
+        let disk = rustix::fs::statvfs(&**dir).map_err(|errno| {
+            Refusal::new(Reason::Failed, format!("cannot look at {}: {errno}", dir.display()))
+        })?;
+        let (free, needed) = (disk.f_bavail.saturating_mul(disk.f_frsize), used + used / 4 + SPARE);
+        if free < needed {
+            let message = format!(
+                "etcd's database is not defragmented: that needs {} MiB free in {}, and there are {} MiB; \
+                 make room there",
+                needed.div_ceil(1 << 20),
+                dir.display(),
+                free >> 20
+            );
+            return Err(Refusal::new(Reason::Conflict, message));
+        }
+        Ok(())
     }
 
     /// Lets the cluster take writes again. A member that is still full raises its alarm anew.

@@ -3,8 +3,11 @@
 mod changes;
 mod cipher;
 mod clerk;
+pub(crate) mod damage;
+mod digest;
 mod etcd;
 mod maintenance;
+mod scan;
 mod state;
 mod txn;
 
@@ -15,6 +18,7 @@ use anyhow::{Context as _, bail};
 use changes::Changes;
 pub use cipher::StoreKeys;
 use clerk::{Clerk, Desk};
+pub use digest::Digest;
 pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
 use hearth_model::{Reason, Refusal};
@@ -90,7 +94,8 @@ impl Store {
             let (outcome, plan) = {
                 let state = self.cached();
                 let mut txn = Txn::new(&state);
-                (rule(&mut txn), txn.into_plan())
+                let outcome = rule(&mut txn);
+                (txn.check_whole().and(outcome), txn.into_plan())
             };
             if outcome.is_err() || plan.writes.is_empty() {
                 if current {
@@ -166,7 +171,8 @@ impl Shared {
             let mut concerns = BTreeSet::new();
             for event in batch.events() {
                 let entry = event.kv().context("etcd sent an event with no key")?;
-                let concern = take_in(&mut state, &self.keys, entry, event.event_type())?;
+                let concern = take_in(&mut state, &self.keys, entry, event.event_type());
+                check_level(&state)?;
                 // A member's address is in everyone's directory.
                 if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some())
                 {
@@ -185,35 +191,37 @@ impl Shared {
 
 /// Reads the whole store once.
 pub(crate) async fn load(etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<State> {
-    let (revision, mut entries) = etcd.read_all().await?;
-    let mut state = State::default();
-    state.revision = revision;
-    // The level first: records of a higher one would only look damaged.
-    let level = FormatRecord::path(&Only);
-    entries.sort_by_key(|entry| entry.key() != level.as_bytes());
-    for entry in &entries {
-        take_in(&mut state, keys, entry, EventType::Put)?;
+    let (mut scan, mut state) = (etcd.scan(0), State::default());
+    while let Some(page) = scan.next_page().await? {
+        page.iter().for_each(|entry| _ = take_in(&mut state, keys, entry, EventType::Put));
     }
+    state.revision = scan.revision;
+    // Records of a higher level would only look damaged.
+    check_level(&state)?;
     Ok(state)
 }
 
-fn take_in(
-    state: &mut State,
-    keys: &StoreKeys,
-    entry: &KeyValue,
-    event: EventType,
-) -> anyhow::Result<Concern> {
-    let Some(path) = entry.key_str().ok().filter(|path| path.starts_with("/hearth/")) else {
-        return Ok(Concern::NoOne);
+fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventType) -> Concern {
+    let was_damaged = !state.damaged.is_empty()
+        && state.damaged.remove(&entry.key().escape_ascii().to_string()).is_some();
+    let revision = entry.mod_revision();
+    let taken = match event {
+        EventType::Put => keys
+            .open(entry)
+            .map(|opened| opened.and_then(|(path, json)| state.apply(path, revision, Some(&json)))),
+        EventType::Delete => {
+            entry.key_str().ok().and_then(|path| state.apply(path, revision, None).ok()).map(Ok)
+        }
     };
-    let json = (event == EventType::Put).then(|| keys.decrypt(path, entry.value())).transpose();
-    let concern = json
-        .and_then(|json| {
-            state.apply(path, entry.mod_revision(), json.as_ref().map(|json| json.as_slice()))
-        })
-        .with_context(|| format!("cannot read {path} in the store"))?;
-    check_level(state)?;
-    Ok(concern)
+    match taken {
+        Some(Err(_)) => {
+            state.note_damage(entry.key(), revision);
+            Concern::Everyone
+        }
+        _ if was_damaged => Concern::Everyone,
+        Some(Ok(concern)) => concern,
+        None => Concern::NoOne,
+    }
 }
 
 pub(crate) fn check_level(state: &State) -> anyhow::Result<()> {

@@ -13,6 +13,7 @@ use hearth_pki::PublicKey;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::damage::{self, Damaged, DamagedEntry};
 use crate::records::*;
 
 /// A kind of record, kept at `/hearth/KIND/ID`, or at `/hearth/KIND` if there is only one.
@@ -46,6 +47,8 @@ macro_rules! tables {
             pub revision: i64,
             /// Made when it is first needed after a change of users.
             user_keys: OnceLock<HashMap<PublicKey, UserName>>,
+            /// None of these is in a table.
+            pub damaged: Damaged,
             $($field: Table<$record>,)+
         }
 
@@ -61,8 +64,7 @@ macro_rules! tables {
         impl State {
             /// Takes in one put, or with `None` one deletion.
             pub fn apply(&mut self, path: &str, revision: i64, json: Option<&[u8]>) -> Result<Concern, Invalid> {
-                let rest = path.strip_prefix("/hearth/").unwrap_or_default();
-                let (kind, id) = rest.split_once('/').unwrap_or((rest, ""));
+                let (kind, id) = split(path);
                 if kind == UserRecord::KIND {
                     self.user_keys.take();
                 }
@@ -79,6 +81,23 @@ macro_rules! tables {
                     })+
                     // A later release may add kinds without raising the format level.
                     _ => Ok(Concern::NoOne),
+                }
+            }
+
+            /// The revision that last changed the record at a path.
+            pub fn revision_of(&self, path: &str) -> Option<i64> {
+                let (kind, id) = split(path);
+                match kind {
+                    $($kind => Some(self.$field.get(&id.parse::<$id>().ok()?)?.0),)+
+                    _ => None,
+                }
+            }
+
+            pub fn json_of(&self, path: &str) -> Option<zeroize::Zeroizing<Vec<u8>>> {
+                let (kind, id) = split(path);
+                match kind {
+                    $($kind => Some(super::txn::encode(self.get::<$record>(&id.parse().ok()?)?)),)+
+                    _ => None,
                 }
             }
 
@@ -133,6 +152,9 @@ impl State {
 
     pub fn single<T: Record<Id = Only>>(&self) -> Result<&T, Refusal> {
         self.get(&Only).ok_or_else(|| {
+            if self.is_damaged::<T>(&Only) {
+                return damage::refusal_to_serve(&T::path(&Only));
+            }
             let message = format!(
                 "the store has no {}: etcd's data is lost or damaged, and a new cluster is never made in \
                  its place; put the data back",
@@ -150,6 +172,14 @@ impl State {
         });
         let name = index.get(key)?;
         Some((name, self.get(name)?))
+    }
+
+    /// Takes in a put that cannot be read.
+    pub fn note_damage(&mut self, key: &[u8], revision: i64) {
+        let path = key.escape_ascii().to_string();
+        // It fails only for a path that no record has.
+        let _ = self.apply(&path, revision, None);
+        self.damaged.insert(path, DamagedEntry { key: key.into(), revision });
     }
 
     /// Whether any curator has the node connected.
@@ -228,6 +258,12 @@ impl State {
             .filter_map(|id| self.get::<StatusRecord>(id))
             .map(|status| &status.address)
     }
+}
+
+/// A path's kind and id.
+fn split(path: &str) -> (&str, &str) {
+    let rest = path.strip_prefix("/hearth/").unwrap_or_default();
+    rest.split_once('/').unwrap_or((rest, ""))
 }
 
 /// Serde's message may quote the value, and records hold keys.

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use hearth_model::Refusal;
 use zeroize::Zeroizing;
 
-use super::{Record, State};
+use super::{Record, State, damage};
 use crate::records::{Author, Only};
 
 /// A rule's view of the records. It notes what is read and what is to be written; the writes happen
@@ -13,6 +13,8 @@ pub(crate) struct Txn<'a> {
     plan: Plan,
     description: String,
     author: Option<Author>,
+    /// The path of a damaged record that the rule has taken for absent.
+    misread: Option<String>,
 }
 
 #[derive(Default)]
@@ -31,7 +33,7 @@ pub(crate) struct Put {
 
 impl<'a> Txn<'a> {
     pub fn new(state: &'a State) -> Self {
-        Self { state, plan: Plan::default(), description: String::new(), author: None }
+        Self { state, plan: Plan::default(), description: String::new(), author: None, misread: None }
     }
 
     /// For searching. What is found here is not guarded until it is read with [`Self::get`].
@@ -41,7 +43,13 @@ impl<'a> Txn<'a> {
 
     pub fn get<T: Record>(&mut self, id: &T::Id) -> Option<&'a T> {
         let entry = T::table(self.state).get(id);
-        self.plan.expected.insert(T::path(id), entry.map_or(0, |(revision, _)| *revision));
+        let path = T::path(id);
+        let damaged = self.state.damaged.get(&path).map(|damaged| damaged.revision);
+        if damaged.is_some() && !damage::is_dispensable(&path) {
+            self.misread = Some(path.clone());
+        }
+        let revision = entry.map(|(revision, _)| *revision).or(damaged);
+        self.plan.expected.insert(path, revision.unwrap_or(0));
         entry.map(|(_, record)| record)
     }
 
@@ -62,6 +70,17 @@ impl<'a> Txn<'a> {
     pub fn put_leased<T: Record>(&mut self, id: &T::Id, record: &T, lease: i64) {
         self.get::<T>(id);
         self.plan.writes.insert(T::path(id), Some(Put { json: encode(record), lease }));
+    }
+
+    /// Writes over whatever has this revision, which need not be a record.
+    pub fn overwrite(&mut self, path: &str, revision: i64, json: Zeroizing<Vec<u8>>) {
+        self.plan.expected.insert(path.into(), revision);
+        self.plan.writes.insert(path.into(), Some(Put { json, lease: 0 }));
+    }
+
+    /// Refuses if what the rule has worked out rests on a damaged record.
+    pub fn check_whole(&self) -> Result<(), Refusal> {
+        self.misread.as_deref().map_or(Ok(()), |path| Err(damage::refusal(path)))
     }
 
     pub fn delete<T: Record>(&mut self, id: &T::Id) {
@@ -97,6 +116,6 @@ impl<'a> Txn<'a> {
     }
 }
 
-fn encode(record: &impl Record) -> Zeroizing<Vec<u8>> {
+pub(super) fn encode(record: &impl Record) -> Zeroizing<Vec<u8>> {
     Zeroizing::new(serde_json::to_vec(record).expect("records have only string keys"))
 }

@@ -26,6 +26,7 @@ use hearth_proto::v1::registration_service_client::RegistrationServiceClient;
 use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::seal_service_client::SealServiceClient;
 use hearth_proto::v1::service_service_client::ServiceServiceClient;
+use hearth_proto::v1::store_service_client::StoreServiceClient;
 use hearth_proto::v1::token_service_client::TokenServiceClient;
 use hearth_proto::v1::user_service_client::UserServiceClient;
 use hyper_util::rt::TokioIo;
@@ -81,6 +82,7 @@ services!(
     registrations: RegistrationServiceClient,
     services: ServiceServiceClient,
     inspection: InspectionServiceClient,
+    store: StoreServiceClient,
     users: UserServiceClient
 );
 
@@ -200,6 +202,14 @@ async fn undated(target: &Target, address: &Address) -> Result<Connection, Refus
                 curator.epoch, target.epoch
             ),
         ));
+    }
+    // Not `Untrusted`: a curator that is only a moment behind the others is worth another try.
+    if let Some(roster) = curator.roster.filter(|roster| *roster < target.roster) {
+        return Err(unavailable(format_args!(
+            "its list of members is out of date (generation {}, and the cluster has reached {}), as when a \
+             disk is put back",
+            roster.generation, target.roster.generation
+        )));
     }
     let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
     Ok(Connection { address: address.clone(), curator, binding, channel })

@@ -1,7 +1,7 @@
 //! A client for a cluster's curators, which fails over between their endpoints.
 //!
 //! It sends nothing until the server has shown a curator's certificate from a trusted CA, current by
-//! this machine's clock, and of an epoch no lower than the highest that the client has seen.
+//! this machine's clock, and of an epoch and a roster no earlier than the latest that the client has seen.
 
 mod dial;
 
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use dial::{Connection, ask_time, dial_locked};
-use hearth_model::{Address, Reason, Refusal, format_duration, format_time};
+use hearth_model::{Address, Reason, Refusal, RosterVersion, format_duration, format_time};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{CaBundle, ClaimSecret};
 use hearth_proto::convert::bundle_from_wire;
@@ -32,6 +32,8 @@ pub struct Target {
     pub credential: Option<Credential>,
     /// The highest epoch seen so far.
     pub epoch: u64,
+    /// The latest seen so far.
+    pub roster: RosterVersion,
     pub clock_leeway: Duration,
     /// Bounds each call, with the dialling that it needs; never a stream, once it is open.
     pub timeout: Duration,
@@ -45,6 +47,7 @@ impl Target {
             trust,
             credential: None,
             epoch: 0,
+            roster: RosterVersion::default(),
             clock_leeway: DEFAULT_CLOCK_LEEWAY,
             timeout,
         }
@@ -78,6 +81,11 @@ impl Client {
     /// The highest epoch seen so far.
     pub fn epoch(&self) -> u64 {
         self.state().target.epoch
+    }
+
+    /// The latest roster seen so far.
+    pub fn roster(&self) -> RosterVersion {
+        self.state().target.roster
     }
 
     /// Makes a call, which must be safe to repeat: if it fails on a connection that had been lying
@@ -164,6 +172,8 @@ impl Client {
         let mut state = self.state();
         if !matches!(target.trust, Trust::Unproven) {
             state.target.epoch = state.target.epoch.max(connection.curator.epoch);
+            state.target.roster =
+                state.target.roster.max(connection.curator.roster.unwrap_or_default());
         }
         state.connection = Some(connection.clone());
         Ok(connection)

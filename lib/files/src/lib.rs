@@ -119,6 +119,14 @@ pub fn create_dir(path: &Path) -> Result<(), Error> {
     .map_err(Error::at("create", path))
 }
 
+/// Moves a file or a tree within its file system, durably.
+pub fn rename(from: &Path, to: &Path) -> Result<(), Error> {
+    fs::rename(from, to)
+        .and_then(|()| sync_parent(to))
+        .and_then(|()| sync_parent(from))
+        .map_err(Error::at("move", from))
+}
+
 /// A directory's entries, sorted; none if it is absent.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, Error> {
     if let Some(entries) = Memory::with(|memory| memory.list(dir)) {

@@ -13,6 +13,7 @@ mod name;
 mod network;
 mod policy;
 mod refusal;
+mod roster;
 mod selector;
 pub mod service;
 mod text;
@@ -31,6 +32,7 @@ pub use name::{
 pub use network::PodCidr;
 pub use policy::{AttestationMode, StorageMode, TpmMode, TpmUsage};
 pub use refusal::{Reason, Refusal};
+pub use roster::RosterVersion;
 pub use selector::Selector;
 pub use text::{Invalid, closest, one_line, printable};
 pub use token::{AdmissionPolicy, Jwt, Ticket, Token, TokenId, TokenTerms};

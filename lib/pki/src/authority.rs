@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_model::{Domain, Invalid};
+use hearth_model::{Domain, Invalid, NodeId, RosterVersion};
 use jiff::Timestamp;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
@@ -19,6 +19,8 @@ pub(crate) const BACKDATING: Duration = Duration::from_mins(5);
 
 /// The attribute `UID`, of RFC 4519.
 const USER_ID: [u64; 7] = [0, 9, 2342, 19_200_300, 100, 1, 1];
+/// X.520's attribute of a subject. Earlier releases pass over it.
+pub(crate) const DESCRIPTION: &[u64] = &[2, 5, 4, 13];
 
 /// A certificate's life, in whole seconds of the issuer's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +88,31 @@ impl Authority {
         key: &PublicKey,
         validity: Validity,
     ) -> Result<Certificate, Invalid> {
+        self.issue_described(domain, subject, None, key, validity)
+    }
+
+    /// As [`Self::issue`] for a curator, with the roster's generation as well as the epoch.
+    pub fn issue_to_curator(
+        &self,
+        domain: &Domain,
+        node: NodeId,
+        roster: RosterVersion,
+        key: &PublicKey,
+        validity: Validity,
+    ) -> Result<Certificate, Invalid> {
+        let subject = Subject::Curator { node, epoch: roster.epoch };
+        let description = Some(format!("roster {}", roster.generation));
+        self.issue_described(domain, &subject, description, key, validity)
+    }
+
+    fn issue_described(
+        &self,
+        domain: &Domain,
+        subject: &Subject,
+        description: Option<String>,
+        key: &PublicKey,
+        validity: Validity,
+    ) -> Result<Certificate, Invalid> {
         let (kind, name, unit, usages) = match subject {
             // A worker shows it on its own port too, but no one is to trust a worker as a server.
             Subject::Node(id) => ("node", id.as_str(), "node".into(), vec![ClientAuth]),
@@ -107,7 +134,11 @@ impl Authority {
         };
         let mut params = named(attribute, name);
         // An earlier release makes another certificate from the same arguments, and hashes other text.
-        let unique = format!("2 {uri} {unit} {key} {} {}", validity.issued, validity.expires);
+        let mut unique = format!("2 {uri} {unit} {key} {} {}", validity.issued, validity.expires);
+        if let Some(description) = description {
+            unique += &description;
+            params.distinguished_name.push(DnType::CustomDnType(DESCRIPTION.into()), description);
+        }
         params.serial_number = Some(sha256(unique.as_bytes())[..16].to_vec().into());
         params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
         params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];

@@ -11,7 +11,7 @@ use x509_parser::nom::Parser;
 use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509CertificateParser};
 
-use crate::authority::BACKDATING;
+use crate::authority::{BACKDATING, DESCRIPTION};
 use crate::bytes::{self, sha256};
 use crate::keys::encode_pem;
 use crate::{PublicKey, Validity};
@@ -47,6 +47,8 @@ pub struct Claims {
     pub subject: Subject,
     pub key: PublicKey,
     pub validity: Validity,
+    /// In a curator's, unless it runs an earlier release.
+    pub roster_generation: Option<u64>,
 }
 
 impl Certificate {
@@ -100,7 +102,11 @@ impl Certificate {
             issued: time(certificate.validity().not_before)?.checked_add(BACKDATING).ok()?,
             expires: time(certificate.validity().not_after)?,
         };
-        Some(Claims { domain: domain.parse().ok()?, subject, key: key_of(&certificate)?, validity })
+        let description = x509_parser::oid_registry::Oid::from(DESCRIPTION).ok()?;
+        let roster_generation = (certificate.subject().iter_by_oid(&description).next())
+            .and_then(|words| words.as_str().ok()?.strip_prefix("roster ")?.parse().ok());
+        let (domain, key) = (domain.parse().ok()?, key_of(&certificate)?);
+        Some(Claims { domain, subject, key, validity, roster_generation })
     }
 
     /// The key of a certificate that names itself as its issuer. TLS shows that the sender holds it.

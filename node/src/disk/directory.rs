@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use hearth_model::Address;
+use hearth_model::{Address, RosterVersion};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
@@ -11,6 +11,9 @@ use super::{Disk, FileError, Layout};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Directory {
     pub epoch: u64,
+    /// The latest seen. A curator that has an earlier one is refused.
+    #[serde(default)]
+    pub roster: RosterVersion,
     /// As the cluster last listed them.
     pub curators: Vec<Address>,
     /// Given with `--endpoint`, the latest first.
@@ -56,6 +59,10 @@ impl Directory {
         [first, &self.curators, &self.added, last].concat()
     }
 
+    pub fn see_roster(&mut self, version: RosterVersion) {
+        self.roster = self.roster.max(version);
+    }
+
     pub fn add(&mut self, addresses: &[Address]) {
         prepend(&mut self.added, addresses);
     }
@@ -95,6 +102,12 @@ impl SharedDirectory {
 
     pub fn subscribe(&self) -> watch::Receiver<Directory> {
         self.current.subscribe()
+    }
+
+    /// Resolves once a later roster has been seen than this one.
+    pub async fn roster_after(&self, seen: RosterVersion) {
+        // The sender is in `self`, so the channel is open.
+        drop(self.subscribe().wait_for(|directory| directory.roster > seen).await);
     }
 
     pub fn change(&self, change: impl FnOnce(&mut Directory)) {

@@ -3,6 +3,7 @@
 mod clock;
 mod configuration;
 mod directory;
+mod etcd_data;
 mod frame;
 #[cfg(test)]
 mod golden;
@@ -24,12 +25,13 @@ use std::time::{Duration, Instant};
 pub(crate) use clock::SavedTime;
 pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
+pub(crate) use etcd_data::{EtcdNote, StoreFault};
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
 use hearth_files::Memory;
 use hearth_model::{ClusterId, ServiceName};
 pub(crate) use join_key::JoinKeyFile;
-pub use reset::{reset, reset_with_device};
+pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
 pub(crate) use sealed::{Provisional, Sealed, SealedFile};
@@ -125,19 +127,6 @@ impl Layout {
         self.run().join("services").join(name.as_str())
     }
 
-    pub fn etcd(&self) -> PathBuf {
-        self.data().join("etcd")
-    }
-
-    pub fn damaged_etcd(&self) -> PathBuf {
-        self.data().join("etcd.damaged")
-    }
-
-    /// Where `hearthd recover` prepares etcd's data.
-    pub fn staged_etcd(&self) -> PathBuf {
-        self.data().join("etcd.staged")
-    }
-
     /// While one of these backups is there, a restore of it is unfinished. With each, the flag that finishes it.
     pub fn restore_markers(&self) -> [(PathBuf, &'static str); 2] {
         [("restore.age", "--from BACKUP"), ("sole-member.age", "--sole-member")]
@@ -164,24 +153,11 @@ impl Layout {
         self.backups(of.cluster_id).join(format!("{:04}-{:012}-{time}.age", of.epoch, of.revision))
     }
 
-    /// What is in `data/`, less what an empty file system or a cut-off write has.
-    pub fn data_entries(&self) -> Result<Vec<PathBuf>, hearth_files::Error> {
-        let mut entries = hearth_files::list(&self.data())?;
-        entries.retain(|path| !hearth_files::is_temporary(path) && !path.ends_with("lost+found"));
-        Ok(entries)
-    }
-
     /// Something that shows that this is not a blank machine, if there is anything.
     pub fn sign_of_life(&self) -> Result<Option<PathBuf>, hearth_files::Error> {
         let envelope =
             hearth_files::list(&self.boot())?.into_iter().find(|path| *path == self.envelope());
         Ok(self.data_entries()?.into_iter().next().or(envelope))
-    }
-
-    /// Whether etcd has a log to start from. Without one it would quietly make a new, empty store.
-    pub fn has_etcd_log(&self) -> Result<bool, hearth_files::Error> {
-        let files = hearth_files::list(&self.etcd().join("member/wal"))?;
-        Ok(files.iter().any(|file| file.extension().is_some_and(|extension| extension == "wal")))
     }
 
     /// Removes what cut-off writes have left.

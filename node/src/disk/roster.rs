@@ -1,4 +1,4 @@
-use hearth_model::{Address, Invalid, NodeId};
+use hearth_model::{Address, Invalid, NodeId, RosterVersion};
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use hearth_proto::v1;
 use serde::{Deserialize, Serialize};
@@ -54,6 +54,10 @@ impl Roster {
         };
         let members = membership.roster.iter().map(entry).collect::<Result<_, Invalid>>()?;
         Ok(Self { epoch: membership.epoch, generation: membership.generation, members })
+    }
+
+    pub fn version(&self) -> RosterVersion {
+        RosterVersion { epoch: self.epoch, generation: self.generation }
     }
 
     pub fn is_sole(&self) -> bool {

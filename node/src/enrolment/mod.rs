@@ -140,7 +140,10 @@ impl Enrolment {
     async fn open(&mut self) -> Result<Seal, Setback> {
         let (sealed, daemon) = (self.open_configuration().await?, &self.daemon);
         daemon.directory.load(&daemon.disk).await.map_err(Setback::stuck(Phase::Locked))?;
-        daemon.directory.change(|directory| directory.add(&daemon.options.endpoints));
+        daemon.directory.change(|directory| {
+            directory.add(&daemon.options.endpoints);
+            sealed.configuration.roster.iter().for_each(|own| directory.see_roster(own.version()));
+        });
         Ok(Seal::new(&daemon.disk, sealed))
     }
 

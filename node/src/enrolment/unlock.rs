@@ -114,7 +114,8 @@ impl Enrolment {
     async fn open_alone(&self, seal: &Seal, key: &ClusterUnlockKey) -> anyhow::Result<Storage> {
         let (disk, storage) = (&self.daemon.disk, Storage::open(seal, key, None).await?);
         disk.with(Layout::check_no_restore).await?;
-        if self.daemon.roster().is_some_and(|roster| roster.is_sole()) {
+        if self.daemon.is_alone() {
+            disk.with(Layout::check_etcd_disk).await?;
             ensure!(
                 disk.with(Layout::has_etcd_log).await?,
                 etcd::lost_store(disk.layout(), "is missing")
@@ -182,6 +183,7 @@ impl Enrolment {
                 target.timeout = evidence::CALL_TIMEOUT;
             }
             target.epoch = target.epoch.max(directory.epoch);
+            target.roster = target.roster.max(directory.roster);
             target.clock_leeway = self.daemon.options.clock_leeway;
         });
         Ok(client.clone())

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use hearth_model::NodeId;
+use hearth_model::{NodeId, RosterVersion};
 use hearth_pki::tls::{proven_curator, proven_key, server_config};
-use hearth_proto::convert::list_from_wire;
+use hearth_proto::convert::{list_from_wire, list_to_wire};
 use hearth_proto::v1::{PeerHello, PeerReply};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -14,7 +14,13 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::Accepted;
 use tokio_rustls::server::TlsStream;
 
-use super::{Arrival, Party, tunnel, wire};
+use super::{Arrival, Party, member_statement, questions, tunnel, wire};
+
+/// What a connection is for after the two messages.
+enum Sequel {
+    Tunnel(NodeId),
+    Digest,
+}
 
 pub(super) async fn run(
     party: &Party,
@@ -34,7 +40,8 @@ pub(super) async fn run(
                 }));
             }
             Some(answered) = strangers.join_next() => match answered? {
-                Some(Ok(Ok(Some((id, stream))))) => drop(tunnels.spawn(tunnel::inbound(party.clone(), id, stream))),
+                Some(Ok(Ok(Some((Sequel::Tunnel(id), stream))))) => drop(tunnels.spawn(tunnel::inbound(party.clone(), id, stream))),
+                Some(Ok(Ok(Some((Sequel::Digest, stream))))) => drop(tunnels.spawn(questions::give_digest(party.clone(), stream))),
                 Some(Ok(Err(error))) => tracing::debug!("cannot answer a peer: {error:#}"),
                 _ => {}
             },
@@ -44,35 +51,47 @@ pub(super) async fn run(
     }
 }
 
-/// Returns the connection if it is to be a tunnel.
+/// Returns the connection if more is to come on it.
 async fn answer(
     party: Party,
     config: Arc<ServerConfig>,
     accepted: Accepted,
     tcp: std::net::TcpStream,
-) -> anyhow::Result<Option<(NodeId, TlsStream<TcpStream>)>> {
+) -> anyhow::Result<Option<(Sequel, TlsStream<TcpStream>)>> {
     let mut stream =
         StartHandshake::from_parts(accepted, TcpStream::from_std(tcp)?).into_stream(config).await?;
     let hello: PeerHello = wire::receive(&mut stream).await?;
     let (roster, key) = (party.roster(), proven_key(stream.get_ref().1));
-    let mut reply = PeerReply { epoch: party.epoch(), ..Default::default() };
-    let mut tunnel = None;
+    let epoch = party.epoch();
+    let mut reply =
+        PeerReply { epoch, generation: party.generation_in(epoch), ..Default::default() };
+    let theirs = RosterVersion { epoch: hello.epoch, generation: hello.generation };
+    let mut sequel = None;
+    if hello.wants_curators
+        && party.daemon.unlocked.get().is_some_and(|open| open.link.get().is_some())
+    {
+        reply.curators = list_to_wire(party.daemon.directory.get().curators);
+    }
 
     if let Some((roster, member)) =
         roster.as_ref().and_then(|roster| Some((roster, roster.with_join_key(&key?)?)))
     {
         party.note_addresses(member, roster, &hello.addresses);
-        if hello.epoch > roster.epoch {
+        if hello.epoch > roster.epoch || party.is_news(theirs) {
             let own = hello
                 .addresses
                 .get(member.node_id.as_str())
                 .and_then(|address| address.parse().ok());
-            party.hear_of(hello.epoch, own.as_slice()).await;
+            party.hear_of(theirs, own.as_slice()).await;
         }
         reply.fellow = hello.epoch == roster.epoch && member.node_id != party.id;
         if reply.fellow && hello.wants_tunnel {
-            tunnel = Some(member.node_id);
+            sequel = Some(Sequel::Tunnel(member.node_id));
+        } else if reply.fellow && hello.wants_digest {
+            (sequel, reply.gives_digests) = (Some(Sequel::Digest), true);
         } else if reply.fellow {
+            reply.etcd_version =
+                party.daemon.peers.etcd_version.borrow().clone().unwrap_or_default();
             reply.addresses = party.addresses_to_tell();
             // It has just come up, so this is the moment to greet it in turn.
             party.daemon.peers.book.send_if_modified(|book| {
@@ -90,8 +109,16 @@ async fn answer(
             reply.cluster_unlock_key = key.0.expose().into();
         }
     } else if let Some(curator) = proven_curator(stream.get_ref().1, &party.cas()) {
-        party.hear_of(curator.epoch, &list_from_wire(&hello.curators)?).await;
+        let roster =
+            curator.roster.unwrap_or(RosterVersion { epoch: curator.epoch, generation: 0 });
+        party.hear_of(roster, &list_from_wire(&hello.curators)?).await;
+    } else if let Some((key, keys)) = key.filter(|_| party.is_news(theirs)).zip(party.store_keys())
+        && keys.is_vouched(&member_statement(key.node_id(), theirs), &hello.member_proof)
+    {
+        // A member that came in after this one's disk was copied.
+        let members: Vec<_> = hello.addresses.values().filter_map(|one| one.parse().ok()).collect();
+        party.hear_of(theirs, &members).await;
     }
     wire::send(&mut stream, &reply).await?;
-    Ok(tunnel.map(|id| (id, stream)))
+    Ok(sequel.map(|sequel| (sequel, stream)))
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hearth_model::Address;
+use hearth_model::{Address, RosterVersion};
 use hearth_pki::ClusterUnlockKey;
 use hearth_proto::v1::PeerHello;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Party, wire};
+use super::{Party, member_statement, wire};
 use crate::disk::Roster;
 
 /// Between two rounds: after news, and with none.
@@ -84,8 +84,12 @@ fn candidates(party: &Party, roster: &Roster) -> BTreeSet<Address> {
 
 async fn greet(party: &Party, roster: Arc<Roster>, address: Address) -> Address {
     let (peers, wanted) = (&party.daemon.peers, party.daemon.peers.key_wanted.get());
+    let seen = RosterVersion { epoch: roster.epoch, generation: party.generation_in(roster.epoch) };
+    let proof = party.store_keys().map(|keys| keys.vouch(&member_statement(party.id, seen)));
     let hello = PeerHello {
-        epoch: roster.epoch,
+        epoch: seen.epoch,
+        generation: seen.generation,
+        member_proof: proof.unwrap_or_default(),
         addresses: party.addresses_to_tell(),
         wants_key: wanted.is_some(),
         ..Default::default()
@@ -97,9 +101,11 @@ async fn greet(party: &Party, roster: Arc<Roster>, address: Address) -> Address 
     else {
         return address;
     };
-    if reply.epoch > roster.epoch {
-        party.hear_of(reply.epoch, std::slice::from_ref(&address)).await;
-    } else if let Some(member) = roster.with_join_key(&key).filter(|_| reply.fellow) {
+    let theirs = RosterVersion { epoch: reply.epoch, generation: reply.generation };
+    if theirs > seen {
+        party.hear_of(theirs, std::slice::from_ref(&address)).await;
+    }
+    if let Some(member) = roster.with_join_key(&key).filter(|_| reply.fellow) {
         party.note_addresses(member, &roster, &reply.addresses);
         peers
             .book

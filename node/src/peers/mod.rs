@@ -5,6 +5,7 @@
 
 mod answer;
 mod greeter;
+mod questions;
 mod summons;
 mod tunnel;
 mod wire;
@@ -13,11 +14,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
-use hearth_model::{Address, NodeId, Reason, Refusal};
+use hearth_model::{Address, NodeId, Reason, Refusal, RosterVersion};
 use hearth_pki::tls::Credential;
 use hearth_pki::{CaBundle, ClusterUnlockKey};
 use hearth_supervisor::{Context, Latest};
-pub(crate) use summons::{epoch_seen_by, summon};
+pub(crate) use questions::{DigestJob, ask_digest, ask_etcd_version};
+pub(crate) use summons::{ask_standing, summon};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
@@ -45,6 +47,10 @@ pub(crate) struct Peers {
     /// Whether this node's last try at a curator has met silence. Until then there may be a quorum, whose
     /// policies are not to be got round, so it neither asks for a key nor gives one.
     is_alone: watch::Sender<bool>,
+    /// There while the local etcd runs.
+    pub digest_jobs: Latest<mpsc::Sender<DigestJob>>,
+    /// The etcd that has last run on this member's data.
+    pub etcd_version: watch::Sender<Option<String>>,
 }
 
 /// Where the members are. Only an answer proves an address; the rest are tried.
@@ -137,13 +143,34 @@ impl Party {
         self.daemon.directory.get().epoch.max(self.roster().map_or(0, |roster| roster.epoch))
     }
 
-    /// Takes in an epoch that a fellow member or a curator has given, and where its curators are.
-    async fn hear_of(&self, epoch: u64, curators: &[Address]) {
-        if epoch > self.epoch() {
-            tracing::warn!("the cluster has been restored, and is now in epoch {epoch}");
+    /// The highest generation seen in an epoch, or 0.
+    fn generation_in(&self, epoch: u64) -> u64 {
+        Some(self.daemon.directory.get().roster)
+            .filter(|seen| seen.epoch == epoch)
+            .unwrap_or_default()
+            .generation
+    }
+
+    /// Whether that is a later epoch or roster than any that this node has seen.
+    fn is_news(&self, roster: RosterVersion) -> bool {
+        roster > RosterVersion { epoch: self.epoch(), generation: self.generation_in(self.epoch()) }
+    }
+
+    /// Takes in the roster that a member or a curator has seen, and where its curators are.
+    async fn hear_of(&self, roster: RosterVersion, curators: &[Address]) {
+        if roster.epoch > self.epoch() {
+            tracing::warn!("the cluster has been restored, and is now in epoch {}", roster.epoch);
         }
-        self.daemon.directory.change(|directory| directory.learn(epoch, curators));
+        self.daemon.directory.change(|directory| {
+            directory.learn(roster.epoch, curators);
+            directory.see_roster(roster);
+        });
         self.daemon.save_directory().await;
+    }
+
+    /// There while storage is open on a member.
+    fn store_keys(&self) -> Option<hearth_curator::StoreKeys> {
+        Some(self.daemon.unlocked.get()?.storage.vault().store?.keys)
     }
 
     /// This node's own address, and those that it has for the others.
@@ -181,7 +208,12 @@ impl Party {
     }
 }
 
-/// Reads `seal`, `directory` and `curator`.
+/// What a `member_proof` is of. The handshake proves the node's id, so no one else can use it.
+fn member_statement(id: NodeId, RosterVersion { epoch, generation }: RosterVersion) -> String {
+    format!("{id} has seen roster {generation} of epoch {epoch}")
+}
+
+/// Reads `seal`, `directory`, `unlocked` and `curator`.
 pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
     context.healthy();
     let mut seals = daemon.seal.subscribe();

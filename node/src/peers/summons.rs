@@ -8,7 +8,7 @@ use hearth_curator::{Absentee, Curator};
 use hearth_model::Refusal;
 use hearth_pki::tls::Credential;
 use hearth_proto::convert::list_to_wire;
-use hearth_proto::v1::PeerHello;
+use hearth_proto::v1::{PeerHello, PeerReply};
 use hearth_supervisor::Context;
 use tokio::time::{Instant, sleep};
 
@@ -49,8 +49,8 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
             && answer.reply.epoch > epoch
         {
             tracing::warn!(
-                "node {} refuses this cluster: it has seen epoch {}, and this is {epoch}. If this is the \
-                 cluster to keep, run `hearthd recover --sole-member` with a higher --epoch",
+                "node {} refuses this cluster: it has seen epoch {}, and this is {epoch}; see the runbook \
+                 \"A restore goes wrong\"",
                 join_key.node_id(),
                 answer.reply.epoch
             );
@@ -60,10 +60,9 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// A node tells this to anyone.
-pub(crate) async fn epoch_seen_by(node: &Absentee, credential: &Credential) -> Option<u64> {
-    let answer =
-        wire::call(&node.address, credential, |key| *key == node.join_key, &PeerHello::default())
-            .await;
-    Some(answer.ok()?.reply.epoch)
+/// The epoch that a node has seen, and its curators if it is connected to one. It tells those to anyone.
+pub(crate) async fn ask_standing(node: &Absentee, credential: &Credential) -> Option<PeerReply> {
+    let hello = PeerHello { wants_curators: true, ..Default::default() };
+    let answer = wire::call(&node.address, credential, |key| *key == node.join_key, &hello).await;
+    Some(answer.ok()?.reply)
 }

@@ -21,8 +21,8 @@ pub(crate) use offline::{dump, etcd_works};
 use restore::Restore;
 
 use crate::disk::{
-    Configuration, Directory, Disk, Envelope, Identity, Permit, Roster, Seal, Sealed, SealedFile,
-    Storage, Vault,
+    Configuration, Directory, Disk, Envelope, EtcdNote, Identity, Permit, Roster, Seal, Sealed,
+    SealedFile, Storage, Vault,
 };
 use crate::evidence::{self, Witness};
 use crate::{BootstrapNode, Error, Options};
@@ -43,7 +43,7 @@ pub struct Recovery {
 pub struct NewEpoch {
     /// `None` means the one after the highest that the data, or any node that answers, has seen.
     pub number: Option<u64>,
-    /// Go on although a curator of the cluster still answers.
+    /// Go on although the cluster still answers, or this member's data was found wrong.
     pub force: bool,
 }
 
@@ -118,6 +118,11 @@ impl Recovery {
             "this member's data is from epoch {}, and the cluster has since been restored to epoch {seen}; \
              start it as it is, or give a higher --epoch to go back to this data",
             roster.epoch
+        );
+        ensure!(
+            is_resumed || epoch.force || EtcdNote::read(layout)?.fault.is_none(),
+            "this member's copy of the store was found to be stale, or to differ from the others'; recover \
+             another member, or a backup with --from. If this copy is the best that is left, add --force"
         );
         let backup = if is_resumed {
             Backup::load(&marker, &self.key)?
@@ -262,6 +267,7 @@ impl Recovery {
             Target::new(endpoints, Trust::Bundle(configuration.identity.ca_bundle.clone()));
         target.credential = Some(Credential::self_signed(&configuration.join_key)?);
         (target.epoch, target.clock_leeway) = (directory.epoch, self.options.clock_leeway);
+        target.roster = directory.roster;
         target.timeout = evidence::CALL_TIMEOUT;
         Ok(Witness::of(configuration, &self.options.tpm).join(&Client::new(target), false).await?.0)
     }

@@ -40,6 +40,7 @@ pub(crate) async fn etcd_works(options: &Options, storage: &Storage) -> bool {
 }
 
 fn copy_data(layout: &Layout) -> anyhow::Result<()> {
+    layout.check_etcd_disk()?;
     ensure!(layout.has_etcd_log()?, "etcd's data in {} is missing", layout.etcd().display());
     hearth_files::remove(&layout.staged_etcd())?;
     for part in ["member/snap", "member/wal"] {

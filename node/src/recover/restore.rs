@@ -6,7 +6,6 @@
 use std::path::PathBuf;
 
 use hearth_curator::{Backup, Etcd, SoleMember, StoreKeys};
-use hearth_files::Error;
 use hearth_pki::ClusterUnlockKey;
 
 use super::{Recovered, Recovery, Restored, offline};
@@ -50,10 +49,9 @@ impl Restore<'_> {
             return Err(error);
         }
 
-        hearth_files::remove(&layout.etcd())?;
+        layout.remove_etcd()?;
         hearth_faults::point(format_args!("restore: old store removed"));
-        std::fs::rename(layout.staged_etcd(), layout.etcd())
-            .map_err(Error::at("rename", &layout.staged_etcd()))?;
+        layout.install_staged_etcd()?;
         self.storage
             .change_vault(move |vault| {
                 vault.store = Some(StoreAccess { keys, created: true, epoch, since })

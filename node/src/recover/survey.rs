@@ -1,21 +1,41 @@
 //! Asking what is left of a cluster, before a restore takes its place.
+//!
+//! The members may all have changed since the backup, so every node in it is asked: whether it is a curator
+//! now, and whether it is connected to one.
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use futures_util::StreamExt;
 use hearth_client::{Client, Target};
 use hearth_curator::{Absentee, Backup};
+use hearth_model::Address;
 use hearth_pki::PrivateKey;
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::v1::GetInfoRequest;
 
 use super::NewEpoch;
-use crate::peers::epoch_seen_by;
+use crate::peers::ask_standing;
 
-/// Those that have not answered by then are taken for lost.
+/// One that has not answered by then is taken for lost.
 const PATIENCE: Duration = Duration::from_secs(5);
-const AT_ONCE: usize = 128;
+/// Within the usual limit of 1,024 open files.
+const AT_ONCE: usize = 256;
+
+/// What one address has shown.
+#[derive(Default)]
+struct Finding {
+    epoch: u64,
+    /// Why the cluster is taken to be alive.
+    sign_of_life: Option<String>,
+}
+
+struct Survey<'a> {
+    backup: &'a Backup,
+    /// A cluster of an earlier epoch is one that has been given up already.
+    least_epoch: u64,
+    credential: Credential,
+}
 
 /// `seen` is the highest epoch that this machine knows of.
 pub(super) async fn choose_epoch(
@@ -23,35 +43,79 @@ pub(super) async fn choose_epoch(
     seen: u64,
     wish: NewEpoch,
 ) -> anyhow::Result<u64> {
-    let (summary, (curators, nodes)) = (backup.summary(), backup.whereabouts());
-    let mut target = Target::new(curators, Trust::Bundle(summary.ca_bundle.clone()));
-    (target.timeout, target.epoch) = (PATIENCE, seen.max(summary.epoch));
-    let (client, credential) =
-        (Client::new(target), Credential::self_signed(&PrivateKey::generate())?);
-    let serving = client.call("GetInfo", async |curator| {
-        Ok(curator.cluster().get_info(GetInfoRequest {}).await?.map(|_| curator.address.clone()))
-    });
-    let ask = async |node: Absentee| epoch_seen_by(&node, &credential).await;
-    let epochs = futures_util::stream::iter(nodes)
-        .map(ask)
-        .buffer_unordered(AT_ONCE)
-        .take_until(tokio::time::sleep(PATIENCE));
-    let (serving, epochs) = tokio::join!(serving, epochs.collect::<Vec<_>>());
-    if let Ok(address) = serving {
-        ensure!(
-            wish.force,
-            "the cluster is still serving, at {address}. A restore would take all of its nodes over, and \
-             undo every change since this data; if that is what you want, add --force"
-        );
+    let credential = Credential::self_signed(&PrivateKey::generate())?;
+    let mut seen = seen.max(backup.summary().epoch);
+    let survey = Survey { backup, least_epoch: seen, credential };
+    let (curators, nodes) = backup.whereabouts();
+    let of_nodes = futures_util::stream::iter(nodes).map(|node| survey.ask_node(node));
+    let of_curators = futures_util::stream::once(survey.ask_curators(curators));
+    let mut findings =
+        Box::pin(futures_util::stream::select(of_curators, of_nodes.buffer_unordered(AT_ONCE)));
+    while let Some(finding) = findings.next().await {
+        if let Some(sign) = finding.sign_of_life.filter(|_| !wish.force) {
+            bail!(
+                "the cluster is still serving: {sign}. A restore would take all of its nodes over, and undo \
+                 every change since this data; if that is what you want, add --force"
+            );
+        }
+        seen = seen.max(finding.epoch);
     }
-    // A worker is not trusted, and must not be able to use the numbers up.
-    let reported =
-        epochs.into_iter().flatten().filter(|epoch| *epoch < summary.epoch.saturating_add(1 << 16));
-    let seen = reported.fold(client.epoch(), u64::max);
     let epoch = wish.number.unwrap_or(seen.saturating_add(1));
     ensure!(
         epoch > seen,
         "the cluster has already had epoch {seen}; give a higher --epoch, or none"
     );
     Ok(epoch)
+}
+
+impl Survey<'_> {
+    async fn ask_curators(&self, addresses: Vec<Address>) -> Finding {
+        let trust = Trust::Bundle(self.backup.summary().ca_bundle.clone());
+        let mut target = Target::new(addresses, trust);
+        (target.timeout, target.epoch) = (PATIENCE, self.least_epoch);
+        let client = Client::new(target);
+        let serving = client.call("GetInfo", async |curator| {
+            Ok(curator
+                .cluster()
+                .get_info(GetInfoRequest {})
+                .await?
+                .map(|_| curator.address.clone()))
+        });
+        let sign_of_life = match serving.await {
+            Ok(address) => Some(format!("a curator answers at {address}")),
+            Err(refusal) if refusal.reason == hearth_model::Reason::ClockSkew => {
+                Some(refusal.message)
+            }
+            Err(_) => None,
+        };
+        Finding { epoch: client.epoch(), sign_of_life }
+    }
+
+    async fn ask_node(&self, node: Absentee) -> Finding {
+        let Some(first) = ask_standing(&node, &self.credential).await else {
+            return Finding::default();
+        };
+        // A node of an earlier release names no curator, but may be one.
+        let mut finding = self.ask_curators(vec![node.address.clone()]).await;
+        // A worker is not trusted, and must not be able to use the numbers up.
+        if first.epoch < self.least_epoch.saturating_add(1 << 16) {
+            finding.epoch = finding.epoch.max(first.epoch);
+        }
+        if finding.sign_of_life.is_none()
+            && first.epoch >= self.least_epoch
+            && !first.curators.is_empty()
+        {
+            // Its curator may have died just now. It may also be one that this machine cannot reach.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let again = ask_standing(&node, &self.credential).await.unwrap_or_default();
+            finding.sign_of_life = (!again.curators.is_empty()).then(|| {
+                format!(
+                    "the node at {} is connected to a curator, and knows of these: {}",
+                    node.address,
+                    hearth_model::one_line(&again.curators.join(", "))
+                )
+            });
+        }
+        finding
+    }
 }

@@ -1,23 +1,24 @@
 //! Keeps this node's part in the consensus as the cluster wants it: none, on most nodes.
 //!
-//! It saves a roster before it confirms it, and erases only on a curator's word that it is no member.
+//! It saves a roster before it confirms it. It gives its data up only on the word of a curator that knows of
+//! its leaving, and erases it only when it is to be a member no more.
 
 use std::time::Duration;
 
 use anyhow::ensure;
 use hearth_client::Connection;
 use hearth_curator::{FORMAT_LEVEL, StoreKeys};
-use hearth_model::{Reason, Refusal, Stage};
+use hearth_model::{Reason, Refusal, RosterVersion, Stage};
 use hearth_proto::convert::list_from_wire;
-use hearth_proto::v1::{ConfirmRosterRequest, FetchRosterRequest, Membership};
+use hearth_proto::v1::{ConfirmRosterRequest, FetchRosterRequest, FetchRosterResponse, Membership};
 use hearth_supervisor::{Backoff, Context};
 use tonic::{Response, Status};
 
 use super::member::{Condition, Member};
-use super::{Link, Unlocked};
-use crate::disk::{Layout, Roster, Seal, Storage, StoreAccess};
+use super::{Link, Unlocked, superseded};
+use crate::Daemon;
+use crate::disk::{EtcdNote, Layout, Roster, Seal, Storage, StoreAccess, StoreFault};
 use crate::status::Topic;
-use crate::{Daemon, recover};
 
 /// What becomes of etcd's data when a spell as a member ends.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,8 +26,6 @@ pub(crate) enum Remains {
     Erase,
     /// It may be all that shows what went wrong. It goes when the node loses the role.
     MoveAside,
-    /// As `Erase`, but what was moved aside earlier stays.
-    Replace,
 }
 
 struct Keeper {
@@ -42,6 +41,11 @@ pub(super) async fn run(
     context: Context,
 ) -> anyhow::Result<()> {
     let member = Member::new(daemon.clone(), unlocked.clone());
+    if unlocked.storage.vault().store.is_some() {
+        let note = daemon.disk.with(EtcdNote::read).await?;
+        member.note(|condition| condition.fault = note.fault);
+        daemon.peers.etcd_version.send_replace(note.etcd_version);
+    }
     let (mut links, mut directory, mut conditions) =
         (unlocked.link.subscribe(), daemon.directory.subscribe(), member.condition.subscribe());
     let mut keeper = Keeper { member, context: context.clone(), running: None };
@@ -89,6 +93,12 @@ impl Keeper {
             .daemon
             .roster()
             .filter(|roster| store.is_some_and(|store| store.epoch == roster.epoch));
+        let fault = self.member.condition.borrow().fault;
+        if let Some(fault) = fault {
+            self.member.daemon.status.note(Topic::Store, Some(fault.describe()));
+        }
+        // A stale etcd leads a cluster of its own, and would disturb the real one.
+        let roster = roster.filter(|_| fault != Some(StoreFault::Stale));
         let wanted = roster.map(|roster| !roster.is_sole());
         // A member that is alone again gains nothing by a restart.
         if wanted == self.running || (wanted, self.running) == (Some(false), Some(true)) {
@@ -105,7 +115,7 @@ impl Keeper {
     async fn stop(&mut self) {
         if self.running.take().is_some() {
             self.context.stop_child("etcd").await;
-            for topic in [Topic::Etcd, Topic::Backup] {
+            for topic in [Topic::Etcd, Topic::Records, Topic::Backup] {
                 self.member.daemon.status.note(topic, None);
             }
         }
@@ -116,8 +126,7 @@ impl Keeper {
         let layout = storage.seal().disk.layout();
         let has_remains = storage.configuration().roster.is_some()
             || storage.vault().store.is_some()
-            || layout.etcd().exists()
-            || layout.damaged_etcd().exists();
+            || layout.has_etcd_data();
         if link.roster_generation == 0 && !has_remains {
             return Ok(());
         }
@@ -125,19 +134,20 @@ impl Keeper {
             curator.membership().fetch_roster(FetchRosterRequest {}).await
         };
         let offer = self.call(link, "FetchRoster", fetch).await?;
-        let Some(membership) = offer.membership else {
-            return self.end_spell(&storage, offer.wanted).await;
+        let Some(membership) = &offer.membership else {
+            return self.end_spell(link, &offer).await;
         };
-        let stage = self.accept(&storage, &membership).await?;
+        let stage = self.accept(link, &offer, membership).await?;
         self.adjust().await?;
 
         let is_created = storage.vault().store.is_some_and(|store| store.created);
-        let rejoin = self.member.condition.borrow().is_lost || stage == Stage::Voter && !is_created;
+        let Condition { is_lost, fault, .. } = self.member.condition.borrow().clone();
+        let rejoin = is_lost || fault.is_some() || stage == Stage::Voter && !is_created;
         // A learner that confirms is promoted, and from then on its data must never be made anew.
         if stage == Stage::Learner && !is_created && !rejoin {
             return Ok(());
         }
-        let Membership { epoch, since, generation, .. } = membership;
+        let Membership { epoch, since, generation, .. } = *membership;
         let request =
             ConfirmRosterRequest { epoch, since, generation, format_level: FORMAT_LEVEL, rejoin };
         let confirm =
@@ -148,9 +158,11 @@ impl Keeper {
     /// Saves the store key and then the roster, and returns this member's stage.
     async fn accept(
         &mut self,
-        storage: &Storage,
+        link: &Link,
+        offer: &FetchRosterResponse,
         membership: &Membership,
     ) -> anyhow::Result<Stage> {
+        let storage = self.member.unlocked.storage.clone();
         let (roster, stage) = (Roster::from_wire(membership)?, membership.stage.parse()?);
         let (epoch, since, keys) =
             (membership.epoch, membership.since, StoreKeys::from_wire(&membership.store_keys)?);
@@ -160,7 +172,7 @@ impl Keeper {
                 "the store is at format level {}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd",
                 membership.format_level
             );
-            self.end_spell(storage, true).await?;
+            self.end_spell(link, offer).await?;
             // A node that could not run etcd says so now, and takes no secrets.
             crate::etcd::find(self.member.daemon.options.etcd.as_deref())?;
             storage
@@ -169,12 +181,9 @@ impl Keeper {
                 })
                 .await?;
         }
-        let generation = roster.generation;
-        if storage
-            .configuration()
-            .roster
-            .is_none_or(|saved| (saved.epoch, saved.generation) < (epoch, generation))
-        {
+        let version @ RosterVersion { generation, .. } = roster.version();
+        self.member.daemon.directory.change(|directory| directory.see_roster(version));
+        if storage.configuration().roster.is_none_or(|saved| saved.version() < version) {
             storage.reseal(|configuration| configuration.roster = Some(roster)).await?;
             hearth_faults::point(format_args!("membership {generation}: roster saved"));
         }
@@ -185,49 +194,34 @@ impl Keeper {
         Ok(stage)
     }
 
-    async fn end_spell(&mut self, storage: &Storage, is_wanted: bool) -> anyhow::Result<()> {
-        self.stop().await;
-        self.save_superseded(storage).await?;
-        let remains = match (is_wanted, self.member.condition.borrow().is_lost) {
-            (false, _) => Remains::Erase,
-            (true, true) => Remains::MoveAside,
-            (true, false) => Remains::Replace,
-        };
-        erase_membership(storage.seal(), Some(storage), remains).await?;
-        self.member.note(|condition| *condition = Condition::default());
-        Ok(())
-    }
-
-    /// Records from before a restore may be newer than those that were restored, and the only copy of
-    /// some nodes' unlock keys. They are kept as a backup, which no schedule removes.
-    async fn save_superseded(&self, storage: &Storage) -> anyhow::Result<()> {
-        let (daemon, store) = (&self.member.daemon, storage.vault().store);
-        let is_superseded =
-            store.is_some_and(|store| store.created && store.epoch < daemon.directory.get().epoch);
-        if !is_superseded || !daemon.disk.with(Layout::has_etcd_log).await? {
-            return Ok(());
+    async fn end_spell(&mut self, link: &Link, offer: &FetchRosterResponse) -> anyhow::Result<()> {
+        let (daemon, storage) = (self.member.daemon.clone(), self.member.unlocked.storage.clone());
+        let is_stale = self.member.condition.borrow().fault == Some(StoreFault::Stale);
+        let store = storage.vault().store.filter(|store| store.created);
+        let is_restored = |store: &StoreAccess| store.epoch < daemon.directory.get().epoch;
+        // A curator of an earlier release cannot show what it knows.
+        let is_in_doubt = is_stale || offer.epoch == 0 || store.as_ref().is_some_and(is_restored);
+        if let Some(store) = store.as_ref().filter(|_| !is_in_doubt) {
+            ensure!(
+                offer.epoch > store.epoch || offer.left_roster > store.since,
+                "a curator does not know that this node became a member, so its records are older than this \
+                 member's; this member keeps its data"
+            );
         }
-        let backup = match recover::dump(&daemon.options, storage).await {
-            Ok(backup) => backup,
-            Err(error) if recover::etcd_works(&daemon.options, storage).await => {
-                tracing::warn!("the records from before the restore are damaged: {error:#}");
-                self.member.note(|condition| condition.is_lost = true);
-                return Ok(());
-            }
-            Err(error) => {
-                return Err(error.context("cannot save the records from before the restore"));
-            }
-        };
-        let (summary, file) = (backup.summary().clone(), backup.to_file()?);
-        let save = move |layout: &Layout| {
-            let path = layout.backup(&summary).with_extension("superseded.age");
-            hearth_files::create_dir(&layout.backups(summary.cluster_id))?;
-            hearth_files::replace(&path, &file).map(|()| path)
-        };
-        tracing::warn!(
-            "the records from before the restore are kept in {}",
-            daemon.disk.with(save).await?.display()
-        );
+        self.stop().await;
+        if let Some(store) = store.filter(|_| is_in_doubt)
+            && let Some(backup) = superseded::save(&daemon, &storage).await?
+            && is_stale
+            && !is_restored(&store)
+        {
+            superseded::hand_over_nodes(&link.client, &backup, &store.keys).await?;
+        }
+        let stays = offer.wanted || offer.membership.is_some();
+        let remains = if stays { Remains::MoveAside } else { Remains::Erase };
+        erase_membership(storage.seal(), Some(&storage), remains).await?;
+        self.member.note(|condition| *condition = Condition::default());
+        daemon.status.note(Topic::Store, None);
+        daemon.peers.etcd_version.send_replace(None);
         Ok(())
     }
 
@@ -261,16 +255,11 @@ pub(crate) async fn erase_membership(
         tracing::info!("this node is no longer a consensus member, and erases what it had as one");
         hearth_faults::point(format_args!("membership {}: roster erased", roster.generation));
     }
-    let clear = move |layout: &Layout| {
-        let (data, aside) = (layout.etcd(), layout.damaged_etcd());
-        let moves = remains == Remains::MoveAside && data.exists();
-        if moves || remains == Remains::Erase {
-            hearth_files::remove(&aside)?;
-        }
-        if moves {
-            std::fs::rename(&data, &aside).map_err(hearth_files::Error::at("move aside", &data))?;
-        }
-        hearth_files::remove(&layout.staged_etcd()).and(hearth_files::remove(&data))
+    let store = storage.and_then(|storage| storage.vault().store);
+    let has_served = store.is_none_or(|store| store.created);
+    let clear = move |layout: &Layout| match remains {
+        Remains::Erase => layout.erase_etcd(),
+        Remains::MoveAside => layout.move_etcd_aside(has_served),
     };
     seal.disk.with(clear).await?;
     if let Some(storage) = storage.filter(|storage| storage.vault().store.is_some()) {

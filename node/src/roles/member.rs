@@ -11,9 +11,9 @@ use hearth_supervisor::{Context, Group, Latest, runnable};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::{Unlocked, backups};
-use crate::disk::{Layout, SocketPath, StoreAccess};
-use crate::etcd::{self, Launch, Start};
+use super::{Unlocked, backups, integrity};
+use crate::disk::{EtcdNote, Layout, SocketPath, StoreAccess, StoreFault};
+use crate::etcd::{self, Launch, Start, version};
 use crate::status::Topic;
 use crate::{BootstrapData, Daemon, peers, recover};
 
@@ -33,7 +33,9 @@ pub(super) struct Member {
     pub unlocked: Unlocked,
     pub condition: watch::Sender<Condition>,
     /// Written by `etcd`, once that answers.
-    etcd: Latest<(Etcd, Arc<SocketPath>)>,
+    pub etcd: Latest<(Etcd, Arc<SocketPath>)>,
+    /// Written by `integrity`: there while this copy of the store may be served.
+    pub cleared: Latest<()>,
 }
 
 /// What is known of this spell as a member, beyond what is on disk.
@@ -43,19 +45,22 @@ pub(super) struct Condition {
     pub joins: Option<Vec<NodeId>>,
     /// etcd's data is missing or damaged.
     pub is_lost: bool,
+    pub fault: Option<StoreFault>,
     has_answered: bool,
     failures: u32,
 }
 
 impl Member {
     pub fn new(daemon: Daemon, unlocked: Unlocked) -> Self {
-        Self { daemon, unlocked, condition: Default::default(), etcd: Latest::default() }
+        let (condition, etcd, cleared) = Default::default();
+        Self { daemon, unlocked, condition, etcd, cleared }
     }
 
     /// They stop together when etcd fails. The curator's own runnables can fail without it.
     pub fn group(&self, has_peers: bool) -> Group {
         Group::new()
             .with("etcd", runnable(&(self.clone(), has_peers), run_etcd))
+            .with("integrity", runnable(self, integrity::run))
             .with("curator", runnable(self, run_curator))
             .with("backups", runnable(&self.daemon, backups::run))
             .with("summons", runnable(&self.daemon, peers::summon))
@@ -79,7 +84,7 @@ async fn run_etcd((member, has_peers): (Member, bool), context: Context) -> anyh
     outcome
 }
 
-/// Reads `etcd` and `bound`; its children write `curator`.
+/// Reads `etcd`, `cleared` and `bound`; its children write `curator`.
 async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
     let ((etcd, socket), storage) = (member.etcd.wait().await, &member.unlocked.storage);
     if let Some(data) = &member.unlocked.bootstrap
@@ -92,14 +97,53 @@ async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
         Settings::new(id, storage.vault().node_key, member.store()?.keys, socket.path());
     let daemon = member.daemon.clone();
     settings.is_linked = Arc::new(move |id| daemon.peers.is_linked(id));
-    Ok(context.spawn_group(Curator::group(settings, member.daemon.curator.clone()))?)
+    context.healthy();
+    loop {
+        member.cleared.wait().await;
+        context.spawn_group(Curator::group(settings.clone(), member.daemon.curator.clone()))?;
+        let mut cleared = member.cleared.subscribe();
+        tokio::select! {
+            _ = cleared.wait_for(Option::is_none) => {}
+            never = name_damaged_records(&member.daemon) => match never {},
+        }
+        context.stop_child("store").await;
+    }
 }
 
-/// Being killed, ending in good order as a removed member does, and a full disk say nothing of etcd's data.
-fn may_be_damage(failure: &str) -> bool {
+/// Reads `curator`.
+async fn name_damaged_records(daemon: &Daemon) -> Infallible {
+    let mut curators = daemon.curator.subscribe();
+    loop {
+        let curator = curators.borrow_and_update().clone();
+        let changed = curator.as_ref().map(Curator::changed);
+        let paths = curator.map(|curator| curator.damaged_records()).unwrap_or_default();
+        let words = paths.first().map(|first| match paths.len() {
+            1 => format!("the record {first} is damaged; see `ctl cluster repair`"),
+            count => {
+                format!("{count} records are damaged, such as {first}; see `ctl cluster repair`")
+            }
+        });
+        daemon.status.note(Topic::Records, words);
+        tokio::select! {
+            Some(()) = futures_util::future::OptionFuture::from(changed) => {}
+            _ = curators.changed() => {}
+        }
+    }
+}
+
+/// Being killed, ending in good order as a removed member does, a disk that is full or read-only, and the
+/// wrong version say nothing of etcd's data.
+pub(super) fn may_be_damage(failure: &str) -> bool {
     let failure = failure.to_lowercase();
-    let other_causes =
-        ["(signal:", "(exit status: 0)", "no space left on device", "disk quota exceeded"];
+    let other_causes = [
+        "(signal:",
+        "(exit status: 0)",
+        "no space left on device",
+        "disk quota exceeded",
+        "read-only file system",
+        "permission denied",
+        version::TOO_OLD,
+    ];
     !other_causes.iter().any(|cause| failure.contains(cause))
 }
 
@@ -109,6 +153,7 @@ impl Member {
         // In the disk's turn, so that `created` is read after any write of it that was under way.
         let (launch, socket) =
             self.daemon.disk.with(move |layout| own.prepare(layout, has_peers)).await?;
+        let too_old = self.check_version(&launch).await?;
         hearth_faults::point(format_args!("etcd: about to start"));
         let started = Instant::now();
         let error = tokio::select! {
@@ -118,6 +163,16 @@ impl Member {
                 Err(error) => error,
             },
             Err(error) = self.watch_over(Arc::new(socket), context) => error,
+        };
+        // An older etcd may run until the whole cluster has the newer, so only its failing shows that.
+        let error = match too_old {
+            Some(words)
+                if !self.condition.borrow().has_answered
+                    && may_be_damage(&format!("{error:#}")) =>
+            {
+                error.context(words)
+            }
+            _ => error,
         };
         let words = format!("{error:#}");
         let counts = may_be_damage(&words);
@@ -141,6 +196,7 @@ impl Member {
         let (options, configuration) =
             (&self.daemon.options, self.unlocked.storage.configuration());
         let program = etcd::find(options.etcd.as_deref())?;
+        layout.check_etcd_disk()?;
         let joins = self.condition.borrow().joins.clone();
         let start = match joins {
             _ if self.store()?.created && layout.has_etcd_log()? => Start::Resume,
@@ -156,7 +212,7 @@ impl Member {
         };
         if !matches!(start, Start::Resume) {
             // Cut off in its first start, etcd can leave a log from which it never finds a leader.
-            hearth_files::remove(&layout.etcd())?;
+            layout.move_etcd_aside(false)?;
         }
         let node_id = configuration.identity.node_id;
         let launch = Launch {
@@ -171,6 +227,40 @@ impl Member {
         Ok(launch.prepare().map(|socket| (launch, socket))?)
     }
 
+    /// Refuses an etcd that must not be started on this data. Returns words for one that may be too old for it.
+    async fn check_version(&self, launch: &Launch) -> anyhow::Result<Option<String>> {
+        // A new cluster has nothing to lose, and is not kept waiting.
+        if matches!(launch.start, Start::New(_)) {
+            return Ok(None);
+        }
+        let Some(own) = version::of_program(&launch.program).await else { return Ok(None) };
+        etcd::check_version(&own)?;
+        let daemon = &self.daemon;
+        let ran = daemon.disk.with(EtcdNote::read).await?.etcd_version;
+        if !version::is_3_6_or_later(&own) {
+            let later = ran.filter(|ran| version::is_earlier_series(&own, ran));
+            return Ok(later.map(|ran| version::too_old(&own, &ran)));
+        }
+        let has_stepped = match &ran {
+            Some(ran) => version::is_3_6_or_later(ran),
+            None => daemon.disk.with(version::was_written_by_3_6).await,
+        };
+        if !has_stepped {
+            let has_data = matches!(launch.start, Start::Resume);
+            let mut members = Vec::from_iter(has_data.then(|| ("this member".into(), ran)));
+            let mut others = daemon.roster().map(|roster| roster.members).unwrap_or_default();
+            others.retain(|member| member.node_id != launch.node_id);
+            for member in others {
+                members.push((
+                    member.to_string(),
+                    peers::ask_etcd_version(daemon, member.node_id).await,
+                ));
+            }
+            version::check_step_to_3_6(&own, &members)?;
+        }
+        Ok(None)
+    }
+
     /// Publishes etcd once it answers, says when it has no quorum, and keeps its database in shape.
     async fn watch_over(
         &self,
@@ -178,7 +268,8 @@ impl Member {
         context: &Context,
     ) -> anyhow::Result<Infallible> {
         hearth_faults::point(format_args!("etcd: starting"));
-        let (etcd, daemon) = (Etcd::at(&socket.path()).await?, &self.daemon);
+        let daemon = &self.daemon;
+        let etcd = Etcd::at(&socket.path()).await?.with_data_dir(&daemon.disk.layout().etcd());
         let (mut published, mut served, mut answered) = (None, Instant::now(), Instant::now());
         loop {
             let refusal = match etcd.status().await {
@@ -189,6 +280,7 @@ impl Member {
                         self.mark_created().await?;
                         published = Some(self.etcd.publish((etcd.clone(), socket.clone())));
                         context.healthy();
+                        self.note_version(status.version.clone()).await;
                     }
                     let tended = hearth_curator::tend(
                         &etcd,
@@ -233,12 +325,21 @@ impl Member {
         Ok(())
     }
 
+    /// A disk that will not have the note stops nothing.
+    async fn note_version(&self, version: String) {
+        self.daemon.peers.etcd_version.send_replace(Some(version.clone()));
+        let save =
+            |layout: &Layout| EtcdNote::change(layout, |note| note.etcd_version = Some(version));
+        if let Err(error) = self.daemon.disk.with(save).await {
+            tracing::warn!("{error}");
+        }
+    }
+
     fn describe_silence(&self, refusal: &Refusal) -> String {
         let Some(roster) = self.daemon.roster().filter(|roster| !roster.is_sole()) else {
-            let layout = self.daemon.disk.layout();
             return format!(
-                "etcd does not answer: its disk is full or slow, or {}",
-                etcd::lost_store(layout, "is damaged")
+                "etcd does not answer; see whether the disk of {} is full, slow or failing",
+                self.daemon.disk.layout().etcd().display()
             );
         };
         let others = roster.others(self.unlocked.storage.configuration().identity.node_id);
@@ -251,7 +352,7 @@ impl Member {
         }
         format!(
             "this member has no quorum, and waits for {}; start them, mend the network, or give a new \
-             address with --endpoint. If they are lost for good, run `hearthd recover --sole-member`",
+             address with --endpoint",
             silent.join(", ")
         )
     }
@@ -263,7 +364,7 @@ impl Member {
         }
         format!(
             "etcd's data in {} {fault}, so this member asks to be added again as a learner. That needs a \
-             quorum of the others; without one, run `hearthd recover --sole-member` on one that is whole",
+             quorum of the others",
             layout.etcd().display()
         )
     }
@@ -304,7 +405,7 @@ impl Member {
             .await
     }
 
-    fn store(&self) -> anyhow::Result<StoreAccess> {
+    pub fn store(&self) -> anyhow::Result<StoreAccess> {
         self.unlocked.storage.vault().store.context("the vault has no store key")
     }
 }

@@ -5,10 +5,12 @@ pub(crate) mod backups;
 mod certificate;
 mod consensus;
 mod files;
+mod integrity;
 mod member;
 mod presence;
 mod sealing;
 pub(crate) mod services;
+mod superseded;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;

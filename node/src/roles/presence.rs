@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_client::{Client, Target, describe_clocks};
-use hearth_model::{Address, Phase, Reason, Refusal};
+use hearth_model::{Address, Phase, Reason, Refusal, RosterVersion};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::{duration_from_wire, list_from_wire, time_from_wire};
 use hearth_proto::v1::{
@@ -103,10 +103,8 @@ impl Presence {
         let (daemon, storage) = (self.daemon.clone(), self.unlocked.storage.clone());
         let bound = daemon.bound.wait().await;
         let mut directory = daemon.directory.subscribe();
-        // A sole member has no one else to call, until it hears of a later epoch.
-        while daemon.roster().is_some_and(|roster| roster.is_sole())
-            && daemon.curator.get().is_none()
-        {
+        // A sole member has no one else to call, until it hears of a later roster or epoch.
+        while daemon.is_alone() && daemon.curator.get().is_none() {
             tokio::select! {
                 _ = daemon.curator.wait() => {}
                 _ = directory.changed() => {}
@@ -187,7 +185,9 @@ impl Presence {
                     }
                     let assignment = message.assignment.clone().unwrap_or_default();
                     let orders = Orders::new(&assignment, time_from_wire(message.time));
-                    let lifetime = self.follow(message, client.epoch())?;
+                    let roster = RosterVersion { epoch: assignment.epoch, generation: assignment.generation };
+                    client.retarget(|target| target.roster = target.roster.max(roster));
+                    let lifetime = self.follow(message, client.epoch(), client.roster())?;
                     let news = Link { client: client.clone(), roster_generation: assignment.roster_generation, orders, services: services::Wanted::new(&assignment, &address) };
                     match &link {
                         None => link = Some(self.unlocked.link.publish(news)),
@@ -245,13 +245,21 @@ impl Presence {
                 _ = sealed.changed() => {}
                 _ = directory.changed() => if daemon.directory.get().epoch > client.epoch() {
                     return Err(Refusal::new(Reason::Unavailable, "the cluster has moved on to a later epoch"));
+                } else if daemon.roster().is_none() && daemon.directory.get().roster > client.roster() {
+                    // Not on a member, which often hears of a roster from its fellows first.
+                    return Err(Refusal::new(Reason::Unavailable, "a curator with a later list of members has called"));
                 },
             }
         }
     }
 
     /// Takes in an assignment, and returns the certificate lifetime that it asks for.
-    fn follow(&mut self, message: AttendResponse, epoch: u64) -> Result<Duration, Refusal> {
+    fn follow(
+        &mut self,
+        message: AttendResponse,
+        epoch: u64,
+        roster: RosterVersion,
+    ) -> Result<Duration, Refusal> {
         let assignment = message.assignment.unwrap_or_default();
         self.curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
 
@@ -267,9 +275,12 @@ impl Presence {
         }
         let curators = list_from_wire(&assignment.curators)?;
         self.daemon.directory.change(|directory| {
-            if epoch >= directory.epoch {
+            // A stale curator would have the node forget where the others are.
+            let is_stale = assignment.generation != 0 && roster < directory.roster;
+            if epoch >= directory.epoch && !is_stale {
                 (directory.epoch, directory.curators) = (epoch, curators);
             }
+            directory.see_roster(roster);
         });
         Ok(duration_from_wire(assignment.certificate_lifetime)?)
     }
@@ -346,7 +357,7 @@ impl Presence {
         let directory = self.daemon.directory.get();
         let mut target = Target::new(directory.endpoints(first, &self.unlocked.fallback), trust);
         target.credential = Some(credential);
-        target.epoch = directory.epoch;
+        (target.epoch, target.roster) = (directory.epoch, directory.roster);
         target.clock_leeway = self.daemon.options.clock_leeway;
         target
     }

@@ -1,6 +1,7 @@
 //! A lab: one owner's contexts and some machines, all gone when the test ends.
 
 mod dig;
+mod disks;
 mod host;
 mod members;
 mod ran;
@@ -18,6 +19,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 pub use dig::bytes;
+pub use disks::Part;
 use hearth_launcher::{Machine, Network, Stop};
 pub use host::Host;
 pub use ran::{Ran, Stream, run, wrapped};

@@ -16,6 +16,22 @@ impl Lab {
         self.ctl(&format!("--context {context} {words}"))
     }
 
+    /// Has a user call one member again and again, until something has happened. No call may succeed.
+    #[track_caller]
+    pub fn assert_never_served(
+        &self,
+        user: &str,
+        member: &super::Host,
+        is_over: impl Fn() -> bool,
+    ) {
+        let words = format!("node list --timeout 1s --endpoint {}", member.address());
+        let call = || {
+            self.ctl_as(user, &words).fails(1, &[]);
+            is_over()
+        };
+        super::eventually(call, |is_over| *is_over);
+    }
+
     /// A context's client key, and its certificate with that key.
     pub fn credentials_of(&self, context: &str) -> (PrivateKey, Credential) {
         let read =

@@ -62,6 +62,7 @@ async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failu
         }
     };
     out.write(&file)?;
+    warn_of_damage(&info.damaged_records);
     let json = json!({
         "changed": true,
         "out": path.display().to_string(),
@@ -100,14 +101,30 @@ async fn download(session: &Session) -> Result<(BackupInfo, Vec<u8>), Failure> {
     Ok((info, file))
 }
 
+/// With no key file, it takes the context's.
+pub fn open(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<Backup, Failure> {
+    let key_file = match key_file {
+        Some(file) => file,
+        None => Contexts::find()?.chosen(globals.context.as_ref())?.path(RECOVERY_KEY),
+    };
+    Backup::load(file, &read_recovery_key(&key_file)?).map_err(Failure::failed)
+}
+
+fn warn_of_damage(paths: &[String]) {
+    if !paths.is_empty() {
+        warn(format_args!(
+            "the backup lacks {}, which the store had only in damaged form; keep an earlier backup too",
+            hearth_model::one_line(&paths.join(", "))
+        ));
+    }
+}
+
 fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(), Failure> {
     let context = Contexts::find().and_then(|contexts| contexts.chosen(globals.context.as_ref()));
-    let own = context.as_ref().ok().and_then(|context| context.notes().ok()?.cluster_id);
-    let key_file =
-        key_file.map_or_else(|| context.map(|context| context.path(RECOVERY_KEY)), Ok)?;
-    let key = read_recovery_key(&key_file)?;
-    let backup = Backup::load(file, &key).map_err(Failure::failed)?;
+    let own = context.ok().and_then(|context| context.notes().ok()?.cluster_id);
+    let backup = open(file, key_file, globals)?;
     let summary = backup.summary();
+    warn_of_damage(&summary.damaged_records);
     if let Some(own) = own.filter(|own| *own != summary.cluster_id) {
         warn(format_args!("this backup is not of the context's cluster, {own}"));
     }

@@ -25,6 +25,8 @@ pub enum Command {
     },
     /// Wait until the cluster answers, and has grown or shrunk as asked
     Wait(Goal),
+    /// List the damaged records; replace them from a backup, or drop them
+    Repair(super::cluster_repair::Repair),
 }
 
 #[derive(clap::Args)]
@@ -45,6 +47,7 @@ impl Command {
                 let status = Session::open(globals).await?.status().await?;
                 (status_json(&status), status_text(&status))
             }
+            Self::Repair(repair) => return repair.execute(globals).await,
             Self::Wait(goal) => {
                 let session = Session::open(globals).await?;
                 let status =
@@ -160,6 +163,7 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
         "pending": show::or_null(&status.pending),
         "format_level": status.format_level,
         "last_backup": show::time(status.last_backup),
+        "damaged_records": status.damaged_records,
         "user": status.user,
         "user_role": status.user_role,
     })

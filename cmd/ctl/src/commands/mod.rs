@@ -4,6 +4,7 @@ pub mod attestation;
 pub mod audit;
 pub mod backup;
 pub mod cluster;
+mod cluster_repair;
 pub mod contexts;
 mod credentials;
 pub mod dev;

@@ -123,7 +123,7 @@ impl Claim<'_> {
     fn client(&self, trust: Trust) -> Result<Client, Failure> {
         let mut target = target(self.globals, &self.notes, trust);
         if matches!(target.trust, Trust::Unproven) {
-            target.epoch = 0;
+            (target.epoch, target.roster) = Default::default();
         }
         as_key(target, &self.owner_key)
     }

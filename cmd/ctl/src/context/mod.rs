@@ -149,6 +149,9 @@ pub struct Notes {
     pub cluster_id: Option<ClusterId>,
     /// The highest seen.
     pub epoch: u64,
+    /// The latest seen.
+    #[serde(default)]
+    pub roster: hearth_model::RosterVersion,
     /// As the cluster last listed them.
     pub curators: Vec<Address>,
     /// Given to `takeownership`, the latest first.

@@ -86,6 +86,8 @@ pub struct VerifiedCurator {
     pub domain: Domain,
     pub ca: Certificate,
     pub validity: Validity,
+    /// `None` if it runs an earlier release.
+    pub roster: Option<hearth_model::RosterVersion>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -125,7 +127,10 @@ impl Trust {
         let ca = ca.ok_or_else(|| {
             issuer(&presented).map_or(Distrust::Forged, |ca| Distrust::OtherCluster(ca.pin()))
         })?;
-        Ok(VerifiedCurator { node, epoch, domain: claims.domain, ca, validity: claims.validity })
+        let roster = (claims.roster_generation)
+            .map(|generation| hearth_model::RosterVersion { epoch, generation });
+        let (domain, validity) = (claims.domain, claims.validity);
+        Ok(VerifiedCurator { node, epoch, domain, ca, validity, roster })
     }
 }
 

@@ -72,6 +72,12 @@ impl Schedule {
         }
         let is_due = self.wait(interval).is_zero();
         let backup = if is_due { Some(curator.back_up().await?) } else { None };
+        // It would push out those that have the record.
+        if let Some(path) = backup.iter().flat_map(|(summary, _)| &summary.damaged_records).next() {
+            anyhow::bail!(
+                "{path} is damaged, so the earlier backups are kept, and no new one is taken"
+            );
+        }
         let save = move |layout: &Layout| {
             let mut catalog = Catalog::read(&dir)?;
             // First, as a lower count may be what makes room.

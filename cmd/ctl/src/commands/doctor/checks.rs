@@ -51,6 +51,7 @@ impl Survey {
     pub fn findings(&self) -> Vec<Finding> {
         let checks = [
             Self::read_only,
+            Self::damaged_records,
             Self::unwell,
             Self::members,
             Self::backup,
@@ -76,6 +77,19 @@ impl Survey {
         );
         let command = format!("ctl node describe {}", self.word(nodes[0]));
         Some(finding("read-only", problem, &nodes, [command]))
+    }
+
+    fn damaged_records(&self) -> Option<Finding> {
+        let (first, others) = self.status.damaged_records.split_first()?;
+        let more = match others.len() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        let problem = format!(
+            "Damaged in the store: {first}{more}. What needs a damaged record is refused, and all else is served."
+        );
+        let commands = ["ctl cluster repair", "ctl cluster repair --from BACKUP"].map(String::from);
+        Some(finding("damaged-records", problem, &[], commands))
     }
 
     fn unwell(&self) -> Option<Finding> {

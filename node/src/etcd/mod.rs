@@ -2,6 +2,8 @@
 //!
 //! It listens only on Unix sockets in a private directory, and its URLs name members, not addresses.
 
+pub(crate) mod version;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -144,6 +146,11 @@ fn parse_line(line: &str) -> (Level, String) {
         Some("warn") => Level::WARN,
         _ => Level::ERROR,
     };
+    if let Some((own, cluster)) =
+        field("current-server-version").zip(field("determined-cluster-version"))
+    {
+        return (level, version::too_old(own, cluster));
+    }
     (level, field("error").map_or(message.into(), |error| format!("{message}: {error}")))
 }
 

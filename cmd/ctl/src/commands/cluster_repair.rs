@@ -1,0 +1,83 @@
+//! `ctl cluster repair`.
+
+use std::path::PathBuf;
+
+use hearth_model::format_time;
+use hearth_terminal::{Failure, note};
+use serde_json::json;
+
+use super::backup;
+use crate::Globals;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Repair {
+    /// Replace each damaged record by the one in this backup
+    #[arg(long, value_name = "BACKUP")]
+    from: Option<PathBuf>,
+
+    /// What opens that backup [default: the context's recovery.key]
+    #[arg(long, value_name = "FILE", requires = "from")]
+    recovery_key: Option<PathBuf>,
+
+    /// Drop the damaged records that are not replaced
+    #[arg(long)]
+    discard: bool,
+}
+
+impl Repair {
+    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let backup = self.from.map(|file| backup::open(&file, self.recovery_key, globals));
+        let (backup, session) = (backup.transpose()?, Session::open(globals).await?);
+        let status = session.status().await?;
+        if backup
+            .as_ref()
+            .is_some_and(|one| one.summary().cluster_id.to_string() != status.cluster_id)
+        {
+            return Err(Failure::invalid("that backup is of another cluster"));
+        }
+        let copy = |path: &String| backup.as_ref()?.record(path);
+        let (replaced, rest): (Vec<_>, Vec<_>) =
+            status.damaged_records.iter().partition(|path| copy(path).is_some());
+        let (dropped, left) = if self.discard { (rest, Vec::new()) } else { (Vec::new(), rest) };
+
+        if let Some(backup) = backup.as_ref().filter(|_| !replaced.is_empty()) {
+            globals.terminal.confirm(format_args!(
+                "These go back to what they were at {}, so a later revocation or suspension in them must be repeated:{}",
+                format_time(backup.summary().taken),
+                indented(&replaced)
+            ))?;
+        }
+        if !dropped.is_empty() {
+            globals.terminal.confirm(format_args!(
+                "These are dropped for good. A node whose record is dropped never opens again:{}",
+                indented(&dropped)
+            ))?;
+        }
+        let mut changed = false;
+        for path in replaced.iter().chain(&dropped) {
+            let (record, path) = (copy(path).unwrap_or_default().into(), path.to_string());
+            changed |=
+                call!(session, store.repair_record, RepairRecordRequest { path, record })?.changed;
+        }
+
+        let parts = [("Replaced", &replaced), ("Dropped", &dropped), ("Damaged", &left)];
+        let parts = parts.iter().filter(|(_, paths)| !paths.is_empty());
+        let text: Vec<_> =
+            parts.map(|(word, paths)| format!("{word}:{}", indented(paths))).collect();
+        globals.terminal.result(
+            json!({"changed": changed, "replaced": replaced, "dropped": dropped, "damaged": left}),
+            if text.is_empty() { "No record is damaged.".into() } else { text.join("\n") },
+        );
+        if !left.is_empty() {
+            note(
+                "Replace them with --from and a backup that has them, or drop them with --discard.",
+            );
+        }
+        Ok(())
+    }
+}
+
+fn indented(paths: &[&String]) -> String {
+    paths.iter().map(|path| format!("\n  {}", hearth_model::printable(path))).collect()
+}

@@ -1,0 +1,108 @@
+//! Putting back records that are damaged, and nodes that only a stale member has known.
+
+use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role};
+use zeroize::Zeroizing;
+
+use crate::records::*;
+use crate::store::{Record, State, Txn};
+
+/// Replaces a record if it is damaged. Returns whether it was.
+pub(crate) fn restore(txn: &mut Txn, path: &str, json: &[u8]) -> Result<bool, Refusal> {
+    let Some(damaged) = txn.unguarded().damaged.get(path) else { return Ok(false) };
+    let mut trial = State::default();
+    trial.apply(path, 1, Some(json))?;
+    if trial.revision_of(path).is_none() {
+        return Err(Invalid::new(format!("{path} is not the path of any record")).into());
+    }
+    txn.overwrite(path, damaged.revision, Zeroizing::new(json.into()));
+    txn.describe("it is replaced from a backup");
+    Ok(true)
+}
+
+/// Refuses to drop a record without which the cluster, or a member, would not start.
+pub(crate) fn check_drop(state: &State, path: &str) -> Result<(), Refusal> {
+    let singles =
+        [FormatRecord::path, ClusterRecord::path, AuthorityRecord::path, OwnerRecord::path];
+    let members = state.all::<MemberRecord>().map(|(id, _)| *id);
+    let mut needed = (members.chain(state.damaged_ids::<MemberRecord>()))
+        .flat_map(|id| [MemberRecord::path(&id), NodeRecord::path(&id)])
+        .chain(singles.map(|path| path(&Only)));
+    if needed.any(|needed| needed == path) {
+        let message = format!("the cluster cannot run without {path}; repair it from a backup");
+        return Err(Refusal::new(Reason::Conflict, message));
+    }
+    Ok(())
+}
+
+/// Takes a node that has come up in a stale member's records, and not in these. Returns whether it did.
+///
+/// What let the node in there may have been revoked here, so it is suspended unless it is approved here too.
+pub(crate) fn adopt(txn: &mut Txn, stale: &State, id: NodeId) -> bool {
+    let Some(theirs) = stale.get::<NodeRecord>(&id).filter(|node| node.state == NodeState::Up)
+    else {
+        return false;
+    };
+    let came_up = |node: &NodeRecord, suspended| NodeRecord {
+        state: NodeState::Up,
+        suspended,
+        cluster_unlock_key: theirs.cluster_unlock_key.clone(),
+        ..node.clone()
+    };
+    let node = match (txn.get::<NodeRecord>(&id), txn.get::<TombstoneRecord>(&id)) {
+        (None, None) => {
+            let mut node = NodeRecord { left_roster: None, power: None, ..came_up(theirs, true) };
+            node.roles.remove(&Role::consensus());
+            stale.get::<StatusRecord>(&id).map(|status| txn.put(&id, status));
+            stale.get::<AttestationRecord>(&id).map(|attestation| txn.put(&id, attestation));
+            node
+        }
+        (Some(ours), _) if ours.node_key == theirs.node_key => match ours.state {
+            NodeState::New => came_up(ours, true),
+            NodeState::Standby => came_up(ours, ours.suspended),
+            _ => return false,
+        },
+        _ => return false,
+    };
+    txn.describe(format_args!(
+        "it came up at a member whose disk was put back{}",
+        if node.suspended { ", and is suspended" } else { "" }
+    ));
+    txn.put(&id, &node)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::golden;
+
+    #[test]
+    fn only_a_node_that_the_cluster_has_not_sent_away_is_adopted() {
+        let (stale, _) = golden();
+        let (id, node) =
+            stale.all::<NodeRecord>().find(|(_, node)| node.state == NodeState::Up).unwrap();
+        let adopted = |ours: Option<NodeState>, is_deleted: bool| {
+            let mut state = State::default();
+            if let Some(ours) = ours {
+                let node = NodeRecord { state: ours, cluster_unlock_key: None, ..node.clone() };
+                let json = serde_json::to_vec(&node).unwrap();
+                state.apply(&NodeRecord::path(id), 1, Some(&json)).unwrap();
+            }
+            if is_deleted {
+                let json = br#"{"name":"gone","deleted":"2026-01-01T00:00:00Z"}"#;
+                state.apply(&TombstoneRecord::path(id), 1, Some(json)).unwrap();
+            }
+            let mut txn = Txn::new(&state);
+            adopt(&mut txn, &stale, *id);
+            let put = txn.into_plan().writes.remove(&NodeRecord::path(id))??;
+            let taken: NodeRecord = serde_json::from_slice(&put.json).unwrap();
+            assert_eq!(taken.cluster_unlock_key, node.cluster_unlock_key);
+            Some(taken.suspended)
+        };
+        assert_eq!(adopted(None, false), Some(true));
+        assert_eq!(adopted(Some(NodeState::New), false), Some(true));
+        assert_eq!(adopted(Some(NodeState::Standby), false), Some(false));
+        assert_eq!(adopted(Some(NodeState::Up), false), None);
+        assert_eq!(adopted(Some(NodeState::Decommissioned), false), None);
+        assert_eq!(adopted(None, true), None);
+    }
+}

@@ -1,0 +1,81 @@
+//! What a member needs in order to hold its copy of the store against the others'.
+//!
+//! The hash is of the live records, and not etcd's own `HashKV`. That one covers history too, so it can be
+//! compared only between members that have compacted alike and run one version of etcd.
+
+use etcd_client::{Client, KeyValue};
+use hearth_model::{NodeId, Reason, Refusal, RosterVersion};
+use hearth_pki::sha256;
+
+use super::{Etcd, Record, State, StoreKeys, take_in};
+use crate::records::{ClusterRecord, Only};
+
+/// One copy of the store, at one revision.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Digest {
+    pub hash: [u8; 32],
+    /// How many of its records do not decrypt.
+    pub damaged: u64,
+}
+
+#[doc(hidden)]
+impl Etcd {
+    /// The latest revision of this copy, once it has caught up with the leader.
+    pub async fn latest_revision(&self) -> Result<i64, Refusal> {
+        self.revision().await
+    }
+
+    pub async fn digest(&self, keys: &StoreKeys, revision: i64) -> Result<Digest, Refusal> {
+        let (mut scan, mut digest) = (self.scan(revision), Digest::default());
+        while let Some(page) = scan.next_page().await? {
+            let keys = keys.clone();
+            let add =
+                move || Ok(page.iter().fold(digest, |digest, entry| digest.with(entry, &keys)));
+            digest = crate::in_background(add).await?;
+        }
+        Ok(digest)
+    }
+
+    /// By a linearizable read. `None` if the record is not there yet, or is damaged.
+    pub async fn roster_version(&self, keys: &StoreKeys) -> Result<Option<RosterVersion>, Refusal> {
+        let read = |client: Client| async move {
+            client.kv_client().get(ClusterRecord::path(&Only), None).await
+        };
+        let mut state = State::default();
+        for entry in self.through_elections(read).await?.kvs() {
+            take_in(&mut state, keys, entry, etcd_client::EventType::Put);
+        }
+        Ok(state.get(&Only).map(ClusterRecord::roster_version))
+    }
+
+    pub async fn voters(&self) -> Result<Vec<NodeId>, Refusal> {
+        let members = self.members().await?;
+        Ok(members.iter().filter(|member| member.voter).filter_map(|member| member.node).collect())
+    }
+
+    /// If this etcd leads, has the first of these voters lead that will.
+    pub async fn step_down(&self, successors: &[NodeId]) -> Result<(), Refusal> {
+        if !self.status().await?.is_leader {
+            return Ok(());
+        }
+        for member in self.members().await? {
+            let may_lead = member.voter && member.node.is_some_and(|id| successors.contains(&id));
+            if may_lead && self.hand_over(member.id).await.is_ok() {
+                return Ok(());
+            }
+        }
+        Err(Refusal::new(Reason::Unavailable, "no other member takes the leadership over"))
+    }
+}
+
+impl Digest {
+    fn with(self, entry: &KeyValue, keys: &StoreKeys) -> Self {
+        let revisions = [entry.create_revision(), entry.mod_revision(), entry.version()];
+        let numbers = [revisions.as_slice(), &[entry.lease(), entry.key().len() as i64]].concat();
+        let numbers = numbers.into_iter().flat_map(i64::to_be_bytes).collect::<Vec<_>>();
+        let hash = sha256(&[self.hash.as_slice(), &numbers, entry.key(), entry.value()].concat());
+        let is_damaged = keys.open(entry).is_some_and(|opened| opened.is_err());
+        Self { hash, damaged: self.damaged + u64::from(is_damaged) }
+    }
+}

@@ -1,0 +1,53 @@
+//! Reading the whole store at one revision, a page at a time.
+
+use etcd_client::{Client, GetOptions, KeyValue};
+use hearth_model::Refusal;
+
+use super::Etcd;
+use super::etcd::{MAX_MESSAGE_BYTES, revision_of};
+
+const SMALLEST_PAGE: i64 = 1000;
+/// etcd counts all that is left for each page, so pages of one size would take quadratic time.
+const MOST_PAGES: i64 = 32;
+
+pub(crate) struct Scan<'a> {
+    etcd: &'a Etcd,
+    /// Once a page has been read, the one that all are read at.
+    pub revision: i64,
+    /// `None` after the last page.
+    next_key: Option<Vec<u8>>,
+    page_size: i64,
+}
+
+impl Etcd {
+    /// With the revision 0, it reads at the latest.
+    pub(crate) fn scan(&self, revision: i64) -> Scan<'_> {
+        Scan { etcd: self, revision, next_key: Some(vec![0]), page_size: SMALLEST_PAGE }
+    }
+}
+
+impl Scan<'_> {
+    pub async fn next_page(&mut self) -> Result<Option<Vec<KeyValue>>, Refusal> {
+        let Some(from) = self.next_key.take() else { return Ok(None) };
+        let options = GetOptions::new()
+            .with_from_key()
+            .with_limit(self.page_size)
+            .with_revision(self.revision);
+        let read = |client: Client| {
+            let (from, options) = (from.clone(), options.clone());
+            async move {
+                let mut kv = client.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
+                kv.get(from, Some(options)).await
+            }
+        };
+        let mut reply = self.etcd.through_elections(read).await?;
+        if self.revision == 0 {
+            self.revision = revision_of(reply.header());
+        }
+        self.page_size = self.page_size.max(reply.count() / MOST_PAGES);
+        let page = reply.take_kvs();
+        self.next_key =
+            page.last().filter(|_| reply.more()).map(|last| [last.key(), &[0]].concat());
+        Ok(Some(page))
+    }
+}

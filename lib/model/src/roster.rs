@@ -1,0 +1,11 @@
+use serde::{Deserialize, Serialize};
+
+/// How far a cluster's list of members has come. Of two, the higher is the later.
+///
+/// A disk that is put back can make a quorum only of an earlier list, so this is what gives it away. A
+/// revision would not do: such a disk goes on counting its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RosterVersion {
+    pub epoch: u64,
+    pub generation: u64,
+}

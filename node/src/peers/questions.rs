@@ -1,0 +1,68 @@
+//! What one member asks of another, beyond a greeting.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use hearth_model::NodeId;
+use hearth_pki::tls::Credential;
+use hearth_proto::v1::{DigestReply, DigestRequest, PeerHello};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::{Party, wire};
+use crate::Daemon;
+
+/// A hash is of the whole store.
+const DIGEST_DEADLINE: Duration = Duration::from_mins(2);
+
+/// A fellow member's request, and the way back to it.
+pub(crate) type DigestJob = (DigestRequest, oneshot::Sender<DigestReply>);
+
+/// A member of an earlier release abstains.
+pub(crate) async fn ask_digest(
+    daemon: &Daemon,
+    id: NodeId,
+    request: DigestRequest,
+) -> anyhow::Result<DigestReply> {
+    let hello = PeerHello { wants_digest: true, ..Default::default() };
+    let wire::Answer { reply, mut stream, .. } = call(daemon, id, hello).await?;
+    if !reply.gives_digests {
+        return Ok(DigestReply { abstains: true, ..Default::default() });
+    }
+    let exchange = async {
+        wire::send(&mut stream, &request).await?;
+        wire::receive(&mut stream).await
+    };
+    timeout(DIGEST_DEADLINE, exchange).await?
+}
+
+/// The etcd that has last run on a member's data.
+pub(crate) async fn ask_etcd_version(daemon: &Daemon, id: NodeId) -> Option<String> {
+    let answer = call(daemon, id, PeerHello::default()).await.ok()?;
+    Some(hearth_model::one_line(&answer.reply.etcd_version)).filter(|version| !version.is_empty())
+}
+
+/// Passes a request on to whoever has the local etcd, so that this thread stays free for heartbeats.
+pub(super) async fn give_digest(party: Party, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let exchange = async {
+        let (request, (sender, reply)) = (wire::receive(&mut stream).await?, oneshot::channel());
+        let jobs = party.daemon.peers.digest_jobs.get().context("etcd is not running")?;
+        jobs.try_send((request, sender)).ok().context("too many are asking")?;
+        wire::send(&mut stream, &reply.await?).await
+    };
+    if let Ok(Err(error)) = timeout(DIGEST_DEADLINE, exchange).await {
+        tracing::trace!("cannot give a digest: {error:#}");
+    }
+}
+
+async fn call(daemon: &Daemon, id: NodeId, hello: PeerHello) -> anyhow::Result<wire::Answer> {
+    let roster = daemon.roster().context("this is no member")?;
+    let address = daemon.peers.book.borrow().found.get(&id).cloned().context("it is not found")?;
+    let join_key = daemon.seal.get().context("this node has no key")?.configuration().join_key;
+    let is_it = |key: &_| roster.with_join_key(key).is_some_and(|member| member.node_id == id);
+    let hello = PeerHello { epoch: roster.epoch, ..hello };
+    let answer = wire::call(&address, &Credential::self_signed(&join_key)?, is_it, &hello).await?;
+    anyhow::ensure!(answer.reply.fellow, "it does not count this node as a fellow member");
+    Ok(answer)
+}

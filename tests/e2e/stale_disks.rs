@@ -1,0 +1,84 @@
+//! A member's disk is put back as it once was.
+
+use crate::harness::*;
+
+#[test]
+fn a_member_from_when_it_was_alone_misleads_no_one_and_catches_up() {
+    // In the snapshot `b` is a worker, and the other two are not known.
+    let (lab, [a, b]) = Lab::with_members(1, "");
+    let token = lab.token_file("--auto-approve");
+    lab.copy_context("default", "unaware", "ca.pem owner.key context.json");
+    a.shut_down();
+    let alone = a.snapshot("");
+    a.start();
+    let (c, worker) = (lab.worker(), lab.worker());
+    lab.set_members("add", &[&b, &c], 3);
+    lab.json("node label node-4 written=later");
+    eventually(|| worker.stored("boot/directory").unwrap(), |it| it["curators"][2].is_string());
+
+    // With the others off, nothing can tell it.
+    [&a, &b, &c, &worker].into_iter().for_each(Host::cut_power);
+    alone.put_back();
+    a.start();
+    a.wait_well();
+    lab.gives_up("node list --timeout 1s", "list of members is out of date");
+    worker.start();
+    assert_eq!(worker.wait_reason(&["list of members is out of date"])["phase"], "joining");
+    b.start();
+    assert_eq!(b.wait_reason(&["cannot open alone"])["phase"], "joining");
+    let newcomer = lab.host();
+    newcomer.start_from(&token);
+    newcomer.wait_well();
+
+    c.start();
+    eventually(|| a.has_data_aside(), |is_aside| *is_aside);
+    lab.json("cluster wait --voters 3 --nodes 4");
+    assert!(!b.has_data_aside() && !c.has_data_aside());
+    assert_eq!(a.superseded_backups().len(), 1);
+    let through_a = format!("-o json node describe node-4 --endpoint {}", a.address());
+    assert_eq!(lab.ctl_as("unaware", &through_a).succeeds().json()["labels"]["written"], "later");
+
+    // The node that only the stale member knew has not lost its key.
+    assert_eq!(lab.node(&newcomer)["suspended"], true);
+    lab.json(&format!("node resume {}", newcomer.name()));
+    newcomer.cut_power();
+    newcomer.start();
+    lab.json("cluster wait --voters 3 --nodes 5");
+}
+
+#[test]
+fn etcds_data_alone_is_put_back_while_the_others_run() {
+    let (lab, [a, b, c]) = Lab::with_members(1, "");
+    lab.add_user("former", "admin");
+    a.shut_down();
+    let alone = a.snapshot("data/etcd");
+    a.start();
+    lab.set_members("add", &[&b, &c], 3);
+    lab.json("user revoke --yes former");
+
+    a.kill();
+    alone.put_back();
+    a.start();
+    lab.assert_never_served("former", &a, || a.has_data_aside());
+    lab.wait_voters(3);
+    assert!(!b.has_data_aside() && !c.has_data_aside());
+    lab.json(&format!("node list --endpoint {}", a.address()));
+}
+
+#[test]
+fn a_restore_is_refused_while_any_node_in_the_backup_has_a_cluster() {
+    let (lab, [first, worker]) = Lab::with_members(1, "");
+    lab.json("backup create --out backup.age");
+    // The only member is now one that the backup does not know.
+    let successor = lab.worker();
+    lab.set_members("add", &[&successor], 2);
+    lab.set_members("remove", &[&first], 1);
+    first.kill();
+    lab.wait_health(&worker, "healthy");
+
+    let blank = lab.host();
+    let address = successor.address().to_string();
+    lab.recover(&blank, "--from backup.age").fails(1, &["still serving", &address, "--force"]);
+    assert!(blank.fingerprint().is_empty());
+    assert_eq!(lab.json("cluster status")["epoch"], 1);
+}
