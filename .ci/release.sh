@@ -3,6 +3,7 @@
 set -eu
 
 RELEASE=0154eda97080e7cde7aa6ce4428fb358f199e070
+SEMVER_CHECKS=0.51.0
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/hearth
@@ -59,14 +60,53 @@ build_programs() {
     rm -rf "$1/target"
 }
 
+# Writes the public names of each library of the current directory's workspace, as JSON, to this directory.
+list_public_names() {
+    docs=$(target_directory)/doc
+    rm -f "$docs"/*.json
+    RUSTDOC=$root/.ci/rustdoc-json.sh cargo doc --quiet --locked --workspace --lib --no-deps
+    mv "$docs"/*.json "$1"
+}
+
+list_released_names() {
+    enter_release "$1/target"
+    list_public_names "$1"
+    rm -rf "$1/target"
+}
+
+# It is in no registry as a program. Optimising it would take longer than it saves.
+build_semver_checks() {
+    CARGO_PROFILE_DEV_DEBUG=false cargo install --debug --locked --root "$1" "cargo-semver-checks@$SEMVER_CHECKS"
+}
+
+compare_libraries() {
+    checker=$cache/semver-checks-$SEMVER_CHECKS
+    # The JSON differs between versions of Rust.
+    old=$release/names-$(rustc --version | cut -d ' ' -f 2)
+    new=$(mktemp -d)
+    trap 'rm -rf "$new"' EXIT
+    cd "$root"
+    cached "$checker" build_semver_checks
+    list_public_names "$new"
+    cached "$old" list_released_names
+    failed=0
+    for file in "$old"/*.json; do
+        "$checker/bin/cargo-semver-checks" semver-checks --release-type minor \
+            --baseline-rustdoc "$file" --current-rustdoc "$new/${file##*/}" || failed=1
+    done
+    return $failed
+}
+
 cached "$release/source" unpack_source
 case ${1:-} in
 build)
     cached "$release/bin" build_programs
     echo "$release"
     ;;
+api) "$root/dev" buf breaking "$root/proto" --against "$release/source/proto" ;;
+libraries) compare_libraries ;;
 *)
-    echo "usage: .ci/release.sh build" >&2
+    echo "usage: .ci/release.sh build | api | libraries" >&2
     exit 2
     ;;
 esac

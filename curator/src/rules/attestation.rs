@@ -23,6 +23,8 @@ const LOCKOUTS_NAMED: usize = 10;
 pub(crate) struct Standard<'a> {
     pub config: &'a ClusterConfig,
     pub policies: Vec<(&'a PolicyName, &'a PolicyRecord)>,
+    /// A policy that cannot be read, and so may select any node.
+    pub damaged_policy: Option<PolicyName>,
 }
 
 /// Why a node is not attested.
@@ -57,6 +59,7 @@ impl<'a> Standard<'a> {
         Ok(Self {
             config: &state.single::<ClusterRecord>()?.config,
             policies: state.all::<PolicyRecord>().collect(),
+            damaged_policy: state.damaged_ids::<PolicyRecord>().next(),
         })
     }
 
@@ -107,7 +110,12 @@ impl<'a> Standard<'a> {
                 PcrValues::name(&unmet),
                 node.join_key.node_id()
             ))),
-            _ => Ok(()),
+            Some(_) => Ok(()),
+            None => self.damaged_policy.as_ref().map_or(Ok(()), |name| {
+                Err(Fault::State(format!(
+                    "the policy {name} is damaged, and may be for this node; see `ctl cluster repair`"
+                )))
+            }),
         }
     }
 
@@ -231,6 +239,8 @@ pub(crate) fn identify(
     known: Option<&Hardware>,
     proof: &Proof,
 ) -> Result<Hardware, Invalid> {
+    let accepts_any = state.all::<TrustRecord>().len() == 0
+        && state.damaged_ids::<TrustRecord>().next().is_none();
     let describe = |Endorsement { key, issuer, trusted_by }: &Endorsement| {
         let trusted_by =
             trusted_by.clone().filter(|entry| state.get::<TrustRecord>(entry).is_some());
@@ -239,7 +249,7 @@ pub(crate) fn identify(
             ek_kind: key.kind(),
             ek_issuer: issuer.clone(),
             attestation_key: Bytes(proof.key.as_bytes().into()),
-            is_accepted: trusted_by.is_some() || state.all::<TrustRecord>().len() == 0,
+            is_accepted: trusted_by.is_some() || accepts_any,
             trusted_by,
         }
     };

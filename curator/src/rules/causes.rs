@@ -44,11 +44,15 @@ pub(super) fn check_host_labels(
 /// A worker with no policy passes in any boot state. Its first policy can at worst lock it out, and an
 /// operator may suspend it anyway. A second policy is another way to pass.
 fn worker_policy_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
-    let has_policy = state.all::<PolicyRecord>().any(|(_, policy)| policy.selector.matches(old));
+    let has_policy = state.all::<PolicyRecord>().any(|(_, policy)| policy.selector.matches(old))
+        || state.damaged_ids::<PolicyRecord>().next().is_some();
     policy_change(state, old, new).filter(|_| has_policy)
 }
 
 fn policy_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
+    if let Some(name) = state.damaged_ids::<PolicyRecord>().next().filter(|_| old != new) {
+        return Some(format!("perhaps change whether the damaged policy {name} is for it"));
+    }
     state.all::<PolicyRecord>().find_map(|(name, policy)| {
         match (policy.selector.matches(old), policy.selector.matches(new)) {
             (true, false) => Some(format!("take it out of the attestation policy {name}")),

@@ -125,7 +125,8 @@ mod tests {
     use hearth_model::NodeId;
 
     use super::*;
-    use crate::store::golden;
+    use crate::rules::attestation::Standard;
+    use crate::store::{golden, read_golden};
 
     #[test]
     fn a_rule_is_refused_only_for_a_damaged_record_that_it_needs() {
@@ -141,5 +142,21 @@ mod tests {
         assert!(txn.get::<NodeRecord>(&id).is_none());
         assert!(txn.check_whole().unwrap_err().message.contains(&NodeRecord::path(&id)));
         assert_eq!(txn.into_plan().expected[&StatusRecord::path(&id)], 7);
+    }
+
+    #[test]
+    fn a_damaged_policy_lets_no_node_pass_without_one() {
+        let (mut state, _) = read_golden(include_str!("../../golden/store-1-attestation.json"));
+        let passing = |state: &State| {
+            let standard = Standard::of(state).unwrap();
+            let nodes = state.all::<NodeRecord>();
+            nodes.filter(|(id, node)| standard.judge(node, state.get(*id)).is_ok()).count()
+        };
+        let paths: Vec<_> =
+            state.all::<PolicyRecord>().map(|(name, _)| PolicyRecord::path(name)).collect();
+        paths.iter().for_each(|path| drop(state.apply(path, 7, None).unwrap()));
+        assert!(passing(&state) > 0);
+        state.note_damage(paths[0].as_bytes(), 8);
+        assert_eq!(passing(&state), 0);
     }
 }

@@ -243,7 +243,7 @@ pub(crate) fn golden() -> (State, serde_json::Map<String, serde_json::Value>) {
 }
 
 #[cfg(test)]
-fn read_golden(file: &str) -> (State, serde_json::Map<String, serde_json::Value>) {
+pub(crate) fn read_golden(file: &str) -> (State, serde_json::Map<String, serde_json::Value>) {
     #[derive(serde::Deserialize)]
     struct Golden {
         keys: StoreKeys,

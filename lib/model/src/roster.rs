@@ -9,3 +9,10 @@ pub struct RosterVersion {
     pub epoch: u64,
     pub generation: u64,
 }
+
+impl RosterVersion {
+    /// Whether this is the default, which is before every roster.
+    pub fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+}

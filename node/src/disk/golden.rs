@@ -54,6 +54,14 @@ fn every_file_is_read_and_written_as_it_was() {
     pinned::<SavedTime>(&read("boot/clock"));
 }
 
+#[test]
+fn what_a_node_knows_of_stale_and_damaged_data_is_read_as_it_was() {
+    let directory: Directory = pinned(&read("../state-1-integrity/directory"));
+    assert_eq!(directory.roster.generation, 9);
+    let note: EtcdNote = pinned(&read("../state-1-integrity/etcd-note"));
+    assert_eq!(note.fault, Some(StoreFault::Diverged));
+}
+
 #[tokio::test]
 async fn a_join_key_that_was_made_ahead_is_the_same_key() {
     pinned::<JoinKeyFile>(&read("join-key-sealed"));

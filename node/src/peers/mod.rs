@@ -158,7 +158,8 @@ impl Party {
 
     /// Takes in the roster that a member or a curator has seen, and where its curators are.
     async fn hear_of(&self, roster: RosterVersion, curators: &[Address]) {
-        if roster.epoch > self.epoch() {
+        // A node that has seen no epoch yet is only new.
+        if (1..roster.epoch).contains(&self.epoch()) {
             tracing::warn!("the cluster has been restored, and is now in epoch {}", roster.epoch);
         }
         self.daemon.directory.change(|directory| {

@@ -8,7 +8,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use hearth_model::{Address, ClusterId, Invalid, Reason};
+use hearth_model::{RosterVersion, Address, ClusterId, Invalid, Reason};
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;
@@ -150,8 +150,8 @@ pub struct Notes {
     /// The highest seen.
     pub epoch: u64,
     /// The latest seen.
-    #[serde(default)]
-    pub roster: hearth_model::RosterVersion,
+    #[serde(default, skip_serializing_if = "RosterVersion::is_unknown")]
+    pub roster: RosterVersion,
     /// As the cluster last listed them.
     pub curators: Vec<Address>,
     /// Given to `takeownership`, the latest first.
@@ -364,6 +364,13 @@ mod tests {
             std::fs::read(copy.path()).unwrap(),
             std::fs::read(context.path(NOTES)).unwrap()
         );
+    }
+
+    #[test]
+    fn a_context_keeps_the_latest_roster() {
+        let contexts = Contexts(Path::new(env!("CARGO_MANIFEST_DIR")).join("golden"));
+        let notes = contexts.get("context-1-roster".parse().unwrap()).notes().unwrap();
+        assert_eq!(notes.roster, RosterVersion { epoch: 1, generation: 9 });
     }
 
     #[test]
