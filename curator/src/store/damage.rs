@@ -154,7 +154,7 @@ mod tests {
         };
         let paths: Vec<_> =
             state.all::<PolicyRecord>().map(|(name, _)| PolicyRecord::path(name)).collect();
-        paths.iter().for_each(|path| drop(state.apply(path, 7, None).unwrap()));
+        paths.iter().for_each(|path| _ = state.apply(path, 7, None).unwrap());
         assert!(passing(&state) > 0);
         state.note_damage(paths[0].as_bytes(), 8);
         assert_eq!(passing(&state), 0);

@@ -33,7 +33,13 @@ pub(crate) struct Put {
 
 impl<'a> Txn<'a> {
     pub fn new(state: &'a State) -> Self {
-        Self { state, plan: Plan::default(), description: String::new(), author: None, misread: None }
+        Self {
+            state,
+            plan: Plan::default(),
+            description: String::new(),
+            author: None,
+            misread: None,
+        }
     }
 
     /// For searching. What is found here is not guarded until it is read with [`Self::get`].

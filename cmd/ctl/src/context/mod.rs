@@ -8,7 +8,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use hearth_model::{RosterVersion, Address, ClusterId, Invalid, Reason};
+use hearth_model::{Address, ClusterId, Invalid, Reason, RosterVersion};
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;

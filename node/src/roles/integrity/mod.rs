@@ -51,9 +51,8 @@ pub(super) async fn run(member: Member, context: Context) -> anyhow::Result<()> 
     let (sender, jobs) = mpsc::channel(MAX_JOBS);
     let _published = member.daemon.peers.digest_jobs.publish(sender);
     let checker = Checker { keys: member.store()?.keys, member, etcd, clearance: Mutex::default() };
-    let answer =
-        ReceiverStream::new(jobs).for_each_concurrent(MAX_JOBS, |job| checker.answer(job).boxed());
-    let (never, ()) = tokio::join!(checker.run(), answer);
+    let answer = ReceiverStream::new(jobs).for_each_concurrent(MAX_JOBS, |job| checker.answer(job));
+    let (never, ()) = tokio::join!(checker.run().boxed(), answer.boxed());
     match never {}
 }
 
