@@ -116,7 +116,6 @@ fn etcd_is_not_defragmented_without_the_room() {
         rustix::fs::fallocate(filler, rustix::fs::FallocateFlags::empty(), 0, free - (15 << 20))
             .unwrap();
 
-        // One key, so all but one of these are history, which goes at half of the quota.
         fs::write(lab.path("ballast"), "x".repeat(1_000_000)).unwrap();
         for _ in 0..7 {
             let put = || {
@@ -125,6 +124,11 @@ fn etcd_is_not_defragmented_without_the_room() {
             };
             eventually(put, |put| put.status.success());
         }
+        let revision = host.etcdctl("del ballast")["header"]["revision"].clone();
+        // It fails if the member has compacted first.
+        run(&mut host.etcdctl_command(&format!("compact --physical {revision}")));
+        // etcd counts what is free only at a write.
+        lab.json("node label node-1 written=before");
         host.wait_reason(&["is not defragmented", "MiB free in", "make room"]);
         lab.json("node label node-1 written=yes");
         fs::remove_file(disk.join("filler")).unwrap();

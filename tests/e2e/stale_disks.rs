@@ -59,10 +59,12 @@ fn etcds_data_alone_is_put_back_while_the_others_run() {
     a.kill();
     alone.put_back();
     a.start();
-    lab.assert_never_served("former", &a, || a.has_data_aside());
+    // Either the leader reaches its etcd first, and that catches up; or it elects itself, and is replaced.
+    let through_a = format!("node list --timeout 1s --endpoint {}", a.address());
+    lab.assert_never_served("former", &a, || lab.ctl(&through_a).code == Some(0));
     lab.wait_voters(3);
     assert!(!b.has_data_aside() && !c.has_data_aside());
-    lab.json(&format!("node list --endpoint {}", a.address()));
+    lab.ctl_as("former", &format!("node list --endpoint {}", a.address())).fails(1, &["revoked"]);
 }
 
 #[test]
