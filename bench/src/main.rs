@@ -4,6 +4,7 @@ mod cluster;
 mod failover;
 mod fleet;
 mod floors;
+mod hosts;
 mod output;
 mod peer;
 mod report;
@@ -76,6 +77,8 @@ enum Part {
     Failover,
     /// Writes, while services write output without end
     Output,
+    /// Applying many Hosts
+    Hosts,
     /// Kubernetes
     Peer,
 }
@@ -129,6 +132,10 @@ impl Bench {
                 if has(Part::Output) {
                     announce("services' output");
                     output::measure(self, &mut report).await?;
+                }
+                if has(Part::Hosts) {
+                    announce("Hosts");
+                    hosts::measure(self, &mut report).await?;
                 }
                 if let Some(programs) = &peer {
                     announce("Kubernetes");

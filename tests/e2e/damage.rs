@@ -89,10 +89,33 @@ fn a_sole_member_serves_what_is_whole_and_names_the_rest() {
     worker.kill();
     first.shut_down();
     first.flip_bit(&node, Part::Value);
+    lab.recover(&first, "--sole-member").fails(1, &[&node, "would be lost", "--force"]);
     [&first, &worker].into_iter().for_each(Host::start);
     worker.wait_reason(&[&node, "damaged"]);
     lab.json("cluster repair --from good.age --yes");
     worker.wait_well();
+}
+
+#[test]
+fn a_sole_member_that_has_gone_by_a_flipped_bit_is_never_outvoted() {
+    let (lab, [first, second]) = Lab::with_members(1, "");
+    lab.add_user("mallory", "admin");
+    first.shut_down();
+    first.flip_bit("/hearth/users/mallory", Part::ModRevision);
+    first.start();
+    // In a replay of the log, this transaction fails.
+    lab.json("user revoke --yes mallory");
+    lab.json("node role add consensus node-2");
+    second.wait_reason(&["is not promoted", "Members disagree"]);
+    lab.json("node label node-1 written=yes");
+
+    [&first, &second].into_iter().for_each(Host::kill);
+    lab.recover(&first, "--sole-member").succeeds();
+    assert!(first.has_data_aside());
+    [&first, &second].into_iter().for_each(Host::start);
+    lab.set_members("add", &[&second], 2);
+    let through_second = format!("node list --endpoint {}", second.address());
+    lab.ctl_as("mallory", &through_second).fails(1, &["revoked"]);
 }
 
 #[test]

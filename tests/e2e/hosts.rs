@@ -111,3 +111,17 @@ fn apply(lab: &Lab, file: &str, flags: &str) -> Ran {
     std::fs::write(lab.path("hosts.toml"), file).unwrap();
     lab.ctl(&format!("-o json host apply hosts.toml {flags}"))
 }
+
+#[test]
+fn a_store_of_many_pages_is_read_whole() {
+    let (lab, first) = Lab::with_cluster("");
+    let host = |number| {
+        let key = PrivateKey::generate().public();
+        format!("[[host]]\nname = 'h-{number}'\npublic_key = '{key}'\n")
+    };
+    std::fs::write(lab.path("hosts.toml"), (0..1100).map(host).collect::<String>()).unwrap();
+    lab.json("host apply hosts.toml");
+    first.kill();
+    first.start();
+    assert_eq!(lab.json("host list").as_array().unwrap().len(), 1100);
+}

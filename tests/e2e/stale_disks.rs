@@ -68,6 +68,40 @@ fn etcds_data_alone_is_put_back_while_the_others_run() {
 }
 
 #[test]
+fn a_disk_from_before_an_upgrade_costs_no_other_member_its_data() {
+    let lab = Lab::new();
+    let a = lab.host();
+    a.install(Version::Released);
+    a.start_from(&lab.init(""));
+    lab.take_ownership(&a);
+    let (b, c) = (lab.worker(), lab.worker());
+    a.shut_down();
+    let released = a.snapshot("");
+    a.install(Version::Current);
+    a.start();
+    lab.set_members("add", &[&b, &c], 3);
+    lab.json("node label node-2 written=later");
+
+    [&a, &b, &c].into_iter().for_each(Host::cut_power);
+    released.put_back();
+    a.install(Version::Released);
+    a.start();
+    a.wait_well();
+    b.start();
+    eventually(|| b.log(), |log| log.contains("this member keeps its data"));
+    c.start();
+    let through_b = format!("node describe node-2 --endpoint {}", b.address());
+    assert_eq!(lab.json(&through_b)["labels"]["written"], "later");
+
+    a.kill();
+    a.install(Version::Current);
+    a.start();
+    eventually(|| a.has_data_aside(), |is_aside| *is_aside);
+    lab.wait_voters(3);
+    assert!(!b.has_data_aside() && !c.has_data_aside());
+}
+
+#[test]
 fn a_restore_is_refused_while_any_node_in_the_backup_has_a_cluster() {
     let (lab, [first, worker]) = Lab::with_members(1, "");
     lab.json("backup create --out backup.age");

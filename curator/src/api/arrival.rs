@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use hearth_model::{Health, NodeId, NodeState};
+use jiff::Timestamp;
 
 use super::Handlers;
-use crate::records::{NodeRecord, StatusRecord};
+use crate::records::{AuditRecord, NodeRecord, StatusRecord};
 use crate::store::{Record, State};
 
 /// Half of the time that `ctl` gives a call, so that a node which never comes gets the usual refusal.
@@ -41,12 +42,20 @@ impl Handlers {
 
 /// Whether a node has no connection, and there is a reason to expect one.
 fn is_arriving(state: &State, id: NodeId) -> bool {
-    let Some((changed, node)) = NodeRecord::table(state).get(&id) else { return false };
-    let reported = StatusRecord::table(state).get(&id).map_or(0, |(revision, _)| *revision);
+    let Some(node) = state.get::<NodeRecord>(&id) else { return false };
     let may_run = matches!(node.state, NodeState::Standby | NodeState::Up)
         && !node.suspended
         && state.health(id, node) != Health::Locked;
-    // It was made, approved or resumed since it last came or went; or it is a member whose curator has started.
-    let is_expected = *changed >= reported || state.is_present(id);
-    may_run && is_expected && state.curators_of(id).is_empty()
+    let status = StatusRecord::table(state).get(&id);
+    let is_new = status.is_none_or(|(_, status)| status.version.is_none());
+    // Just now, and since it last came or went.
+    let is_resumed = || {
+        let (since, reported) = (Timestamp::now() - ARRIVAL_WAIT, status.map_or(0, |(at, _)| *at));
+        let entries = AuditRecord::table(state).iter().rev();
+        entries.take_while(|(entry, _)| entry.time > since).any(|(_, (revision, entry))| {
+            *revision > reported && entry.action == "node.resume" && entry.target == id.as_str()
+        })
+    };
+    // A member is present as soon as its curator has started.
+    may_run && state.curators_of(id).is_empty() && (is_new || state.is_present(id) || is_resumed())
 }

@@ -175,7 +175,11 @@ impl History {
                 }
                 "registration.create" | "registration.rotate" => (Kind::Registration, target, true),
                 "registration.show" | "registration.renew" => (Kind::Registration, target, false),
-                "host.apply" => (Kind::Host, target, true),
+                "host.apply" => (Kind::Host, target, false),
+                "host.delete" => {
+                    authors.remove(&(Kind::Host, target.to_owned()));
+                    continue;
+                }
                 "trust.add" => (Kind::Trust, target, true),
                 "node.reseal" => (Kind::Permit, target, true),
                 _ => continue,

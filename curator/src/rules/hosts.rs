@@ -131,10 +131,13 @@ fn apply_one(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<bool, Ref
     check_one(txn, id, host, by)?;
     // Its name and its key cannot have changed.
     let is_same = |old: &HostRecord| old.policy == host.policy && old.pod_cidrs == host.pod_cidrs;
-    if txn.get::<HostRecord>(&id).is_some_and(is_same) {
+    let old = txn.get::<HostRecord>(&id);
+    if old.is_some_and(is_same) {
         return Ok(false);
     }
-    txn.put(&id, &HostRecord { made_by: txn.author(), ..host.clone() });
+    // The key is the credential, so the Host stays with whoever has brought the key.
+    let made_by = old.map_or_else(|| txn.author(), |old| old.made_by.clone());
+    txn.put(&id, &HostRecord { made_by, ..host.clone() });
     let ranges: Vec<_> = host.pod_cidrs.iter().map(ToString::to_string).collect();
     txn.describe(format_args!(
         "key: {}; pod CIDRs: [{}]; {}",

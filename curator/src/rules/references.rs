@@ -10,6 +10,8 @@ use crate::records::{HostRecord, NodeRecord, TombstoneRecord};
 use crate::store::{Record, State};
 
 /// Of those that have the name, and as many again of those that have the prefix.
+/// A shorter name, such as `db`, starts some node's id by chance in any large cluster, and so wins.
+const SHORTEST_RIVAL_PREFIX: usize = 5;
 const CANDIDATES_LISTED: usize = 10;
 
 type Candidate<'a> = (&'a NodeId, &'a NodeRecord);
@@ -49,7 +51,9 @@ impl<'a> Resolver<'a> {
         if named.iter().any(is_live) {
             named.retain(is_live);
         }
+        let is_short_name = !named.is_empty() && reference.len() < SHORTEST_RIVAL_PREFIX;
         let prefixed: Vec<_> = with_prefix(self.state, reference)
+            .take_while(|_| !is_short_name)
             .filter(|(id, _)| named.binary_search_by_key(id, |(other, _)| *other).is_err())
             .collect();
         let reference = printable(reference);
@@ -146,6 +150,8 @@ mod tests {
                 assert_eq!(found(&state, reference), Ok(id.into()));
             }
         }
+        let state = cluster(&[(ONE, "db", Up), (TWO, "abcd", Up)]);
+        assert_eq!(found(&state, "abcd"), Ok(TWO.into()), "a short name");
         let state = cluster(&[(ONE, "abcd", Up), (TWO, "abcd", Decommissioned)]);
         assert_eq!(found(&state, "abcd"), Ok(ONE.into()));
         for absent in ["abd", "é", &format!("{ONE}2")] {

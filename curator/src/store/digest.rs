@@ -26,6 +26,11 @@ impl Etcd {
         self.revision().await
     }
 
+    /// The revision that this copy has now. A learner answers this too.
+    pub async fn local_revision(&self) -> Result<i64, Refusal> {
+        Ok(self.status().await?.revision)
+    }
+
     pub async fn digest(&self, keys: &StoreKeys, revision: i64) -> Result<Digest, Refusal> {
         let (mut scan, mut digest) = (self.scan(revision), Digest::default());
         while let Some(page) = scan.next_page().await? {

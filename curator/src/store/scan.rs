@@ -20,7 +20,7 @@ pub(crate) struct Scan<'a> {
 }
 
 impl Etcd {
-    /// With the revision 0, it reads at the latest.
+    /// With the revision 0, it reads at the latest. Any other must be one that this copy has reached.
     pub(crate) fn scan(&self, revision: i64) -> Scan<'_> {
         Scan { etcd: self, revision, next_key: Some(vec![0]), page_size: SMALLEST_PAGE }
     }
@@ -29,10 +29,11 @@ impl Etcd {
 impl Scan<'_> {
     pub async fn next_page(&mut self) -> Result<Option<Vec<KeyValue>>, Refusal> {
         let Some(from) = self.next_key.take() else { return Ok(None) };
-        let options = GetOptions::new()
-            .with_from_key()
-            .with_limit(self.page_size)
-            .with_revision(self.revision);
+        let mut options = GetOptions::new().with_from_key().with_limit(self.page_size);
+        if self.revision != 0 {
+            // What a revision holds never changes, so no leader is asked. A learner serves only such reads.
+            options = options.with_revision(self.revision).with_serializable();
+        }
         let read = |client: Client| {
             let (from, options) = (from.clone(), options.clone());
             async move {

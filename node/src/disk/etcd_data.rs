@@ -111,6 +111,12 @@ impl Layout {
     /// Makes way for new data. What etcd has ever served from replaces what was moved aside before; the
     /// rest is from a first start that was cut off.
     pub fn move_etcd_aside(&self, has_served: bool) -> Result<(), Error> {
+        hearth_files::remove(&self.staged_etcd())?;
+        self.make_way_for_staged_etcd(has_served)
+    }
+
+    /// As [`Self::move_etcd_aside`], but staged data stays.
+    pub fn make_way_for_staged_etcd(&self, has_served: bool) -> Result<(), Error> {
         if self.etcd_member().exists() && (has_served || self.etcd_note().exists()) {
             let aside = self.damaged_etcd();
             hearth_files::remove(&aside)?;
@@ -118,7 +124,6 @@ impl Layout {
             hearth_files::rename(&self.etcd_member(), &aside.join("member"))?;
             tracing::warn!("etcd's former data is kept in {}", aside.display());
         }
-        hearth_files::remove(&self.staged_etcd())?;
         self.remove_etcd()
     }
 

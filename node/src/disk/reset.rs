@@ -129,6 +129,9 @@ impl Layout {
     fn empty(&self, dir: &Path, mounts: &mut Vec<PathBuf>) -> Result<(), hearth_files::Error> {
         for path in hearth_files::list(dir)? {
             let is_disk = path.is_symlink() || hearth_files::is_mount_point(&path);
+            if is_file_systems_own(&path) {
+                continue;
+            }
             if path == self.etcd() && is_disk {
                 self.erase_etcd()?;
             } else if self.is_service_dir(&path) && path.is_dir() {
@@ -137,7 +140,7 @@ impl Layout {
                     // It stays if it leads to a mount or a disk.
                     let _ = std::fs::remove_dir(&path);
                 }
-            } else if !is_file_systems_own(&path) {
+            } else {
                 mounts.extend(hearth_files::remove_around_mounts(&path)?);
             }
         }

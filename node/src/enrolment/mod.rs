@@ -156,6 +156,9 @@ impl Enrolment {
         storage: Option<&Storage>,
     ) -> anyhow::Result<()> {
         if let Setback::Stuck(Phase::Decommissioned, _) = setback {
+            if let Some(storage) = storage.filter(|_| roles::was_alone_earlier(&self.daemon)) {
+                roles::superseded::save(&self.daemon, storage).await?;
+            }
             roles::erase_membership(seal, storage, Remains::Erase).await?;
             if let Ok(Some(volume)) = seal.volume() {
                 volume.destroy_key_slot().await?;

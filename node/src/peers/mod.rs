@@ -18,7 +18,7 @@ use hearth_model::{Address, NodeId, Reason, Refusal, RosterVersion};
 use hearth_pki::tls::Credential;
 use hearth_pki::{CaBundle, ClusterUnlockKey};
 use hearth_supervisor::{Context, Latest};
-pub(crate) use questions::{DigestJob, ask_digest, ask_etcd_version};
+pub(crate) use questions::{DigestJob, ask_digest, ask_etcd_version, is_disowned};
 pub(crate) use summons::{ask_standing, summon};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;

@@ -1,9 +1,12 @@
 //! What one member asks of another, beyond a greeting.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use futures_util::future::join_all;
 use hearth_model::NodeId;
+use hearth_pki::PublicKey;
 use hearth_pki::tls::Credential;
 use hearth_proto::v1::{DigestReply, DigestRequest, PeerHello};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -41,6 +44,27 @@ pub(crate) async fn ask_digest(
 pub(crate) async fn ask_etcd_version(daemon: &Daemon, id: NodeId) -> Option<String> {
     let answer = call(daemon, id, PeerHello::default()).await.ok()?;
     Some(hearth_model::one_line(&answer.reply.etcd_version)).filter(|version| !version.is_empty())
+}
+
+/// Whether so many in this member's roster say that it is no fellow of theirs, that no one stale disk explains it.
+pub(crate) async fn is_disowned(daemon: &Daemon) -> bool {
+    let (Some(roster), Some(seal)) = (daemon.roster(), daemon.seal.get()) else { return true };
+    let join_key = seal.configuration().join_key;
+    let Ok(credential) = Credential::self_signed(&join_key) else { return false };
+    let (id, hello) =
+        (join_key.public().node_id(), PeerHello { epoch: roster.epoch, ..Default::default() });
+    let mut addresses = BTreeSet::from_iter(daemon.directory.get().curators);
+    addresses.extend(daemon.peers.addresses());
+    addresses.extend(roster.others(id).filter_map(|member| member.address.clone()));
+    let is_listed = |key: &PublicKey| roster.others(id).any(|member| member.join_key == *key);
+    let mut calls = Vec::new();
+    for address in &addresses {
+        calls.push(wire::call(address, &credential, is_listed, &hello));
+    }
+    let answers = join_all(calls).await.into_iter().flatten();
+    let deniers: BTreeSet<_> =
+        answers.filter(|answer| !answer.reply.fellow).map(|answer| answer.key.node_id()).collect();
+    deniers.len() >= (roster.members.len() / 2 + 1).min(roster.others(id).count())
 }
 
 /// Passes a request on to whoever has the local etcd, so that this thread stays free for heartbeats.

@@ -132,6 +132,14 @@ impl Recovery {
                 "cannot read this member's records; recover another, or a backup with --from",
             )?
         };
+        if let Some(path) = backup.summary().damaged_records.first().filter(|_| !is_resumed) {
+            ensure!(
+                epoch.force,
+                "the record {} is damaged in this member's data, and would be lost; recover another member, \
+                 or a backup with --from. To go on without the damaged records, add --force",
+                hearth_model::printable(path)
+            );
+        }
         let member = SoleMember::Survivor(storage.configuration().identity.node_id);
         // A try that was cut off may have written its own epoch, which no one else has seen.
         let seen = if is_resumed { seen.saturating_sub(1) } else { seen };

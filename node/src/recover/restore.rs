@@ -49,7 +49,13 @@ impl Restore<'_> {
             return Err(error);
         }
 
-        layout.remove_etcd()?;
+        // A record that is damaged there is not in the backup. On a second try, the data in place may be
+        // the first try's, and must not replace the original.
+        if is_resumed && layout.damaged_etcd().exists() {
+            layout.remove_etcd()?;
+        } else {
+            layout.make_way_for_staged_etcd(true)?;
+        }
         hearth_faults::point(format_args!("restore: old store removed"));
         layout.install_staged_etcd()?;
         self.storage

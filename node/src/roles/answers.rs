@@ -13,6 +13,8 @@ use tracing::Level;
 const LINES_PER_PAGE: usize = 128;
 /// How long a follower's question waits for a line.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// For a service that has only just been applied.
+const START_WAIT: Duration = Duration::from_secs(2);
 /// Lets a burst of lines go as one page.
 const GATHER: Duration = Duration::from_millis(20);
 
@@ -38,6 +40,13 @@ fn runnables(tree: &Tree) -> v1::Tree {
 async fn logs(tree: &Tree, instance: u64, filter: LogFilter) -> answer::Content {
     let path = if filter.path.is_empty() { "root" } else { &filter.path };
     // One that is being followed may be yet to start, or between two runs.
+    if !filter.follow && path.starts_with("root.roles.services.") {
+        let _ = tokio::time::timeout(
+            START_WAIT,
+            tree.wait_for(|all| all.iter().any(|one| one.path == path)),
+        )
+        .await;
+    }
     if !filter.follow && !tree.has(path) {
         return answer::Content::Failure(format!("has no runnable {path}; see `ctl node tree`"));
     }

@@ -14,11 +14,11 @@ use hearth_proto::v1::{ConfirmRosterRequest, FetchRosterRequest, FetchRosterResp
 use hearth_supervisor::{Backoff, Context};
 use tonic::{Response, Status};
 
-use super::member::{Condition, Member};
+use super::member::{Condition, LearnerCopy, Member};
 use super::{Link, Unlocked, superseded};
-use crate::Daemon;
 use crate::disk::{EtcdNote, Layout, Roster, Seal, Storage, StoreAccess, StoreFault};
 use crate::status::Topic;
+use crate::{Daemon, peers};
 
 /// What becomes of etcd's data when a spell as a member ends.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +26,8 @@ pub(crate) enum Remains {
     Erase,
     /// It may be all that shows what went wrong. It goes when the node loses the role.
     MoveAside,
+    /// It is only a learner's, and must not take the place of what was moved aside before.
+    Discard,
 }
 
 struct Keeper {
@@ -141,10 +143,10 @@ impl Keeper {
         self.adjust().await?;
 
         let is_created = storage.vault().store.is_some_and(|store| store.created);
-        let Condition { is_lost, fault, .. } = self.member.condition.borrow().clone();
+        let Condition { is_lost, fault, learner, .. } = self.member.condition.borrow().clone();
         let rejoin = is_lost || fault.is_some() || stage == Stage::Voter && !is_created;
         // A learner that confirms is promoted, and from then on its data must never be made anew.
-        if stage == Stage::Learner && !is_created && !rejoin {
+        if stage == Stage::Learner && !rejoin && !(is_created && learner == LearnerCopy::Matches) {
             return Ok(());
         }
         let Membership { epoch, since, generation, .. } = *membership;
@@ -196,7 +198,8 @@ impl Keeper {
 
     async fn end_spell(&mut self, link: &Link, offer: &FetchRosterResponse) -> anyhow::Result<()> {
         let (daemon, storage) = (self.member.daemon.clone(), self.member.unlocked.storage.clone());
-        let is_stale = self.member.condition.borrow().fault == Some(StoreFault::Stale);
+        let condition = self.member.condition.borrow().clone();
+        let is_stale = condition.fault == Some(StoreFault::Stale) || was_alone_earlier(&daemon);
         let store = storage.vault().store.filter(|store| store.created);
         let is_restored = |store: &StoreAccess| store.epoch < daemon.directory.get().epoch;
         // A curator of an earlier release cannot show what it knows.
@@ -208,6 +211,19 @@ impl Keeper {
                  member's; this member keeps its data"
             );
         }
+        let has_asked = condition.is_lost || condition.fault.is_some();
+        if let Some(store) = store.as_ref().filter(|store| !is_restored(store))
+            && offer.epoch == 0
+            && !is_stale
+            && !has_asked
+        {
+            ensure!(
+                offer.membership.as_ref().is_some_and(|new| new.since > store.since)
+                    || peers::is_disowned(&daemon).await,
+                "a curator of an earlier release says that this node is no member, and too few members \
+                 confirm that; this member keeps its data. Upgrade the other members"
+            );
+        }
         self.stop().await;
         if let Some(store) = store.filter(|_| is_in_doubt)
             && let Some(backup) = superseded::save(&daemon, &storage).await?
@@ -217,7 +233,12 @@ impl Keeper {
             superseded::hand_over_nodes(&link.client, &backup, &store.keys).await?;
         }
         let stays = offer.wanted || offer.membership.is_some();
-        let remains = if stays { Remains::MoveAside } else { Remains::Erase };
+        let is_learner = condition.joins.is_some() && condition.learner != LearnerCopy::Matches;
+        let remains = match stays {
+            true if is_learner && !has_asked => Remains::Discard,
+            true => Remains::MoveAside,
+            false => Remains::Erase,
+        };
         erase_membership(storage.seal(), Some(&storage), remains).await?;
         self.member.note(|condition| *condition = Condition::default());
         daemon.status.note(Topic::Store, None);
@@ -243,6 +264,12 @@ impl Keeper {
     }
 }
 
+/// Whether this is a sole member that has heard of a later roster. A sole member makes every roster itself,
+/// so its disk has been put back.
+pub(crate) fn was_alone_earlier(daemon: &Daemon) -> bool {
+    daemon.roster().is_some_and(|roster| roster.is_sole()) && !daemon.is_alone()
+}
+
 /// Erases the other members' keys, etcd's data, and the store key. etcd must have stopped. A vault that
 /// is not open keeps its store key, and never opens again.
 pub(crate) async fn erase_membership(
@@ -259,6 +286,7 @@ pub(crate) async fn erase_membership(
     let has_served = store.is_none_or(|store| store.created);
     let clear = move |layout: &Layout| match remains {
         Remains::Erase => layout.erase_etcd(),
+        Remains::Discard => layout.remove_etcd(),
         Remains::MoveAside => layout.move_etcd_aside(has_served),
     };
     seal.disk.with(clear).await?;

@@ -46,8 +46,18 @@ pub(super) struct Condition {
     /// etcd's data is missing or damaged.
     pub is_lost: bool,
     pub fault: Option<StoreFault>,
+    pub learner: LearnerCopy,
     has_answered: bool,
     failures: u32,
+}
+
+/// How a learner's copy of the store compares with the voters'.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum LearnerCopy {
+    #[default]
+    Unchecked,
+    Matches,
+    Differs,
 }
 
 impl Member {

@@ -10,7 +10,7 @@ mod member;
 mod presence;
 mod sealing;
 pub(crate) mod services;
-mod superseded;
+pub(crate) mod superseded;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use certificate::HeldCertificate;
-pub(crate) use consensus::{Remains, erase_membership};
+pub(crate) use consensus::{Remains, erase_membership, was_alone_earlier};
 use hearth_client::Client;
 use hearth_model::{Address, Refusal};
 use hearth_nodefile::NodeFile;

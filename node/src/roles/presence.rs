@@ -111,6 +111,7 @@ impl Presence {
             }
         }
         let own = daemon.curator.get().map(|_| own_address(bound));
+        let (is_own, mut is_earlier_release) = (own.is_some(), false);
         let first =
             [Vec::from_iter(own), daemon.options.endpoints.clone(), daemon.peers.addresses()]
                 .concat();
@@ -184,6 +185,7 @@ impl Presence {
                         continue;
                     }
                     let assignment = message.assignment.clone().unwrap_or_default();
+                    is_earlier_release = assignment.generation == 0;
                     let orders = Orders::new(&assignment, time_from_wire(message.time));
                     let roster = RosterVersion { epoch: assignment.epoch, generation: assignment.generation };
                     client.retarget(|target| target.roster = target.roster.max(roster));
@@ -239,6 +241,10 @@ impl Presence {
                         news.services.address = address.clone();
                         published.replace(news);
                     }
+                }
+                // Such a curator may be stale, and cannot show it.
+                _ = daemon.curator.wait(), if is_earlier_release && !is_own => {
+                    return Err(Refusal::new(Reason::Unavailable, "this member moves to its own curator"));
                 }
                 _ = services.changed() => {}
                 Some(_) = answering.join_next() => {}

@@ -15,7 +15,7 @@ use crate::{Daemon, recover};
 const NODES_AT_ONCE: usize = 32;
 
 /// etcd must have stopped. `None` means that there are no records, or that they are too damaged to read.
-pub(super) async fn save(daemon: &Daemon, storage: &Storage) -> anyhow::Result<Option<Backup>> {
+pub(crate) async fn save(daemon: &Daemon, storage: &Storage) -> anyhow::Result<Option<Backup>> {
     let is_created = storage.vault().store.is_some_and(|store| store.created);
     if !is_created || !daemon.disk.with(Layout::has_etcd_log).await? {
         return Ok(None);

@@ -35,4 +35,13 @@ fn a_node_can_be_used_as_soon_as_it_is_owned_approved_or_resumed() {
     worker.wait_reason(&["suspended"]);
     lab.json("node resume node-2");
     lab.json("node tree node-2");
+
+    lab.apply("name = 'idle'\nselector = ''\nbatch = 2\ncommand = ['sleep', '1000']\n");
+    lab.ctl("node logs node-2 --path root.roles.services.idle").succeeds();
+
+    // A node that is off is not waited for, whatever is changed in its record.
+    worker.kill();
+    lab.wait_health(&worker, "unreachable");
+    lab.json("node label node-2 edited=yes");
+    lab.ctl("node tree node-2 --timeout 14s").fails(1, &["not connected"]);
 }

@@ -52,7 +52,7 @@ fn settings_are_read_as_systemd_does_and_a_packaged_program_is_used() {
         assert_mentions(&made.stderr, &["using its own /usr/local/sbin/hearthd"]);
         assert_eq!(made.json()["nodes"][0]["name"], "first");
         assert_eq!(enroll().json()["changed"], json!(false));
-        assert_eq!(server.files(), [""; 0]);
+        assert!(server.files().iter().all(|file| file.starts_with("/var/lib/dpkg/")));
         server
             .sh("test -e '/var/lib/node 2/boot/sealed'; test ! -e /run/executed; test -L /etc/default/hearthd")
             .succeeds();

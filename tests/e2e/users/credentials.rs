@@ -11,7 +11,7 @@ fn what_a_revoked_user_made_is_listed_until_it_is_ended_or_kept() {
     lab.add_user("eve", "admin");
     let as_eve = |words: &str| lab.json(&format!("--context eve {words}"));
     let host = format!("[[host]]\nname = 'db'\npublic_key = '{}'", PrivateKey::generate().public());
-    std::fs::write(lab.path("hosts.toml"), host).unwrap();
+    std::fs::write(lab.path("hosts.toml"), &host).unwrap();
     for words in ["token create", "registration create seen", "registration create unseen"] {
         lab.json(words);
     }
@@ -21,6 +21,8 @@ fn what_a_revoked_user_made_is_listed_until_it_is_ended_or_kept() {
     as_eve("registration show seen");
     as_eve("host apply hosts.toml");
     assert_eq!(lab.json("host apply hosts.toml")["changed"], false);
+    std::fs::write(lab.path("hosts.toml"), host + "\nlabels.edited = 'yes'").unwrap();
+    lab.json("host apply hosts.toml");
     as_eve("user invite friend --role admin --out friend.toml");
     lab.json("--context friend login friend.toml");
     as_eve("user invite later --role viewer --out later.toml");

@@ -97,14 +97,14 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
         services.apply_service,
         ApplyServiceRequest { name: name.to_string(), spec: Some((&service).into()) }
     )?;
-    if reply.changed && service.user.is_some_and(|user| user.is_root()) {
+    if reply.changed && service.user.as_ref().is_some_and(|user| user.is_root()) {
         warn("as root, the service can take each node's keys, and on a member the cluster's");
     }
     if reply.nodes == 0 {
         warn("no node matches yet; labels that a node gave itself do not count");
     }
     if waits {
-        wait::for_rollout(&session, &name, &reply, globals).await?;
+        wait::for_rollout(&session, &name, &service, &reply, globals).await?;
     } else if let Some(reason) = halt(&session, &name).await {
         warn(format_args!("the rollout has halted: {reason}"));
     } else if reply.changed && reply.nodes > 0 {

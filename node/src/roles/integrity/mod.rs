@@ -4,6 +4,7 @@
 //! has changed on disk: each member judges a transaction by its own copy. So the first is looked for by the
 //! roster's generation, and the second by comparing hashes, before the curator starts and from then on.
 
+mod learner;
 mod verdict;
 
 use std::cmp::Ordering;
@@ -22,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use verdict::{Answer, Replica, Verdict, judge};
 
-use super::member::Member;
+use super::member::{LearnerCopy, Member};
 use crate::disk::{EtcdNote, Layout, StoreFault};
 use crate::peers::{self, DigestJob};
 use crate::status::Topic;
@@ -81,14 +82,20 @@ impl Checker {
         let (daemon, mut directory) =
             (&self.member.daemon, self.member.daemon.directory.subscribe());
         let (mut hash_due, mut last_sound) = (Instant::now(), Instant::now());
-        self.etcd.serving().await;
+        tokio::select! {
+            () = self.etcd.serving() => {}
+            never = self.check_as_learner() => match never {},
+        }
+        self.member.note(|condition| condition.learner = LearnerCopy::Matches);
         loop {
             let seen = directory.borrow_and_update().roster;
             let round = async {
                 // It was committed before this read began, so any copy of the real store has it.
                 let own = self.etcd.roster_version(&self.keys).await?;
                 if own.is_some_and(|own| own.epoch == seen.epoch && own < seen) {
-                    return Ok::<_, Refusal>(None);
+                    // A diverged copy misses changes too. That member keeps its vote, and a stale one must not.
+                    let verdict = self.compare(true).await?.0;
+                    return Ok::<_, Refusal>(Some(verdict).filter(|it| *it != Verdict::Sound));
                 }
                 let is_due = !self.is_cleared() || Instant::now() >= hash_due;
                 if !is_due && self.compare(false).await?.0 == Verdict::Sound {
@@ -103,16 +110,22 @@ impl Checker {
                 // A slow member must not hold up that news.
                 () = daemon.directory.roster_after(seen) => continue,
             };
+            let mut warning = None;
             let wait = match outcome {
                 Ok(None) => return StoreFault::Stale,
                 Ok(Some(Verdict::Diverged)) => return StoreFault::Diverged,
                 Ok(Some(Verdict::Sound)) => None,
+                Ok(Some(Verdict::Contested(others))) => {
+                    warning = Some(self.describe_dispute(&others, "serves meanwhile"));
+                    hash_due = Instant::now();
+                    None
+                }
                 Ok(Some(Verdict::Disputed(others, yields))) => {
                     self.clear(false);
                     if yields {
                         self.step_down(others.clone()).await;
                     }
-                    Some(self.describe_dispute(&others))
+                    Some(self.describe_dispute(&others, "does not serve meanwhile"))
                 }
                 Ok(Some(Verdict::Unheard)) => Some(
                     "this member waits for others to compare their copies of the store with its own".into(),
@@ -128,7 +141,7 @@ impl Checker {
                 sleep(pause_since(last_sound)).await;
                 continue;
             }
-            daemon.status.note(Topic::Store, None);
+            daemon.status.note(Topic::Store, warning);
             self.clear(true);
             let is_sole = daemon.roster().is_none_or(|roster| roster.is_sole());
             let pause = if is_sole { Duration::MAX } else { INTERVAL };
@@ -236,7 +249,7 @@ impl Checker {
         }
     }
 
-    fn describe_dispute(&self, others: &[NodeId]) -> String {
+    fn describe_dispute(&self, others: &[NodeId], effect: &str) -> String {
         let roster = self.member.daemon.roster();
         let members = roster.iter().flat_map(|roster| &roster.members);
         let names: Vec<_> = members
@@ -244,9 +257,9 @@ impl Checker {
             .map(ToString::to_string)
             .collect();
         format!(
-            "this member's copy of the store differs from that of {}, and it does not serve until a majority \
-             shows which is right; start the other members. If there are none, see the runbook \"Members \
-             disagree\"",
+            "this member's copy of the store differs from that of {}. No majority shows which is right, and \
+             this member {effect}; start or upgrade the other members. If there are none, see the runbook \
+             \"Members disagree\"",
             names.join(" and ")
         )
     }

@@ -12,7 +12,7 @@ pub(super) struct Replica {
     pub hash: Vec<u8>,
     /// How many of its records do not decrypt.
     pub damaged: u64,
-    /// Whether it has passed a comparison since its etcd started.
+    /// Whether its curator is serving.
     pub verified: bool,
 }
 
@@ -22,6 +22,8 @@ pub(super) type Answer = (NodeId, Option<Replica>);
 #[derive(Debug, PartialEq)]
 pub(super) enum Verdict {
     Sound,
+    /// It differs from these, and no majority says which is right. It is the likelier one, and may serve.
+    Contested(Vec<NodeId>),
     /// Too few have answered.
     Unheard,
     /// It differs from these, and no majority says which is right. If one of them is the likelier, it is `true`.
@@ -34,10 +36,10 @@ impl Replica {
         (self.progress, &self.hash) == (other.progress, &other.hash)
     }
 
-    /// For a tie. Damage shows which is wrong. A copy that has been in use is likelier to be right than one
-    /// that comes from a stopped disk, and a damaged one fails transactions that the others make.
+    /// For a tie. Damage shows which is wrong. A wrong copy fails transactions that the others make, and
+    /// so falls behind. A copy that is in use is likelier to be right than one from a stopped disk.
     fn rank(&self) -> impl Ord + use<> {
-        (std::cmp::Reverse(self.damaged), self.verified, self.progress)
+        (std::cmp::Reverse(self.damaged), self.progress, self.verified)
     }
 }
 
@@ -56,13 +58,15 @@ pub(super) fn judge(own: &Replica, answers: &[Answer], voters: usize) -> Verdict
         Ordering::Equal => {}
     }
     let is_outranked = others.iter().any(|other| other.rank() > own.rank());
-    // Data is given up on a likelihood only if no one is left to ask.
-    let is_final =
-        answers.len() + 1 == voters || others.iter().any(|other| other.damaged < own.damaged);
-    if is_outranked && is_final {
+    // Data is given up with no majority only if it is damaged, or has missed changes and no one is left to ask.
+    let is_proved_wrong = |other: &&Replica| {
+        let is_behind = other.damaged == own.damaged && other.progress > own.progress;
+        other.damaged < own.damaged || is_behind && copies().count() + 1 == voters
+    };
+    if others.iter().any(is_proved_wrong) {
         Verdict::Diverged
     } else if !is_outranked && (own.verified || others.iter().all(|one| one.rank() < own.rank())) {
-        Verdict::Sound
+        Verdict::Contested(ids)
     } else {
         Verdict::Disputed(ids, is_outranked)
     }
@@ -89,6 +93,7 @@ mod tests {
         let answers: Vec<_> = others.split_whitespace().map(|one| (id, replica(one))).collect();
         match judge(&replica(own).unwrap(), &answers, voters) {
             Verdict::Sound => "sound",
+            Verdict::Contested(_) => "serves",
             Verdict::Unheard => "unheard",
             Verdict::Disputed(_, true) => "yields",
             Verdict::Disputed(_, false) => "waits",
@@ -112,16 +117,20 @@ mod tests {
             (5, "a", "b b a", "waits"),
             // The third is away.
             (3, "a", "bv", "yields"),
-            (3, "bv", "a", "sound"),
+            (3, "bv", "a", "serves"),
             (3, "a", "b", "waits"),
-            (3, "a", "b-", "sound"),
+            (3, "a", "b-", "serves"),
             (3, "a", "b+", "yields"),
-            (3, "av", "bv", "sound"),
+            (3, "av", "bv", "serves"),
             (3, "av!", "b", "diverged"),
-            (3, "b", "av!", "sound"),
+            (3, "b", "av!", "serves"),
             // There is no third.
-            (2, "a", "bv", "diverged"),
-            (3, "a", "bv ?", "diverged"),
+            (2, "a", "bv", "yields"),
+            (2, "av", "b+", "diverged"),
+            // The third is of an earlier release, and may yet side with either.
+            (3, "a", "bv ?", "yields"),
+            (3, "a", "bv+ ?", "yields"),
+            (3, "a", "bv- ?", "serves"),
             (2, "a", "b", "waits"),
         ] {
             assert_eq!(

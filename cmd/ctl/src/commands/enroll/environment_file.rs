@@ -2,6 +2,7 @@
 //!
 //! It looks like a shell script and is none: a value may have spaces without quotes, `#` starts a comment
 //! only at the start of a line, and nothing is expanded or run. systemd.exec(5) has the rules.
+//! On a machine with no systemd a shell does read the file, so `export` is fine there.
 
 use std::ops::Range;
 
@@ -15,7 +16,7 @@ const ONE_LINE_COMMENTS: u32 = 254;
 pub struct EnvironmentFile {
     /// A comment need not be UTF-8, and is kept as it is.
     bytes: Vec<u8>,
-    systemd_version: u32,
+    systemd_version: Option<u32>,
     assignments: Vec<Assignment>,
 }
 
@@ -27,7 +28,7 @@ struct Assignment {
 
 impl EnvironmentFile {
     /// Refuses what makes systemd pass over the whole file.
-    pub fn parse(bytes: Vec<u8>, systemd_version: u32) -> Result<Self, Invalid> {
+    pub fn parse(bytes: Vec<u8>, systemd_version: Option<u32>) -> Result<Self, Invalid> {
         if bytes.contains(&0) {
             return Err(Invalid::new(
                 "it has a zero byte, so systemd ignores it; save it as UTF-8",
@@ -39,7 +40,7 @@ impl EnvironmentFile {
             match first {
                 b' ' | b'\t' | b'\r' | b'\n' => continue,
                 b'#' | b';' => {
-                    reader.skip_comment(systemd_version < ONE_LINE_COMMENTS);
+                    reader.skip_comment(systemd_version.is_some_and(|own| own < ONE_LINE_COMMENTS));
                     continue;
                 }
                 _ => while reader.next_in_line_if(|byte| byte != b'=').is_some() {},
@@ -55,7 +56,8 @@ impl EnvironmentFile {
                     "line {line} is not UTF-8, so systemd ignores the whole file"
                 )));
             };
-            let key = key.trim_end_matches([' ', '\t']).into();
+            let exported = key.strip_prefix("export ").filter(|_| systemd_version.is_none());
+            let key = exported.unwrap_or(&key).trim_matches([' ', '\t']).into();
             assignments.push(Assignment { key, value, place: start..reader.at });
         }
         Ok(Self { bytes, systemd_version, assignments })
@@ -75,17 +77,27 @@ impl EnvironmentFile {
         valid.map(|one| (one.key.as_str(), one.value.as_str()))
     }
 
-    /// Refuses a line that is meant to set this variable, and that systemd passes over.
+    /// Refuses a line that is meant to set this variable, and that would not give it the value read here.
     pub fn check_spelling(&self, key: &str) -> Result<(), Invalid> {
         let is_meant =
             |one: &&Assignment| one.key.rsplit([' ', '\t', '\u{feff}']).next() == Some(key);
-        match self.assignments.iter().rfind(is_meant).filter(|one| one.key != key) {
-            Some(one) => Err(Invalid::new(format!(
-                "systemd ignores line {}; start it with {key}=, with no `export` and no byte order mark",
-                line_of(&self.bytes, one.place.start)
-            ))),
-            None => Ok(()),
+        let Some(one) = self.assignments.iter().rfind(is_meant) else { return Ok(()) };
+        let line = line_of(&self.bytes, one.place.start);
+        if one.key != key {
+            return Err(Invalid::new(format!(
+                "systemd ignores line {line}; start it with {key}=, with no `export` and no byte order mark"
+            )));
         }
+        let text = String::from_utf8_lossy(&self.bytes[one.place.clone()]).replace("\\$", "");
+        let is_quoted = |quote| text.trim_end().ends_with(quote);
+        let differs =
+            !is_quoted('\'') && (text.contains('$') || !is_quoted('"') && text.contains(" #"));
+        if self.systemd_version.is_none() && differs {
+            return Err(Invalid::new(format!(
+                "only a shell can work out line {line}; write the value out, with no `$` and no comment"
+            )));
+        }
+        Ok(())
     }
 
     /// Gives a variable a value, and leaves every other byte as it is.
@@ -211,7 +223,7 @@ mod tests {
     use super::*;
 
     fn parse(bytes: impl AsRef<[u8]>) -> EnvironmentFile {
-        EnvironmentFile::parse(bytes.as_ref().into(), 257).unwrap()
+        EnvironmentFile::parse(bytes.as_ref().into(), Some(257)).unwrap()
     }
 
     #[test]
@@ -229,7 +241,7 @@ mod tests {
             assert_eq!(parse(text).variables().last(), Some(("A", value)), "{text:?}");
         }
         let after_comment = |version| {
-            EnvironmentFile::parse(b"# caf\xe9 \\\nA=1".into(), version)
+            EnvironmentFile::parse(b"# caf\xe9 \\\nA=1".into(), Some(version))
                 .unwrap()
                 .variables()
                 .count()
@@ -240,7 +252,7 @@ mod tests {
     #[test]
     fn what_systemd_would_silently_ignore_is_refused() {
         for (bytes, words) in [(&b"A\0=\0"[..], "zero byte"), (b"\nA=caf\xe9", "line 2")] {
-            let error = EnvironmentFile::parse(bytes.into(), 257).err().unwrap();
+            let error = EnvironmentFile::parse(bytes.into(), Some(257)).err().unwrap();
             assert!(error.to_string().contains(words), "{error}");
         }
         for text in ["export A=1", "\u{feff}A=1"] {
@@ -285,7 +297,7 @@ mod tests {
         for case in 0..500 {
             let text =
                 format!("{}\nT{case}A={}\nT{case}B{}=b{}", noise(), noise(), noise(), noise());
-            let mut file = EnvironmentFile::parse(text.into(), version).unwrap();
+            let mut file = EnvironmentFile::parse(text.into(), Some(version)).unwrap();
             let key = format!("T{case}{}", ["A", "C"][case % 2]);
             if case % 3 == 0 {
                 // It fails after a quote that is never closed, and then changes nothing.

@@ -220,6 +220,10 @@ impl Survey {
             variables.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
         }
         for (index, word) in service.command.iter().enumerate() {
+            // Such as `$OPTIONS`, which may have any flag.
+            if word.text.starts_with('$') {
+                word.literal()?;
+            }
             let Some(flag) = word.text.strip_prefix("--") else { continue };
             let (name, attached) =
                 flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
@@ -239,10 +243,7 @@ impl Survey {
     fn environment_file(&self, path: &str) -> Result<EnvironmentFile, Invalid> {
         let bytes = self.files.iter().find(|file| file.0 == path).map(|file| file.1.clone());
         let parse = || {
-            let file = EnvironmentFile::parse(
-                bytes.unwrap_or_default(),
-                self.systemd_version.unwrap_or(u32::MAX),
-            )?;
+            let file = EnvironmentFile::parse(bytes.unwrap_or_default(), self.systemd_version)?;
             let mut ours = NEEDED.iter().filter(|key| key.starts_with("HEARTH_"));
             ours.try_for_each(|key| file.check_spelling(key)).map(|()| file)
         };
@@ -258,7 +259,24 @@ mod tests {
 
     fn survey(files: &[(&str, &str)]) -> Survey {
         let files = files.iter().map(|(path, text)| ((*path).into(), text.as_bytes().into()));
-        Survey { files: files.collect(), ..Survey::default() }
+        Survey { files: files.collect(), systemd_version: Some(257), ..Survey::default() }
+    }
+
+    #[test]
+    fn with_no_systemd_the_settings_are_a_shells() {
+        let with = |line| Survey { systemd_version: None, ..survey(&[(SETTINGS, line)]) };
+        for line in ["export HEARTH_STATE_DIR=/srv/h", "HEARTH_STATE_DIR='/srv/h'"] {
+            assert_eq!(with(line).plan(&[]).unwrap().variables["HEARTH_STATE_DIR"], "/srv/h");
+        }
+        for line in ["HEARTH_STATE_DIR=/srv/h # big", "HEARTH_STATE_DIR=\"$BASE/h\""] {
+            refused(&with(line), "only a shell can work out line 1");
+        }
+    }
+
+    #[test]
+    fn flags_from_a_variable_are_refused() {
+        let unit = "[Service]\nExecStart=\nExecStart=/usr/bin/hearthd run $OPTIONS";
+        refused(&survey(&[(DROP_IN, unit)]), "$OPTIONS");
     }
 
     #[track_caller]

@@ -13,14 +13,21 @@ use crate::session::Session;
 /// The least time between two notes of what is being waited for, and before the first.
 const NOTE_PAUSE: Duration = Duration::from_secs(2);
 
-/// One batch may take hours, with `stop_timeout` and `healthy_after`. So there is no limit but the user's.
+/// How long a curator waits for an absent node before it passes the node over.
+const ABSENCE: Duration = Duration::from_secs(30);
+/// A node may start a service a few times before the service stays up, or the rollout halts.
+const STARTS: u32 = 4;
+
 pub(super) async fn for_rollout(
     session: &Session,
     name: &ServiceName,
+    service: &hearth_model::service::Service,
     applied: &ApplyServiceResponse,
     globals: &Globals,
 ) -> Result<(), Failure> {
-    let mut progress = Progress::new(globals.given_timeout(), globals.timeout, Instant::now());
+    let usual = service.stop_timeout + service.healthy_after * STARTS + ABSENCE + globals.timeout;
+    let limit = globals.given_timeout().unwrap_or(usual);
+    let mut progress = Progress::new(limit, globals.timeout, Instant::now());
     let (start, mut noted) = (Instant::now(), (String::new(), Instant::now()));
     loop {
         let service = super::list(session, Some(name), false).await?.pop().unwrap_or_default();
@@ -36,7 +43,7 @@ pub(super) async fn for_rollout(
 
 struct Progress {
     /// For each batch.
-    limit: Option<Duration>,
+    limit: Duration,
     /// For a node that fails after the rollout is complete, which no halt will report.
     failure_limit: Duration,
     most_done: usize,
@@ -45,7 +52,7 @@ struct Progress {
 }
 
 impl Progress {
-    fn new(limit: Option<Duration>, failure_limit: Duration, now: Instant) -> Self {
+    fn new(limit: Duration, failure_limit: Duration, now: Instant) -> Self {
         Self { limit, failure_limit, most_done: 0, last_advance: now, failing_since: None }
     }
 
@@ -96,10 +103,10 @@ impl Progress {
         {
             return give_up(self.failure_limit, &format!(": {}", node.last_error));
         }
-        match self.limit.filter(|limit| now - self.last_advance >= *limit) {
-            Some(limit) => give_up(limit, "; the rollout goes on by itself"),
-            None => Ok(Some(lack)),
+        if now - self.last_advance >= self.limit {
+            return give_up(self.limit, "; the rollout goes on by itself");
         }
+        Ok(Some(lack))
     }
 }
 
@@ -133,7 +140,7 @@ mod tests {
     /// How a wait ends that sees each service at its second.
     fn outcome(limit: Option<Duration>, looks: &[(u64, Service)]) -> Result<bool, Reason> {
         let start = Instant::now();
-        let mut progress = Progress::new(limit, USUAL, start);
+        let mut progress = Progress::new(limit.unwrap_or(Duration::MAX), USUAL, start);
         looks.iter().try_fold(false, |_, (second, service)| {
             let lack = progress.judge(&APPLIED, service, start + Duration::from_secs(*second));
             lack.map(|lack| lack.is_none()).map_err(|failure| failure.reason())
@@ -141,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_given_timeout_bounds_a_batch() {
+    fn the_limit_is_for_each_batch() {
         let looks = |batch: u64| {
             [
                 (batch - 1, service("rolling", ["starting", "waiting"])),
