@@ -68,6 +68,25 @@ fn etcds_data_alone_is_put_back_while_the_others_run() {
 }
 
 #[test]
+fn etcds_data_from_an_earlier_membership_is_replaced() {
+    let (lab, [a, _b, c]) = Lab::with_members(3, "");
+    c.shut_down();
+    let earlier = c.snapshot("data/etcd");
+    c.start();
+    lab.set_members("remove", &[&c], 2);
+    c.wait_erased();
+    lab.set_members("add", &[&c], 3);
+
+    c.kill();
+    earlier.put_back();
+    c.start();
+    eventually(|| c.has_data_aside(), |is_aside| *is_aside);
+    lab.wait_voters(3);
+    c.wait_well();
+    assert!(!a.has_data_aside());
+}
+
+#[test]
 fn a_disk_from_before_an_upgrade_costs_no_other_member_its_data() {
     let lab = Lab::new();
     let a = lab.host();

@@ -59,6 +59,7 @@ pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
         .add_service(v1::registration_service_server::RegistrationServiceServer::new(handlers()))
         .add_service(v1::user_service_server::UserServiceServer::new(handlers()))
         .add_service(v1::service_service_server::ServiceServiceServer::new(handlers()))
+        .add_service(v1::credential_service_server::CredentialServiceServer::new(handlers()))
         .add_service(v1::store_service_server::StoreServiceServer::new(handlers()))
         .add_service(v1::inspection_service_server::InspectionServiceServer::new(handlers()))
 }

@@ -4,6 +4,7 @@ use hearth_model::UserName;
 use hearth_proto::convert::{
     bundle_to_wire, duration_to_wire, optional_duration_from_wire, time_to_wire,
 };
+use hearth_proto::v1::credential_service_server::CredentialService;
 use hearth_proto::v1::user_service_server::UserService;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
@@ -65,50 +66,6 @@ impl UserService for Handlers {
         .await
     }
 
-    type ListCredentialsStream = Replies<ListCredentialsResponse>;
-
-    async fn list_credentials(
-        &self,
-        request: Request<ListCredentialsRequest>,
-    ) -> Reply<Self::ListCredentialsStream> {
-        reply(async {
-            let (state, asked) = (self.store().cached(), &request.get_ref().user);
-            let name: Option<UserName> = (!asked.is_empty()).then(|| asked.parse()).transpose()?;
-            if let Some(name) = name.as_ref().filter(|name| **name != UserName::owner()) {
-                users::find(&mut Txn::new(&state), name)?;
-            }
-            let wanted = |author: &Author| match &name {
-                Some(name) => author.user == *name,
-                None => credentials::needs_review(&state, author),
-            };
-            let found = credentials::list(&state, wanted, Timestamp::now());
-            let found = found.into_iter().map(|one| UserCredential {
-                user: one.author.user.to_string(),
-                kind: one.kind.as_str().into(),
-                id: one.id,
-                detail: one.detail,
-            });
-            Ok(self.pages(Authorized::of(&request)?, found.collect(), |credentials| {
-                ListCredentialsResponse { credentials }
-            }))
-        })
-        .await
-    }
-
-    async fn keep_credentials(
-        &self,
-        request: Request<KeepCredentialsRequest>,
-    ) -> Reply<KeepCredentialsResponse> {
-        reply(async {
-            let (who, name) = (Authorized::of(&request)?, request.get_ref().user.parse()?);
-            let keep = |txn: &mut Txn| credentials::keep(txn, &name);
-            Ok(KeepCredentialsResponse {
-                changed: self.audited(&who, Target::new(&name), keep).await?,
-            })
-        })
-        .await
-    }
-
     async fn login(&self, request: Request<LoginRequest>) -> Reply<LoginResponse> {
         reply(async {
             let (name, secret) =
@@ -164,5 +121,52 @@ fn view(name: &UserName, user: &UserRecord) -> User {
         invited_by: user.invited_by.to_string(),
         invitation_expires: is_unused.then(|| time_to_wire(user.invitation_expires)),
         certificate_lifetime: user.certificate_lifetime().map(duration_to_wire),
+    }
+}
+
+#[tonic::async_trait]
+impl CredentialService for Handlers {
+    type ListCredentialsStream = Replies<ListCredentialsResponse>;
+
+    async fn list_credentials(
+        &self,
+        request: Request<ListCredentialsRequest>,
+    ) -> Reply<Self::ListCredentialsStream> {
+        reply(async {
+            let (state, asked) = (self.store().cached(), &request.get_ref().user);
+            let name: Option<UserName> = (!asked.is_empty()).then(|| asked.parse()).transpose()?;
+            if let Some(name) = name.as_ref().filter(|name| **name != UserName::owner()) {
+                users::find(&mut Txn::new(&state), name)?;
+            }
+            let wanted = |author: &Author| match &name {
+                Some(name) => author.user == *name,
+                None => credentials::needs_review(&state, author),
+            };
+            let found = credentials::list(&state, wanted, Timestamp::now());
+            let found = found.into_iter().map(|one| UserCredential {
+                user: one.author.user.to_string(),
+                kind: one.kind.as_str().into(),
+                id: one.id,
+                detail: one.detail,
+            });
+            Ok(self.pages(Authorized::of(&request)?, found.collect(), |credentials| {
+                ListCredentialsResponse { credentials }
+            }))
+        })
+        .await
+    }
+
+    async fn keep_credentials(
+        &self,
+        request: Request<KeepCredentialsRequest>,
+    ) -> Reply<KeepCredentialsResponse> {
+        reply(async {
+            let (who, name) = (Authorized::of(&request)?, request.get_ref().user.parse()?);
+            let keep = |txn: &mut Txn| credentials::keep(txn, &name);
+            Ok(KeepCredentialsResponse {
+                changed: self.audited(&who, Target::new(&name), keep).await?,
+            })
+        })
+        .await
     }
 }

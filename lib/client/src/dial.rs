@@ -15,6 +15,7 @@ use hearth_proto::v1::attestation_service_client::AttestationServiceClient;
 use hearth_proto::v1::audit_service_client::AuditServiceClient;
 use hearth_proto::v1::backup_service_client::BackupServiceClient;
 use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
+use hearth_proto::v1::credential_service_client::CredentialServiceClient;
 use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
 use hearth_proto::v1::host_service_client::HostServiceClient;
 use hearth_proto::v1::inspection_service_client::InspectionServiceClient;
@@ -82,6 +83,7 @@ services!(
     registrations: RegistrationServiceClient,
     services: ServiceServiceClient,
     inspection: InspectionServiceClient,
+    credentials: CredentialServiceClient,
     store: StoreServiceClient,
     users: UserServiceClient
 );

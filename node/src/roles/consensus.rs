@@ -143,10 +143,12 @@ impl Keeper {
         self.adjust().await?;
 
         let is_created = storage.vault().store.is_some_and(|store| store.created);
-        let Condition { is_lost, fault, learner, .. } = self.member.condition.borrow().clone();
-        let rejoin = is_lost || fault.is_some() || stage == Stage::Voter && !is_created;
+        let condition @ Condition { is_lost, fault, learner, .. } =
+            &self.member.condition.borrow().clone();
+        let has_no_vote = stage == Stage::Voter && (!is_created || condition.is_removed());
+        let rejoin = *is_lost || fault.is_some() || has_no_vote;
         // A learner that confirms is promoted, and from then on its data must never be made anew.
-        if stage == Stage::Learner && !rejoin && !(is_created && learner == LearnerCopy::Matches) {
+        if stage == Stage::Learner && !rejoin && !(is_created && *learner == LearnerCopy::Matches) {
             return Ok(());
         }
         let Membership { epoch, since, generation, .. } = *membership;

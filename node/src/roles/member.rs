@@ -26,6 +26,8 @@ const HUNG_AT_START: Duration = Duration::from_mins(2);
 /// This many failures, with no run this long between them, put etcd's data under suspicion.
 const DAMAGE_FAILURES: u32 = 3;
 const GOOD_RUN: Duration = Duration::from_mins(1);
+/// How the etcd of a removed member ends.
+const CLEAN_EXIT: &str = "(exit status: 0)";
 
 #[derive(Clone)]
 pub(super) struct Member {
@@ -49,6 +51,15 @@ pub(super) struct Condition {
     pub learner: LearnerCopy,
     has_answered: bool,
     failures: u32,
+    /// How often in a row etcd has ended in good order, unasked.
+    clean_exits: u32,
+}
+
+impl Condition {
+    /// Whether the other members' etcds turn this one away. On a voter, its data is from an earlier membership.
+    pub fn is_removed(&self) -> bool {
+        self.clean_exits >= DAMAGE_FAILURES
+    }
 }
 
 /// How a learner's copy of the store compares with the voters'.
@@ -147,7 +158,7 @@ pub(super) fn may_be_damage(failure: &str) -> bool {
     let failure = failure.to_lowercase();
     let other_causes = [
         "(signal:",
-        "(exit status: 0)",
+        CLEAN_EXIT,
         "no space left on device",
         "disk quota exceeded",
         "read-only file system",
@@ -189,6 +200,8 @@ impl Member {
         self.note(|condition| {
             let was_good = condition.has_answered && started.elapsed() > GOOD_RUN;
             condition.failures = if counts && !was_good { condition.failures + 1 } else { 0 };
+            let is_clean = words.contains(CLEAN_EXIT) && !was_good;
+            condition.clean_exits = if is_clean { condition.clean_exits + 1 } else { 0 };
             condition.has_answered = false;
         });
         let is_suspect = self.condition.borrow().failures >= DAMAGE_FAILURES;

@@ -14,7 +14,7 @@ pub async fn list(
     user: Option<&UserName>,
 ) -> Result<Vec<UserCredential>, Failure> {
     let user = user.map(ToString::to_string).unwrap_or_default();
-    list!(session, users.list_credentials, ListCredentialsRequest { user }, credentials)
+    list!(session, credentials.list_credentials, ListCredentialsRequest { user }, credentials)
 }
 
 /// The command that ends it, unless its kind is from a later release.

@@ -114,8 +114,11 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
 
 async fn keep(name: UserName, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
-    let reply =
-        call!(session, users.keep_credentials, KeepCredentialsRequest { user: name.to_string() })?;
+    let reply = call!(
+        session,
+        credentials.keep_credentials,
+        KeepCredentialsRequest { user: name.to_string() }
+    )?;
     globals.terminal.result(
         json!({"changed": reply.changed, "name": name}),
         format_args!("The credentials that {name} made before being revoked are kept."),
