@@ -37,7 +37,7 @@ enum Trace {
         path: PathBuf,
         bytes: Vec<u8>,
     },
-    /// etcd checks all of its log when it starts.
+    /// The member may keep it, or etcd looks for it at each start, as in its log.
     None,
 }
 
@@ -61,10 +61,12 @@ pub fn in_database(state: &Path, random: &mut Rng) -> Option<Damage> {
     file[offset] ^= 1 << bit;
     let place =
         format!("bit {bit} of byte {} of the {field} of {}", offset - range.start, record.path);
-    Some(Damage {
-        place,
-        trace: Trace::Record { database, bytes: file[record.bytes.clone()].into() },
-    })
+    // The key in the tree only orders the changes. Where it still does, every read gives the right answer.
+    let trace = match *field {
+        "revision" => Trace::None,
+        _ => Trace::Record { database, bytes: file[record.bytes.clone()].into() },
+    };
+    Some(Damage { place, trace })
 }
 
 /// One time in four it is in the last record, where etcd may take damage for a write that was cut off.
@@ -190,7 +192,8 @@ mod tests {
             let [at] = changed[..] else { panic!("{changed:?}") };
             assert_eq!((whole[at] ^ damaged[at]).count_ones(), 1);
             assert!(records.iter().any(|record| record.bytes.contains(&at)), "{}", damage.place);
-            assert!(damage.remains(), "{}", damage.place);
+            let is_in_key = damage.place.contains("of the revision of");
+            assert_eq!(damage.remains(), !is_in_key, "{}", damage.place);
             std::fs::write(&database, &whole).unwrap();
             assert!(!damage.remains(), "{}", damage.place);
         }
