@@ -34,7 +34,7 @@ pub use policy::{AttestationMode, StorageMode, TpmMode, TpmUsage};
 pub use refusal::{Reason, Refusal};
 pub use roster::RosterVersion;
 pub use selector::Selector;
-pub use text::{Invalid, closest, one_line, printable};
+pub use text::{Invalid, closest, one_line, printable, short_list};
 pub use token::{AdmissionPolicy, Jwt, Ticket, Token, TokenId, TokenTerms};
 pub use user::UserRole;
 

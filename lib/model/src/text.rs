@@ -25,6 +25,13 @@ pub fn one_line(text: &str) -> String {
     printable(&text[..text.floor_char_boundary(1024)])
 }
 
+/// `A, B and 3 more`: the first `most` of the items, and how many others there are.
+pub fn short_list(items: impl ExactSizeIterator<Item: ToString>, most: usize) -> String {
+    let more = items.len().saturating_sub(most);
+    let shown = items.take(most).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
+}
+
 /// The candidate that `word` is most likely a misspelling of.
 pub fn closest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     if word.len() > 64 {
@@ -128,6 +135,12 @@ mod tests {
     #[test]
     fn printable_escapes_controls_and_keeps_the_rest() {
         assert_eq!(printable("a\x1b[2J\nb\u{202e}é"), "a\\u{1b}[2J\\nb\\u{202e}é");
+    }
+
+    #[test]
+    fn a_short_list_counts_what_it_leaves_out() {
+        let lists = [2, 3, 4].map(|most| short_list(["a", "b", "c"].iter(), most));
+        assert_eq!(lists, ["a, b and 1 more", "a, b, c", "a, b, c"]);
     }
 
     #[test]
