@@ -1,0 +1,85 @@
+//! The file: a line that gives the version, then the records as JSON, all inside age.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use hearth_model::Invalid;
+use hearth_pki::{RecoveryKey, RecoveryPublicKey};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use zeroize::Zeroizing;
+
+const VERSION: u32 = 1;
+const FIRST_WORDS: &str = "hearth backup ";
+const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
+
+/// The store's decrypted records at one revision. They are held whole in memory, and are not yet checked.
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Contents {
+    pub taken: Timestamp,
+    pub revision: i64,
+    /// By path, as they are: kinds that this release does not know are kept too.
+    pub records: BTreeMap<String, Box<RawValue>>,
+    /// The paths of the records that are missing because the store could not read them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damaged: Vec<String>,
+}
+
+impl Contents {
+    /// Reads a file and gives its contents to `check`. Every error names the file, that of `check` too.
+    pub fn load<T>(
+        path: &Path,
+        key: &RecoveryKey,
+        check: impl FnOnce(Self) -> Result<T, Invalid>,
+    ) -> Result<T, Invalid> {
+        let file = read(path).map_err(|error| Invalid::new(error.to_string()));
+        file.and_then(|file| Self::open(&file, key)).and_then(check).map_err(|cause| {
+            Invalid::new(format!("cannot use the backup {}: {cause}", path.display()))
+        })
+    }
+
+    pub fn open(file: &[u8], key: &RecoveryKey) -> Result<Self, Invalid> {
+        if !file.starts_with(AGE_MAGIC) {
+            return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
+        }
+        Self::parse(&key.decrypt(file)?)
+    }
+
+    /// Reads what is inside age.
+    pub fn parse(plain: &[u8]) -> Result<Self, Invalid> {
+        let rest = plain.strip_prefix(FIRST_WORDS.as_bytes()).unwrap_or_default();
+        let mut parts = rest.splitn(2, |byte| *byte == b'\n');
+        match parts.next().and_then(|version| str::from_utf8(version).ok()?.parse().ok()) {
+            Some(VERSION) => serde_json::from_slice(parts.next().unwrap_or_default())
+                .map_err(|_| Invalid::new("it is damaged: its contents are not valid")),
+            Some(version) => Err(Invalid::new(format!(
+                "it has format version {version}, which this release does not read; upgrade Hearth"
+            ))),
+            None => Err(Invalid::new("it opens, but is not a backup")),
+        }
+    }
+
+    pub fn to_file(&self, key: &RecoveryPublicKey) -> Result<Vec<u8>, Invalid> {
+        let mut plain = Zeroizing::new(format!("{FIRST_WORDS}{VERSION}\n").into_bytes());
+        serde_json::to_writer(&mut *plain, self).expect("records have only string keys");
+        key.encrypt(&plain)
+    }
+
+    /// The record at a path, as JSON.
+    pub fn record(&self, path: &str) -> Option<&str> {
+        self.records.get(path).map(|json| json.get())
+    }
+}
+
+/// A file that is not age's may be huge or endless, so only its start is read.
+fn read(path: &Path) -> std::io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    let start = file.by_ref().take(AGE_MAGIC.len() as u64).read_to_end(&mut bytes);
+    if start.is_ok() && bytes == AGE_MAGIC {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
+}
