@@ -1,3 +1,5 @@
+//! PCR values, as quotes show them and policies name them.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;

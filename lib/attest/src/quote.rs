@@ -1,3 +1,5 @@
+//! Quotes: what a TPM has signed about its PCRs, and the checks of one.
+
 use hearth_model::Invalid;
 use hearth_pki::{ChannelBinding, SecretKey};
 

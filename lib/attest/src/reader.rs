@@ -1,3 +1,8 @@
+//! The wire format of TPM structures, for the parsers of keys and quotes.
+//!
+//! It is written here because `tss-esapi` parses through libtss2, a C library that `ctl` must not need and that
+//! should not see what a stranger sends.
+
 use hearth_model::Invalid;
 
 /// Reads a TPM structure: big-endian numbers, and byte strings after their lengths.

@@ -1,11 +1,13 @@
-//! Finding a curator among the endpoints.
+//! Making a connection: TCP, then TLS, then the checks of the curator, then HTTP/2.
+//!
+//! Every connection to a curator, from a node or from `ctl`, is made here.
 
 use std::io;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hearth_model::{Address, NodeId, Reason, Refusal};
+use hearth_model::{Address, NodeId, Reason, Refusal, format_duration, format_time};
 use hearth_pki::ChannelBinding;
 use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator, unverified_client_config};
 use hearth_proto::convert::time_from_wire;
@@ -38,7 +40,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Target, describe_clocks};
+use crate::target::Target;
 
 /// An endpoint's head start over the next, so that a silent one costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -174,6 +176,18 @@ async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> 
         return Err(Refusal::new(Reason::ClockSkew, message));
     }
     Ok(connection)
+}
+
+/// Says how two clocks differ, and what to do about it.
+pub fn describe_clocks(here: Timestamp, curator: Timestamp) -> String {
+    let apart =
+        Duration::from_secs(here.duration_since(curator).abs().as_secs_f64().round() as u64);
+    format!(
+        "the clocks are {} apart: this machine's says {}, and the curator's says {}; correct the one that is wrong",
+        format_duration(apart),
+        format_time(here),
+        format_time(curator),
+    )
 }
 
 async fn time_at(connection: &Connection) -> Result<Timestamp, Refusal> {

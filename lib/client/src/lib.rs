@@ -4,55 +4,19 @@
 //! this machine's clock, and of an epoch and a roster no earlier than the latest that the client has seen.
 
 mod dial;
+mod target;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-pub use dial::{Connection, ask_time, dial_locked};
-use hearth_model::{Address, Reason, Refusal, RosterVersion, format_duration, format_time};
-use hearth_pki::tls::{Credential, Trust};
+pub use dial::{Connection, ask_time, describe_clocks, dial_locked};
+use hearth_model::{Reason, Refusal, RosterVersion, format_duration};
+use hearth_pki::tls::Trust;
 use hearth_pki::{CaBundle, ClaimSecret};
 use hearth_proto::convert::bundle_from_wire;
 use hearth_proto::to_refusal;
 use hearth_proto::v1::ProveClaimRequest;
-use jiff::Timestamp;
+pub use target::{DEFAULT_CLOCK_LEEWAY, Target};
 use tonic::{Response, Status, Streaming};
-
-/// How far outside its dates a curator's certificate is still accepted.
-pub const DEFAULT_CLOCK_LEEWAY: Duration = Duration::from_mins(10);
-
-/// Whom to call, and as whom.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Target {
-    /// Tried in order, the next a moment after the last, until one answers.
-    pub endpoints: Vec<Address>,
-    pub trust: Trust,
-    /// `None` calls anonymously.
-    pub credential: Option<Credential>,
-    /// The highest epoch seen so far.
-    pub epoch: u64,
-    /// The latest seen so far.
-    pub roster: RosterVersion,
-    pub clock_leeway: Duration,
-    /// Bounds each call, with the dialling that it needs; never a stream, once it is open.
-    pub timeout: Duration,
-}
-
-impl Target {
-    pub fn new(endpoints: Vec<Address>, trust: Trust) -> Self {
-        let timeout = Duration::from_secs(15);
-        Self {
-            endpoints,
-            trust,
-            credential: None,
-            epoch: 0,
-            roster: RosterVersion::default(),
-            clock_leeway: DEFAULT_CLOCK_LEEWAY,
-            timeout,
-        }
-    }
-}
 
 /// Keeps one connection, and makes another when that breaks. Clones share it.
 #[derive(Clone)]
@@ -193,16 +157,4 @@ impl Client {
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Says how two clocks differ, and what to do about it.
-pub fn describe_clocks(here: Timestamp, curator: Timestamp) -> String {
-    let apart =
-        Duration::from_secs(here.duration_since(curator).abs().as_secs_f64().round() as u64);
-    format!(
-        "the clocks are {} apart: this machine's says {}, and the curator's says {}; correct the one that is wrong",
-        format_duration(apart),
-        format_time(here),
-        format_time(curator),
-    )
 }

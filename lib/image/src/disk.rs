@@ -8,7 +8,7 @@ use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
 use gptman::{GPT, GPTPartitionEntry};
 use hearth_model::image::*;
 
-use crate::{System, sha256};
+use crate::uki::{System, sha256};
 
 const CLUSTER: u32 = 2048;
 const ENTRY: usize = 32;
@@ -54,7 +54,7 @@ impl System {
             let dir = root.create_dir("EFI")?.create_dir("BOOT")?;
             dir.create_file("BOOTX64.EFI")?.write_all(&self.bytes)
         })?;
-        mend_dot_entries(disk)?;
+        fix_dot_entries(disk)?;
         node_file.map_or(Ok(()), |contents| put_node_file(disk, contents).map(drop))
     }
 }
@@ -92,7 +92,7 @@ pub fn put_node_file(disk: &File, contents: &[u8]) -> io::Result<bool> {
 
 /// fatfs 0.3 gives `.` and `..` long names, and the root's cluster number in place of 0. fsck takes that
 /// for damage, and its repair loses the system. The two directories have the clusters after the root's.
-fn mend_dot_entries(disk: &File) -> io::Result<()> {
+fn fix_dot_entries(disk: &File) -> io::Result<()> {
     let mut boot = [0; 40];
     disk.read_exact_at(&mut boot, MIB)?;
     let reserved = u16::from_le_bytes([boot[14], boot[15]]);

@@ -4,17 +4,20 @@
 //! libraries that they need. No time, owner or random number goes in, so the same files give the same bytes.
 
 mod disk;
+mod input;
 mod modules;
 mod programs;
 mod root;
 mod uki;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context as _, ensure};
 pub use disk::{check_image, put_node_file};
 use hearth_model::image::{MIB, SLOT_BYTES};
+use input::read;
 use root::Root;
+pub use uki::System;
 
 /// systemd's boot stub, which measures the image's parts into PCR 11.
 pub const DEFAULT_STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
@@ -44,15 +47,6 @@ pub struct Recipe {
     pub hosts: String,
     /// A key and its certificate, in PEM, for Secure Boot.
     pub signer: Option<(PathBuf, PathBuf)>,
-}
-
-/// A unified kernel image.
-#[non_exhaustive]
-pub struct System {
-    pub bytes: Vec<u8>,
-    /// PCR 11 of the SHA-256 bank once it has booted, in hex.
-    pub pcr11: String,
-    pub kernel_version: String,
 }
 
 /// A step of the build, and the bytes of it that are done and to do.
@@ -125,21 +119,4 @@ impl Recipe {
         }
         Ok(System { bytes, pcr11: stub.pcr11(&parts), kernel_version })
     }
-}
-
-/// A regular file that could fit into a slot.
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let attempt = || {
-        let file = path.metadata()?;
-        ensure!(file.is_file(), "it is not a regular file");
-        ensure!(file.len() <= 4 * SLOT_BYTES, "it is too large");
-        Ok(std::fs::read(path)?)
-    };
-    attempt().with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn sha256(parts: &[&[u8]]) -> Vec<u8> {
-    let mut hash = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
-    parts.iter().for_each(|part| hash.update(part));
-    hash.finish().as_ref().into()
 }

@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::{Context as _, ensure};
 use hearth_model::printable;
 
+use crate::input::read;
+use crate::programs;
 use crate::root::Root;
-use crate::{programs, read};
 
 /// The beginnings of their paths: disks, network cards, TPMs, clocks and ciphers.
 const DIRECTORIES: &[&str] = &[

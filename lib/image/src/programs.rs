@@ -10,8 +10,11 @@ use anyhow::{Context as _, bail, ensure};
 use hearth_files::find_program;
 use hearth_model::one_line;
 use hearth_supervisor::Process;
+use object::LittleEndian as LE;
+use object::elf::{EM_X86_64, FileHeader64};
+use object::read::elf::FileHeader;
 
-use crate::read;
+use crate::input::read;
 use crate::root::Root;
 
 const DEADLINE: Duration = Duration::from_mins(5);
@@ -19,9 +22,6 @@ const TOOLS: [(&str, &str); 3] =
     [("cryptsetup", "cryptsetup-bin"), ("mke2fs", "e2fsprogs"), ("modprobe", "kmod")];
 /// libtss2 loads this only when it opens the TPM, so `ldd` does not list it.
 const TPM_DRIVER: &str = "libtss2-tcti-device.so.0";
-/// A 64-bit little-endian ELF file, and its field for the machine.
-const ELF: &[u8] = b"\x7fELF\x02\x01";
-const X86_64: (usize, u8) = (18, 62);
 
 pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow::Result<()> {
     let libraries = add_one(root, "usr/bin/hearthd", hearthd).await?;
@@ -51,8 +51,9 @@ pub(crate) async fn add_extra(root: &mut Root, programs: &[PathBuf]) -> anyhow::
 /// Adds a program and its libraries, each where it is on this machine. Returns the libraries.
 async fn add_one(root: &mut Root, to: &str, from: &Path) -> anyhow::Result<Vec<String>> {
     let contents = read(from)?;
+    let header = FileHeader64::<LE>::parse(&*contents);
     ensure!(
-        contents.starts_with(ELF) && contents.get(X86_64.0) == Some(&X86_64.1),
+        header.is_ok_and(|header| header.is_little_endian() && header.e_machine(LE) == EM_X86_64),
         "{} is not an x86-64 Linux program",
         from.display()
     );

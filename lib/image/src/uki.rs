@@ -1,29 +1,35 @@
 //! A unified kernel image: systemd's boot stub, a PE file, with the system's parts added as sections.
+//!
+//! `object` reads the headers. The sections are appended here, because its writer lays a whole file out anew, and
+//! the stub's own bytes must stay where they are. No crate reads the version from a kernel's own header.
 
 use anyhow::{Context as _, ensure};
+use object::pe::{
+    IMAGE_DIRECTORY_ENTRY_SECURITY, IMAGE_FILE_MACHINE_AMD64, IMAGE_SCN_CNT_INITIALIZED_DATA,
+    IMAGE_SCN_MEM_READ, ImageDataDirectory, ImageDosHeader, ImageNtHeaders64, ImageSectionHeader,
+};
+use object::pod::bytes_of;
+use object::read::pe::ImageNtHeaders;
+use object::{LittleEndian as LE, U32};
 
-use crate::sha256;
-
-/// Offsets from the PE signature.
-const MACHINE: usize = 4;
-const SECTION_COUNT: usize = 6;
-const SYMBOL_TABLE: usize = 12;
-const OPTIONAL_HEADER_BYTES: usize = 20;
-const OPTIONAL_HEADER: usize = 24;
-const DATA_BYTES: usize = 32;
-const SECTION_ALIGNMENT: usize = 56;
-const FILE_ALIGNMENT: usize = 60;
-const IMAGE_BYTES: usize = 80;
-const HEADER_BYTES: usize = 84;
-const CHECKSUM: usize = 88;
-const SIGNATURES: usize = 168;
-
-const X86_64: usize = 0x8664;
-const SECTION_HEADER_BYTES: usize = 40;
-const READABLE_DATA: usize = 0x4000_0040;
+const DIRECTORY_BYTES: usize = size_of::<ImageDataDirectory>();
+const SECTION_HEADER_BYTES: usize = size_of::<ImageSectionHeader>();
+/// Where the entry for signatures is, from the start of the PE headers.
+const SIGNATURES: usize =
+    size_of::<ImageNtHeaders64>() + IMAGE_DIRECTORY_ENTRY_SECURITY * DIRECTORY_BYTES;
 /// From this release on, the stub measures its own `.sbat` section too.
 const MEASURES_SBAT: u32 = 254;
 const FIRST_TO_MEASURE: u32 = 252;
+const TOO_LARGE: &str = "the system is too large for a PE file";
+
+/// A unified kernel image.
+#[non_exhaustive]
+pub struct System {
+    pub bytes: Vec<u8>,
+    /// PCR 11 of the SHA-256 bank once it has booted, in hex.
+    pub pcr11: String,
+    pub kernel_version: String,
+}
 
 pub(crate) struct Parts<'a> {
     pub kernel: &'a [u8],
@@ -46,18 +52,12 @@ impl Parts<'_> {
 
 pub(crate) struct Stub {
     bytes: Vec<u8>,
+    headers: ImageNtHeaders64,
+    sections: Vec<ImageSectionHeader>,
+    /// Where in the file the headers are, and the table of sections.
     pe: usize,
     table: usize,
-    sections: Vec<Section>,
     release: u32,
-}
-
-struct Section {
-    name: Vec<u8>,
-    size: usize,
-    address: usize,
-    file_size: usize,
-    offset: usize,
 }
 
 impl Stub {
@@ -76,50 +76,36 @@ impl Stub {
     }
 
     fn parse_headers(bytes: Vec<u8>) -> Option<Self> {
-        let pe = number::<4>(&bytes, 0x3c).filter(|_| bytes.starts_with(b"MZ"))?;
-        let table = pe + OPTIONAL_HEADER + number::<2>(&bytes, pe + OPTIONAL_HEADER_BYTES)?;
-        let section = |index| {
-            let header =
-                bytes.get(table + index * SECTION_HEADER_BYTES..)?.get(..SECTION_HEADER_BYTES)?;
-            let [size, address, file_size, offset] =
-                [8, 12, 16, 20].map(|at| number::<4>(header, at));
-            let name = header[..8].iter().copied().take_while(|byte| *byte != 0).collect();
-            let section = Section {
-                name,
-                size: size?,
-                address: address?,
-                file_size: file_size?,
-                offset: offset?,
-            };
-            (section.offset + section.file_size <= bytes.len()).then_some(section)
-        };
-        let count = number::<2>(&bytes, pe + SECTION_COUNT)?;
-        let sections = (0..count).map(section).collect::<Option<_>>()?;
-        let is_whole = bytes.get(pe..pe + 4)? == b"PE\0\0"
-            && number::<2>(&bytes, pe + MACHINE)? == X86_64
-            && table >= pe + SIGNATURES + 8
-            && bytes.len() >= table;
-        is_whole.then_some(Self { bytes, pe, table, sections, release: 0 })
+        let pe = ImageDosHeader::parse(&*bytes).ok()?.nt_headers_offset();
+        let mut table = u64::from(pe);
+        let headers = *ImageNtHeaders64::parse(&*bytes, &mut table).ok()?.0;
+        let sections: Vec<_> = headers.sections(&*bytes, table).ok()?.iter().copied().collect();
+        let (pe, table) = (pe as usize, table as usize);
+        let is_whole = headers.file_header.machine.get(LE) == IMAGE_FILE_MACHINE_AMD64
+            && table >= pe + SIGNATURES + DIRECTORY_BYTES
+            && sections.iter().all(|section| end_in_file(section) <= bytes.len());
+        is_whole.then_some(Self { bytes, headers, sections, pe, table, release: 0 })
     }
 
     pub fn with(&self, parts: &Parts) -> anyhow::Result<Vec<u8>> {
-        let field = |at| number::<4>(&self.bytes, self.pe + at).unwrap_or_default();
-        let (in_memory, in_file) = (field(SECTION_ALIGNMENT), field(FILE_ALIGNMENT));
+        let mut headers = self.headers;
+        let (file, optional) = (&mut headers.file_header, &mut headers.optional_header);
+        let (in_memory, in_file) = (get(optional.section_alignment), get(optional.file_alignment));
         let is_sane = |alignment: usize| alignment.is_power_of_two() && alignment <= 1 << 16;
-        let mut header = self.table + self.sections.len() * SECTION_HEADER_BYTES;
-        let ends =
-            |end: fn(&Section) -> usize| self.sections.iter().map(end).max().unwrap_or_default();
-        let (file_end, mut address) =
-            (ends(|s| s.offset + s.file_size), ends(|s| s.address + s.size));
+        let mut next_header = self.table + self.sections.len() * SECTION_HEADER_BYTES;
+        let file_end = self.sections.iter().map(end_in_file).max().unwrap_or_default();
+        let ends = self.sections.iter().map(|one| get(one.virtual_address) + get(one.virtual_size));
+        let mut address = ends.max().unwrap_or_default();
         ensure!(
             is_sane(in_memory)
                 && is_sane(in_file)
-                && header + 4 * SECTION_HEADER_BYTES <= field(HEADER_BYTES).min(file_end),
+                && next_header + 4 * SECTION_HEADER_BYTES
+                    <= get(optional.size_of_headers).min(file_end),
             "the boot stub has no room for more sections"
         );
         // What follows the sections, symbols or a signature, would be a gap that signers hash differently.
         let mut image = self.bytes[..file_end].to_vec();
-        let mut data_bytes = field(DATA_BYTES);
+        let mut data_bytes = get(optional.size_of_initialized_data);
         // The kernel comes last, since it may unpack itself in place.
         for (name, contents) in parts.sections().into_iter().rev() {
             address = address.next_multiple_of(in_memory);
@@ -127,21 +113,26 @@ impl Stub {
             let (offset, file_size) = (image.len(), contents.len().next_multiple_of(in_file));
             image.extend(contents);
             image.resize(offset + file_size, 0);
-            image[header..header + SECTION_HEADER_BYTES].fill(0);
-            image[header..header + name.len()].copy_from_slice(name.as_bytes());
-            let values = [contents.len(), address, file_size, offset, READABLE_DATA];
-            for (at, value) in [8, 12, 16, 20, 36].into_iter().zip(values) {
-                put::<4>(&mut image, header + at, value)?;
-            }
-            header += SECTION_HEADER_BYTES;
+            let mut section = ImageSectionHeader {
+                virtual_size: field(contents.len())?,
+                virtual_address: field(address)?,
+                size_of_raw_data: field(file_size)?,
+                pointer_to_raw_data: field(offset)?,
+                characteristics: (IMAGE_SCN_CNT_INITIALIZED_DATA | IMAGE_SCN_MEM_READ).into(),
+                ..Default::default()
+            };
+            section.name[..name.len()].copy_from_slice(name.as_bytes());
+            put(&mut image, next_header, bytes_of(&section));
+            next_header += SECTION_HEADER_BYTES;
             (address, data_bytes) = (address + contents.len(), data_bytes + file_size);
         }
-        put::<2>(&mut image, self.pe + SECTION_COUNT, self.sections.len() + 4)?;
-        put::<4>(&mut image, self.pe + DATA_BYTES, data_bytes)?;
-        put::<4>(&mut image, self.pe + IMAGE_BYTES, address.next_multiple_of(in_memory))?;
-        put::<4>(&mut image, self.pe + CHECKSUM, 0)?;
-        put::<8>(&mut image, self.pe + SYMBOL_TABLE, 0)?;
-        put::<8>(&mut image, self.pe + SIGNATURES, 0)?;
+        file.number_of_sections.set(LE, (self.sections.len() + 4).try_into().context(TOO_LARGE)?);
+        (file.pointer_to_symbol_table, file.number_of_symbols) = Default::default();
+        optional.size_of_initialized_data = field(data_bytes)?;
+        optional.size_of_image = field(address.next_multiple_of(in_memory))?;
+        optional.check_sum.set(LE, 0);
+        put(&mut image, self.pe, bytes_of(&headers));
+        put(&mut image, self.pe + SIGNATURES, &[0; DIRECTORY_BYTES]);
         Ok(image)
     }
 
@@ -158,14 +149,15 @@ impl Stub {
     }
 
     fn section(&self, name: &str) -> Option<&[u8]> {
-        let section = self.sections.iter().find(|section| section.name == name.as_bytes())?;
-        self.bytes.get(section.offset..section.offset + section.size)
+        let section = self.sections.iter().find(|section| section.raw_name() == name.as_bytes())?;
+        self.bytes.get(get(section.pointer_to_raw_data)..)?.get(..get(section.virtual_size))
     }
 }
 
 /// The release, such as `6.1.0-18-amd64`, from the header of a bzImage that has an EFI entry point.
 pub(crate) fn kernel_version(kernel: &[u8]) -> Option<String> {
-    let at = number::<2>(kernel, 0x20e).filter(|_| kernel.starts_with(b"MZ"))? + 0x200;
+    let pointer = kernel.get(0x20e..)?.first_chunk().filter(|_| kernel.starts_with(b"MZ"))?;
+    let at = usize::from(u16::from_le_bytes(*pointer)) + 0x200;
     let is_part = |c: &&u8| c.is_ascii_alphanumeric() || b"._-+~".contains(c);
     let version: String =
         kernel.get(at..)?.iter().take(64).take_while(is_part).map(|c| char::from(*c)).collect();
@@ -173,16 +165,26 @@ pub(crate) fn kernel_version(kernel: &[u8]) -> Option<String> {
     (is_kernel && version.starts_with(|c: char| c.is_ascii_digit())).then_some(version)
 }
 
-fn number<const BYTES: usize>(bytes: &[u8], at: usize) -> Option<usize> {
-    let field = bytes.get(at..)?.first_chunk::<BYTES>()?;
-    Some(field.iter().rev().fold(0, |value, byte| value << 8 | usize::from(*byte)))
+pub(crate) fn sha256(parts: &[&[u8]]) -> Vec<u8> {
+    let mut hash = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
+    parts.iter().for_each(|part| hash.update(part));
+    hash.finish().as_ref().into()
 }
 
-fn put<const BYTES: usize>(image: &mut [u8], at: usize, value: usize) -> anyhow::Result<()> {
-    let bytes = (value as u64).to_le_bytes();
-    ensure!(bytes[BYTES..].iter().all(|byte| *byte == 0), "the system is too large for a PE file");
-    image[at..at + BYTES].copy_from_slice(&bytes[..BYTES]);
-    Ok(())
+fn end_in_file(section: &ImageSectionHeader) -> usize {
+    get(section.pointer_to_raw_data) + get(section.size_of_raw_data)
+}
+
+fn get(field: U32<LE>) -> usize {
+    field.get(LE) as usize
+}
+
+fn field(value: usize) -> anyhow::Result<U32<LE>> {
+    Ok(U32::new(LE, value.try_into().context(TOO_LARGE)?))
+}
+
+fn put(image: &mut [u8], at: usize, bytes: &[u8]) {
+    image[at..at + bytes.len()].copy_from_slice(bytes);
 }
 
 #[cfg(test)]
@@ -215,15 +217,20 @@ mod tests {
             [(0x188, [magic.len(), 0x1000, 0x200, 0x400]), (0x1b0, [4, 0x2000, 0x200, 0x600])];
         let sections =
             sections.into_iter().flat_map(|(at, values)| (at + 8..).step_by(4).zip(values));
+        // The machine and the count of sections, the optional header's size and magic, the two alignments,
+        // and the size of all headers.
         let header = [
-            (MACHINE, X86_64 | 2 << 16),
-            (OPTIONAL_HEADER_BYTES, 0xf0),
-            (SECTION_ALIGNMENT, 0x1000),
-            (FILE_ALIGNMENT, 0x200),
-            (HEADER_BYTES, 0x400),
+            (4, 0x8664 | 2 << 16),
+            (20, 0xf0),
+            (24, 0x20b),
+            (56, 0x1000),
+            (60, 0x200),
+            (84, 0x400),
         ];
         let fields = header.map(|(at, value)| (pe + at, value)).into_iter().chain([(0x3c, pe)]);
-        fields.chain(sections).for_each(|(at, value)| put::<4>(&mut bytes, at, value).unwrap());
+        fields
+            .chain(sections)
+            .for_each(|(at, value)| put(&mut bytes, at, &(value as u32).to_le_bytes()));
         bytes
     }
 

@@ -1,4 +1,5 @@
-//! A world of one's own: its traffic reaches nothing else, and its processes and mounts end with it.
+//! Running a program in namespaces of its own: its traffic reaches nothing else, and its processes and
+//! mounts end with it.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

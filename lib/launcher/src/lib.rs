@@ -6,6 +6,7 @@
 mod isolation;
 mod owner;
 mod process;
+mod swtpm;
 mod vm;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -127,7 +128,7 @@ impl Machine {
         if self.tpm().is_running() {
             return Ok(());
         }
-        let mut swtpm = swtpm(&self.dir)?;
+        let mut swtpm = swtpm::command(&self.dir)?;
         swtpm.args(["--flags", "not-need-init,startup-clear"]);
         for (channel, port) in [("--server", TPM_PORT), ("--ctrl", TPM_PORT + 1)] {
             // Not by listening: a child that another thread forks would keep the port until its exec.
@@ -178,16 +179,6 @@ impl Machine {
         }
         Ok(self.daemon().stop(how)? | self.tpm().stop(how)?)
     }
-}
-
-/// swtpm for the machine in a directory, with its channels yet to be given.
-fn swtpm(dir: &Path) -> anyhow::Result<Command> {
-    let state = dir.join("tpm");
-    hearth_files::create_dir(&state)?;
-    let mut swtpm = Command::new(find_program("swtpm").context("there is no swtpm on PATH")?);
-    // swtpm splits its options at commas, so no path goes into one.
-    swtpm.current_dir(state).args(["socket", "--tpm2", "--tpmstate", "dir=."]);
-    Ok(swtpm)
 }
 
 fn host(network: Ipv4Addr, number: u8) -> Ipv4Addr {

@@ -9,10 +9,11 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail};
+use procfs::process::{Process, all_processes};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 /// How long a process has to end after each signal.
-const PATIENCE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stop {
@@ -75,14 +76,9 @@ impl Service {
 
     /// A process that it has started, such as a member's etcd.
     pub fn child(&self) -> Option<Pid> {
-        let parent = format!("\nPPid:\t{}\n", self.pid()?);
-        std::fs::read_dir("/proc").ok()?.find_map(|entry| {
-            let pid = Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)?;
-            std::fs::read_to_string(format!("/proc/{pid}/status"))
-                .ok()?
-                .contains(&parent)
-                .then_some(pid)
-        })
+        let parent = self.pid()?.as_raw_pid();
+        let mut all = all_processes().ok()?.filter_map(|process| process.ok()?.stat().ok());
+        Pid::from_raw(all.find(|stat| stat.ppid == parent)?.pid)
     }
 
     /// Returns once it has gone, with whether it was running.
@@ -95,7 +91,7 @@ impl Service {
             {
                 bail!("cannot stop process {pid}: {error}");
             }
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + STOP_TIMEOUT;
             while Instant::now() < deadline {
                 if !self.is_running() {
                     // It is not ours to reap if an earlier run of this program started it.
@@ -121,14 +117,11 @@ impl Service {
 
 /// What tells a live process from every other that has had or will have its pid.
 fn identity(pid: Pid) -> Option<String> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // The fields after the program's name, which may itself have spaces and brackets.
-    let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    let (state, threads, started) = (*fields.first()?, *fields.get(17)?, *fields.get(19)?);
+    let stat = Process::new(pid.as_raw_pid()).ok()?.stat().ok()?;
     // A zombie with other threads left still has its files and ports.
-    if matches!(state, "Z" | "X") && matches!(threads, "0" | "1") {
+    if matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1 {
         return None;
     }
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Some(format!("{pid} {started} {}\n", boot.trim()))
+    let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
+    Some(format!("{pid} {} {boot}\n", stat.starttime))
 }

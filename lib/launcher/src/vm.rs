@@ -10,8 +10,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
+use hearth_files::find_program;
+use procfs::{CpuInfo, Current};
 
-use crate::{Service, Stop, find_program, swtpm};
+use crate::process::{Service, Stop};
+use crate::swtpm;
 
 const FIRMWARE: &str = "/usr/share/OVMF";
 const START: Duration = Duration::from_secs(60);
@@ -88,7 +91,7 @@ impl Vm {
         qemu.args(more);
 
         self.stop(Stop::AtOnce)?;
-        let mut tpm = swtpm(&self.0)?;
+        let mut tpm = swtpm::command(&self.0)?;
         if hearth_files::list(&self.0.join("tpm"))?.is_empty() {
             // The firmware hashes the whole system once for each bank, and swtpm by itself has four.
             let mut setup = Command::new("swtpm_setup");
@@ -202,8 +205,10 @@ fn launch(
 
 /// Some hosts that are guests themselves have `/dev/kvm`, and hang whatever uses it.
 fn has_kvm() -> bool {
-    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let can_virtualise = |cpu: CpuInfo| {
+        cpu.flags(0).into_iter().flatten().any(|flag| flag == "vmx" || flag == "svm")
+    };
     cfg!(target_arch = "x86_64")
-        && cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && CpuInfo::current().is_ok_and(can_virtualise)
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }

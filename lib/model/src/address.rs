@@ -1,3 +1,5 @@
+//! Network addresses, as flags and files give them. Nothing here looks a name up.
+
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;

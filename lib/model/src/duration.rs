@@ -1,4 +1,6 @@
 //! Durations and times as people write them.
+//!
+//! They are parsed here because `jiff` and `humantime` take more forms than the manual allows, and print others.
 
 use std::fmt::Write;
 use std::time::Duration;

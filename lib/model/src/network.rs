@@ -1,3 +1,5 @@
+//! Pod CIDRs: the address ranges that Hosts and nodes have for their workloads.
+
 use std::fmt;
 use std::str::FromStr;
 

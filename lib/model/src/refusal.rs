@@ -1,3 +1,5 @@
+//! Why a call or a command failed: a stable code for programs, and a message for people.
+
 use crate::Invalid;
 use crate::text::named_enum;
 

@@ -1,3 +1,5 @@
+//! The version of the list of members, by which a client knows a curator whose disk was put back.
+
 use serde::{Deserialize, Serialize};
 
 /// How far a cluster's list of members has come. Of two, the higher is the later.

@@ -1,3 +1,5 @@
+//! The roles of users, which the curator checks at each call.
+
 use crate::text::named_enum;
 
 named_enum! {

@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 use std::ops::Range;
+use std::path::Path;
 use std::str::FromStr;
 
 use hearth_model::{Invalid, closest, printable};
@@ -12,25 +13,29 @@ use zeroize::Zeroizing;
 
 use crate::Error;
 
+/// Reads a file for `parse`, and puts its path into the error.
+pub(crate) fn load<T>(
+    path: &Path,
+    what: &str,
+    parse: impl Fn(&[u8]) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let unreadable = |message| Error { path: None, line: None, message };
+    let contents = hearth_files::read(path)
+        .map_err(|error| unreadable(error.to_string()))?
+        .ok_or_else(|| unreadable(format!("there is no {what} at {}", path.display())))?;
+    parse(&contents).map_err(|error| Error { path: Some(path.into()), ..error })
+}
+
 /// The text of a file in UTF-8, or in UTF-16 with a byte-order mark, as Windows saves it.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Zeroizing<String>, Error> {
-    let bad = |before: &[u8]| Error {
-        path: None,
-        line: Some(line_after(before)),
-        message: "this is not UTF-8 text; save the file as UTF-8".into(),
-    };
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = rest.as_chunks() else { return Err(bad(&[])) };
-        char::decode_utf16(pairs.iter().copied().map(unit))
-            .collect::<Result<String, _>>()
-            .map_err(|_| bad(&[]))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => std::str::from_utf8(bytes).map_err(|error| bad(&bytes[..error.valid_up_to()]))?.into(),
-    };
-    let text = Zeroizing::new(text);
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = Zeroizing::new(text.into_owned());
+    if is_malformed {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let message = "this is not UTF-8 text; save the file as UTF-8".into();
+        return Err(Error { path: None, line: Some(line_after(before.as_bytes())), message });
+    }
+    // The decoder takes one byte-order mark away. A file that was converted can have two.
     Ok(Zeroizing::new(
         text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"),
     ))

@@ -1,3 +1,5 @@
+//! The host file, which `ctl enroll --build-host` prints and `ctl host apply` reads.
+
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -6,7 +8,7 @@ use hearth_pki::PublicKey;
 use serde_json::json;
 
 use crate::document::{self, Item};
-use crate::write::{labels, list, text};
+use crate::value::{labels, list, text};
 use crate::{Error, read};
 
 const KEYS: &[&str] = &["name", "public_key", "roles", "labels", "pod_cidrs"];
@@ -36,7 +38,7 @@ impl Host {
     }
 
     pub fn load_all(path: &Path) -> Result<Vec<Self>, Error> {
-        crate::load(path, "host file", Self::parse_all)
+        document::load(path, "host file", Self::parse_all)
     }
 
     /// Reads TOML, or the same structure in JSON.

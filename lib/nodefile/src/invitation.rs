@@ -1,3 +1,5 @@
+//! The invitation file, which lets one new user get a first certificate.
+
 use std::path::Path;
 
 use hearth_model::{Address, CaPin, Token, UserName};
@@ -6,7 +8,7 @@ use zeroize::Zeroizing;
 use crate::Error;
 use crate::document::{self, Item};
 use crate::read::cluster_to_call;
-use crate::write::{list, text};
+use crate::value::{list, text};
 
 /// What `ctl user invite` writes, and `ctl login` swaps for a certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,7 +31,7 @@ impl Invitation {
     }
 
     pub fn load(path: &Path) -> Result<Self, Error> {
-        crate::load(path, "invitation", Self::parse)
+        document::load(path, "invitation", Self::parse)
     }
 
     pub fn parse(contents: &[u8]) -> Result<Self, Error> {

@@ -10,10 +10,9 @@ use toml_edit::Value;
 
 use crate::Error;
 use crate::document::{self, Fields, Item};
-use crate::write::{list, text};
+use crate::keys;
+use crate::value::{list, text};
 
-pub(crate) const KEYS: &[&str] =
-    &["interface", "addresses", "gateways", "dns", "ntp", "hostname", "advertise"];
 const NTP_PORT: u16 = 123;
 const MAX_LISTED: usize = 16;
 
@@ -36,7 +35,7 @@ pub struct Network {
 impl Network {
     /// Reads a file that has this table alone.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        crate::load(path, "network file", |contents| {
+        document::load(path, "network file", |contents| {
             let text = document::decode(contents)?;
             let value = document::parse(&text)?;
             let root = Item::root(&text, &value);
@@ -61,7 +60,7 @@ impl Network {
     }
 
     pub(crate) fn read(table: &Item) -> Result<Self, Error> {
-        let fields = table.fields(KEYS, crate::read::home)?;
+        let fields = table.fields(keys::NETWORK, keys::home)?;
         let network = Self {
             interface: one(&fields, "interface", interface)?,
             addresses: many(&fields, "addresses", own_address)?,

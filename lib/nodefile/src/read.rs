@@ -1,14 +1,19 @@
+//! Reading a node file into a [`NodeFile`]. The other readers share its tables of labels and endpoints.
+
+use std::path::Path;
+
 use hearth_model::{Address, CaPin, ClusterConfig, Labels, TokenTerms, parse_duration};
 
 use crate::document::{self, Fields, Item};
-use crate::{Bootstrap, Error, Network, NodeFile, Register, Way, network};
-
-const TOP: &[&str] = &["version", "labels", "bootstrap", "register", "network"];
-const BOOTSTRAP: &[&str] = &["owner_key", "recovery_key", "claim_secret", "cluster"];
-const REGISTER: &[&str] = &["endpoints", "ca_pins", "token", "policy"];
-const POLICY: &[&str] = &["ttl", "uses", "auto_approve", "roles", "labels", "description"];
+use crate::keys::{BOOTSTRAP, POLICY, REGISTER, TOP, home};
+use crate::{Bootstrap, Error, Network, NodeFile, Register, Way};
 
 impl NodeFile {
+    /// Reads a file of at most 1 MiB.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        document::load(path, "node file", Self::parse)
+    }
+
     pub fn parse(contents: &[u8]) -> Result<Self, Error> {
         let text = document::decode(contents)?;
         let value = document::parse(&text)?;
@@ -132,17 +137,4 @@ fn policy(table: &Item) -> Result<TokenTerms, Error> {
     terms.policy.roles = fields.list("roles")?.into_iter().collect();
     terms.policy.labels = fields.get("labels").map(labels).transpose()?.unwrap_or_default();
     Ok(terms)
-}
-
-pub(crate) fn home(key: &str) -> Option<&'static str> {
-    [
-        (TOP, "at the top level, outside this table"),
-        (BOOTSTRAP, "under [bootstrap]"),
-        (&["endpoints"], "under [register] or [bootstrap.cluster]"),
-        (REGISTER, "under [register]"),
-        (ClusterConfig::KEYS, "under [bootstrap.cluster]"),
-        (network::KEYS, "under [network]"),
-    ]
-    .into_iter()
-    .find_map(|(keys, home)| keys.contains(&key).then_some(home))
 }

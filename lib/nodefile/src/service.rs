@@ -1,3 +1,5 @@
+//! The service file, and the files that it names, read into the model's [`Service`].
+
 use std::path::Path;
 
 use hearth_model::service::{
@@ -35,7 +37,7 @@ pub struct ServiceFile {
 impl ServiceFile {
     /// Also reads the files that it names, which are relative to `dir`.
     pub fn load(path: &Path, dir: &Path) -> Result<Self, Error> {
-        crate::load(path, "service file", |contents| Self::parse(contents, dir))
+        document::load(path, "service file", |contents| Self::parse(contents, dir))
     }
 
     pub fn parse(contents: &[u8], dir: &Path) -> Result<Self, Error> {

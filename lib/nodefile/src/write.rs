@@ -1,10 +1,11 @@
-use std::fmt::Display;
+//! Writing a node file: whole, without its secret for showing, or with only its token replaced.
 
-use hearth_model::{ClusterConfig, Labels, Ticket, TokenTerms, format_duration};
+use hearth_model::{ClusterConfig, Ticket, TokenTerms, format_duration};
 use serde_json::json;
 use toml_edit::{DocumentMut, InlineTable, Item, Value};
 use zeroize::Zeroizing;
 
+use crate::value::{labels, list, text};
 use crate::{Bootstrap, Error, NodeFile, Register, Way, document};
 
 impl NodeFile {
@@ -159,16 +160,4 @@ fn policy(TokenTerms { ttl, policy, description, .. }: &TokenTerms) -> Value {
         ("description", (!description.is_empty()).then(|| text(description))),
     ];
     InlineTable::from_iter(values.into_iter().filter_map(|(key, value)| Some((key, value?)))).into()
-}
-
-pub(crate) fn labels(labels: &Labels) -> Value {
-    InlineTable::from_iter(labels.iter()).into()
-}
-
-pub(crate) fn text(value: impl Display) -> Value {
-    value.to_string().into()
-}
-
-pub(crate) fn list(values: impl IntoIterator<Item: Display>) -> Value {
-    values.into_iter().map(text).collect()
 }

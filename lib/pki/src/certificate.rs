@@ -11,10 +11,13 @@ use x509_parser::nom::Parser;
 use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509CertificateParser};
 
-use crate::authority::{BACKDATING, DESCRIPTION};
 use crate::bytes::{self, sha256};
 use crate::keys::encode_pem;
+use crate::validity::BACKDATING;
 use crate::{PublicKey, Validity};
+
+/// X.520's attribute of a subject. Earlier releases pass over it.
+pub(crate) const DESCRIPTION: &[u64] = &[2, 5, 4, 13];
 
 /// A well-formed X.509 certificate. Nothing about it has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]

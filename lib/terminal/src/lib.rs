@@ -236,6 +236,8 @@ pub fn warn(text: impl Display) {
 }
 
 /// A word for a command that is shown to be pasted into a shell.
+///
+/// `shlex` would do, but that it can fail, and puts quotes round words as plain as `tpm=none`.
 pub fn shell_word(word: impl Display) -> String {
     let word = word.to_string();
     if !word.is_empty()

@@ -1,13 +1,14 @@
 //! TLS 1.3 configuration for both ends.
 
 mod proof;
+mod provider;
 
 use std::fmt;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use hearth_model::{CaPin, Domain, Invalid, NodeId};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature};
+use rustls::crypto::{aws_lc_rs, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -17,19 +18,9 @@ use rustls::{
 };
 
 use self::proof::{AnyClient, AnyServer, verify_handshake_signatures};
+use self::provider::PROVIDER;
+pub use self::provider::provider;
 use crate::{CaBundle, Certificate, PrivateKey, PublicKey, Subject, Validity, authority};
-
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
-    // A client makes a key for each of the first two, and the second is here a part of the first.
-    let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
-    Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() })
-});
-
-/// The algorithms of every connection.
-pub fn provider() -> Arc<CryptoProvider> {
-    PROVIDER.clone()
-}
 
 /// A certificate chain and its key, ready for a handshake.
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
 
-use super::PROVIDER;
+use super::provider::PROVIDER;
 
 /// The part that all verifiers share: the peer's signature over the handshake.
 macro_rules! verify_handshake_signatures {

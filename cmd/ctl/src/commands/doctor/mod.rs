@@ -71,25 +71,17 @@ fn json(finding: &Finding) -> Value {
 }
 
 fn text(findings: &[Finding]) -> String {
+    // A name or a path stays whole, so that it can be copied.
+    let layout = textwrap::Options::new(hearth_terminal::width().unwrap_or(usize::MAX))
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
     let paragraph = |finding: &Finding| {
         let commands =
             finding.commands.iter().map(|command| format!("\n    {}", printable(command)));
-        wrap(&printable(&finding.problem)) + &commands.collect::<String>()
+        textwrap::fill(&printable(&finding.problem), &layout) + &commands.collect::<String>()
     };
     match findings {
         [] => "Nothing needs mending.".into(),
         _ => findings.iter().map(paragraph).collect::<Vec<_>>().join("\n\n"),
     }
-}
-
-fn wrap(text: &str) -> String {
-    let width = hearth_terminal::width().unwrap_or(usize::MAX);
-    let mut lines = Vec::<String>::new();
-    for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.len() + word.len() < width) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.into()),
-        }
-    }
-    lines.join("\n")
 }

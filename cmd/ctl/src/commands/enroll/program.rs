@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use elf::ElfBytes;
-use elf::abi::{DT_NEEDED, EM_AARCH64, EM_RISCV, EM_X86_64};
-use elf::endian::AnyEndian;
 use hearth_terminal::Failure;
+use object::{Architecture, BinaryFormat, Object};
 
 pub struct Program {
     pub bytes: Vec<u8>,
@@ -25,24 +23,20 @@ impl Program {
         }
         let bytes = std::fs::read(path).map_err(|error| unfit(&error))?;
         let (machine, libraries) =
-            inspect(&bytes).map_err(|_| unfit(&"it is not a Linux program"))?;
+            inspect(&bytes).ok_or_else(|| unfit(&"it is not a Linux program"))?;
         let architecture = match machine {
-            EM_X86_64 => Some("x86_64"),
-            EM_AARCH64 => Some("aarch64"),
-            EM_RISCV => Some("riscv64"),
+            Architecture::X86_64 | Architecture::X86_64_X32 => Some("x86_64"),
+            Architecture::Aarch64 | Architecture::Aarch64_Ilp32 => Some("aarch64"),
+            Architecture::Riscv64 | Architecture::Riscv32 => Some("riscv64"),
             _ => None,
         };
         Ok(Self { digest: hearth_pki::sha256_hex(&bytes), bytes, architecture, libraries })
     }
 }
 
-fn inspect(bytes: &[u8]) -> Result<(u16, Vec<String>), elf::ParseError> {
-    let file = ElfBytes::<AnyEndian>::minimal_parse(bytes)?;
-    let (common, mut libraries) = (file.find_common_data()?, Vec::new());
-    if let (Some(entries), Some(strings)) = (common.dynamic, common.dynsyms_strs) {
-        for entry in entries.iter().filter(|entry| entry.d_tag == DT_NEEDED) {
-            libraries.push(strings.get(entry.d_val().try_into()?)?.into());
-        }
-    }
-    Ok((file.ehdr.e_machine, libraries))
+fn inspect(bytes: &[u8]) -> Option<(Architecture, Vec<String>)> {
+    let file = object::File::parse(bytes).ok().filter(|file| file.format() == BinaryFormat::Elf)?;
+    let libraries = file.import_libraries().ok()?;
+    let names = libraries.map(|library| String::from_utf8(library.ok()?.name().into()).ok());
+    Some((file.architecture(), names.collect::<Option<_>>()?))
 }

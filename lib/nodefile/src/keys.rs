@@ -1,0 +1,24 @@
+//! The keys that each table of a node file may have, so that an error can say where a misplaced key belongs.
+
+use hearth_model::ClusterConfig;
+
+pub(crate) const TOP: &[&str] = &["version", "labels", "bootstrap", "register", "network"];
+pub(crate) const BOOTSTRAP: &[&str] = &["owner_key", "recovery_key", "claim_secret", "cluster"];
+pub(crate) const REGISTER: &[&str] = &["endpoints", "ca_pins", "token", "policy"];
+pub(crate) const POLICY: &[&str] =
+    &["ttl", "uses", "auto_approve", "roles", "labels", "description"];
+pub(crate) const NETWORK: &[&str] =
+    &["interface", "addresses", "gateways", "dns", "ntp", "hostname", "advertise"];
+
+pub(crate) fn home(key: &str) -> Option<&'static str> {
+    [
+        (TOP, "at the top level, outside this table"),
+        (BOOTSTRAP, "under [bootstrap]"),
+        (&["endpoints"], "under [register] or [bootstrap.cluster]"),
+        (REGISTER, "under [register]"),
+        (ClusterConfig::KEYS, "under [bootstrap.cluster]"),
+        (NETWORK, "under [network]"),
+    ]
+    .into_iter()
+    .find_map(|(keys, home)| keys.contains(&key).then_some(home))
+}
