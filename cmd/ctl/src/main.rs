@@ -1,23 +1,20 @@
 //! `ctl`: Hearth's command-line client.
+//!
+//! [`client`] reaches a cluster, [`output`] shows what the cluster says, and [`commands`] puts the two
+//! together. Each imports only from those before it. This file has only the list of commands.
 
 #[macro_use]
-mod calls;
+mod client;
 mod commands;
-mod context;
-mod fit;
-mod out_file;
-mod session;
-mod show;
+mod output;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{Parser, Subcommand};
-use hearth_model::{Address, Invalid, parse_duration};
-use hearth_terminal::{Failure, Terminal};
+use hearth_terminal::Failure;
 
+use crate::client::Globals;
 use crate::commands::*;
-use crate::context::ContextName;
 
 /// Makes and runs Hearth clusters
 #[derive(Parser)]
@@ -28,37 +25,6 @@ struct Arguments {
 
     #[command(flatten, next_help_heading = "Global options")]
     globals: Globals,
-}
-
-#[derive(Clone, clap::Args)]
-struct Globals {
-    /// The context to use [default: the current one]
-    #[arg(long, global = true, env = "HEARTH_CONTEXT", value_name = "NAME")]
-    context: Option<ContextName>,
-
-    /// A curator's address, in place of the context's; may be repeated
-    #[arg(long, global = true, value_name = "ADDR", value_delimiter = ',')]
-    endpoint: Vec<Address>,
-
-    /// Bounds each call or wait, never a stream
-    #[arg(long, global = true, value_name = "DURATION", default_value = "30s")]
-    #[arg(value_parser = parse_timeout)]
-    timeout: Duration,
-
-    /// How far outside its dates a curator's certificate is still accepted
-    #[arg(long, global = true, env = "HEARTH_CLOCK_LEEWAY", value_name = "DURATION")]
-    #[arg(default_value = "10m", value_parser = parse_duration)]
-    clock_leeway: Duration,
-
-    #[command(flatten)]
-    terminal: Terminal,
-}
-
-impl Globals {
-    /// For a wait whose right length only the user can know.
-    fn given_timeout(&self) -> Option<Duration> {
-        hearth_terminal::is_given::<Arguments>("timeout").then_some(self.timeout)
-    }
 }
 
 #[derive(Subcommand)]
@@ -115,7 +81,7 @@ enum Command {
     /// Declare the programs that nodes run, and see how they are doing
     #[command(subcommand)]
     Service(service::Command),
-    /// Find what will hurt later, and say how to mend it
+    /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; q ends it
     Top(top::Top),
@@ -126,6 +92,7 @@ enum Command {
 fn main() -> ExitCode {
     let Arguments { command, mut globals } = hearth_terminal::parse();
     globals.endpoint = hearth_terminal::every_value::<Arguments, _>("endpoint");
+    globals.is_timeout_given = hearth_terminal::is_given::<Arguments>("timeout");
     let outcome = (tokio::runtime::Builder::new_current_thread().enable_all().build())
         .map_err(Failure::failed)
         .and_then(|runtime| {
@@ -162,12 +129,6 @@ async fn execute(command: Command, globals: &Globals) -> Result<(), Failure> {
         Command::Top(command) => command.execute(globals).await,
         Command::Manual(command) => command.execute::<Arguments>(&globals.terminal),
     }
-}
-
-fn parse_timeout(text: &str) -> Result<Duration, Invalid> {
-    Some(parse_duration(text)?)
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or_else(|| Invalid::new("every call needs some time; give more than 0"))
 }
 
 #[cfg(test)]

@@ -1,3 +1,5 @@
+//! `ctl attestation`: the trust list of TPMs, and the policies for PCR values.
+
 use std::path::PathBuf;
 
 use hearth_attest::{EkHash, PcrValues, VendorCertificate};
@@ -7,9 +9,9 @@ use hearth_proto::v1::{self, Trust};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
-use super::policy::{self, NodeFileOut};
-use crate::session::Session;
-use crate::{Globals, show};
+use super::admission::{self, NodeFileOut};
+use crate::client::{Globals, Session, services};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -148,25 +150,27 @@ impl AddTrust {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let mut ca_certificates = Vec::new();
         if let Some(path) = &self.ca {
-            let unfit = |why: &dyn std::fmt::Display| {
+            let unusable = |why: &dyn std::fmt::Display| {
                 Failure::invalid(format_args!("cannot use {}: {why}", path.display()))
             };
             let file = hearth_files::read(path)
                 .map_err(Failure::invalid)?
-                .ok_or_else(|| unfit(&"there is no such file"))?;
+                .ok_or_else(|| unusable(&"there is no such file"))?;
             let found = VendorCertificate::find_all(&file);
             if found.is_empty() {
-                return Err(unfit(&"it has no certificate for an RSA or ECDSA key, in PEM or DER"));
+                return Err(unusable(
+                    &"it has no certificate for an RSA or ECDSA key, in PEM or DER",
+                ));
             }
             found
                 .iter()
                 .try_for_each(VendorCertificate::check_can_issue)
-                .map_err(|why| unfit(&why))?;
+                .map_err(|why| unusable(&why))?;
             ca_certificates = found.iter().flat_map(VendorCertificate::der).copied().collect();
         }
         let (labels, out) = (Labels::from_arguments(&self.label)?, self.out.check()?);
         let session = Session::open(globals).await?;
-        super::service::warn_of_unused(&session, &self.role).await;
+        services::warn_of_unused_roles(&session, &self.role).await;
         let was_empty =
             list!(session, attestation.list_trust, ListTrustRequest {}, entries)?.is_empty();
         let reply = call!(
@@ -182,7 +186,7 @@ impl AddTrust {
         )?;
         if let Some(out) = out {
             out.write(
-                policy::node_file(policy::register_table(&session.status().await?, None)?)
+                admission::node_file(admission::register_table(&session.status().await?, None)?)
                     .as_bytes(),
             )?;
         }
@@ -257,11 +261,11 @@ fn trust_json(entry: &Trust) -> Value {
         "id": entry.id,
         "kind": entry.kind,
         "subject": entry.subject,
-        "added": show::time(entry.added),
+        "added": output::time(entry.added),
         "admits": entry.admits,
         "labels": entry.labels,
         "roles": entry.roles,
-        "node_id": show::or_null(&entry.node_id),
+        "node_id": output::or_null(&entry.node_id),
     })
 }
 
@@ -273,22 +277,22 @@ fn trust_table(entries: &[Trust]) -> String {
             entry.subject.clone(),
             admits,
             entry.roles.join(","),
-            show::labels(&entry.labels),
+            output::labels(&entry.labels),
         ]
     };
-    show::table(["ID", "SUBJECT", "ADMITS", "ROLES", "LABELS"], entries.iter().map(row))
+    output::table(["ID", "SUBJECT", "ADMITS", "ROLES", "LABELS"], entries.iter().map(row))
 }
 
 fn policy_json(policy: &v1::Policy) -> Value {
-    json!({"name": policy.name, "selector": show::or_null(&policy.selector), "pcrs": policy.pcrs})
+    json!({"name": policy.name, "selector": output::or_null(&policy.selector), "pcrs": policy.pcrs})
 }
 
 fn policy_table(policies: &[v1::Policy]) -> String {
     let rows = policies.iter().flat_map(|policy| {
-        let selector = show::or_null(&policy.selector).unwrap_or("(all)");
+        let selector = output::or_null(&policy.selector).unwrap_or("(all)");
         policy.pcrs.iter().map(move |(index, value)| {
             [policy.name.clone(), selector.into(), index.to_string(), value.clone()]
         })
     });
-    show::table(["NAME", "SELECTOR", "PCR", "VALUE"], rows)
+    output::table(["NAME", "SELECTOR", "PCR", "VALUE"], rows)
 }

@@ -1,3 +1,5 @@
+//! `ctl audit`: the audit log, once or as a stream. `ctl top` follows the same stream.
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -9,8 +11,8 @@ use hearth_terminal::Failure;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::session::Session;
-use crate::{Globals, show};
+use crate::client::{Globals, Session};
+use crate::output;
 
 /// Curators' clocks may be this far apart, so a new entry may be dated this long before the last.
 const OVERLAP: Duration = Duration::from_mins(10);
@@ -43,7 +45,7 @@ impl Audit {
             ReadAuditRequest { since: self.since.map(time_to_wire), follow: false },
             entries
         )?;
-        let table = show::table_sparing(
+        let table = output::table_sparing(
             ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
             entries.iter().map(row),
             &["DETAIL"],
@@ -92,25 +94,25 @@ fn parse_since(text: &str) -> Result<Timestamp, Invalid> {
 
 pub fn json(entry: &AuditEntry) -> Value {
     json!({
-        "time": show::time(entry.time),
+        "time": output::time(entry.time),
         "actor": entry.actor,
         "action": entry.action,
         "target": entry.target,
         "outcome": entry.outcome,
-        "target_name": show::or_null(&entry.target_name),
-        "detail": show::or_null(&entry.detail),
-        "address": show::or_null(&entry.address),
+        "target_name": output::or_null(&entry.target_name),
+        "detail": output::or_null(&entry.detail),
+        "address": output::or_null(&entry.address),
         "id": entry.id,
     })
 }
 
 fn row(entry: &AuditEntry) -> [String; 6] {
-    let target = match show::or_null(&entry.target_name) {
+    let target = match output::or_null(&entry.target_name) {
         Some(name) => format!("{name} ({})", entry.target.chars().take(8).collect::<String>()),
         None => entry.target.clone(),
     };
     [
-        show::time(entry.time).unwrap_or_default(),
+        output::time(entry.time).unwrap_or_default(),
         entry.actor.clone(),
         entry.action.clone(),
         target,

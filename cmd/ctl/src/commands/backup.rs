@@ -1,17 +1,19 @@
+//! `ctl backup`: fetching a backup from a curator, and checking a backup on this computer.
+
 use std::path::{Path, PathBuf};
 
 use hearth_client::Connection;
 use hearth_curator::Backup;
 use hearth_model::{Reason, format_time};
+use hearth_nodefile::load_recovery_key;
 use hearth_proto::v1::{BackupInfo, CreateBackupRequest};
 use hearth_terminal::{Failure, note, warn};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::context::{Contexts, RECOVERY_KEY, read_recovery_key};
-use crate::out_file::OutFile;
-use crate::session::Session;
-use crate::{Globals, show};
+use crate::client::context::{Contexts, RECOVERY_KEY};
+use crate::client::{Globals, Session};
+use crate::output::{self, OutFile};
 
 /// A transfer that breaks begins again, from whichever curator answers.
 const TRIES: usize = 3;
@@ -69,7 +71,7 @@ async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failu
         "cluster_id": info.cluster_id,
         "epoch": info.epoch,
         "revision": info.revision,
-        "taken": show::time(info.taken),
+        "taken": output::time(info.taken),
         "nodes": info.nodes,
         "size": info.size,
     });
@@ -107,7 +109,7 @@ pub fn open(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result
         Some(file) => file,
         None => Contexts::find()?.chosen(globals.context.as_ref())?.path(RECOVERY_KEY),
     };
-    Backup::load(file, &read_recovery_key(&key_file)?).map_err(Failure::failed)
+    Backup::load(file, &load_recovery_key(&key_file)?).map_err(Failure::failed)
 }
 
 fn warn_of_damage(paths: &[String]) {
@@ -137,7 +139,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         "nodes": summary.nodes,
         "ca_pin": summary.ca_bundle.pins().first(),
     });
-    let fields = show::fields([
+    let fields = output::fields([
         ("Cluster", summary.cluster_id.to_string()),
         ("Domain", summary.config.domain.to_string()),
         ("Epoch", summary.epoch.to_string()),

@@ -1,9 +1,12 @@
+//! `ctl context`: listing the contexts, and choosing the current one. It calls no cluster.
+
 use hearth_proto::convert::list_to_wire;
 use hearth_terminal::{Failure, warn};
 use serde_json::json;
 
-use crate::context::{ContextName, Contexts};
-use crate::{Globals, show};
+use crate::client::Globals;
+use crate::client::context::{ContextName, Contexts};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -51,12 +54,12 @@ fn list(contexts: &Contexts, globals: &Globals) -> Result<(), Failure> {
         }));
         rows.push([
             name,
-            show::yes_or_no(is_current),
+            output::yes_or_no(is_current),
             notes.cluster_id.map(|id| id.to_string()).unwrap_or_default(),
             list_to_wire(&notes.endpoints).join(","),
         ]);
     }
-    let table = show::table(["NAME", "CURRENT", "CLUSTER", "ENDPOINTS"], rows);
+    let table = output::table(["NAME", "CURRENT", "CLUSTER", "ENDPOINTS"], rows);
     globals.terminal.result(json.into(), table);
     Ok(())
 }

@@ -5,8 +5,8 @@ use hearth_proto::v1::UserCredential;
 use hearth_terminal::{Failure, shell_word};
 use serde_json::{Value, json};
 
-use crate::session::Session;
-use crate::show;
+use crate::client::Session;
+use crate::output;
 
 /// One user's, or with no name those of revoked users that no admin has chosen to keep.
 pub async fn list(
@@ -41,7 +41,7 @@ pub fn table(credentials: &[UserCredential]) -> String {
     let row = |one: &UserCredential| {
         [one.kind.clone(), one.id.clone(), command(one).unwrap_or_default(), one.detail.clone()]
     };
-    show::table_sparing(
+    output::table_sparing(
         ["KIND", "ID", "TO END IT", "DETAIL"],
         credentials.iter().map(row),
         &["DETAIL"],

@@ -1,3 +1,5 @@
+//! `ctl host`: the records that each admit one machine's key. `ctl enroll` writes them through this module too.
+
 use std::collections::HashSet;
 use std::path::PathBuf;
 
@@ -8,9 +10,9 @@ use hearth_proto::v1;
 use hearth_terminal::{Failure, note};
 use serde_json::{Value, json};
 
-use super::policy::{self, NodeFileOut};
-use crate::session::Session;
-use crate::{Globals, show};
+use super::admission::{self, NodeFileOut};
+use crate::client::{Globals, Session};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -36,7 +38,7 @@ impl Command {
                 let header = ["NAME", "NODE", "STATE", "ROLES", "LABELS", "POD CIDRS"];
                 globals.terminal.result(
                     hosts.iter().map(json).collect(),
-                    show::table(header, hosts.iter().map(row)),
+                    output::table(header, hosts.iter().map(row)),
                 );
                 Ok(())
             }
@@ -84,7 +86,8 @@ async fn apply_file(file: PathBuf, out: NodeFileOut, globals: &Globals) -> Resul
     let changes = apply(&session, &hosts).await?;
     if let Some(node_file) = node_file {
         node_file.write(
-            policy::node_file(policy::register_table(&session.status().await?, None)?).as_bytes(),
+            admission::node_file(admission::register_table(&session.status().await?, None)?)
+                .as_bytes(),
         )?;
     }
     let each = || hosts.iter().zip(&changes);
@@ -146,7 +149,7 @@ fn json(host: &v1::Host) -> Value {
         "labels": host.labels,
         "pod_cidrs": host.pod_cidrs,
         "node_id": host.node_id,
-        "node_state": show::or_null(&host.node_state),
+        "node_state": output::or_null(&host.node_state),
     })
 }
 
@@ -156,7 +159,7 @@ fn row(host: &v1::Host) -> [String; 6] {
         host.node_id.clone(),
         host.node_state.clone(),
         host.roles.join(","),
-        show::labels(&host.labels),
+        output::labels(&host.labels),
         host.pod_cidrs.join(","),
     ]
 }

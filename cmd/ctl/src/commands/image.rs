@@ -5,7 +5,6 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use hearth_files::find_program;
 use hearth_image::{Recipe, System};
 use hearth_model::Invalid;
 use hearth_model::image::{IMAGE_BYTES, MIB, MIN_DISK_BYTES};
@@ -15,10 +14,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::dev::find_hearthd;
-use crate::context::path_variable;
-use crate::out_file::OutFile;
-use crate::{Globals, show};
+use super::programs::{find_etcd, find_hearthd};
+use crate::client::Globals;
+use crate::output::{self, OutFile};
 
 const MAX_DISK_BYTES: u64 = 1 << 44;
 
@@ -133,7 +131,7 @@ impl Build {
             ("System", format!("{megabytes:.1} MB, Linux {}, {signed}", system.kernel_version)),
             ("PCR 11", system.pcr11),
         ];
-        globals.terminal.result(json, show::fields(fields));
+        globals.terminal.result(json, output::fields(fields));
         if size > IMAGE_BYTES {
             note(
                 "Written whole to a node's disk, it would destroy that node: an update takes only its first 514 MiB.",
@@ -162,14 +160,6 @@ pub async fn build(recipe: &Recipe) -> Result<System, Failure> {
     recipe.build(&show).await.map_err(|error| Failure::invalid(format_args!("{error:#}")))
 }
 
-pub fn find_etcd() -> Result<PathBuf, Failure> {
-    let name = path_variable("HEARTH_ETCD").unwrap_or("etcd".into());
-    find_program(&name).ok_or_else(|| {
-        let name = name.display();
-        Failure::failed(format!("there is no {name} on PATH; install it (in Debian, etcd-server)"))
-    })
-}
-
 fn configure(disk: &Path, config: &Path, globals: &Globals) -> Result<(), Failure> {
     let contents = read_node_file(config)?;
     let put = File::options().read(true).write(true).open(disk).and_then(|file| {
@@ -196,13 +186,13 @@ fn configure(disk: &Path, config: &Path, globals: &Globals) -> Result<(), Failur
     Ok(())
 }
 
-/// The file as it is, once it has proved valid: on the machine, no one could mend it.
+/// The file as it is, once it has proved valid: on the machine, no one could fix it.
 fn read_node_file(path: &Path) -> Result<Zeroizing<Vec<u8>>, Failure> {
-    let unfit =
+    let unusable =
         |why: &dyn std::fmt::Display| Failure::invalid(format_args!("{}: {why}", path.display()));
     let contents = hearth_files::read(path).map_err(Failure::invalid)?;
-    let contents = contents.ok_or_else(|| unfit(&"there is no such node file"))?;
-    NodeFile::parse(&contents).map_err(|error| unfit(&error)).map(|_| contents)
+    let contents = contents.ok_or_else(|| unusable(&"there is no such node file"))?;
+    NodeFile::parse(&contents).map_err(|error| unusable(&error)).map(|_| contents)
 }
 
 fn parse_size(text: &str) -> Result<u64, Invalid> {

@@ -1,3 +1,5 @@
+//! `ctl init`: the owner's keys, and the first node's file. `ctl dev` and `ctl enroll --bootstrap` share its steps.
+
 use std::path::PathBuf;
 
 use hearth_model::{AttestationMode, ClusterConfig, Domain, Labels, StorageMode, TpmMode};
@@ -6,9 +8,9 @@ use hearth_pki::RecoveryPublicKey;
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::json;
 
-use crate::Globals;
-use crate::context::{Context, Contexts, RECOVERY_KEY};
-use crate::out_file::OutFile;
+use crate::client::Globals;
+use crate::client::context::{Context, Contexts, RECOVERY_KEY};
+use crate::output::OutFile;
 
 #[derive(clap::Args)]
 pub struct Init {

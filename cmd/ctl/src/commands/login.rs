@@ -3,20 +3,17 @@
 
 use std::path::PathBuf;
 
-use hearth_client::Connection;
 use hearth_model::Reason;
 use hearth_nodefile::Invitation;
 use hearth_pki::Certificate;
 use hearth_pki::tls::Trust;
 use hearth_proto::convert::bundle_from_wire;
-use hearth_proto::v1::LoginRequest;
 use hearth_terminal::{Failure, note, warn};
 use serde_json::json;
 
-use super::ownership::has_other_ca;
-use crate::Globals;
-use crate::context::{CLIENT_KEY, Contexts};
-use crate::session::{Session, as_key, patiently, target};
+use crate::client::context::{CLIENT_KEY, Contexts};
+use crate::client::dial::{Curators, target};
+use crate::client::{Globals, Session};
 
 #[derive(clap::Args)]
 pub struct Login {
@@ -40,19 +37,15 @@ impl Login {
             Some(cas) if cas.pins().iter().any(|pin| invitation.ca_pins.contains(pin)) => {
                 Trust::Bundle(cas)
             }
-            Some(_) => return Err(has_other_ca(&context)),
+            Some(_) => return Err(context.has_other_ca()),
             None => Trust::Pins(invitation.ca_pins.clone()),
         };
         let mut target = target(globals, &context.notes()?, trust);
         target.endpoints.extend(invitation.endpoints.iter().cloned());
-        let request = LoginRequest {
-            name: invitation.user.to_string(),
-            secret: invitation.secret.expose().into(),
-        };
         let login = async || -> Result<_, Failure> {
-            let client = as_key(target.clone(), &context.client_key_or_new()?)?;
-            let login = async |curator: Connection| curator.users().login(request.clone()).await;
-            Ok(patiently(globals.timeout, async || client.call("Login", login).await).await?)
+            let curators = Curators::new(&target, Some(&context.client_key_or_new()?))?;
+            let (name, secret) = (invitation.user.to_string(), invitation.secret.expose().into());
+            Ok(call!(curators, users.login, LoginRequest { name, secret })?)
         };
         let _lock = context.lock()?;
         let reply = match login().await {

@@ -1,10 +1,12 @@
 //! One module for each command. Each checks all of its arguments before it changes anything.
+//!
+//! The private modules have what several commands share. A new command is a module here, and two lines in `main.rs`.
 
+mod admission;
 pub mod attestation;
 pub mod audit;
 pub mod backup;
 pub mod cluster;
-mod cluster_repair;
 pub mod contexts;
 mod credentials;
 pub mod dev;
@@ -15,14 +17,8 @@ pub mod image;
 pub mod init;
 pub mod login;
 pub mod node;
-mod node_inspect;
-mod node_power;
-mod node_reseal;
-mod node_unlock;
-mod node_view;
-mod node_watch;
 pub mod ownership;
-mod policy;
+mod programs;
 pub mod registration;
 pub mod rotate;
 pub mod service;

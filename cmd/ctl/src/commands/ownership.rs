@@ -1,18 +1,16 @@
 //! `ctl takeownership`. The cluster is trusted by the context's CA, by a pin or by the claim secret,
 //! and never because it was the first to answer.
 
-use hearth_client::{Client, Connection};
 use hearth_model::{CaPin, Reason, Refusal};
 use hearth_pki::tls::Trust;
 use hearth_pki::{CaBundle, PrivateKey};
 use hearth_proto::convert::bundle_from_wire;
-use hearth_proto::v1::ProveClaimRequest;
 use hearth_terminal::{Failure, note};
 
-use super::{cluster, node};
-use crate::Globals;
-use crate::context::{CLAIM_SECRET, Context, Contexts, Notes, OWNER_KEY};
-use crate::session::{Session, as_key, patiently, target};
+use crate::client::context::{CLAIM_SECRET, Context, Contexts, Notes, OWNER_KEY};
+use crate::client::dial::{Curators, target};
+use crate::client::{Globals, Session, nodes, retry};
+use crate::output::cluster;
 
 #[derive(clap::Args)]
 pub struct TakeOwnership {
@@ -56,22 +54,21 @@ pub async fn take(
         Failure::new(Reason::NotFound, message)
     })?;
     let claim = Claim { context: &context, owner_key, notes, globals };
-    let cas = match (context.cas()?, pin) {
-        (Some(cas), Some(pin)) if !cas.pins().contains(&pin) => return Err(has_other_ca(&context)),
-        (Some(cas), _) => claim.confirm(cas).await?,
-        (None, Some(pin)) => claim.fetch_cas(Trust::Pins(vec![pin])).await?,
-        (None, None) => claim.by_secret().await?,
+    let cas = match context.trust(pin)? {
+        Some(Trust::Bundle(cas)) => claim.confirm(cas).await?,
+        Some(pinned) => claim.fetch_cas(pinned).await?,
+        None => claim.by_secret().await?,
     };
     // The addresses first: a context that has a CA can always find its cluster.
     context.note_endpoints(&globals.endpoint)?;
     if context.cas_or(&cas)? != cas {
-        return Err(has_other_ca(&context));
+        return Err(context.has_other_ca());
     }
     let session = Session::without_certificate(context, &cas, globals)?;
     session.renew().await?;
     // A new cluster answers a moment before its first node has been attested and has connected.
     if let [first] = session.status().await?.members.as_slice() {
-        node::await_connection(&session, &first.node_id).await;
+        nodes::await_connection(&session, &first.node_id).await;
     }
     Ok(session)
 }
@@ -91,8 +88,8 @@ impl Claim<'_> {
                 self.context.path(CLAIM_SECRET).display()
             ))
         })?;
-        let client = self.client(Trust::Unproven)?;
-        Ok(patiently(self.globals.timeout, async || client.verify_claim(&secret).await).await?)
+        let client = self.curators(Trust::Unproven)?.client;
+        Ok(retry(self.globals.timeout, async || client.verify_claim(&secret).await).await?)
     }
 
     /// Checks that the cluster is the one whose CAs the context has.
@@ -103,7 +100,7 @@ impl Claim<'_> {
         };
         if failure.reason() == Reason::Untrusted
             && let Some(secret) = self.context.claim_secret()?
-            && let Ok(other) = self.client(Trust::Unproven)?.verify_claim(&secret).await
+            && let Ok(other) = self.curators(Trust::Unproven)?.client.verify_claim(&secret).await
             && other.pins() != cas.pins()
         {
             return Err(second_cluster(self.context, &failure).into());
@@ -113,28 +110,13 @@ impl Claim<'_> {
 
     /// By a call that only the owner may make, so that a wrong key leaves the context as it was.
     async fn fetch_cas(&self, trust: Trust) -> Result<CaBundle, Failure> {
-        let client = self.client(trust)?;
-        let ask =
-            async |curator: Connection| curator.ownership().prove_claim(ProveClaimRequest {}).await;
-        let reply = patiently(self.globals.timeout, async || client.call("ProveClaim", ask).await);
-        Ok(bundle_from_wire(&reply.await?.ca_bundle)?)
+        let reply = call!(self.curators(trust)?, ownership.prove_claim, ProveClaimRequest {})?;
+        Ok(bundle_from_wire(&reply.ca_bundle)?)
     }
 
-    fn client(&self, trust: Trust) -> Result<Client, Failure> {
-        let mut target = target(self.globals, &self.notes, trust);
-        if matches!(target.trust, Trust::Unproven) {
-            (target.epoch, target.roster) = Default::default();
-        }
-        as_key(target, &self.owner_key)
+    fn curators(&self, trust: Trust) -> Result<Curators, Failure> {
+        Ok(Curators::new(&target(self.globals, &self.notes, trust), Some(&self.owner_key))?)
     }
-}
-
-pub fn has_other_ca(context: &Context) -> Failure {
-    let message = format!(
-        "context {} already has a cluster, with another CA, and trusts only that; use another --context",
-        context.name
-    );
-    Failure::new(Reason::Conflict, message)
 }
 
 fn second_cluster(context: &Context, found: &Failure) -> Refusal {

@@ -1,3 +1,5 @@
+//! `ctl registration`: named credentials, whose JWTs admit the machines of an image.
+
 use std::time::Duration;
 
 use hearth_model::{Address, Reason, RegistrationName, format_time, parse_duration};
@@ -6,9 +8,9 @@ use hearth_proto::v1::{GetStatusResponse, Registration};
 use hearth_terminal::{Failure, shell_word, warn};
 use serde_json::{Value, json};
 
-use super::policy::{self, Grants, NodeFileOut};
-use crate::session::Session;
-use crate::{Globals, show};
+use super::admission::{self, Grants, NodeFileOut};
+use crate::client::{Globals, Session, services};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -61,7 +63,7 @@ impl Command {
             Self::Create { subject, duration, url, grants } => {
                 let (policy, description) = grants.parse()?;
                 let create = async |session: &Session, name: String| {
-                    super::service::warn_of_unused(session, &policy.roles).await;
+                    services::warn_of_unused_roles(session, &policy.roles).await;
                     let reply = call!(
                         session,
                         registrations.create_registration,
@@ -159,8 +161,8 @@ impl Subject {
         let (changed, registration) = call(&session, self.name.to_string()).await?;
         let registration = registration.unwrap_or_default();
         if let Some(out) = out {
-            let table = policy::register_table(&status, Some(registration.token.parse()?))?;
-            out.write(policy::node_file(table).as_bytes())?;
+            let table = admission::register_table(&status, Some(registration.token.parse()?))?;
+            out.write(admission::node_file(table).as_bytes())?;
         }
         if let Some(time) =
             time_from_wire(registration.expires).filter(|time| *time <= jiff::Timestamp::now())
@@ -179,7 +181,7 @@ impl Subject {
         }
         let names =
             ["Name", "Expires", "Uses left", "Approval", "Roles", "Labels", "Description", "URI"];
-        let fields = show::fields(names.into_iter().zip(row(&registration)));
+        let fields = output::fields(names.into_iter().zip(row(&registration)));
         let text = match &self.out.out {
             Some(path) => format!("{fields}\n\nWrote {}.", path.display()),
             None => format!(
@@ -230,7 +232,7 @@ async fn list(session: &Session, globals: &Globals) -> Result<(), Failure> {
         ["NAME", "EXPIRES", "USES LEFT", "APPROVAL", "ROLES", "LABELS", "DESCRIPTION", "URI"];
     globals
         .terminal
-        .result(all.iter().map(public_json).collect(), show::table(header, all.iter().map(row)));
+        .result(all.iter().map(public_json).collect(), output::table(header, all.iter().map(row)));
     Ok(())
 }
 
@@ -244,7 +246,7 @@ fn curl(
     let server = format!("{}:{}", status.domain, endpoint.port());
     Ok(format!(
         "curl -fsS --noproxy '*' --cacert {} --connect-to {} -H {} {}",
-        shell_word(session.context().path(crate::context::CA).display()),
+        shell_word(session.context().path(crate::client::context::CA).display()),
         shell_word(format_args!("{server}:{endpoint}")),
         shell_word(format_args!("Authorization: Bearer {}", registration.token)),
         shell_word(format_args!("https://{server}/registrations/{}", registration.name)),
@@ -257,25 +259,25 @@ fn public_json(registration: &Registration) -> Value {
         "uri": registration.uri,
         "ca_cert": registration.ca_cert,
         "public_key": registration.public_key,
-        "created": show::time(registration.created),
-        "expires": show::time(registration.expires),
+        "created": output::time(registration.created),
+        "expires": output::time(registration.expires),
         "uses_left": registration.uses_left,
         "auto_approve": registration.auto_approve,
         "labels": registration.labels,
         "roles": registration.roles,
-        "description": show::or_null(&registration.description),
+        "description": output::or_null(&registration.description),
     })
 }
 
 fn row(one: &Registration) -> [String; 8] {
-    let [expires, uses, approval] = policy::cells(one.expires, one.uses_left, one.auto_approve);
+    let [expires, uses, approval] = admission::cells(one.expires, one.uses_left, one.auto_approve);
     [
         one.name.clone(),
         expires,
         uses,
         approval,
         one.roles.join(","),
-        show::labels(&one.labels),
+        output::labels(&one.labels),
         one.description.clone(),
         one.uri.clone(),
     ]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use hearth_client::Connection;
 use hearth_model::{CaPin, Health, NodeState, Reason, Refusal, Selector};
+use hearth_nodefile::load_recovery_key;
 use hearth_pki::tls::Trust;
 use hearth_pki::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
 use hearth_proto::convert::bundle_from_wire;
@@ -15,10 +16,9 @@ use hearth_terminal::{Failure, note, warn};
 use serde_json::json;
 use tonic::Status;
 
-use super::{node, ownership};
-use crate::Globals;
-use crate::context::{CLIENT_KEY, Context, Contexts, OWNER_KEY, RECOVERY_KEY, read_recovery_key};
-use crate::session::{Session, Wait, as_key, patiently, target};
+use crate::client::context::{CLIENT_KEY, Context, Contexts, OWNER_KEY, RECOVERY_KEY};
+use crate::client::dial::{Curators, target};
+use crate::client::{Globals, Session, Wait, nodes};
 
 #[derive(clap::Subcommand)]
 pub enum Owner {
@@ -49,7 +49,7 @@ pub enum Recovery {
 impl Owner {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let Self::Rotate { recovery_key, ca_pin } = self;
-        let recovery_key = recovery_key.as_deref().map(read_recovery_key).transpose()?;
+        let recovery_key = recovery_key.as_deref().map(load_recovery_key).transpose()?;
         let contexts = Contexts::find()?;
         let context = contexts.chosen(globals.context.as_ref())?;
         let _lock = context.lock()?;
@@ -71,7 +71,7 @@ impl Owner {
             .confirm("This ends the owner key, and every certificate that it has got.")?;
 
         let new = context.next_owner_key()?;
-        let client = as_key(target, &new)?;
+        let curators = Curators::new(&target, Some(&new))?;
         let rotate = async |curator: Connection| {
             let mut request = RotateOwnerKeyRequest::default();
             match (&recovery_key, &old) {
@@ -83,9 +83,8 @@ impl Owner {
             }
             curator.ownership().rotate_owner_key(request).await
         };
-        let reply =
-            patiently(globals.timeout, async || client.call("RotateOwnerKey", rotate).await).await;
-        let reply = settle(reply, &context, OWNER_KEY, is_resumed)?;
+        let reply = curators.call("RotateOwnerKey", rotate).await;
+        let reply = check_reply(reply, &context, OWNER_KEY, is_resumed)?;
         context.note_endpoints(&globals.endpoint)?;
         let cas = context.cas_or(&bundle_from_wire(&reply.ca_bundle)?)?;
         // Whoever has a copy of the old context must not be able to use the next certificate.
@@ -116,7 +115,7 @@ impl Recovery {
         let context = session.context();
         let _lock = context.lock()?;
         let is_resumed = context.has_next(RECOVERY_KEY);
-        let (old, notes) = (read_recovery_key(&old_file)?, context.notes()?);
+        let (old, notes) = (load_recovery_key(&old_file)?, context.notes()?);
         let owner_key = context.owner_key()?.ok_or_else(|| {
             Failure::new(
                 Reason::NotAllowed,
@@ -139,7 +138,8 @@ impl Recovery {
         let new = given
             .clone()
             .map_or_else(|| context.next_recovery_key().map(|key| key.public()), Ok)?;
-        let client = as_key(target(globals, &notes, trust(context, None)?), &owner_key)?;
+        let curators =
+            Curators::new(&target(globals, &notes, trust(context, None)?), Some(&owner_key))?;
         let rotate = async |curator: Connection| {
             let request = RotateRecoveryKeyRequest {
                 recovery_key: new.to_string(),
@@ -147,10 +147,9 @@ impl Recovery {
             };
             curator.ownership().rotate_recovery_key(request).await
         };
-        let reply =
-            patiently(globals.timeout, async || client.call("RotateRecoveryKey", rotate).await)
-                .await;
-        let changed = settle(reply, context, RECOVERY_KEY, is_resumed)?.changed || given.is_none();
+        let reply = curators.call("RotateRecoveryKey", rotate).await;
+        let changed =
+            check_reply(reply, context, RECOVERY_KEY, is_resumed)?.changed || given.is_none();
         context.change_notes(|notes| {
             notes.recovery_recipient = Some(new.clone());
             if changed && old.public() != new {
@@ -197,17 +196,12 @@ impl Recovery {
 }
 
 fn trust(context: &Context, pin: Option<CaPin>) -> Result<Trust, Failure> {
-    match (context.cas()?, pin) {
-        (Some(cas), Some(pin)) if !cas.pins().contains(&pin) => {
-            Err(ownership::has_other_ca(context))
-        }
-        (Some(cas), _) => Ok(Trust::Bundle(cas)),
-        (None, Some(pin)) => Ok(Trust::Pins(vec![pin])),
-        (None, None) => Err(Failure::invalid(format_args!(
+    context.trust(pin)?.ok_or_else(|| {
+        Failure::invalid(format_args!(
             "context {} has no cluster yet; give its CA's pin with --ca-pin, from `hearthd status` on any node or from `ctl backup verify`",
             context.name
-        ))),
-    }
+        ))
+    })
 }
 
 /// A wrong key gives a wrong answer, which the cluster then refuses and records.
@@ -219,7 +213,7 @@ async fn answer(curator: &Connection, key: &RecoveryKey) -> Result<Vec<u8>, Stat
 }
 
 /// A new key is thrown away only if it was made just now, and the cluster has said no to it.
-fn settle<T>(
+fn check_reply<T>(
     reply: Result<T, Refusal>,
     context: &Context,
     key: &str,
@@ -241,12 +235,10 @@ fn settle<T>(
 async fn await_envelopes(session: &Session, globals: &Globals) -> Result<Vec<Node>, Failure> {
     let mut wait = Wait::for_progress(globals.timeout, globals);
     loop {
-        let mut behind = node::list(session, &Selector::default()).await?;
+        let mut behind = nodes::list(session, &Selector::default()).await?;
         behind.retain(|node| node.state == NodeState::Up.as_str() && !node.envelope_current);
         wait.note_left(behind.len());
-        if behind.iter().all(|node| node.health != Health::Healthy.as_str())
-            || wait.within(async {}).await.is_none()
-        {
+        if behind.iter().all(|node| node.health != Health::Healthy.as_str()) || wait.is_over() {
             return Ok(behind);
         }
         wait.pause("the nodes are writing their envelopes").await;

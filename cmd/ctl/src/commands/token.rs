@@ -1,3 +1,5 @@
+//! `ctl token`: the tokens that admit nodes, and the node files that carry them.
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,9 +10,9 @@ use hearth_proto::v1::{CreateTokenRequest, GetStatusResponse, TokenInfo};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
-use super::policy::{self, Grants, NodeFileOut};
-use crate::session::Session;
-use crate::{Globals, show};
+use super::admission::{self, Grants, NodeFileOut};
+use crate::client::{Globals, Session, services};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -63,12 +65,12 @@ impl Create {
         let (policy, description) = self.grants.parse()?;
         let (terms, out) = (TokenTerms::new(self.ttl, policy, description), self.out.check()?);
         let session = Session::open(globals).await?;
-        super::service::warn_of_unused(&session, &terms.policy.roles).await;
+        services::warn_of_unused_roles(&session, &terms.policy.roles).await;
         let status = session.status().await?;
         let (token, info) = create(&session, &terms).await?;
         if let Some(out) = out {
             let written = table(&status, &token, &info)
-                .and_then(|table| out.write(policy::node_file(table).as_bytes()));
+                .and_then(|table| out.write(admission::node_file(table).as_bytes()));
             revoke_unless(written, &session, &token).await?;
         }
         let mut json = info_json(&info);
@@ -106,7 +108,7 @@ pub fn table(
     token: &Token,
     info: &TokenInfo,
 ) -> Result<Register, Failure> {
-    let mut table = policy::register_table(status, Some(Ticket::Token(token.clone())))?;
+    let mut table = admission::register_table(status, Some(Ticket::Token(token.clone())))?;
     let policy = policy_from_wire(info.labels.clone(), &info.roles, info.auto_approve, info.uses)?;
     table.policy =
         Some(TokenTerms::new(duration_from_wire(info.ttl)?, policy, info.description.clone()));
@@ -115,23 +117,23 @@ pub fn table(
 
 async fn refresh(file: &Path, globals: &Globals) -> Result<(), Failure> {
     let name = file.display();
-    let unfit = |why: &str| Failure::invalid(format_args!("{name} {why}"));
+    let unusable = |why: &str| Failure::invalid(format_args!("{name} {why}"));
     // A link is followed, and a device or a pipe is never replaced by a file.
     let path = file.canonicalize().ok().filter(|path| path.is_file());
     let path = path.ok_or_else(|| {
-        unfit("is not there, or is no regular file; make it with `ctl token create --out`")
+        unusable("is not there, or is no regular file; make it with `ctl token create --out`")
     })?;
     let Way::Register(old) = NodeFile::load(file).map_err(Failure::invalid)?.way else {
-        return Err(unfit("is a first node's file, and has no token"));
+        return Err(unusable("is a first node's file, and has no token"));
     };
     let token = match &old.token {
         Some(Ticket::Token(token)) => token,
         Some(_) => {
-            return Err(unfit(
+            return Err(unusable(
                 "has a registration's JWT; use `ctl registration renew NAME --out FILE --force`",
             ));
         }
-        None => return Err(unfit("has no token")),
+        None => return Err(unusable("has no token")),
     };
     hearth_files::check_writable(&path)?;
     let session = Session::open(globals).await?;
@@ -155,7 +157,7 @@ async fn refresh(file: &Path, globals: &Globals) -> Result<(), Failure> {
     let info = reply.info.unwrap_or_default();
     if reply.changed {
         let write = || {
-            let text = hearth_files::read(&path)?.ok_or_else(|| unfit("has gone"))?;
+            let text = hearth_files::read(&path)?.ok_or_else(|| unusable("has gone"))?;
             let text = table(&status, &new, &info)?.rewrite(&text).map_err(Failure::failed)?;
             Ok(hearth_files::update(&path, text.as_bytes())?)
         };
@@ -206,7 +208,7 @@ async fn list(globals: &Globals) -> Result<(), Failure> {
     let header = ["ID", "EXPIRES", "USES LEFT", "APPROVAL", "ROLES", "LABELS", "DESCRIPTION"];
     globals.terminal.result(
         tokens.iter().map(info_json).collect(),
-        show::table(header, tokens.iter().map(row)),
+        output::table(header, tokens.iter().map(row)),
     );
     Ok(())
 }
@@ -214,13 +216,13 @@ async fn list(globals: &Globals) -> Result<(), Failure> {
 fn info_json(info: &TokenInfo) -> Value {
     json!({
         "id": info.id,
-        "expires": show::time(info.expires),
+        "expires": output::time(info.expires),
         "uses_left": info.uses_left,
         "auto_approve": info.auto_approve,
         "labels": info.labels,
         "roles": info.roles,
-        "description": show::or_null(&info.description),
-        "created": show::time(info.created),
+        "description": output::or_null(&info.description),
+        "created": output::time(info.created),
     })
 }
 
@@ -231,14 +233,15 @@ fn summary(info: &TokenInfo) -> String {
 }
 
 fn row(info: &TokenInfo) -> [String; 7] {
-    let [expires, uses, approval] = policy::cells(info.expires, info.uses_left, info.auto_approve);
+    let [expires, uses, approval] =
+        admission::cells(info.expires, info.uses_left, info.auto_approve);
     [
         info.id.clone(),
         expires,
         uses,
         approval,
         info.roles.join(","),
-        show::labels(&info.labels),
+        output::labels(&info.labels),
         info.description.clone(),
     ]
 }

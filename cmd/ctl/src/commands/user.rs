@@ -1,3 +1,5 @@
+//! `ctl user`: inviting, listing and revoking users. `ctl login` is the other end of an invitation.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,9 +11,8 @@ use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::{Value, json};
 
 use super::credentials;
-use crate::out_file::OutFile;
-use crate::session::Session;
-use crate::{Globals, show};
+use crate::client::{Globals, Session};
+use crate::output::{self, OutFile};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -63,7 +64,7 @@ impl Command {
                 let header = ["NAME", "ROLE", "STATE", "INVITED", "BY", "INVITATION EXPIRES"];
                 globals.terminal.result(
                     users.iter().map(json).collect(),
-                    show::table(header, users.iter().map(row)),
+                    output::table(header, users.iter().map(row)),
                 );
             }
             Self::Revoke { name } => return revoke(name, globals).await,
@@ -157,7 +158,7 @@ impl Invite {
         let (user, path) = (reply.user.unwrap_or_default(), self.out.display());
         let mut json = json(&user);
         (json["changed"], json["out"]) = (true.into(), path.to_string().into());
-        let expires = show::time(user.invitation_expires).unwrap_or_default();
+        let expires = output::time(user.invitation_expires).unwrap_or_default();
         globals.terminal.result(
             json,
             format_args!(
@@ -183,16 +184,16 @@ fn json(user: &User) -> Value {
         "name": user.name,
         "role": user.role,
         "state": user.state,
-        "invited": show::time(user.invited),
+        "invited": output::time(user.invited),
         "invited_by": user.invited_by,
-        "invitation_expires": show::time(user.invitation_expires),
+        "invitation_expires": output::time(user.invitation_expires),
         "certificate_lifetime": duration_from_wire(user.certificate_lifetime).ok().map(format_duration),
     })
 }
 
 fn row(user: &User) -> [String; 6] {
     let [invited, expires] =
-        [user.invited, user.invitation_expires].map(|time| show::time(time).unwrap_or_default());
+        [user.invited, user.invitation_expires].map(|time| output::time(time).unwrap_or_default());
     [
         user.name.clone(),
         user.role.clone(),

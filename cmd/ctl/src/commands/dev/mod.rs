@@ -1,19 +1,20 @@
 //! `ctl dev`: a cluster of real daemons on loopback, or of virtual machines, each with a swtpm. Its context is always `dev`.
 
-mod kind;
-mod site;
+mod demo;
+mod machines;
 mod up;
 
 use std::path::PathBuf;
 
-use hearth_launcher::{MAX_MACHINES, Machine, Stop, find_program};
+use demo::{Demo, failed};
+use hearth_launcher::{MAX_MACHINES, Machine, Stop};
 use hearth_model::Reason;
 use hearth_terminal::Failure;
-use kind::local_status;
+use machines::{Kernel, Starter, local_status};
 use serde_json::{Value, json};
-use site::Site;
 
-use crate::{Globals, show};
+use crate::client::Globals;
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -28,7 +29,7 @@ pub enum Command {
         vm: bool,
 
         #[command(flatten)]
-        kernel: kind::Kernel,
+        kernel: Kernel,
 
         #[command(flatten)]
         place: Place,
@@ -59,24 +60,24 @@ pub struct Place {
 impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let (Self::Up { place, .. } | Self::Down { place, .. } | Self::Status { place }) = &self;
-        let site = Site::find(place.dir.as_deref())?;
+        let demo = Demo::find(place.dir.as_deref())?;
         match self {
             Self::Up { nodes, vm, kernel, .. } => {
-                up::up(site, nodes, vm, kind::Starter::new(kernel)?, globals).await
+                up::up(demo, nodes, vm, Starter::new(kernel)?, globals).await
             }
-            Self::Down { purge, .. } => down(&site, purge, globals),
-            Self::Status { .. } => status(&site, globals),
+            Self::Down { purge, .. } => down(&demo, purge, globals),
+            Self::Status { .. } => status(&demo, globals),
         }
     }
 }
 
-fn down(site: &Site, purge: bool, globals: &Globals) -> Result<(), Failure> {
-    let machines = site.plan()?.map(|plan| site.machines(&plan)).unwrap_or_default();
-    let _lock = machines.first().map(|_| site.lock()).transpose()?;
+fn down(demo: &Demo, purge: bool, globals: &Globals) -> Result<(), Failure> {
+    let machines = demo.plan()?.map(|plan| demo.machines(&plan)).unwrap_or_default();
+    let _lock = machines.first().map(|_| demo.lock()).transpose()?;
     // One that will not stop does not keep the others running.
     let stops: Vec<_> = machines.iter().rev().map(|machine| machine.stop(Stop::Gently)).collect();
     let stopped = stops.into_iter().collect::<Result<Vec<_>, _>>().map_err(failed)?.contains(&true);
-    let purged = purge && site.purge()?;
+    let purged = purge && demo.purge()?;
     let text = match (stopped, purged) {
         (_, true) => "The demo cluster and its context are removed.",
         (true, _) => "The demo cluster is stopped. `ctl dev up` brings it back.",
@@ -86,8 +87,8 @@ fn down(site: &Site, purge: bool, globals: &Globals) -> Result<(), Failure> {
     Ok(())
 }
 
-fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
-    let plan = (site.plan()?).ok_or_else(|| {
+fn status(demo: &Demo, globals: &Globals) -> Result<(), Failure> {
+    let plan = (demo.plan()?).ok_or_else(|| {
         Failure::new(Reason::NotFound, "there is no demo cluster; `ctl dev up` makes one")
     })?;
     let describe = |machine: &Machine| {
@@ -107,7 +108,7 @@ fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
             "log": machine.daemon().log_file().display().to_string(),
         })
     };
-    let nodes: Vec<_> = site.machines(&plan).iter().map(describe).collect();
+    let nodes: Vec<_> = demo.machines(&plan).iter().map(describe).collect();
     let rows = nodes.iter().map(|node| {
         ["name", "pid", "phase", "address", "log", "reason"].map(|key| match &node[key] {
             Value::Null if key == "phase" && node["running"] == false => "stopped".into(),
@@ -115,19 +116,7 @@ fn status(site: &Site, globals: &Globals) -> Result<(), Failure> {
             value => value.as_str().map_or_else(|| value.to_string(), String::from),
         })
     });
-    let table = show::table(["NAME", "PID", "PHASE", "ADDRESS", "LOG", "REASON"], rows);
-    globals.terminal.result(json!({"dir": site.dir.display().to_string(), "nodes": nodes}), table);
+    let table = output::table(["NAME", "PID", "PHASE", "ADDRESS", "LOG", "REASON"], rows);
+    globals.terminal.result(json!({"dir": demo.dir.display().to_string(), "nodes": nodes}), table);
     Ok(())
-}
-
-/// The one beside this program, which is of the same build, or else the one on `PATH`.
-pub fn find_hearthd() -> Result<PathBuf, Failure> {
-    let beside = std::env::current_exe().ok().map(|own| own.with_file_name("hearthd"));
-    (beside.filter(|path| path.is_file()).or_else(|| find_program("hearthd"))).ok_or_else(|| {
-        Failure::failed("there is no hearthd beside ctl or on PATH; build or install it")
-    })
-}
-
-fn failed(error: anyhow::Error) -> Failure {
-    Failure::failed(format_args!("{error:#}"))
 }

@@ -1,3 +1,5 @@
+//! `ctl dev up`. Each step is safe to repeat, so the same command makes, restarts or grows the demo cluster.
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,28 +10,27 @@ use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::json;
 
-use super::kind::{Starter, local_status};
-use super::site::Site;
-
-use crate::Globals;
+use super::demo::Demo;
+use super::machines::{Starter, local_status};
+use crate::client::{Globals, Session, Wait, nodes};
 use crate::commands::cluster::Goal;
-use crate::commands::{init, node, node_view, ownership, token};
-use crate::session::{Session, Wait};
+use crate::commands::{init, ownership, token};
+use crate::output;
 
 const DEFAULT_MACHINES: u8 = 3;
 const VOTERS: usize = 3;
 /// Without KVM, a boot takes a minute.
-const VM_PATIENCE: Duration = Duration::from_mins(10);
+const VM_TIMEOUT: Duration = Duration::from_mins(10);
 const TOKEN_LIFE: Duration = Duration::from_mins(10);
 
 pub async fn up(
-    mut site: Site,
+    mut demo: Demo,
     wanted: Option<u8>,
     vm: bool,
     mut starter: Starter,
     globals: &Globals,
 ) -> Result<(), Failure> {
-    let (mut plan, _lock) = site.claim()?;
+    let (mut plan, _lock) = demo.claim()?;
     if vm && !plan.vm && plan.machines > 0 {
         let message =
             "the demo cluster is not one of virtual machines; `ctl dev down --purge` starts over";
@@ -44,27 +45,27 @@ pub async fn up(
     }
     plan.machines =
         plan.machines.max(wanted.unwrap_or(if plan.machines == 0 { DEFAULT_MACHINES } else { 0 }));
-    site.save(&plan)?;
-    let machines = site.machines(&plan);
+    demo.save(&plan)?;
+    let machines = demo.machines(&plan);
     let (old, new) = machines.split_at(usize::from(plan.enrolled).clamp(1, machines.len()));
-    let is_made = site.context.cas()?.is_some();
+    let is_made = demo.context.cas()?.is_some();
     let (reset, old): (Vec<_>, Vec<_>) =
         old.iter().cloned().partition(|one| is_made && one.is_blank());
     let (old, new) = (&old, &[&reset, new].concat());
-    note(format_args!("Starting {} nodes in {}", machines.len(), site.dir.display()));
+    note(format_args!("Starting {} nodes in {}", machines.len(), demo.dir.display()));
 
     if !is_made {
-        let table = init::bootstrap_table(&site.context, ClusterConfig::default(), None)?;
+        let table = init::bootstrap_table(&demo.context, ClusterConfig::default(), None)?;
         starter.give(&old[0], Way::Bootstrap(table)).await?;
     }
     let mut changed = starter.start(old)?;
     let mut globals = globals.clone();
     if plan.vm {
-        globals.timeout = globals.timeout.max(VM_PATIENCE);
+        globals.timeout = globals.timeout.max(VM_TIMEOUT);
     }
     globals.endpoint = old.iter().map(|machine| machine.address().into()).collect();
     let explain = |failure: Failure| explain(failure, &machines);
-    let session = ownership::take(site.context.clone(), None, &globals).await.map_err(explain)?;
+    let session = ownership::take(demo.context.clone(), None, &globals).await.map_err(explain)?;
     let status = session.status().await?;
     if !new.is_empty() {
         let mut terms = TokenTerms::new(
@@ -80,10 +81,10 @@ pub async fn up(
         }
         changed |= starter.start(new)?;
     }
-    let mut nodes = settle(&session, old, new, &globals).await.map_err(explain)?;
+    let mut nodes = wait_until_healthy(&session, old, new, &globals).await.map_err(explain)?;
     plan.enrolled = plan.machines;
-    site.save(&plan)?;
-    site.contexts.make_current(&site.context.name)?;
+    demo.save(&plan)?;
+    demo.contexts.make_current(&demo.context.name)?;
     let first = machines.iter().take(VOTERS).filter_map(|machine| {
         nodes
             .iter()
@@ -92,29 +93,29 @@ pub async fn up(
     let first: Vec<_> = first.map(|node| node.id.clone()).collect();
     if !plan.has_members && first.len() == VOTERS {
         note(format_args!("Making {VOTERS} of them consensus members"));
-        node::add_role(&session, &Role::consensus(), first).await?;
+        nodes::add_role(&session, &Role::consensus(), first).await?;
         plan.has_members = true;
-        site.save(&plan)?;
+        demo.save(&plan)?;
         Goal::voters(VOTERS as u32)
             .wait(&session, Wait::for_progress(globals.timeout * 2, &globals))
             .await
             .map_err(explain)?;
-        nodes = settle(&session, old, new, &globals).await.map_err(explain)?;
+        nodes = wait_until_healthy(&session, old, new, &globals).await.map_err(explain)?;
     }
 
     let json = json!({
         "changed": changed,
-        "context": site.context.name.to_string(),
-        "dir": site.dir.display().to_string(),
-        "nodes": nodes.iter().map(node_view::json).collect::<Vec<_>>(),
+        "context": demo.context.name.to_string(),
+        "dir": demo.dir.display().to_string(),
+        "nodes": nodes.iter().map(output::node::json).collect::<Vec<_>>(),
     });
-    globals.terminal.result(json, node_view::table(&nodes));
-    note(next_steps(&site, &globals, machines.last().map_or("node-1", Machine::name)));
+    globals.terminal.result(json, output::node::table(&nodes));
+    note(next_steps(&demo, &globals, machines.last().map_or("node-1", Machine::name)));
     Ok(())
 }
 
 /// Waits for every machine that is meant to run: not for one that has been suspended or removed.
-async fn settle(
+async fn wait_until_healthy(
     session: &Session,
     old: &[Machine],
     new: &[Machine],
@@ -122,7 +123,7 @@ async fn settle(
 ) -> Result<Vec<Node>, Failure> {
     let mut wait = Wait::for_progress(globals.timeout, globals);
     loop {
-        let nodes = node::list(session, &Selector::default()).await?;
+        let nodes = nodes::list(session, &Selector::default()).await?;
         let named = |machine: &Machine| {
             nodes.iter().any(|node| {
                 node.name == machine.name() && node.state != NodeState::Decommissioned.as_str()
@@ -145,7 +146,9 @@ async fn settle(
         if !machine.daemon().is_running() {
             return Err(Failure::failed(cause));
         }
-        wait.within(async {}).await.ok_or_else(|| wait.timed_out(&cause))?;
+        if wait.is_over() {
+            return Err(wait.timed_out(&cause).into());
+        }
     }
 }
 
@@ -168,17 +171,17 @@ fn explain(failure: Failure, machines: &[Machine]) -> Failure {
     Failure::new(failure.reason(), message + "\n`ctl dev down` stops what has started")
 }
 
-fn next_steps(site: &Site, globals: &Globals, node: &str) -> String {
+fn next_steps(demo: &Demo, globals: &Globals, node: &str) -> String {
     let mut lines =
-        vec![format!("\nThe cluster is yours, as context {}. Try:\n", site.context.name)];
+        vec![format!("\nThe cluster is yours, as context {}. Try:\n", demo.context.name)];
     let own = std::env::current_exe().ok();
     if find_program("ctl").and_then(|found| found.canonicalize().ok()) != own
         && let Some(dir) = own.as_deref().and_then(Path::parent).map(PathBuf::from)
     {
         lines.push(format!("  export PATH={}:\"$PATH\"", shell_word(dir.display())));
     }
-    if globals.context.as_ref().is_some_and(|chosen| *chosen != site.context.name) {
-        lines.push(format!("  export HEARTH_CONTEXT={}", site.context.name));
+    if globals.context.as_ref().is_some_and(|chosen| *chosen != demo.context.name) {
+        lines.push(format!("  export HEARTH_CONTEXT={}", demo.context.name));
     }
     lines.extend([
         "  ctl cluster status".into(),

@@ -1,10 +1,10 @@
-//! What will hurt later, as plain functions of what the cluster has said.
+//! What will cause problems later, as plain functions of what the cluster has said.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration};
+use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration, short_list};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::v1::{Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential};
 use hearth_terminal::shell_word;
@@ -52,7 +52,7 @@ impl Survey {
         let checks = [
             Self::read_only,
             Self::damaged_records,
-            Self::unwell,
+            Self::unhealthy,
             Self::members,
             Self::backup,
             Self::schedule,
@@ -69,39 +69,37 @@ impl Survey {
         found.chain(by_user.map(left_by_revoked_user)).chain(services).collect()
     }
 
-    /// Apart from `unwell`, which gives only its first node's reason.
+    /// Apart from `unhealthy`, which gives only its first node's reason.
     fn read_only(&self) -> Option<Finding> {
-        let (nodes, names) = self.those(|node| node.reason.starts_with("read-only disk"))?;
+        let (nodes, names) = self.nodes_where(|node| node.reason.starts_with("read-only disk"))?;
         let problem = format!(
             "A disk is read-only on {names}. Nothing can be saved there. Look for a disk error in the kernel's log, repair the file system, and mount it read-write."
         );
-        let command = format!("ctl node describe {}", self.word(nodes[0]));
+        let command = format!("ctl node describe {}", self.reference(nodes[0]));
         Some(finding("read-only", problem, &nodes, [command]))
     }
 
     fn damaged_records(&self) -> Option<Finding> {
-        let (first, others) = self.status.damaged_records.split_first()?;
-        let more = match others.len() {
-            0 => String::new(),
-            count => format!(" and {count} more"),
-        };
+        let records = Some(&self.status.damaged_records).filter(|records| !records.is_empty())?;
         let problem = format!(
-            "Damaged in the store: {first}{more}. What needs a damaged record is refused, and all else is served."
+            "Damaged in the store: {}. What needs a damaged record is refused, and all else is served.",
+            short_list(records.iter(), 1)
         );
         let commands = ["ctl cluster repair", "ctl cluster repair --from BACKUP"].map(String::from);
         Some(finding("damaged-records", problem, &[], commands))
     }
 
-    fn unwell(&self) -> Option<Finding> {
-        let (nodes, names) =
-            self.those(|node| node.health != Health::Healthy.as_str() || !node.reason.is_empty())?;
+    fn unhealthy(&self) -> Option<Finding> {
+        let (nodes, names) = self.nodes_where(|node| {
+            node.health != Health::Healthy.as_str() || !node.reason.is_empty()
+        })?;
         let verb = if nodes[0].health == Health::Locked.as_str() { "unlock" } else { "describe" };
         let problem = format!("Not well: {names}. {}: {}.", nodes[0].name, nodes[0].reason);
         Some(finding(
             "unwell",
             problem,
             &nodes,
-            [format!("ctl node {verb} {}", self.word(nodes[0]))],
+            [format!("ctl node {verb} {}", self.reference(nodes[0]))],
         ))
     }
 
@@ -116,7 +114,7 @@ impl Survey {
             |node: &Node| self.status.members.iter().any(|member| member.node_id == node.id);
         let mut workers =
             self.up().filter(|node| node.health == Health::Healthy.as_str() && !is_member(node));
-        let mut worker = || workers.next().map(|node| self.word(node));
+        let mut worker = || workers.next().map(|node| self.reference(node));
         let command = match (voters.len(), worker()) {
             (1, first) => {
                 let [first, second] =
@@ -174,7 +172,7 @@ impl Survey {
 
     fn envelopes(&self) -> Option<Finding> {
         let (nodes, names) =
-            self.those(|node| !node.envelope_current && !node.version.is_empty())?;
+            self.nodes_where(|node| !node.envelope_current && !node.version.is_empty())?;
         let problem = format!(
             "Still opened by a replaced recovery key: {names}. Keep that key until each has been on, and connected."
         );
@@ -182,7 +180,7 @@ impl Survey {
             "envelopes",
             problem,
             &nodes,
-            [format!("ctl node describe {}", self.word(nodes[0]))],
+            [format!("ctl node describe {}", self.reference(nodes[0]))],
         ))
     }
 
@@ -191,13 +189,13 @@ impl Survey {
             .filter_map(|clock| Some((&clock.node_id, clock.skew?.seconds.unsigned_abs())))
             .filter(|(_, seconds)| *seconds >= MAX_SKEW_SECONDS)
             .collect();
-        let (nodes, names) = self.those(|node| skews.contains_key(&node.id))?;
+        let (nodes, names) = self.nodes_where(|node| skews.contains_key(&node.id))?;
         let most = roughly(Duration::from_secs(*skews.values().max()?));
         let problem = format!(
             "Up to {most} from a curator's clock: {names}. Minutes apart, machines refuse each other's certificates."
         );
         let command = match nodes[0].image {
-            true => format!("ctl node logs {} --path root.platform.time", self.word(nodes[0])),
+            true => format!("ctl node logs {} --path root.platform.time", self.reference(nodes[0])),
             false => "timedatectl set-ntp true    # on whichever machine is wrong".into(),
         };
         Some(finding("clock-skew", problem, &nodes, [command]))
@@ -205,7 +203,7 @@ impl Survey {
 
     fn unsealed(&self) -> Option<Finding> {
         let (nodes, names) =
-            self.those(|node| node.tpm_usage != TpmUsage::PresentAndUsed.as_str())?;
+            self.nodes_where(|node| node.tpm_usage != TpmUsage::PresentAndUsed.as_str())?;
         let problem = format!(
             "Sealed to no TPM: {names}. Whoever has such a disk has the node. Give each a TPM and enrol it anew, which wipes its data."
         );
@@ -213,7 +211,7 @@ impl Survey {
             "ctl cluster configure --set tpm=required".into(),
             format!(
                 "ctl node decommission {}    # then `hearthd reset` there",
-                self.word(nodes[0])
+                self.reference(nodes[0])
             ),
         ];
         let skipped = usize::from(self.config.tpm == "required");
@@ -221,11 +219,12 @@ impl Survey {
     }
 
     fn secure_boot(&self) -> Option<Finding> {
-        let is_hollow = |pcrs: &[u32]| {
+        let protects_nothing = |pcrs: &[u32]| {
             pcrs.contains(&SECURE_BOOT_PCR) && !CODE_PCRS.iter().any(|pcr| pcrs.contains(pcr))
         };
-        let (nodes, names) = self.those(|node| {
-            !node.secure_boot && node.tpm.as_ref().is_some_and(|tpm| is_hollow(&tpm.sealed_pcrs))
+        let (nodes, names) = self.nodes_where(|node| {
+            !node.secure_boot
+                && node.tpm.as_ref().is_some_and(|tpm| protects_nothing(&tpm.sealed_pcrs))
         })?;
         let problem = format!(
             "Sealed to PCR 7 with Secure Boot off: {names}. Any system that boots there can unseal the node. Switch Secure Boot on, or seal to the boot loader too; then each update of that needs a permit."
@@ -234,7 +233,7 @@ impl Survey {
         let commands = [
             format!(
                 "ctl node reseal {} --next-boot    # then switch it on in the firmware",
-                self.word(nodes[0])
+                self.reference(nodes[0])
             ),
             format!(
                 "ctl cluster configure --set pcrs={}    # or this",
@@ -250,7 +249,7 @@ impl Survey {
         };
         let newest = self.up().map(|node| &node.version).max_by_key(rank)?;
         let (nodes, names) =
-            self.those(|node| !node.version.is_empty() && node.version != *newest)?;
+            self.nodes_where(|node| !node.version.is_empty() && node.version != *newest)?;
         let problem = format!(
             "Running another release than the newest here, {newest}: {names}. Upgrade the members first, one at a time."
         );
@@ -266,17 +265,17 @@ impl Survey {
     fn service(&self, service: &Service) -> Option<Finding> {
         let failing = service.nodes.iter().filter(|node| node.state == "failing");
         let failing: BTreeSet<_> = failing.map(|node| &node.node_id).collect();
-        let (name, those) = (&service.name, self.those(|node| failing.contains(&node.id)));
-        let problem = match &those {
+        let (name, affected) = (&service.name, self.nodes_where(|node| failing.contains(&node.id)));
+        let problem = match &affected {
             _ if service.rollout == "halted" => {
                 format!("The rollout of {name} has halted: {}", service.reason)
             }
             Some((_, names)) => format!("The service {name} fails on {names}."),
             None => return None,
         };
-        let nodes = those.map(|(nodes, _)| nodes).unwrap_or_default();
+        let nodes = affected.map(|(nodes, _)| nodes).unwrap_or_default();
         let look = nodes.first().map(|node| {
-            format!("ctl node logs {} --path root.roles.services.{name}", self.word(node))
+            format!("ctl node logs {} --path root.roles.services.{name}", self.reference(node))
         });
         Some(finding(
             "service",
@@ -291,18 +290,14 @@ impl Survey {
     }
 
     /// The nodes that have a fault, if there are any, and words for them.
-    fn those(&self, has_fault: impl Fn(&Node) -> bool) -> Option<(Vec<&Node>, String)> {
+    fn nodes_where(&self, has_fault: impl Fn(&Node) -> bool) -> Option<(Vec<&Node>, String)> {
         let nodes: Vec<_> = self.up().filter(|node| has_fault(node)).collect();
-        let named: Vec<_> = nodes.iter().take(NODES_NAMED).map(|node| node.name.as_str()).collect();
-        let names = match nodes.len() - named.len() {
-            0 => named.join(", "),
-            more => format!("{} and {more} more", named.join(", ")),
-        };
+        let names = short_list(nodes.iter().map(|node| &node.name), NODES_NAMED);
         (!nodes.is_empty()).then_some((nodes, names))
     }
 
     /// What names just this node in a command.
-    fn word(&self, node: &Node) -> String {
+    fn reference(&self, node: &Node) -> String {
         let is_meant = |other: &&Node| other.name == node.name || other.id.starts_with(&node.name);
         let namesakes = self.nodes.iter().filter(is_meant);
         // The id of a deleted node is in no list, and is never taken for a name.
@@ -319,17 +314,16 @@ impl Survey {
 /// `made` has one user's credentials, and at least one.
 fn left_by_revoked_user(made: &[UserCredential]) -> Finding {
     let (user, shown) = (&made[0].user, &made[..made.len().min(CREDENTIALS_NAMED)]);
-    let mut names: Vec<_> = shown.iter().map(|one| format!("{} {}", one.kind, one.id)).collect();
+    let names =
+        short_list(made.iter().map(|one| format!("{} {}", one.kind, one.id)), CREDENTIALS_NAMED);
     let mut commands: Vec<_> = shown.iter().filter_map(credentials::command).collect();
     let list = format!("ctl user credentials {}", shell_word(user));
     if made.len() > shown.len() {
-        names.push(format!("and {} more", made.len() - shown.len()));
         commands.push(format!("{list}    # lists them all"));
     }
     commands.push(format!("{list} --keep    # for those that you trust"));
     let problem = format!(
-        "{user} made or saw these credentials before being revoked, and they are still good: {}.",
-        names.join(", ")
+        "{user} made or saw these credentials before being revoked, and they are still good: {names}."
     );
     finding("credentials", problem, &[], commands)
 }

@@ -1,4 +1,4 @@
-//! `ctl doctor`.
+//! `ctl doctor`: asks the cluster for the facts, and prints what [`checks`] finds in them.
 
 mod checks;
 
@@ -11,10 +11,9 @@ use hearth_terminal::{Failure, warn};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{credentials, node, service};
-use crate::Globals;
-use crate::context::RECOVERY_KEY;
-use crate::session::Session;
+use super::credentials;
+use crate::client::context::RECOVERY_KEY;
+use crate::client::{Globals, Session, nodes, services};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -48,9 +47,9 @@ impl Doctor {
             backs_itself_up: !duration_from_wire(config.backup_interval)?.is_zero(),
             config,
             status: session.status().await?,
-            nodes: node::list(&session, &Selector::default()).await?,
+            nodes: nodes::list(&session, &Selector::default()).await?,
             clocks: list!(session, inspection.list_clocks, ListClocksRequest {}, clocks)?,
-            services: service::list(&session, None, false).await?,
+            services: services::list(&session, None, false).await?,
             recovery_key: Some(session.context().path(RECOVERY_KEY)).filter(|path| path.exists()),
         };
         let findings = survey.findings();

@@ -3,6 +3,8 @@
 //! It looks like a shell script and is none: a value may have spaces without quotes, `#` starts a comment
 //! only at the start of a line, and nothing is expanded or run. systemd.exec(5) has the rules.
 //! On a machine with no systemd a shell does read the file, so `export` is fine there.
+//!
+//! It is written here because the dotenv crates follow the shell, and none can change one line and keep the rest.
 
 use std::ops::Range;
 

@@ -14,14 +14,13 @@ use indicatif::MultiProgress;
 use jiff::Timestamp;
 use tokio::sync::Mutex;
 
-use super::Enroll;
-use super::machine::{self, Allegiance, Demands, Facts, Identity, Machine, State};
+use super::flags::Enroll;
+use super::machine::{self, ExpectedCluster, Facts, Identity, Machine, Requirements, State};
 use super::program::Program;
 use super::ssh::{Destination, Ssh};
-use crate::Globals;
-use crate::commands::{host, init, node, ownership, policy};
-use crate::context::Contexts;
-use crate::session::{Session, Wait};
+use crate::client::context::Contexts;
+use crate::client::{Globals, Session, Wait, nodes};
+use crate::commands::{admission, host, init, ownership};
 
 pub struct Job<'a> {
     flags: &'a Enroll,
@@ -39,7 +38,7 @@ pub struct Cluster<'a> {
     session: &'a Session,
     status: GetStatusResponse,
     hosts: Vec<Host>,
-    demands: Demands,
+    required: Requirements,
 }
 
 pub struct Enrolled {
@@ -93,14 +92,14 @@ impl<'a> Job<'a> {
             session,
             status,
             hosts,
-            demands: Demands { clock_offset, ..self.demands(info.tpm.parse()?) },
+            required: Requirements { clock_offset, ..self.requirements(info.tpm.parse()?) },
         })
     }
 
     pub async fn build_host(&self, destination: &Destination) -> Result<Host, Failure> {
         let machine = self.machine(destination).await?;
-        let facts = machine.check(self.demands(TpmMode::BestEffort)).await?;
-        let identity = machine.install(&facts, &Allegiance::Any).await?;
+        let facts = machine.check(self.requirements(TpmMode::BestEffort)).await?;
+        let identity = machine.install(&facts, &ExpectedCluster::Any).await?;
         self.record_for(&facts, &identity, &[])
     }
 
@@ -110,11 +109,11 @@ impl<'a> Job<'a> {
         cluster: &Cluster<'_>,
     ) -> Result<Enrolled, Failure> {
         let machine = self.machine(destination).await?;
-        let facts = machine.check(cluster.demands).await?;
+        let facts = machine.check(cluster.required).await?;
         let pin = cluster.status.ca_pins.first().cloned().unwrap_or_default();
-        let identity = machine.install(&facts, &Allegiance::Cluster(pin)).await?;
+        let identity = machine.install(&facts, &ExpectedCluster::Pinned(pin)).await?;
         let host = self.record(&machine, &facts, &identity, cluster).await?;
-        let file = policy::node_file(policy::register_table(&cluster.status, None)?);
+        let file = admission::node_file(admission::register_table(&cluster.status, None)?);
         let id = host.public_key.node_id().to_string();
         let is_member = cluster.status.members.iter().any(|member| member.node_id == id);
         let _turn = if is_member { Some(self.members_turn.lock().await) } else { None };
@@ -136,17 +135,18 @@ impl<'a> Job<'a> {
         let context = contexts.get(self.globals.context.clone().unwrap_or_default());
         config.storage.admits(StorageMode::Secrets)?;
         let machine = self.machine(destination).await?;
-        let facts = machine.check(Demands { etcd: true, ..self.demands(config.tpm) }).await?;
+        let facts =
+            machine.check(Requirements { etcd: true, ..self.requirements(config.tpm) }).await?;
         // With keys and no CA, an earlier run may have been cut off. Taking ownership will tell.
-        let allegiance = match context.cas()?.and_then(|cas| cas.pins().first().copied()) {
-            Some(pin) => Allegiance::Cluster(pin.to_string()),
-            None if context.owner_key()?.is_some() => Allegiance::Any,
-            None => Allegiance::None,
+        let expected = match context.cas()?.and_then(|cas| cas.pins().first().copied()) {
+            Some(pin) => ExpectedCluster::Pinned(pin.to_string()),
+            None if context.owner_key()?.is_some() => ExpectedCluster::Any,
+            None => ExpectedCluster::None,
         };
-        let identity = machine.install(&facts, &allegiance).await?;
+        let identity = machine.install(&facts, &expected).await?;
         let mut file = None;
         if identity.state == State::Blank {
-            if let Allegiance::Cluster(_) = allegiance {
+            if let ExpectedCluster::Pinned(_) = expected {
                 let message = format!(
                     "context {} already has a cluster; leave out --bootstrap to add this machine to it, or make a second one with --context NAME",
                     context.name
@@ -183,9 +183,9 @@ impl<'a> Job<'a> {
         })
     }
 
-    fn demands(&self, tpm: TpmMode) -> Demands {
+    fn requirements(&self, tpm: TpmMode) -> Requirements {
         let etcd = self.flags.role.contains(&Role::consensus());
-        Demands {
+        Requirements {
             etcd,
             tpm,
             clock_offset: jiff::SignedDuration::ZERO,
@@ -242,7 +242,7 @@ impl<'a> Job<'a> {
             );
         }
         let id = host.public_key.node_id().to_string();
-        let node = match node::get(session, vec![id.clone()]).await {
+        let node = match nodes::get(session, vec![id.clone()]).await {
             Err(failure) if failure.reason() == Reason::NotFound => return Ok(host),
             nodes => nodes?.pop().unwrap_or_default(),
         };
@@ -263,7 +263,7 @@ impl<'a> Job<'a> {
         );
         for role in &self.flags.role {
             machine.note_change(
-                node::add_role(session, role, vec![id.clone()])
+                nodes::add_role(session, role, vec![id.clone()])
                     .await?
                     .iter()
                     .any(|change| change.changed),
@@ -285,7 +285,7 @@ impl<'a> Job<'a> {
     ) -> Result<Enrolled, Failure> {
         let mut wait = Wait::new(self.globals.timeout);
         loop {
-            let node = node::get(session, vec![host.public_key.node_id().to_string()])
+            let node = nodes::get(session, vec![host.public_key.node_id().to_string()])
                 .await?
                 .pop()
                 .unwrap_or_default();
@@ -293,8 +293,7 @@ impl<'a> Job<'a> {
                 machine.say(format_args!("{} is up, as node {}", node.name, node.id));
                 return Ok(Enrolled { node, changed: machine.changed.get() });
             }
-            wait.pause(&node.reason).await;
-            wait.within(async {}).await.ok_or_else(|| wait.timed_out(&node.reason))?;
+            wait.pause_or_time_out(&node.reason).await?;
         }
     }
 }

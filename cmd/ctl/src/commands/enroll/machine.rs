@@ -31,7 +31,7 @@ pub struct Machine<'a> {
 
 /// What a machine must meet.
 #[derive(Clone, Copy)]
-pub struct Demands {
+pub struct Requirements {
     pub etcd: bool,
     pub tpm: TpmMode,
     /// How far the cluster's clock is ahead of this computer's.
@@ -46,10 +46,12 @@ pub struct Facts {
 }
 
 /// Whose node a machine may already be.
-pub enum Allegiance {
+pub enum ExpectedCluster {
     /// A node's program and settings are then left as they are.
     Any,
-    Cluster(String),
+    /// The cluster whose CA has this pin.
+    Pinned(String),
+    /// The machine must not be a node yet.
     None,
 }
 
@@ -98,7 +100,7 @@ impl Machine<'_> {
     }
 
     /// Changes nothing, and names all that is wrong at once.
-    pub async fn check(&self, demands: Demands) -> Result<Facts, Failure> {
+    pub async fn check(&self, required: Requirements) -> Result<Facts, Failure> {
         let before = Timestamp::now();
         let found = self.step(&["check", &self.program.libraries.join(" ")], &[], |_| {}).await?;
         let text = |key| one_line(found.get(key).unwrap_or_default());
@@ -127,13 +129,13 @@ impl Machine<'_> {
             };
             faults.push(format!("it lacks the libraries {missing}; install them{hint}"));
         }
-        match found.get("etcd").filter(|_| demands.etcd).map(hearth_curator::check_etcd_version) {
-            None if demands.etcd => faults.push("it has no etcd, and a consensus member needs it; install it (in Debian, etcd-server)".into()),
+        match found.get("etcd").filter(|_| required.etcd).map(hearth_curator::check_etcd_version) {
+            None if required.etcd => faults.push("it has no etcd, and a consensus member needs it; install it (in Debian, etcd-server)".into()),
             Some(Err(error)) => faults.push(one_line(&error.to_string())),
             _ => {}
         }
         faults
-            .extend(demands.tpm.usage(text("tpm") != "none").err().map(|refusal| refusal.message));
+            .extend(required.tpm.usage(text("tpm") != "none").err().map(|refusal| refusal.message));
         // Its clock was read at some moment of the step, and to the second.
         let theirs = text("time")
             .parse()
@@ -141,10 +143,10 @@ impl Machine<'_> {
             .and_then(|second| Timestamp::from_second(second).ok())
             .unwrap_or_default();
         let [earliest, latest] = [before, Timestamp::now()]
-            .map(|time| time.checked_add(demands.clock_offset).unwrap_or(time));
+            .map(|time| time.checked_add(required.clock_offset).unwrap_or(time));
         let ours = theirs.clamp(earliest.min(latest), latest);
         if theirs.duration_since(ours).unsigned_abs()
-            > demands.clock_leeway + Duration::from_secs(1)
+            > required.clock_leeway + Duration::from_secs(1)
         {
             faults.push(hearth_client::describe_clocks(theirs, ours));
         }
@@ -162,11 +164,11 @@ impl Machine<'_> {
     pub async fn install(
         &self,
         facts: &Facts,
-        allegiance: &Allegiance,
+        expected: &ExpectedCluster,
     ) -> Result<Identity, Failure> {
-        let pin = match allegiance {
-            Allegiance::Cluster(pin) => pin,
-            Allegiance::Any | Allegiance::None => "no cluster",
+        let pin = match expected {
+            ExpectedCluster::Pinned(pin) => pin,
+            ExpectedCluster::Any | ExpectedCluster::None => "no cluster",
         };
         let results = if facts.has_program {
             self.say("hearthd is there already");
@@ -186,7 +188,7 @@ impl Machine<'_> {
             .ok_or_else(|| Failure::failed("the program gave no join key; is it hearthd?"))?;
         let is_ours = identity.state == State::Blank
             || identity.ca_pins.iter().any(|own| own.to_string() == pin);
-        if !is_ours && !matches!(allegiance, Allegiance::Any) {
+        if !is_ours && !matches!(expected, ExpectedCluster::Any) {
             let message = "it is already a node of another cluster, and is left as it is; to free it, stop hearthd there and run `hearthd reset`";
             return Err(Failure::new(Reason::Conflict, message));
         }

@@ -1,6 +1,7 @@
 //! `ctl enroll`: making running machines into nodes, over SSH.
 
 mod environment_file;
+mod flags;
 mod installation;
 mod job;
 mod machine;
@@ -8,10 +9,9 @@ mod program;
 mod ssh;
 mod unit;
 
-use std::path::PathBuf;
-
+pub use flags::Enroll;
 use futures_util::StreamExt;
-use hearth_model::{Address, Labels, NodeName, PodCidr, Reason, Role};
+use hearth_model::{Labels, Reason};
 use hearth_nodefile::Host;
 use hearth_terminal::{Failure, note, warn};
 use job::{Enrolled, Job};
@@ -19,62 +19,19 @@ use program::Program;
 use serde_json::json;
 use ssh::Destination;
 
-use super::init::NewCluster;
-use super::{dev, node_view, service};
-use crate::Globals;
-use crate::session::Session;
+use super::programs::find_hearthd;
+use crate::client::{Globals, Session, services};
+use crate::output;
 
 /// Below sshd's usual limit of ten logins under way, which a jump host applies to all of them.
 const AT_ONCE: usize = 8;
-
-#[derive(clap::Args)]
-#[command(mut_group("new_cluster", |group| group.requires("bootstrap")))]
-pub struct Enroll {
-    /// The machines. A user other than root needs sudo with no password
-    #[arg(value_name = "[USER@]HOST", required = true)]
-    hosts: Vec<Destination>,
-    #[command(flatten)]
-    ssh: ssh::Flags,
-    /// The program to upload [default: the hearthd beside ctl, or on PATH]
-    #[arg(long, value_name = "PATH")]
-    hearthd: Option<PathBuf>,
-    /// A role for the nodes, such as consensus
-    #[arg(long)]
-    role: Vec<Role>,
-    /// A label for the nodes
-    #[arg(long, value_name = "K=V")]
-    label: Vec<String>,
-    /// A range for one machine's workloads; it may overlap no other Host's
-    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
-    pod_cidr: Vec<PodCidr>,
-    /// One machine's name [default: its host name]
-    #[arg(long)]
-    name: Option<NodeName>,
-    /// As for `hearthd run`
-    #[arg(long, value_name = "auto|none|TCTI")]
-    tpm: Option<String>,
-    /// As for `hearthd run`
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<Address>,
-    /// As for `hearthd run`, for one machine
-    #[arg(long, value_name = "ADDR")]
-    advertise: Option<String>,
-    /// Only have each machine make its key, and print its record for `ctl host apply`; this needs no cluster
-    #[arg(long, conflicts_with = "bootstrap")]
-    build_host: bool,
-    /// Make a new cluster on the first machine, and take ownership
-    #[arg(long)]
-    bootstrap: bool,
-    #[command(flatten, next_help_heading = "With --bootstrap")]
-    cluster: NewCluster,
-}
 
 impl Enroll {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         self.check()?;
         let (labels, settings, new_cluster) =
             (Labels::from_arguments(&self.label)?, self.settings()?, self.cluster.parse()?);
-        let program = Program::load(&self.hearthd.clone().map_or_else(dev::find_hearthd, Ok)?)?;
+        let program = Program::load(&self.hearthd.clone().map_or_else(find_hearthd, Ok)?)?;
         let job = Job::new(&self, globals, labels, settings, program);
         if self.build_host {
             let (hosts, failure) = each(&self.hosts, async |host| job.build_host(host).await).await;
@@ -92,19 +49,19 @@ impl Enroll {
                 }
                 None => (Session::open(globals).await?, Vec::new(), self.hosts.as_slice()),
             };
-        service::warn_of_unused(&session, &self.role).await;
+        services::warn_of_unused_roles(&session, &self.role).await;
         let cluster = job.survey(&session).await?;
         let (rest, failure) = each(others, async |host| job.enrol(host, &cluster).await).await;
         enrolled.extend(rest);
 
         let describe = |Enrolled { node, changed }: &Enrolled| {
-            let mut json = node_view::json(node);
+            let mut json = output::node::json(node);
             json["changed"] = (*changed).into();
             json
         };
         let json = json!({"changed": enrolled.iter().any(|one| one.changed), "nodes": enrolled.iter().map(describe).collect::<Vec<_>>()});
         let nodes: Vec<_> = enrolled.into_iter().map(|one| one.node).collect();
-        let table = if nodes.is_empty() { String::new() } else { node_view::table(&nodes) };
+        let table = if nodes.is_empty() { String::new() } else { output::node::table(&nodes) };
         conclude(globals, json, &table, failure)?;
         if self.bootstrap {
             let context = session.context();
@@ -118,44 +75,6 @@ impl Enroll {
             }
         }
         Ok(())
-    }
-
-    fn check(&self) -> Result<(), Failure> {
-        let own = [
-            ("--name", self.name.is_some()),
-            ("--pod-cidr", !self.pod_cidr.is_empty()),
-            ("--advertise", self.advertise.is_some()),
-        ];
-        if let Some((flag, _)) = own.iter().find(|(_, is_given)| *is_given && self.hosts.len() > 1)
-        {
-            return Err(Failure::invalid(format_args!(
-                "no two machines can share {flag}; enrol them one by one"
-            )));
-        }
-        if let Some((_, twice)) =
-            self.hosts.iter().enumerate().find(|(index, host)| self.hosts[..*index].contains(host))
-        {
-            return Err(Failure::invalid(format_args!("{twice} is given twice")));
-        }
-        Ok(())
-    }
-
-    /// The variables to keep in `/etc/default/hearthd`.
-    fn settings(&self) -> Result<Vec<(&'static str, String)>, Failure> {
-        self.advertise
-            .as_deref()
-            .map(|text| text.parse::<Address>()?.check_dialable())
-            .transpose()?;
-        if self.tpm.as_ref().is_some_and(|tpm| tpm.contains(char::is_control)) {
-            return Err(Failure::invalid("--tpm is auto, none or a TCTI"));
-        }
-        let settings = [
-            ("HEARTH_NAME", self.name.as_ref().map(ToString::to_string)),
-            ("HEARTH_TPM", self.tpm.clone()),
-            ("HEARTH_LISTEN", self.listen.as_ref().map(ToString::to_string)),
-            ("HEARTH_ADVERTISE", self.advertise.as_deref().map(|text| text.trim().into())),
-        ];
-        Ok(settings.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
     }
 }
 

@@ -15,15 +15,15 @@ pub struct Program {
 
 impl Program {
     pub fn load(path: &Path) -> Result<Self, Failure> {
-        let unfit = |why: &dyn std::fmt::Display| {
+        let unusable = |why: &dyn std::fmt::Display| {
             Failure::invalid(format_args!("cannot upload {}: {why}", path.display()))
         };
         if !path.is_file() {
-            return Err(unfit(&"there is no such file"));
+            return Err(unusable(&"there is no such file"));
         }
-        let bytes = std::fs::read(path).map_err(|error| unfit(&error))?;
+        let bytes = std::fs::read(path).map_err(|error| unusable(&error))?;
         let (machine, libraries) =
-            inspect(&bytes).ok_or_else(|| unfit(&"it is not a Linux program"))?;
+            inspect(&bytes).ok_or_else(|| unusable(&"it is not a Linux program"))?;
         let architecture = match machine {
             Architecture::X86_64 | Architecture::X86_64_X32 => Some("x86_64"),
             Architecture::Aarch64 | Architecture::Aarch64_Ilp32 => Some("aarch64"),

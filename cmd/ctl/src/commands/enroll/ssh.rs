@@ -70,7 +70,7 @@ pub struct Ssh<'a> {
     /// What the destination stands for, by the user's configuration.
     pub host_name: String,
     host_key_checking: &'static str,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 /// The lines that a step has printed for us.
@@ -94,18 +94,18 @@ impl<'a> Ssh<'a> {
     pub async fn new(
         flags: &'a Flags,
         destination: &'a Destination,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Self, Failure> {
         let mut ssh = Self {
             flags,
             destination,
             host_name: String::new(),
             host_key_checking: "yes",
-            patience,
+            time_limit,
         };
         let mut ask = ssh.command();
         ask.args(["-G", "--", &destination.0]);
-        let settings = ssh.exchange(ask, &[], |_| {}, patience).await?;
+        let settings = ssh.exchange(ask, &[], |_| {}, time_limit).await?;
         let setting = |key| settings.lines().find_map(|line| line.strip_prefix(key));
         ssh.host_name = setting("hostname ").unwrap_or_default().into();
         // This is the one looser setting that still refuses a key that has changed.
@@ -129,7 +129,7 @@ impl<'a> Ssh<'a> {
         // ssh keeps the first value that it gets, so --ssh-option wins over these, and they over any file.
         for option in [
             &format!("StrictHostKeyChecking={}", self.host_key_checking),
-            &format!("ConnectTimeout={}", self.patience.as_secs().max(1)),
+            &format!("ConnectTimeout={}", self.time_limit.as_secs().max(1)),
             "BatchMode=yes",
             "ServerAliveInterval=10",
             "RemoteCommand=none",
@@ -144,7 +144,7 @@ impl<'a> Ssh<'a> {
                 ssh,
                 &[script.as_bytes(), input],
                 sent,
-                self.patience * 2 + Duration::from_mins(2),
+                self.time_limit * 2 + Duration::from_mins(2),
             )
             .await?;
         let results =

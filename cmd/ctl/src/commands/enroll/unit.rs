@@ -1,4 +1,6 @@
 //! `hearthd.service`: the one that `enroll` writes, and what any such unit and its drop-ins start.
+//!
+//! An INI parser would not do: systemd adds up repeated keys, empties a list with `KEY=`, and has its own quoting.
 
 use hearth_model::Invalid;
 

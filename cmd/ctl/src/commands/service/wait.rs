@@ -7,8 +7,7 @@ use hearth_proto::v1::{ApplyServiceResponse, Placement, Service};
 use hearth_terminal::{Failure, note};
 use tokio::time::{Instant, sleep};
 
-use crate::Globals;
-use crate::session::Session;
+use crate::client::{Globals, Session, services};
 
 /// The least time between two notes of what is being waited for, and before the first.
 const NOTE_PAUSE: Duration = Duration::from_secs(2);
@@ -30,11 +29,13 @@ pub(super) async fn for_rollout(
     let mut progress = Progress::new(limit, globals.timeout, Instant::now());
     let (start, mut noted) = (Instant::now(), (String::new(), Instant::now()));
     loop {
-        let service = super::list(session, Some(name), false).await?.pop().unwrap_or_default();
-        let Some(lack) = progress.judge(applied, &service, Instant::now())? else { return Ok(()) };
-        if !lack.is_empty() && lack != noted.0 && noted.1.elapsed() > NOTE_PAUSE {
-            note(format_args!("{name}: {lack}"));
-            noted = (lack, Instant::now());
+        let service = services::list(session, Some(name), false).await?.pop().unwrap_or_default();
+        let Some(missing) = progress.judge(applied, &service, Instant::now())? else {
+            return Ok(());
+        };
+        if !missing.is_empty() && missing != noted.0 && noted.1.elapsed() > NOTE_PAUSE {
+            note(format_args!("{name}: {missing}"));
+            noted = (missing, Instant::now());
         }
         sleep((start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(500)))
             .await;
@@ -81,7 +82,7 @@ impl Progress {
         let failing = failing.filter(|_| service.rollout == "complete");
         let is_behind =
             |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
-        let lack =
+        let missing =
             match (service.rollout.as_str(), failing.or(service.nodes.iter().find(is_behind))) {
                 ("halted", _) => {
                     return Err(Failure::failed(format_args!(
@@ -95,7 +96,7 @@ impl Progress {
             };
         self.failing_since = failing.map(|_| self.failing_since.unwrap_or(now));
         let give_up = |limit, more: &str| {
-            let message = format!("gave up after {}: {lack}{more}", format_duration(limit));
+            let message = format!("gave up after {}: {missing}{more}", format_duration(limit));
             Err(Failure::new(Reason::TimedOut, message))
         };
         if let Some((node, since)) = failing.zip(self.failing_since)
@@ -106,7 +107,7 @@ impl Progress {
         if now - self.last_advance >= self.limit {
             return give_up(self.limit, "; the rollout goes on by itself");
         }
-        Ok(Some(lack))
+        Ok(Some(missing))
     }
 }
 
@@ -142,8 +143,8 @@ mod tests {
         let start = Instant::now();
         let mut progress = Progress::new(limit.unwrap_or(Duration::MAX), USUAL, start);
         looks.iter().try_fold(false, |_, (second, service)| {
-            let lack = progress.judge(&APPLIED, service, start + Duration::from_secs(*second));
-            lack.map(|lack| lack.is_none()).map_err(|failure| failure.reason())
+            let missing = progress.judge(&APPLIED, service, start + Duration::from_secs(*second));
+            missing.map(|missing| missing.is_none()).map_err(|failure| failure.reason())
         })
     }
 

@@ -1,4 +1,4 @@
-//! `ctl top`.
+//! `ctl top`: follows nodes, members and events, and reads the keyboard. [`screen`] draws them.
 
 mod screen;
 
@@ -18,9 +18,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{audit, cluster, node, node_view, node_watch};
-use crate::Globals;
-use crate::session::Session;
+use super::audit;
+use crate::client::{Globals, Session, nodes};
+use crate::output::{self, cluster};
 
 const EVENTS_SINCE: Duration = Duration::from_hours(24);
 const STATUS_INTERVAL: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub struct Top {
 }
 
 /// Puts the terminal back as it was, however the view ends.
-struct Takeover(ratatui::DefaultTerminal);
+struct FullScreen(ratatui::DefaultTerminal);
 
 impl Top {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
@@ -51,7 +51,7 @@ impl Top {
             change(&mut screen.borrow_mut());
             news.notify_one();
         };
-        let nodes = node_watch::follow(&session, &selector, |mut page| {
+        let nodes = nodes::follow(&session, &selector, |mut page| {
             change(&mut |screen| screen.take_nodes(std::mem::take(&mut page)))
         });
         let events = audit::follow(&session, since, |entry| {
@@ -82,7 +82,7 @@ async fn print_once(
     screen: Screen,
     globals: &Globals,
 ) -> Result<(), Failure> {
-    let nodes = node::list(session, selector).await?;
+    let nodes = nodes::list(session, selector).await?;
     let events = list!(
         session,
         audit.read_audit,
@@ -92,12 +92,12 @@ async fn print_once(
     let events = &events[events.len().saturating_sub(screen::EVENTS_KEPT)..];
     let json = json!({
         "cluster": cluster::status_json(screen.status()),
-        "nodes": nodes.iter().map(node_view::json).collect::<Value>(),
+        "nodes": nodes.iter().map(output::node::json).collect::<Value>(),
         "events": events.iter().map(audit::json).collect::<Value>(),
     });
     let text = [
         cluster::status_text(screen.status()),
-        node_view::table(&nodes),
+        output::node::table(&nodes),
         screen::event_table(events.iter(), None),
     ];
     globals.terminal.result(json, text.join("\n\n"));
@@ -108,7 +108,7 @@ async fn interact(screen: &RefCell<Screen>, news: &Notify) -> std::io::Result<()
     let [terminate, interrupt, hangup] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
-    let mut terminal = Takeover(ratatui::try_init().inspect_err(|_| _ = ratatui::try_restore())?);
+    let mut terminal = FullScreen(ratatui::try_init().inspect_err(|_| _ = ratatui::try_restore())?);
     // Once this function has returned, notes go to standard error again.
     let (note_sender, notes) = sync_channel::<String>(16);
     hearth_terminal::divert_notes(move |note| {
@@ -150,7 +150,7 @@ fn is_quit(key: KeyEvent) -> bool {
         || is_control && matches!(key.code, KeyCode::Char('c' | 'd'))
 }
 
-impl Drop for Takeover {
+impl Drop for FullScreen {
     fn drop(&mut self) {
         // If this fails, the terminal has gone.
         let _ = ratatui::try_restore();

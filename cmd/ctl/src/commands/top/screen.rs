@@ -12,8 +12,8 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span, Text};
 use ratatui::widgets::{Block, Borders, Paragraph};
 
-use crate::commands::node_view;
-use crate::show;
+use crate::client::nodes::natural_order;
+use crate::output;
 
 pub const EVENTS_KEPT: usize = 20;
 
@@ -32,10 +32,10 @@ pub struct Screen {
 
 /// The order of the list.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Mood {
+enum Severity {
     Bad,
     Waiting,
-    Well,
+    Good,
     Idle,
 }
 
@@ -101,19 +101,19 @@ impl Screen {
         self.draw_members(frame, members);
         self.draw_nodes(frame, nodes);
         let shown = self.events.iter().rev().take(usize::from(events.height).saturating_sub(2));
-        let moods = shown
+        let severities = shown
             .clone()
-            .map(|entry| if entry.outcome == "ok" { Mood::Well } else { Mood::Waiting });
+            .map(|entry| if entry.outcome == "ok" { Severity::Good } else { Severity::Waiting });
         self.draw_table(
             frame,
             events,
             "Events, in UTC",
             event_table(shown, Some(events.width.into())),
-            moods,
+            severities,
         );
-        let pending = show::or_null(&self.status.pending).map(|words| (words, Mood::Waiting));
-        let footer = match self.note.as_deref().map(|note| (note, Mood::Bad)).or(pending) {
-            Some((words, mood)) => Line::styled(printable(words), self.style(mood)),
+        let pending = output::or_null(&self.status.pending).map(|words| (words, Severity::Waiting));
+        let footer = match self.note.as_deref().map(|note| (note, Severity::Bad)).or(pending) {
+            Some((words, severity)) => Line::styled(printable(words), self.style(severity)),
             None => Line::from("q quit   ↑ ↓ PgUp PgDn Home End scroll").dim(),
         };
         frame.render_widget(footer, bottom);
@@ -129,23 +129,24 @@ impl Screen {
                 true => &node.health,
                 false => &node.state,
             };
-            let mood = if word == Health::Healthy.as_str() { Mood::Well } else { mood(node) };
-            *counts.entry((mood, word)).or_default() += 1;
+            let severity =
+                if word == Health::Healthy.as_str() { Severity::Good } else { severity(node) };
+            *counts.entry((severity, word)).or_default() += 1;
         }
-        let counts = counts.into_iter().map(|((mood, word), count)| {
-            Span::styled(printable(&format!("   {count} {word}")), self.style(mood))
+        let counts = counts.into_iter().map(|((severity, word), count)| {
+            Span::styled(printable(&format!("   {count} {word}")), self.style(severity))
         });
         std::iter::once(printable(&self.status.domain).bold()).chain(counts).collect()
     }
 
     fn draw_members(&self, frame: &mut Frame, area: Rect) {
         let mut members: Vec<_> = self.status.members.iter().collect();
-        members.sort_by_cached_key(|member| (member.healthy, show::in_order(&member.name)));
+        members.sort_by_cached_key(|member| (member.healthy, natural_order(&member.name)));
         let rows = members.iter().map(|member| {
             let stage = if member.leader { "leader".into() } else { member.stage.clone() };
-            [member.name.clone(), stage, show::yes_or_no(member.healthy), member.address.clone()]
+            [member.name.clone(), stage, output::yes_or_no(member.healthy), member.address.clone()]
         });
-        let (table, _) = show::table_within(
+        let (table, _) = output::table_within(
             Some(area.width.into()),
             ["NAME", "STAGE", "HEALTHY", "ADDRESS"],
             rows,
@@ -158,27 +159,32 @@ impl Screen {
             .count()
             .saturating_sub(voters.count() / 2 + 1);
         let title = format!("Members: {}, and {margin} can be lost", members.len());
-        let moods =
-            members.iter().map(|member| if member.healthy { Mood::Well } else { Mood::Bad });
-        self.draw_table(frame, area, &title, table, moods);
+        let severities = members
+            .iter()
+            .map(|member| if member.healthy { Severity::Good } else { Severity::Bad });
+        self.draw_table(frame, area, &title, table, severities);
     }
 
     fn draw_nodes(&mut self, frame: &mut Frame, area: Rect) {
         self.page = usize::from(area.height).saturating_sub(2).max(1);
         self.scroll = self.scroll.min(self.nodes.len().saturating_sub(self.page));
         let mut nodes: Vec<_> = self.nodes.values().collect();
-        nodes.sort_by_cached_key(|node| (mood(node), show::in_order(&node.name), &node.id));
+        nodes.sort_by_cached_key(|node| (severity(node), natural_order(&node.name), &node.id));
         let shown = nodes.iter().skip(self.scroll).take(self.page);
-        let rows = shown.clone().map(|node| node_view::row(node));
-        let (table, _) =
-            show::table_within(Some(area.width.into()), node_view::HEADER, rows, node_view::SPARE);
+        let rows = shown.clone().map(|node| output::node::row(node));
+        let (table, _) = output::table_within(
+            Some(area.width.into()),
+            output::node::HEADER,
+            rows,
+            output::node::SPARE,
+        );
         let title = match nodes.len() {
             all if all > self.page => {
                 format!("Nodes: {} to {} of {all}", self.scroll + 1, self.scroll + self.page)
             }
             all => format!("Nodes: {all}"),
         };
-        self.draw_table(frame, area, &title, table, shown.map(|node| mood(node)));
+        self.draw_table(frame, area, &title, table, shown.map(|node| severity(node)));
     }
 
     fn draw_table(
@@ -187,9 +193,10 @@ impl Screen {
         area: Rect,
         title: &str,
         table: String,
-        moods: impl Iterator<Item = Mood>,
+        severities: impl Iterator<Item = Severity>,
     ) {
-        let styles = std::iter::once(Style::new().bold()).chain(moods.map(|mood| self.style(mood)));
+        let styles = std::iter::once(Style::new().bold())
+            .chain(severities.map(|severity| self.style(severity)));
         let lines: Text =
             table.lines().zip(styles).map(|(line, style)| Line::styled(line, style)).collect();
         let rule = if self.has_colour { Style::new().cyan() } else { Style::new() };
@@ -198,11 +205,11 @@ impl Screen {
         frame.render_widget(Paragraph::new(lines).block(block), area);
     }
 
-    fn style(&self, mood: Mood) -> Style {
-        match mood {
-            Mood::Bad if self.has_colour => Color::Red.into(),
-            Mood::Waiting if self.has_colour => Color::Yellow.into(),
-            Mood::Idle => Style::new().dim(),
+    fn style(&self, severity: Severity) -> Style {
+        match severity {
+            Severity::Bad if self.has_colour => Color::Red.into(),
+            Severity::Waiting if self.has_colour => Color::Yellow.into(),
+            Severity::Idle => Style::new().dim(),
             _ => Style::new(),
         }
     }
@@ -217,20 +224,20 @@ pub fn event_table<'a>(
         // Of an id, the start is enough here.
         let actor = entry.actor.split_once(':').filter(|(kind, _)| *kind != "system");
         let actor = actor.map_or(entry.actor.clone(), |(kind, id)| format!("{kind}:{id:.8}"));
-        let target = show::or_null(&entry.target_name).unwrap_or(&entry.target).into();
+        let target = output::or_null(&entry.target_name).unwrap_or(&entry.target).into();
         [time, actor, entry.action.clone(), target, entry.outcome.clone(), entry.detail.clone()]
     });
     let header = ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"];
-    show::table_within(width, header, rows, &["DETAIL"]).0
+    output::table_within(width, header, rows, &["DETAIL"]).0
 }
 
-fn mood(node: &Node) -> Mood {
+fn severity(node: &Node) -> Severity {
     match (node.state.parse(), node.health.parse()) {
-        (Ok(NodeState::Decommissioned), _) => Mood::Idle,
-        _ if node.suspended => Mood::Idle,
-        (Ok(NodeState::Up), Ok(Health::Healthy)) if node.reason.is_empty() => Mood::Well,
-        (Ok(NodeState::Up), Ok(Health::Unreachable | Health::Locked)) => Mood::Bad,
-        _ => Mood::Waiting,
+        (Ok(NodeState::Decommissioned), _) => Severity::Idle,
+        _ if node.suspended => Severity::Idle,
+        (Ok(NodeState::Up), Ok(Health::Healthy)) if node.reason.is_empty() => Severity::Good,
+        (Ok(NodeState::Up), Ok(Health::Unreachable | Health::Locked)) => Severity::Bad,
+        _ => Severity::Waiting,
     }
 }
 

@@ -1,4 +1,11 @@
-//! Results as tables and as JSON. What comes from the cluster stays text on a terminal.
+//! Results as tables, as JSON and as files. What comes from the cluster stays text on a terminal.
+//!
+//! This file has the parts that all tables share. A view that several commands show has a module here.
+
+pub mod cluster;
+mod file;
+mod fit;
+pub mod node;
 
 use std::collections::BTreeMap;
 
@@ -6,7 +13,8 @@ use comfy_table::{Table, presets};
 use hearth_model::{format_time, printable};
 use hearth_proto::convert::time_from_wire;
 
-use crate::fit::{GAP, fit};
+pub use self::file::OutFile;
+use self::fit::{GAP, fit};
 
 /// Columns under a header, with a dash for an empty cell. On a terminal, it is made to fit.
 pub fn table<const N: usize>(
@@ -41,11 +49,6 @@ pub fn table_within<const N: usize>(
 /// Lines of `Name:  value`.
 pub fn fields(fields: impl IntoIterator<Item = (impl std::fmt::Display, String)>) -> String {
     render(cells(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
-}
-
-/// A key that puts `node-2` before `node-10`.
-pub fn in_order(name: &str) -> (String, usize, String) {
-    (name.trim_end_matches(|c: char| c.is_ascii_digit()).into(), name.len(), name.into())
 }
 
 /// RFC 3339, or `None` for never and not yet.

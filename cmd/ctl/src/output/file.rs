@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use hearth_model::Reason;
 use hearth_terminal::Failure;
 
-use crate::context::Contexts;
+use crate::client::context::Contexts;
 
 /// A place that was found fit for writing before anything else was changed.
 pub struct OutFile {

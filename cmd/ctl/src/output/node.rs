@@ -1,11 +1,13 @@
-//! How nodes are shown.
+//! How nodes, and changes to nodes, are shown.
 
 use hearth_attest::PcrValue;
+use hearth_model::printable;
 use hearth_proto::convert::list_to_wire;
-use hearth_proto::v1::Node;
+use hearth_proto::v1::{Node, NodeChange};
+use hearth_terminal::Terminal;
 use serde_json::{Value, json};
 
-use crate::show::{self, or_null};
+use crate::output::{self, or_null};
 
 const SECURE_BOOT_PCR: u32 = 7;
 pub const HEADER: [&str; 11] = [
@@ -23,21 +25,21 @@ pub fn json(node: &Node) -> Value {
         "suspended": node.suspended,
         "health": node.health,
         "reason": or_null(&node.reason),
-        "last_seen": show::time(node.last_seen),
+        "last_seen": output::time(node.last_seen),
         "address": or_null(&node.address),
         "roles": node.roles,
         "labels": node.labels,
         "tpm_usage": node.tpm_usage,
         "storage": node.storage,
         "attested": node.attested,
-        "certificate_expires": show::time(node.certificate_expires),
+        "certificate_expires": output::time(node.certificate_expires),
         "version": or_null(&node.version),
     })
 }
 
 pub fn full_json(node: &Node) -> Value {
     let mut json = json(node);
-    json["registered"] = show::time(node.registered).into();
+    json["registered"] = output::time(node.registered).into();
     json["token_id"] = or_null(&node.token_id).into();
     json["join_key"] = node.join_key.clone().into();
     json["claimed_labels"] = node.claimed_labels.clone().into();
@@ -53,11 +55,11 @@ pub fn full_json(node: &Node) -> Value {
 }
 
 pub fn table(nodes: &[Node]) -> String {
-    show::table_sparing(HEADER, nodes.iter().map(row), SPARE)
+    output::table_sparing(HEADER, nodes.iter().map(row), SPARE)
 }
 
 pub fn description(node: &Node) -> String {
-    let time = |time| show::time(time).unwrap_or_default();
+    let time = |time| output::time(time).unwrap_or_default();
     let own = [
         ("Name", node.name.clone()),
         ("Id", node.id.clone()),
@@ -67,7 +69,7 @@ pub fn description(node: &Node) -> String {
         ("Last seen", time(node.last_seen)),
         ("Address", node.address.clone()),
         ("Roles", node.roles.join(",")),
-        ("Labels", show::labels(&node.labels)),
+        ("Labels", output::labels(&node.labels)),
         ("Self-claimed labels", node.claimed_labels.join(",")),
         ("Storage", node.storage.clone()),
         ("Certificate expires", time(node.certificate_expires)),
@@ -76,21 +78,21 @@ pub fn description(node: &Node) -> String {
         ("Registration", node.registration.clone()),
         ("Host", node.host.clone()),
         ("Pod CIDRs", node.pod_cidrs.join(",")),
-        ("Envelope current", show::yes_or_no(node.envelope_current)),
+        ("Envelope current", output::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
-        ("Secure Boot", show::yes_or_no(node.secure_boot)),
+        ("Secure Boot", output::yes_or_no(node.secure_boot)),
         ("Runs as", if node.image { "the operating system" } else { "a daemon" }.into()),
     ];
     let sealing = node.tpm.iter().flat_map(|tpm| {
-        let permit = match (show::time(tpm.reseal_expires), tpm.reseal_armed) {
+        let permit = match (output::time(tpm.reseal_expires), tpm.reseal_armed) {
             (Some(end), true) => format!("until {end}"),
             (Some(end), false) => format!("until {end}, and not yet on its disk"),
             (None, _) => String::new(),
         };
         [("Sealed to PCRs", list_to_wire(&tpm.sealed_pcrs).join(",")), ("Permit to reseal", permit)]
     });
-    show::fields(
+    output::fields(
         own.into_iter()
             .chain(sealing)
             .map(|(name, value)| (name.to_owned(), value))
@@ -102,7 +104,7 @@ pub fn description(node: &Node) -> String {
 pub fn hardware(node: &Node) -> Vec<(String, String)> {
     let mut fields = vec![
         ("TPM".into(), node.tpm_usage.clone()),
-        ("Attested".into(), show::yes_or_no(node.attested)),
+        ("Attested".into(), output::yes_or_no(node.attested)),
     ];
     let Some(tpm) = &node.tpm else { return fields };
     if !tpm.failure.is_empty() {
@@ -136,10 +138,10 @@ pub fn tpm_json(node: &Node) -> Value {
         "trusted_by": or_null(&tpm.trusted_by),
         "failure": or_null(&tpm.failure),
         "pcrs": tpm.pcrs,
-        "pcrs_since": show::time(tpm.pcrs_since),
+        "pcrs_since": output::time(tpm.pcrs_since),
         "sealed_pcrs": tpm.sealed_pcrs,
         "moved_pcrs": tpm.moved_pcrs,
-        "reseal_expires": show::time(tpm.reseal_expires),
+        "reseal_expires": output::time(tpm.reseal_expires),
     })
 }
 
@@ -154,17 +156,44 @@ pub fn row(node: &Node) -> [String; 11] {
         node.address.clone(),
         node.version.clone(),
         node.tpm_usage.clone(),
-        show::yes_or_no(node.attested),
-        show::labels(&node.labels),
+        output::yes_or_no(node.attested),
+        output::labels(&node.labels),
         node.reason.clone(),
     ]
 }
 
-/// By name, with `node-2` before `node-10`.
-pub fn sort(nodes: &mut [Node]) {
-    nodes.sort_by_cached_key(|node| (show::in_order(&node.name), node.id.clone()));
-}
-
 fn state(node: &Node) -> String {
     if node.suspended { format!("{},suspended", node.state) } else { node.state.clone() }
+}
+
+pub fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool) -> String) {
+    let (json, lines) = describe_changes(changes, words);
+    terminal.result(json, lines.join("\n"));
+}
+
+/// The JSON for all the changes, and a line for each. `words` is told whether the node has changed.
+pub fn describe_changes(
+    changes: &[NodeChange],
+    words: impl Fn(bool) -> String,
+) -> (Value, Vec<String>) {
+    let json = changes.iter().map(|one| {
+        let mut json = json!({"id": one.id, "name": one.name, "changed": one.changed});
+        if !one.key_holders.is_empty() {
+            json["key_holders"] = one
+                .key_holders
+                .iter()
+                .map(|holder| json!({"id": holder.id, "name": holder.name}))
+                .collect();
+        }
+        json
+    });
+    let json =
+        json!({"changed": changes.iter().any(|one| one.changed), "nodes": json.collect::<Value>()});
+    (
+        json,
+        changes
+            .iter()
+            .map(|one| printable(&format!("{} ({}) {}", one.name, one.id, words(one.changed))))
+            .collect(),
+    )
 }

@@ -1,15 +1,18 @@
+//! `ctl service`: applying, listing and deleting services. The curator does the rollout.
+
 mod wait;
 
 use std::path::{Path, PathBuf};
 
-use hearth_model::{NodeState, Reason, Role, ServiceName};
+use hearth_model::{NodeState, Reason, ServiceName};
 use hearth_nodefile::ServiceFile;
 use hearth_proto::v1::{Node, Placement, Service};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
-use crate::session::Session;
-use crate::{Globals, show};
+use crate::client::services::list;
+use crate::client::{Globals, Session, nodes};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -41,43 +44,6 @@ impl Command {
                 Ok(())
             }
             Self::Delete { name } => delete(name, globals).await,
-        }
-    }
-}
-
-/// `brief` leaves their nodes out.
-pub async fn list(
-    session: &Session,
-    name: Option<&ServiceName>,
-    brief: bool,
-) -> Result<Vec<Service>, Failure> {
-    let name = name.map(ToString::to_string).unwrap_or_default();
-    let mut services =
-        list!(session, services.list_services, ListServicesRequest { name, brief }, services)?;
-    services.dedup_by(|part, whole| {
-        let is_part = part.name == whole.name;
-        if is_part {
-            whole.nodes.append(&mut part.nodes);
-        }
-        is_part
-    });
-    for service in &mut services {
-        service.nodes.sort_by_cached_key(|node| show::in_order(&node.node_name));
-    }
-    Ok(services)
-}
-
-/// A role that nothing asks for is most likely a slip of the pen.
-pub async fn warn_of_unused(session: &Session, roles: impl IntoIterator<Item = &Role>) {
-    let mut roles: Vec<_> = roles.into_iter().filter(|role| **role != Role::consensus()).collect();
-    if !roles.is_empty()
-        && let Ok(services) = list(session, None, true).await
-    {
-        roles.retain(|role| services.iter().all(|service| service.role != role.as_str()));
-        for role in roles {
-            warn(format_args!(
-                "nothing uses the role {role}: it is neither consensus nor any service's"
-            ));
         }
     }
 }
@@ -144,7 +110,7 @@ async fn would_stop_everywhere(
             && new.selects(&roles, &node.labels.try_into().unwrap_or_default())
     };
     Ok(!old.nodes.is_empty()
-        && !super::node::list(session, &Default::default()).await?.into_iter().any(matches))
+        && !nodes::list(session, &Default::default()).await?.into_iter().any(matches))
 }
 
 async fn delete(name: ServiceName, globals: &Globals) -> Result<(), Failure> {
@@ -170,20 +136,20 @@ fn json(service: &Service) -> Value {
             "name": node.node_name,
             "state": node.state,
             "revision": Some(node.revision).filter(|number| *number > 0),
-            "last_error": show::or_null(&node.last_error),
+            "last_error": output::or_null(&node.last_error),
         })
     });
     json!({
         "name": service.name,
         "revision": service.revision,
-        "applied": show::time(service.applied),
+        "applied": output::time(service.applied),
         "command": service.command,
-        "user": show::or_null(&service.user),
-        "role": show::or_null(&service.role),
+        "user": output::or_null(&service.user),
+        "role": output::or_null(&service.role),
         "selector": service.selector,
         "secrets": service.secret_names,
         "rollout": service.rollout,
-        "reason": show::or_null(&service.reason),
+        "reason": output::or_null(&service.reason),
         "nodes": nodes.collect::<Value>(),
     })
 }
@@ -212,7 +178,7 @@ fn text(services: &[Service]) -> String {
         let rows: Vec<_> = service.nodes.iter().map(row).collect();
         if rows.is_empty() { vec![row(&nowhere)] } else { rows }
     });
-    let mut text = show::table(["SERVICE", "NODE", "STATE", "REVISION", "LAST ERROR"], rows);
+    let mut text = output::table(["SERVICE", "NODE", "STATE", "REVISION", "LAST ERROR"], rows);
     for service in services.iter().filter(|service| service.rollout != "complete") {
         let words = format!("{} is {}: {}", service.name, service.rollout, service.reason);
         text += &format!("\n\n{}", hearth_model::printable(words.trim_end_matches(": ")));

@@ -9,9 +9,8 @@ use hearth_proto::v1::{LogFilter, LogPage, ReadLogsRequest, Runnable};
 use hearth_terminal::{Failure, Terminal, note};
 use serde_json::json;
 
-use super::node;
-use crate::session::Session;
-use crate::{Globals, show};
+use crate::client::{Globals, Session, nodes};
+use crate::output;
 
 /// How often a node that has gone is looked for.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
@@ -47,7 +46,7 @@ impl Logs {
             LogFilter { path, level: level.unwrap_or_default(), after: None, tail, follow };
         if follow {
             // By its id, since a name can come to mean another node.
-            let id = node::get(&session, vec![node]).await?.pop().unwrap_or_default().id;
+            let id = nodes::get(&session, vec![node]).await?.pop().unwrap_or_default().id;
             if let Ok(reply) =
                 call!(session, inspection.get_tree, GetTreeRequest { node: id.clone() })
                 && reply
@@ -130,7 +129,7 @@ pub async fn tree(session: &Session, node: String, terminal: &Terminal) -> Resul
     // As plain text, `web-2` would come between `web` and its children.
     all.sort_by(|one, other| one.path.split('.').cmp(other.path.split('.')));
     let json = all.iter().map(|one| {
-        json!({"path": one.path, "state": one.state, "restarts": one.restarts, "last_error": show::or_null(&one.last_error)})
+        json!({"path": one.path, "state": one.state, "restarts": one.restarts, "last_error": output::or_null(&one.last_error)})
     });
     let rows = all.iter().enumerate().map(|(index, one)| {
         [
@@ -140,8 +139,10 @@ pub async fn tree(session: &Session, node: String, terminal: &Terminal) -> Resul
             one.last_error.clone(),
         ]
     });
-    terminal
-        .result(json.collect(), show::table(["RUNNABLE", "STATE", "RESTARTS", "LAST ERROR"], rows));
+    terminal.result(
+        json.collect(),
+        output::table(["RUNNABLE", "STATE", "RESTARTS", "LAST ERROR"], rows),
+    );
     Ok(())
 }
 

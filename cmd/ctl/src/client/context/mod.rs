@@ -8,13 +8,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use hearth_model::{Address, ClusterId, Invalid, Reason, RosterVersion};
+use hearth_model::{Address, CaPin, ClusterId, Invalid, Reason, RosterVersion};
+use hearth_pki::tls::Trust;
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use self::rotation::{NEXT, RETIRED};
 
 pub const OWNER_KEY: &str = "owner.key";
 pub const RECOVERY_KEY: &str = "recovery.key";
@@ -25,6 +24,10 @@ const CLIENT_CERTIFICATE: &str = "client.pem";
 const NOTES: &str = "context.json";
 const FILES: [&str; 7] =
     [OWNER_KEY, RECOVERY_KEY, CLAIM_SECRET, CA, CLIENT_KEY, CLIENT_CERTIFICATE, NOTES];
+
+/// A key that is to replace another has that one's name and this, until the cluster has taken it.
+const NEXT: &str = ".next";
+const RETIRED: &str = "retired";
 
 /// Holds the current context's name. No context's name starts with a dot.
 const CURRENT: &str = ".current";
@@ -211,6 +214,15 @@ impl Context {
         self.keep(CA, cas.to_pem().as_bytes(), parse_cas)
     }
 
+    /// What to check a curator against: the context's CAs, or else the pin that the user has given.
+    pub fn trust(&self, pin: Option<CaPin>) -> Result<Option<Trust>, Failure> {
+        match (self.cas()?, pin) {
+            (Some(cas), Some(pin)) if !cas.pins().contains(&pin) => Err(self.has_other_ca()),
+            (Some(cas), _) => Ok(Some(Trust::Bundle(cas))),
+            (None, pin) => Ok(pin.map(|pin| Trust::Pins(vec![pin]))),
+        }
+    }
+
     /// A damaged certificate counts as none, since another can be issued.
     pub fn client_certificate(&self) -> Result<Option<Certificate>, Failure> {
         let pem = hearth_files::read(&self.path(CLIENT_CERTIFICATE))?;
@@ -266,6 +278,15 @@ impl Context {
         Failure::new(Reason::NotFound, message)
     }
 
+    /// The error for a cluster that is not the context's own.
+    pub fn has_other_ca(&self) -> Failure {
+        let message = format!(
+            "context {} already has a cluster, with another CA, and trusts only that; use another --context",
+            self.name
+        );
+        Failure::new(Reason::Conflict, message)
+    }
+
     /// What is in a file, after `new` has been written there if there was none.
     fn keep<T>(&self, file: &str, new: &[u8], parse: Parse<T>) -> Result<T, Failure> {
         let path = self.path(file);
@@ -303,16 +324,6 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Failure> {
     }
     let json = serde_json::to_string_pretty(&Versioned { version: VERSION, value });
     Ok(hearth_files::replace(path, (json.map_err(Failure::failed)? + "\n").as_bytes())?)
-}
-
-pub fn read_recovery_key(path: &Path) -> Result<RecoveryKey, Failure> {
-    let key = read(path, RecoveryKey::from_file).map_err(Failure::invalid)?;
-    key.ok_or_else(|| {
-        Failure::invalid(format_args!(
-            "there is no {}; give the recovery key with --recovery-key FILE",
-            path.display()
-        ))
-    })
 }
 
 /// An XDG base directory.

@@ -3,9 +3,9 @@
 use hearth_model::{Power, Role, printable};
 use hearth_terminal::Failure;
 
-use super::node::{await_connection, get, show_changes};
-use crate::Globals;
-use crate::session::Session;
+use crate::client::nodes::{await_connection, get};
+use crate::client::{Globals, Session};
+use crate::output::node::show_changes;
 
 pub async fn order(power: Power, reference: String, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;

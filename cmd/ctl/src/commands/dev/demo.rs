@@ -9,7 +9,7 @@ use hearth_model::Reason;
 use hearth_terminal::Failure;
 use serde::{Deserialize, Serialize};
 
-use crate::context::{Context, Contexts, base_dir, path_variable, read_json, write_json};
+use crate::client::context::{Context, Contexts, base_dir, path_variable, read_json, write_json};
 
 /// In the context: where its machines are. It also marks the context as the demo's own.
 const POINTER: &str = "dev.json";
@@ -36,7 +36,7 @@ pub struct Plan {
 }
 
 /// The context `dev`, and the directory of its machines.
-pub struct Site {
+pub struct Demo {
     pub contexts: Contexts,
     pub context: Context,
     pub dir: PathBuf,
@@ -44,7 +44,7 @@ pub struct Site {
     is_paired: bool,
 }
 
-impl Site {
+impl Demo {
     pub fn find(dir: Option<&Path>) -> Result<Self, Failure> {
         let contexts = Contexts::find()?;
         let context = contexts.get("dev".parse()?);
@@ -131,7 +131,7 @@ impl Site {
         let plan = match self.plan()? {
             Some(plan) => plan,
             None => Plan {
-                network: Network::claim().map_err(super::failed)?.base(),
+                network: Network::claim().map_err(failed)?.base(),
                 machines: 0,
                 enrolled: 0,
                 has_members: false,
@@ -175,4 +175,9 @@ impl Site {
 
 fn conflict(message: String) -> Failure {
     Failure::new(Reason::Conflict, message)
+}
+
+/// An error of the launcher, with its causes.
+pub fn failed(error: anyhow::Error) -> Failure {
+    Failure::failed(format_args!("{error:#}"))
 }

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use direct::{Claimant, Proven};
+use direct::{UnverifiedNode, VerifiedNode};
 use futures_util::future::join_all;
 use hearth_attest::PcrValues;
 use hearth_model::{Address, Health, NodeId, NodeState, Reason, printable};
+use hearth_nodefile::load_recovery_key;
 use hearth_pki::RecoveryKey;
 use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, warn};
@@ -19,13 +20,11 @@ use parcel::Secrets;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::node;
-use crate::Globals;
-use crate::context::{Contexts, Notes, RECOVERY_KEY, read_recovery_key};
-use crate::session::{Session, Wait, patiently};
+use crate::client::context::{Contexts, Notes, RECOVERY_KEY};
+use crate::client::{Globals, Session, Wait, nodes, retry};
 
 /// For finding out whether the members are locked, and whether there is a quorum.
-const GLANCE: Duration = Duration::from_millis(1900);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1900);
 /// After an outage, what the cluster says of a node may be this old.
 const STALE: Duration = Duration::from_secs(12);
 
@@ -72,14 +71,14 @@ struct Progress {
 impl Unlock {
     pub async fn execute(mut self, globals: &Globals) -> Result<(), Failure> {
         let context = Contexts::find()?.chosen(globals.context.as_ref())?;
-        let key = read_recovery_key(&self.recovery_key.unwrap_or(context.path(RECOVERY_KEY)))?;
+        let key = load_recovery_key(&self.recovery_key.unwrap_or(context.path(RECOVERY_KEY)))?;
         let job = Job { globals, key, notes: context.notes()? };
         let mut outcomes = Vec::new();
         let locked_members =
             if self.nodes.is_empty() { Vec::new() } else { job.locked_members().await? };
-        let glance = Globals { timeout: GLANCE.min(globals.timeout), ..globals.clone() };
+        let probe = Globals { timeout: PROBE_TIMEOUT.min(globals.timeout), ..globals.clone() };
         let is_in_doubt = self.nodes.is_empty() || !locked_members.is_empty();
-        let session = if is_in_doubt { Session::open(&glance).await.ok() } else { None };
+        let session = if is_in_doubt { Session::open(&probe).await.ok() } else { None };
         if session.is_none() {
             let members: Vec<_> = (locked_members.iter())
                 .map(|(_, secrets)| (secrets.node_id, secrets.name.as_deref()))
@@ -141,9 +140,12 @@ impl Job<'_> {
         known.sort();
         known.dedup();
         let look = async |address: Address| {
-            let claimant =
-                tokio::time::timeout(GLANCE, Claimant::dial(&address, GLANCE)).await.ok()?.ok()?;
-            let secrets = Secrets::open(&claimant.lock, &self.key, self.notes.cluster_id);
+            let locked =
+                tokio::time::timeout(PROBE_TIMEOUT, UnverifiedNode::dial(&address, PROBE_TIMEOUT))
+                    .await
+                    .ok()?
+                    .ok()?;
+            let secrets = Secrets::open(&locked.lock, &self.key, self.notes.cluster_id);
             Some(
                 secrets
                     .map_err(|failure| about(&address, &failure))
@@ -168,28 +170,28 @@ impl Job<'_> {
         session: Option<&Session>,
     ) -> Result<Outcome, Failure> {
         let timeout = self.globals.timeout;
-        let claimant =
-            match patiently(timeout, async || Claimant::dial(address, timeout).await).await {
+        let locked =
+            match retry(timeout, async || UnverifiedNode::dial(address, timeout).await).await {
                 Err(refusal) if refusal.reason == Reason::NotFound => {
                     return Ok(Outcome { id: None, name: address.to_string(), moved: None });
                 }
-                claimant => claimant?,
+                locked => locked?,
             };
-        let secrets = Secrets::open(&claimant.lock, &self.key, self.notes.cluster_id)?;
+        let secrets = Secrets::open(&locked.lock, &self.key, self.notes.cluster_id)?;
         let (id, mut name) = (secrets.node_id.to_string(), secrets.name.clone());
         if let Some(session) = session {
-            name = node::get(session, vec![id.clone()])
+            name = nodes::get(session, vec![id.clone()])
                 .await?
                 .pop()
-                .map(|node| check_standing(&node).map(|()| node.name))
+                .map(|node| check_is_up(&node).map(|()| node.name))
                 .transpose()?;
         }
-        let mut proven: Proven = claimant.prove(secrets).await?;
+        let mut verified: VerifiedNode = locked.prove(secrets).await?;
         let name = name.unwrap_or(id.clone());
-        self.ask(&name, &proven.moved)?;
-        proven.deliver().await?;
+        self.ask(&name, &verified.moved)?;
+        verified.deliver().await?;
         note(format_args!("{name} has its secrets."));
-        Ok(Outcome { id: Some(id), name, moved: Some(proven.moved) })
+        Ok(Outcome { id: Some(id), name, moved: Some(verified.moved) })
     }
 
     /// Each locked node gets its parcel as soon as it has reported, and again if it restarts meanwhile.
@@ -198,9 +200,9 @@ impl Job<'_> {
         session: &Session,
         references: Vec<String>,
     ) -> Result<Vec<Outcome>, Failure> {
-        let mut nodes = node::get(session, references).await?;
+        let mut nodes = nodes::get(session, references).await?;
         nodes.iter().try_for_each(|node| {
-            check_standing(node).map_err(|failure| about(&node.name, &failure))
+            check_is_up(node).map_err(|failure| about(&node.name, &failure))
         })?;
         let mut outcomes: Vec<_> = nodes
             .iter()
@@ -208,10 +210,12 @@ impl Job<'_> {
             .collect();
         let (mut wait, start) = (Wait::new(self.globals.timeout), Instant::now());
         let is_open = async |node: &Node| {
-            let answer =
-                tokio::time::timeout(GLANCE, Claimant::dial(&node.address.parse().ok()?, GLANCE))
-                    .await
-                    .ok()?;
+            let answer = tokio::time::timeout(
+                PROBE_TIMEOUT,
+                UnverifiedNode::dial(&node.address.parse().ok()?, PROBE_TIMEOUT),
+            )
+            .await
+            .ok()?;
             answer.err().filter(|refusal| refusal.reason == Reason::NotFound)
         };
         let progress =
@@ -251,8 +255,10 @@ impl Job<'_> {
             let Some(cause) = awaited else { break };
             wait.pause(&cause).await;
             let advice = "; if it cannot reach a curator, give its address with --node-address";
-            wait.within(async {}).await.ok_or_else(|| wait.timed_out(&(cause + advice)))?;
-            nodes = node::get(session, nodes.into_iter().map(|node| node.id).collect()).await?;
+            if wait.is_over() {
+                return Err(wait.timed_out(&(cause + advice)).into());
+            }
+            nodes = nodes::get(session, nodes.into_iter().map(|node| node.id).collect()).await?;
         }
         for node in nodes.iter().filter(|node| node.health != Health::Healthy.as_str()) {
             warn(format_args!("{} is not locked, but {}", node.name, node.reason));
@@ -311,7 +317,7 @@ fn choose(members: &[(NodeId, Option<&str>)], reference: &str) -> Result<Option<
     }
 }
 
-fn check_standing(node: &Node) -> Result<(), Failure> {
+fn check_is_up(node: &Node) -> Result<(), Failure> {
     if node.suspended || node.state != NodeState::Up.as_str() {
         let state = if node.suspended { "suspended" } else { &node.state };
         return Err(Failure::new(

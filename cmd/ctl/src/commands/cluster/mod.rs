@@ -1,15 +1,18 @@
+//! `ctl cluster`: the cluster's status and settings, and waiting for nodes and voters.
+
+mod repair;
+
 use std::collections::BTreeMap;
 
-use hearth_client::Connection;
 use hearth_model::{ClusterConfig, format_duration};
 use hearth_proto::convert::duration_from_wire;
-use hearth_proto::v1::{self, GetConfigRequest, GetStatusResponse};
+use hearth_proto::v1::{self, GetStatusResponse};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
 use super::attestation::ask_about_lockouts;
-use crate::session::{Session, Wait};
-use crate::{Globals, show};
+use crate::client::{Globals, Session, Wait};
+use crate::output::cluster::{status_json, status_text};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,7 +29,7 @@ pub enum Command {
     /// Wait until the cluster answers, and has grown or shrunk as asked
     Wait(Goal),
     /// List the damaged records; replace them from a backup, or drop them
-    Repair(super::cluster_repair::Repair),
+    Repair(repair::Repair),
 }
 
 #[derive(clap::Args)]
@@ -56,10 +59,7 @@ impl Command {
             }
             Self::Config => {
                 let session = Session::open(globals).await?;
-                let get = async |curator: Connection| {
-                    curator.cluster().get_config(GetConfigRequest {}).await
-                };
-                show_config(session.call("GetConfig", get).await?.config)?
+                show_config(call!(session, cluster.get_config, GetConfigRequest {})?.config)?
             }
             Self::Configure { set } => {
                 let (settings, session) = (settings(&set)?, Session::open(globals).await?);
@@ -105,10 +105,11 @@ impl Goal {
         mut wait: Wait,
     ) -> Result<GetStatusResponse, Failure> {
         let mut status = session.status().await?;
-        while let Some(lack) = self.lack(&status) {
+        while let Some(missing) = self.missing(&status) {
             wait.note_left(self.steps_left(&status));
-            wait.pause(&lack).await;
-            status = wait.within(session.status()).await.ok_or_else(|| wait.timed_out(&lack))??;
+            wait.pause(&missing).await;
+            status =
+                wait.within(session.status()).await.ok_or_else(|| wait.timed_out(&missing))??;
         }
         Ok(status)
     }
@@ -121,7 +122,7 @@ impl Goal {
     }
 
     /// What keeps the cluster from the goal, if anything does.
-    fn lack(&self, status: &GetStatusResponse) -> Option<String> {
+    fn missing(&self, status: &GetStatusResponse) -> Option<String> {
         if let Some(wanted) = self.nodes.filter(|wanted| status.healthy_nodes < *wanted) {
             return Some(format!("{} of {wanted} nodes are up and healthy", status.healthy_nodes));
         }
@@ -138,67 +139,6 @@ impl Goal {
             .find(|member| !member.healthy)
             .map(|member| format!("member {} is not healthy", member.name))
     }
-}
-
-pub fn status_json(status: &GetStatusResponse) -> Value {
-    let members = status.members.iter().map(|member| {
-        json!({
-            "node_id": member.node_id,
-            "name": member.name,
-            "voter": member.voter,
-            "healthy": member.healthy,
-            "leader": member.leader,
-            "stage": member.stage,
-            "address": member.address,
-        })
-    });
-    json!({
-        "id": status.cluster_id,
-        "domain": status.domain,
-        "epoch": status.epoch,
-        "ca_pin": status.ca_pins.first(),
-        "members": members.collect::<Value>(),
-        "endpoints": status.endpoints,
-        "healthy_nodes": status.healthy_nodes,
-        "pending": show::or_null(&status.pending),
-        "format_level": status.format_level,
-        "last_backup": show::time(status.last_backup),
-        "damaged_records": status.damaged_records,
-        "user": status.user,
-        "user_role": status.user_role,
-    })
-}
-
-pub fn status_text(status: &GetStatusResponse) -> String {
-    let fields = show::fields([
-        ("Cluster", status.cluster_id.clone()),
-        ("Domain", status.domain.clone()),
-        ("Epoch", status.epoch.to_string()),
-        ("CA pin", status.ca_pins.join(", ")),
-        ("Endpoints", status.endpoints.join(", ")),
-        ("Healthy nodes", status.healthy_nodes.to_string()),
-        ("Pending", status.pending.clone()),
-        ("You are", format!("{} ({})", status.user, status.user_role)),
-    ]);
-    let members = status.members.iter().map(|member| {
-        let [healthy, leader] = [member.healthy, member.leader].map(show::yes_or_no);
-        [
-            member.name.clone(),
-            member.node_id.clone(),
-            member.address.clone(),
-            member.stage.clone(),
-            healthy,
-            leader,
-        ]
-    });
-    format!(
-        "{fields}\n\n{}",
-        show::table_sparing(
-            ["MEMBER", "ID", "ADDRESS", "STAGE", "HEALTHY", "LEADER"],
-            members,
-            &["ID"]
-        )
-    )
 }
 
 /// As text, it is the body of a node file's `[bootstrap.cluster]`.

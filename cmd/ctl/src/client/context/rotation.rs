@@ -7,11 +7,7 @@ use hearth_model::{Reason, Refusal};
 use hearth_pki::{PrivateKey, RecoveryKey};
 use hearth_terminal::Failure;
 
-use super::{Context, OWNER_KEY, RECOVERY_KEY};
-
-/// A key that is to replace another has that one's name and this, until the cluster has taken it.
-pub(super) const NEXT: &str = ".next";
-pub(super) const RETIRED: &str = "retired";
+use super::{Context, NEXT, OWNER_KEY, RECOVERY_KEY, RETIRED};
 
 impl Context {
     /// Keeps out another command that changes keys, while the handle lives.

@@ -1,4 +1,6 @@
 //! Fitting a table to a terminal, so that no row wraps.
+//!
+//! `comfy-table` can wrap or cut cells. It cannot drop the columns that say least, which is done here.
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 

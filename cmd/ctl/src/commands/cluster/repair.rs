@@ -1,4 +1,4 @@
-//! `ctl cluster repair`.
+//! `ctl cluster repair`. The backup is opened on this computer, so the recovery key never reaches the cluster.
 
 use std::path::PathBuf;
 
@@ -6,9 +6,8 @@ use hearth_model::format_time;
 use hearth_terminal::{Failure, note};
 use serde_json::json;
 
-use super::backup;
-use crate::Globals;
-use crate::session::Session;
+use crate::client::{Globals, Session};
+use crate::commands::backup;
 
 #[derive(clap::Args)]
 pub struct Repair {

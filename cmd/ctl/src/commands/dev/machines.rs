@@ -10,8 +10,9 @@ use hearth_nodefile::{Network, NodeFile, Way};
 use hearth_terminal::{Failure, note};
 use serde_json::{Value, json};
 
-use super::{failed, find_hearthd};
+use super::demo::failed;
 use crate::commands::image;
+use crate::commands::programs::{find_etcd, find_hearthd};
 
 const DISK_BYTES: u64 = 4 << 30;
 /// In QEMU's own network, 10.0.2.2 is the host's 127.0.0.1. With this, `localhost:PORT` is the same
@@ -39,7 +40,7 @@ pub struct Starter {
 
 impl Starter {
     pub fn new(kernel: Kernel) -> Result<Self, Failure> {
-        let (hearthd, etcd) = (find_hearthd()?, image::find_etcd()?);
+        let (hearthd, etcd) = (find_hearthd()?, find_etcd()?);
         find_program("swtpm").ok_or_else(|| {
             Failure::failed("there is no swtpm on PATH; install it (in Debian, swtpm)")
         })?;

@@ -1,18 +1,21 @@
+//! `ctl node`. The commands that are one call are here, and each longer one has a module.
+
+mod inspect;
+mod power;
+mod reseal;
+mod unlock;
+mod watch;
+
 use std::collections::HashSet;
 
-use hearth_client::Connection;
 use hearth_model::{LabelChange, NodeId, NodeState, Power, Reason, Role, Selector, printable};
-use hearth_proto::v1::*;
+use hearth_proto::v1::{Node, NodeChange};
 use hearth_terminal::{Failure, Terminal, note, warn};
-use serde_json::{Value, json};
 
-use super::node_watch::watch;
-use super::{node_inspect, node_power, node_view, service};
-use crate::session::Session;
-use crate::{Globals, show};
-
-/// With their PCR values, this many nodes take less than half of gRPC's 4 MiB for a reply.
-const NODES_PER_CALL: usize = 512;
+use crate::client::nodes::{add_role, get, list};
+use crate::client::{Globals, Session, services};
+use crate::output;
+use crate::output::node::{describe_changes, show_changes};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -32,7 +35,7 @@ pub enum Command {
         node: String,
     },
     /// Print a node's log
-    Logs(node_inspect::Logs),
+    Logs(inspect::Logs),
     /// Draw a node's supervision tree
     Tree {
         /// An id, a name, or a unique prefix of an id
@@ -79,9 +82,9 @@ pub enum Command {
         node: String,
     },
     /// Let nodes come up once under changed PCRs, before a firmware update
-    Reseal(super::node_reseal::Reseal),
+    Reseal(reseal::Reseal),
     /// Give nodes whose PCRs have changed their secrets back, with the recovery key
-    Unlock(super::node_unlock::Unlock),
+    Unlock(unlock::Unlock),
     /// Forget which TPM nodes have, after it was replaced; the next that each proves is recorded
     ForgetTpm(Nodes),
     /// Destroy the cluster's half of nodes' disk keys, for good
@@ -113,37 +116,31 @@ pub struct RoleChange {
     nodes: Nodes,
 }
 
-/// Makes one of the calls that take `nodes` and give `changes`.
-macro_rules! change {
-    ($session:expr, $method:ident, $request:ident, $nodes:expr $(, $role:expr)?) => {{
-        let request = $request { nodes: $nodes $(, role: $role.to_string())? };
-        let call = async |curator: Connection| curator.nodes().$method(request.clone()).await;
-        $session.call(stringify!($request).trim_end_matches("Request"), call).await?.changes
-    }};
-}
-
 impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let terminal = &globals.terminal;
         let open = Session::open(globals);
         let (changes, done) = match self {
             Self::List { selector, watch: true } => {
-                return watch(&open.await?, &selector.unwrap_or_default(), terminal).await;
+                return watch::watch(&open.await?, &selector.unwrap_or_default(), terminal).await;
             }
             Self::List { selector, watch: false } => {
                 let nodes = list(&open.await?, &selector.unwrap_or_default()).await?;
-                terminal
-                    .result(nodes.iter().map(node_view::json).collect(), node_view::table(&nodes));
+                terminal.result(
+                    nodes.iter().map(output::node::json).collect(),
+                    output::node::table(&nodes),
+                );
                 return Ok(());
             }
             Self::Describe { node } => {
                 for node in get(&open.await?, vec![node]).await? {
-                    terminal.result(node_view::full_json(&node), node_view::description(&node));
+                    terminal
+                        .result(output::node::full_json(&node), output::node::description(&node));
                 }
                 return Ok(());
             }
             Self::Logs(logs) => return logs.execute(globals).await,
-            Self::Tree { node } => return node_inspect::tree(&open.await?, node, terminal).await,
+            Self::Tree { node } => return inspect::tree(&open.await?, node, terminal).await,
             Self::Label { node, changes } => {
                 let change = LabelChange::from_arguments(&changes)?;
                 return label(&open.await?, node, &change, terminal).await;
@@ -162,12 +159,9 @@ impl Command {
                 }
                 // Read first, so that what is shown is what was approved.
                 let shown = get(&session, nodes).await?;
-                let changes = change!(
-                    session,
-                    approve_nodes,
-                    ApproveNodesRequest,
-                    shown.iter().map(|node| node.id.clone()).collect()
-                );
+                let nodes = shown.iter().map(|node| node.id.clone()).collect();
+                let changes =
+                    call!(session, nodes.approve_nodes, ApproveNodesRequest { nodes })?.changes;
                 report_approval(&changes, &shown, terminal);
                 return Ok(());
             }
@@ -175,22 +169,26 @@ impl Command {
                 let session = open.await?;
                 let changes = add_role(&session, &role, nodes.nodes).await?;
                 report_role(&changes, &role, true, terminal);
-                service::warn_of_unused(&session, [&role]).await;
+                services::warn_of_unused_roles(&session, [&role]).await;
                 return Ok(());
             }
             Self::Role(RoleCommand::Remove(RoleChange { role, nodes })) => {
-                let changes =
-                    change!(open.await?, remove_role, RemoveRoleRequest, nodes.nodes, role);
+                let changes = call!(
+                    open.await?,
+                    nodes.remove_role,
+                    RemoveRoleRequest { nodes: nodes.nodes, role: role.to_string() }
+                )?
+                .changes;
                 report_role(&changes, &role, false, terminal);
                 return Ok(());
             }
-            Self::Reboot { node } => return node_power::order(Power::Reboot, node, globals).await,
-            Self::Poweroff { node } => return node_power::order(Power::Off, node, globals).await,
+            Self::Reboot { node } => return power::order(Power::Reboot, node, globals).await,
+            Self::Poweroff { node } => return power::order(Power::Off, node, globals).await,
             Self::Reseal(reseal) => return reseal.execute(globals).await,
             Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
             Self::ForgetTpm(Nodes { nodes }) => {
                 let session = open.await?;
-                let (nodes, names) = pin_down(&session, nodes).await?;
+                let (nodes, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
                     "This takes whichever TPM next comes with the keys of {names} for its own."
                 ))?;
@@ -201,23 +199,29 @@ impl Command {
                 });
                 return Ok(());
             }
-            Self::Suspend(Nodes { nodes }) => {
-                (change!(open.await?, suspend_nodes, SuspendNodesRequest, nodes), "suspended")
-            }
-            Self::Resume(Nodes { nodes }) => {
-                (change!(open.await?, resume_nodes, ResumeNodesRequest, nodes), "resumed")
-            }
+            Self::Suspend(Nodes { nodes }) => (
+                call!(open.await?, nodes.suspend_nodes, SuspendNodesRequest { nodes })?.changes,
+                "suspended",
+            ),
+            Self::Resume(Nodes { nodes }) => (
+                call!(open.await?, nodes.resume_nodes, ResumeNodesRequest { nodes })?.changes,
+                "resumed",
+            ),
             Self::Decommission(Nodes { nodes }) => {
                 let session = open.await?;
-                let (ids, names) = pin_down(&session, nodes).await?;
+                let (ids, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
                     "This decommissions {names}, whose data will never open again."
                 ))?;
                 let is_out = |node: &Node| node.state == NodeState::Decommissioned.as_str();
                 let before = get(&session, ids.clone()).await?.into_iter();
                 let were_out: HashSet<_> = before.filter(is_out).map(|node| node.id).collect();
-                let mut changes =
-                    change!(session, decommission_nodes, DecommissionNodesRequest, ids);
+                let mut changes = call!(
+                    session,
+                    nodes.decommission_nodes,
+                    DecommissionNodesRequest { nodes: ids }
+                )?
+                .changes;
                 // The call is repeated while a member leaves, and only its first try made the change.
                 for change in &mut changes {
                     change.changed = !were_out.contains(&change.id);
@@ -226,11 +230,14 @@ impl Command {
             }
             Self::Delete(Nodes { nodes }) => {
                 let session = open.await?;
-                let (ids, names) = pin_down(&session, nodes).await?;
+                let (ids, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
                     "This deletes {names}, and refuses the same keys for good."
                 ))?;
-                (change!(session, delete_nodes, DeleteNodesRequest, ids), "deleted")
+                (
+                    call!(session, nodes.delete_nodes, DeleteNodesRequest { nodes: ids })?.changes,
+                    "deleted",
+                )
             }
         };
         report(&changes, done, terminal);
@@ -238,43 +245,8 @@ impl Command {
     }
 }
 
-pub async fn list(session: &Session, selector: &Selector) -> Result<Vec<Node>, Failure> {
-    let mut nodes = list!(
-        session,
-        nodes.list_nodes,
-        ListNodesRequest { selector: selector.to_string() },
-        nodes
-    )?;
-    node_view::sort(&mut nodes);
-    Ok(nodes)
-}
-
-pub async fn add_role(
-    session: &Session,
-    role: &Role,
-    nodes: Vec<String>,
-) -> Result<Vec<NodeChange>, Failure> {
-    Ok(change!(session, add_role, AddRoleRequest, nodes, role))
-}
-
-/// The nodes that these references stand for, each once.
-pub async fn get(session: &Session, references: Vec<String>) -> Result<Vec<Node>, Failure> {
-    let (mut found, mut seen) = (Vec::new(), HashSet::new());
-    for part in references.chunks(NODES_PER_CALL) {
-        let nodes = call!(session, nodes.get_nodes, GetNodesRequest { nodes: part.into() })?.nodes;
-        found.extend(nodes.into_iter().filter(|node| seen.insert(node.id.clone())));
-    }
-    Ok(found)
-}
-
-/// Waits for a node that is about to connect, as the curator does before it passes on a question.
-pub async fn await_connection(session: &Session, id: &str) {
-    // Whatever needs the node will say that it has not come.
-    let _ = call!(session, inspection.get_tree, GetTreeRequest { node: id.into() });
-}
-
 /// Ids for these references, and words for them, so that what is confirmed is what is changed.
-async fn pin_down(
+async fn resolve(
     session: &Session,
     references: Vec<String>,
 ) -> Result<(Vec<String>, String), Failure> {
@@ -306,10 +278,8 @@ async fn label(
     change: &LabelChange,
     terminal: &Terminal,
 ) -> Result<(), Failure> {
-    let request =
-        LabelNodeRequest { node, set: change.set().clone().into(), remove: change.remove().into() };
-    let label = async |curator: Connection| curator.nodes().label_node(request.clone()).await;
-    let reply = session.call("LabelNode", label).await?;
+    let (set, remove) = (change.set().clone().into(), change.remove().into());
+    let reply = call!(session, nodes.label_node, LabelNodeRequest { node, set, remove })?;
     let node = reply.node.unwrap_or_default();
     if reply.changed && node.tpm.as_ref().is_some_and(|tpm| tpm.locked_out) {
         warn(format_args!(
@@ -317,10 +287,10 @@ async fn label(
             node.name
         ));
     }
-    let mut json = node_view::json(&node);
+    let mut json = output::node::json(&node);
     json["changed"] = reply.changed.into();
-    let labels = show::labels(&node.labels);
-    let text = format!("{} has {}", node.name, show::or_null(&labels).unwrap_or("no labels"));
+    let labels = output::labels(&node.labels);
+    let text = format!("{} has {}", node.name, output::or_null(&labels).unwrap_or("no labels"));
     terminal.result(json, printable(&text));
     Ok(())
 }
@@ -360,42 +330,11 @@ fn report_approval(changes: &[NodeChange], nodes: &[Node], terminal: &Terminal) 
     let mut text = Vec::new();
     for ((index, line), node) in lines.into_iter().enumerate().zip(nodes) {
         json["nodes"][index]["attested"] = node.attested.into();
-        json["nodes"][index]["tpm"] = node_view::tpm_json(node);
+        json["nodes"][index]["tpm"] = output::node::tpm_json(node);
         text.push(line);
         text.extend(
-            show::fields(node_view::hardware(node)).lines().map(|line| format!("  {line}")),
+            output::fields(output::node::hardware(node)).lines().map(|line| format!("  {line}")),
         );
     }
-    terminal.result(json, show::or_null(&text.join("\n")).unwrap_or("No new node matches."));
-}
-
-pub fn show_changes(changes: &[NodeChange], terminal: &Terminal, words: impl Fn(bool) -> String) {
-    let (json, lines) = describe_changes(changes, words);
-    terminal.result(json, lines.join("\n"));
-}
-
-fn describe_changes(
-    changes: &[NodeChange],
-    words: impl Fn(bool) -> String,
-) -> (Value, Vec<String>) {
-    let json = changes.iter().map(|one| {
-        let mut json = json!({"id": one.id, "name": one.name, "changed": one.changed});
-        if !one.key_holders.is_empty() {
-            json["key_holders"] = one
-                .key_holders
-                .iter()
-                .map(|holder| json!({"id": holder.id, "name": holder.name}))
-                .collect();
-        }
-        json
-    });
-    let json =
-        json!({"changed": changes.iter().any(|one| one.changed), "nodes": json.collect::<Value>()});
-    (
-        json,
-        changes
-            .iter()
-            .map(|one| printable(&format!("{} ({}) {}", one.name, one.id, words(one.changed))))
-            .collect(),
-    )
+    terminal.result(json, output::or_null(&text.join("\n")).unwrap_or("No new node matches."));
 }

@@ -15,7 +15,7 @@ use tonic::{Response, Status};
 use super::parcel::Secrets;
 
 /// Something that says that it is a locked node.
-pub struct Claimant {
+pub struct UnverifiedNode {
     pub lock: Lock,
     binding: ChannelBinding,
     service: RescueServiceClient<Channel>,
@@ -23,13 +23,13 @@ pub struct Claimant {
 }
 
 /// One that has shown, on this connection, that it has the TPM that its envelope names.
-pub struct Proven {
-    claimant: Claimant,
+pub struct VerifiedNode {
+    locked: UnverifiedNode,
     pub secrets: Secrets,
     pub moved: Vec<u8>,
 }
 
-impl Claimant {
+impl UnverifiedNode {
     pub async fn dial(address: &Address, timeout: Duration) -> Result<Self, Refusal> {
         let (binding, mut service) = hearth_client::dial_locked(address).await?;
         let lock = within(timeout, service.describe_lock(DescribeLockRequest {}))
@@ -40,7 +40,7 @@ impl Claimant {
     }
 
     /// An impostor must not get even the parcel, which would open if it ever got the machine too.
-    pub async fn prove(mut self, secrets: Secrets) -> Result<Proven, Failure> {
+    pub async fn prove(mut self, secrets: Secrets) -> Result<VerifiedNode, Failure> {
         let impostor = |why: &dyn std::fmt::Display| {
             Failure::new(
                 Reason::Untrusted,
@@ -80,14 +80,14 @@ impl Claimant {
         {
             return Err(impostor(&"it did not open the credential"));
         }
-        Ok(Proven { claimant: self, moved: sealed.unmet_by(&quote.pcrs), secrets })
+        Ok(VerifiedNode { locked: self, moved: sealed.unmet_by(&quote.pcrs), secrets })
     }
 }
 
-impl Proven {
+impl VerifiedNode {
     pub async fn deliver(&mut self) -> Result<(), Failure> {
         let request = DeliverRequest { parcel: Some(self.secrets.parcel()?.into()) };
-        Ok(within(self.claimant.timeout, self.claimant.service.deliver(request)).await.map(drop)?)
+        Ok(within(self.locked.timeout, self.locked.service.deliver(request)).await.map(drop)?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `ctl node reseal`.
+//! `ctl node reseal`: gives or cancels a permit to reseal, and waits until each node has saved the change.
 
 use std::time::Duration;
 
@@ -7,9 +7,8 @@ use hearth_proto::convert::duration_to_wire;
 use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note, warn};
 
-use super::node;
-use crate::Globals;
-use crate::session::{Session, Wait};
+use crate::client::{Globals, Session, Wait, nodes};
+use crate::output;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("permit").args(["next_boot", "cancel"]).required(true))]
@@ -42,7 +41,7 @@ impl Reseal {
         if let Some(selector) = &self.selector {
             let is_sealed =
                 |node: &Node| node.state == NodeState::Up.as_str() && node.tpm.is_some();
-            self.nodes = node::list(&session, selector)
+            self.nodes = nodes::list(&session, selector)
                 .await?
                 .into_iter()
                 .filter(is_sealed)
@@ -65,7 +64,7 @@ impl Reseal {
         let ids: Vec<_> = changes.iter().map(|change| change.id.clone()).collect();
         let mut wait = Wait::for_progress(globals.timeout, globals);
         let nodes = loop {
-            let nodes = node::get(&session, ids.clone()).await?;
+            let nodes = nodes::get(&session, ids.clone()).await?;
             let is_behind = |node: &&Node| match &node.tpm {
                 Some(tpm) if self.cancel => {
                     tpm.reseal_armed && node.health == Health::Healthy.as_str()
@@ -86,7 +85,7 @@ impl Reseal {
                     format!(
                         "{} ({})",
                         node.name,
-                        crate::show::or_null(&node.reason).unwrap_or(&node.health)
+                        output::or_null(&node.reason).unwrap_or(&node.health)
                     )
                 })
                 .collect();
@@ -97,16 +96,17 @@ impl Reseal {
                 "this is not yet on the disk of {}; it will be when each is back, and until then change nothing there",
                 behind.join(", ")
             );
-            wait.pause(&cause).await;
-            wait.within(async {}).await.ok_or_else(|| wait.timed_out(&cause))?;
+            wait.pause_or_time_out(&cause).await?;
         };
-        node::show_changes(&changes, &globals.terminal, |changed| match (self.cancel, changed) {
-            (false, _) => format!(
-                "may come up once under changed PCRs, for {}",
-                hearth_model::format_duration(self.ttl)
-            ),
-            (true, true) => "no longer has a permit to reseal".into(),
-            (true, false) => "has no permit to reseal".into(),
+        output::node::show_changes(&changes, &globals.terminal, |changed| {
+            match (self.cancel, changed) {
+                (false, _) => format!(
+                    "may come up once under changed PCRs, for {}",
+                    hearth_model::format_duration(self.ttl)
+                ),
+                (true, true) => "no longer has a permit to reseal".into(),
+                (true, false) => "has no permit to reseal".into(),
+            }
         });
         if !self.cancel {
             note(

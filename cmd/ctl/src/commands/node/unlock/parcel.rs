@@ -24,13 +24,13 @@ impl Secrets {
         key: &RecoveryKey,
         cluster: Option<ClusterId>,
     ) -> Result<Self, Failure> {
-        let unfit = |why: &dyn std::fmt::Display| {
+        let unusable = |why: &dyn std::fmt::Display| {
             Failure::failed(format_args!("cannot use its recovery envelope: {why}"))
         };
         if lock.envelope.is_empty() {
-            return Err(unfit(&"it has none; undo the change, or reset the node"));
+            return Err(unusable(&"it has none; undo the change, or reset the node"));
         }
-        let plain = key.decrypt(&lock.envelope).map_err(|why| unfit(&why))?;
+        let plain = key.decrypt(&lock.envelope).map_err(|why| unusable(&why))?;
         let body = plain
             .strip_prefix(b"hearth recovery 1 ")
             .and_then(|rest| rest.splitn(2, |byte| *byte == b'\n').nth(1));
@@ -38,7 +38,7 @@ impl Secrets {
             .and_then(|json| serde_json::from_slice::<Value>(json).ok())
             .filter(Value::is_object);
         let mut envelope =
-            envelope.ok_or_else(|| unfit(&"it is no envelope, or is from a newer release"))?;
+            envelope.ok_or_else(|| unusable(&"it is no envelope, or is from a newer release"))?;
         // A member's own unlock key is for its fellows or a curator to give, by their own rules.
         envelope["cluster_unlock_key"] = Value::Null;
         let configuration = &envelope["configuration"];
@@ -52,15 +52,15 @@ impl Secrets {
         }
         let endorsement_key: Bytes =
             serde_json::from_value(configuration["endorsement_key"].clone()).map_err(|_| {
-                unfit(&"it names no TPM to send it to; run `hearthd recover` on the node")
+                unusable(&"it names no TPM to send it to; run `hearthd recover` on the node")
             })?;
         let mut members = configuration["roster"]["members"].as_array().into_iter().flatten();
         let own = members.find(|member| member["node_id"] == lock.node_id);
         Ok(Self {
-            node_id: lock.node_id.parse().map_err(|why| unfit(&why))?,
+            node_id: lock.node_id.parse().map_err(|why| unusable(&why))?,
             name: own.and_then(|member| member["name"].as_str()).map(Into::into),
             endorsement_key: EndorsementKey::parse(&endorsement_key.0)
-                .map_err(|why| unfit(&why))?,
+                .map_err(|why| unusable(&why))?,
             attestation_key: AttestationKey::parse(&lock.attestation_key)
                 .map_err(Failure::failed)?,
             json: Zeroizing::new(envelope.to_string()),

@@ -8,7 +8,7 @@ use hearth_proto::convert::list_from_wire;
 use hearth_proto::v1::GetStatusResponse;
 use hearth_terminal::{Failure, note, shell_word};
 
-use crate::out_file::OutFile;
+use crate::output::OutFile;
 
 #[derive(clap::Args)]
 pub struct Grants {
@@ -83,7 +83,7 @@ pub fn cells(
     auto_approve: bool,
 ) -> [String; 3] {
     [
-        crate::show::time(expires).unwrap_or("never".into()),
+        crate::output::time(expires).unwrap_or("never".into()),
         uses_left.map_or("unlimited".into(), |left| left.to_string()),
         if auto_approve { "automatic" } else { "manual" }.into(),
     ]
