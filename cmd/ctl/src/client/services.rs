@@ -38,7 +38,7 @@ pub async fn warn_of_unused_roles(session: &Session, roles: impl IntoIterator<It
         roles.retain(|role| services.iter().all(|service| service.role != role.as_str()));
         for role in roles {
             warn(format_args!(
-                "nothing uses the role {role}: it is neither consensus nor any service's"
+                "nothing uses the role {role}: the role is not consensus, and no service has it"
             ));
         }
     }

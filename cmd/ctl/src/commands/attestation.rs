@@ -159,7 +159,7 @@ impl AddTrust {
             let found = VendorCertificate::find_all(&file);
             if found.is_empty() {
                 return Err(unusable(
-                    &"it has no certificate for an RSA or ECDSA key, in PEM or DER",
+                    &"the file has no certificate for an RSA or ECDSA key, in PEM or DER",
                 ));
             }
             found
@@ -197,7 +197,9 @@ impl AddTrust {
         );
         self.out.say_how_to_use();
         if was_empty {
-            note("From now on, a new node's TPM is trusted only if this list vouches for it.");
+            note(
+                "From now on, a new node's TPM is trusted only if this list has the TPM or its vendor's CA.",
+            );
         }
         Ok(())
     }
@@ -232,7 +234,7 @@ impl AddPolicy {
         let mut json = policy_json(&policy);
         json["changed"] = reply.changed.into();
         if PcrValues::from_wire(&policy.pcrs)?.0.values().all(hearth_attest::PcrValue::is_unused) {
-            warn("nothing has been measured into these PCRs, so they tell no boot from another");
+            warn("nothing has been measured into these PCRs, so every boot has the same values");
         }
         globals.terminal.result(json, policy_table(&[policy]));
         Ok(())

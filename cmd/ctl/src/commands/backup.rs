@@ -58,7 +58,7 @@ async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failu
                 if matches!(failure.reason(), Reason::Unavailable | Reason::CertificateExpired)
                     && tries.next().is_some() =>
             {
-                note(format_args!("Beginning again: {failure}"));
+                note(format_args!("Starting the download again: {failure}"));
             }
             outcome => break outcome?,
         }
@@ -76,7 +76,7 @@ async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failu
         "size": info.size,
     });
     let text = format!(
-        "Wrote {}, with the records of {} nodes. Only the recovery key opens it.",
+        "Wrote {}, with the records of {} nodes. Only the recovery key opens the backup.",
         path.display(),
         info.nodes
     );

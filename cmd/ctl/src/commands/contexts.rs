@@ -30,7 +30,9 @@ impl Command {
                     json!({"changed": contexts.make_current(&name)?, "name": name.to_string()});
                 globals.terminal.result(json, format_args!("The current context is {name}."));
                 if let Some(other) = globals.context.as_ref().filter(|other| **other != name) {
-                    warn(format_args!("HEARTH_CONTEXT or --context names {other}, and that wins"));
+                    warn(format_args!(
+                        "HEARTH_CONTEXT or --context names {other}, which overrides the current context"
+                    ));
                 }
                 Ok(())
             }

@@ -134,7 +134,7 @@ async fn delete(name: NodeName, globals: &Globals) -> Result<(), Failure> {
         .result(json!({"changed": true, "name": name}), format_args!("Host {name} is deleted."));
     if !host.node_state.is_empty() {
         note(format_args!(
-            "Its node stays. To remove that: ctl node decommission {}",
+            "The Host's node stays. To remove the node: ctl node decommission {}",
             host.node_id
         ));
     }

@@ -134,13 +134,13 @@ impl Build {
         globals.terminal.result(json, output::fields(fields));
         if size > IMAGE_BYTES {
             note(
-                "Written whole to a node's disk, it would destroy that node: an update takes only its first 514 MiB.",
+                "Writing this whole file to an existing node's disk would destroy that node. To update a node, write only the first 514 MiB.",
             );
         }
         if node_file.is_none() {
             let disk = shell_word(self.out.display());
             note(format_args!(
-                "It has no node file yet:  ctl image configure {disk} --config FILE"
+                "The image has no node file yet:  ctl image configure {disk} --config FILE"
             ));
         }
         Ok(())

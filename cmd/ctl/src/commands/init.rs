@@ -79,7 +79,7 @@ impl Init {
         let context = contexts.get(globals.context.clone().unwrap_or_default());
         if context.cas()?.is_some() {
             warn(format_args!(
-                "context {} already has a cluster, and will refuse another that is made from this \
+                "context {} already has a cluster, and will refuse a second cluster that is made from this \
                  file; for a second cluster, run `ctl init` with --context NAME",
                 context.name
             ));
@@ -100,10 +100,10 @@ impl Init {
         globals.terminal.result(result, format_args!("Wrote {file}. The keys are in {dir}."));
         match is_kept_here {
             Some(true) => note(format_args!(
-                "{RECOVERY_KEY} there opens every node; move it somewhere offline."
+                "{RECOVERY_KEY} in that folder opens every node. Move the file to offline storage."
             )),
             Some(false) => warn(format_args!(
-                "{RECOVERY_KEY} there will not open this cluster, whose key is the one given with --recovery-recipient"
+                "{RECOVERY_KEY} in that folder will not open this cluster, which uses the key that you gave with --recovery-recipient"
             )),
             None => {}
         }

@@ -71,7 +71,9 @@ impl Login {
             && let Err(error) =
                 hearth_files::remove(&file).and_then(|_| hearth_files::remove(&self.file))
         {
-            warn(format_args!("the invitation is spent, but its file stays: {error}"));
+            warn(format_args!(
+                "the invitation is used up, but its file could not be removed: {error}"
+            ));
         }
 
         let globals = Globals { context: Some(context.name.clone()), ..globals.clone() };
@@ -80,7 +82,7 @@ impl Login {
         let json = json!({"changed": true, "context": name.to_string(), "name": user, "role": role, "cluster_id": status.cluster_id});
         globals.terminal.result(json, format_args!("You are {user} ({role}), in context {name}."));
         if contexts.current()? != *name {
-            note(format_args!("To make it the current one:  ctl context use {name}"));
+            note(format_args!("To make this context the current one:  ctl context use {name}"));
         }
         Ok(())
     }

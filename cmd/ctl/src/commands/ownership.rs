@@ -123,8 +123,8 @@ fn second_cluster(context: &Context, found: &Failure) -> Refusal {
     let message = format!(
         "{found}. The first node's [bootstrap] file has been used again on a blank machine, which \
          made a second, empty cluster; context {} stays with the first. To add that machine to the \
-         first, stop it, run `hearthd reset`, and give it a file from `ctl token create --out`. If \
-         it is the first node itself, its state directory is missing: put that back. To keep the new \
+         first cluster, stop its hearthd, run `hearthd reset`, and give the machine a file from `ctl token create --out`. If \
+         the machine is the first node itself, its state directory is missing: put the directory back. To keep the new \
          cluster, copy {OWNER_KEY} and {CLAIM_SECRET} to a new context",
         context.name
     );

@@ -80,7 +80,7 @@ impl Command {
                     )?;
                     if reply.differs {
                         warn(
-                            "this registration exists with other settings, and keeps them; to change them, delete it first",
+                            "this registration exists with other settings, and keeps them; to change the settings, first delete the registration",
                         );
                     }
                     Ok((Some(reply.changed), reply.registration))

@@ -66,9 +66,9 @@ impl Owner {
         if target.endpoints.is_empty() {
             return Err(Failure::invalid("give a member's address with --endpoint ADDR"));
         }
-        globals
-            .terminal
-            .confirm("This ends the owner key, and every certificate that it has got.")?;
+        globals.terminal.confirm(
+            "This ends the owner key, and every certificate that was issued with that key.",
+        )?;
 
         let new = context.next_owner_key()?;
         let curators = Curators::new(&target, Some(&new))?;
@@ -99,7 +99,7 @@ impl Owner {
             format_args!("The new owner key is {}. Back it up.", context.path(OWNER_KEY).display()),
         );
         note(
-            "If the old one was stolen, see what it did with `ctl audit`: users, tokens and members that it made stay.",
+            "If the old key was stolen, check `ctl audit`. Users, tokens and members that were made with the old key stay.",
         );
         Ok(())
     }
@@ -173,7 +173,7 @@ impl Recovery {
         }
         let place = retired.map(|path| format!(", now {},", path.display())).unwrap_or_default();
         note(format_args!(
-            "Keep the old key{place} for as long as you keep older backups. Take a new one with `ctl backup create`."
+            "Keep the old key{place} for as long as you keep older backups. Take a new backup with `ctl backup create`."
         ));
 
         let behind = await_envelopes(&session, globals).await?;
@@ -186,7 +186,7 @@ impl Recovery {
         if !behind.is_empty() {
             let names: Vec<_> = behind.iter().take(20).map(|node| node.name.as_str()).collect();
             warn(format_args!(
-                "only the old key opens these nodes ({} in all) until each is back and has written a new envelope: {}",
+                "only the old key opens these nodes ({} in all) until each node is back and has written a new envelope: {}",
                 behind.len(),
                 names.join(", ")
             ));
@@ -225,7 +225,9 @@ fn check_reply<T>(
         }
         Err(refusal) if refusal.reason == Reason::TimedOut => Err(Failure::new(
             refusal.reason,
-            format!("{refusal}. The cluster may have taken the new key; run this again to finish"),
+            format!(
+                "{refusal}. The cluster may have taken the new key; run this command again to finish"
+            ),
         )),
         reply => Ok(reply?),
     }

@@ -121,7 +121,9 @@ async fn refresh(file: &Path, globals: &Globals) -> Result<(), Failure> {
     // A link is followed, and a device or a pipe is never replaced by a file.
     let path = file.canonicalize().ok().filter(|path| path.is_file());
     let path = path.ok_or_else(|| {
-        unusable("is not there, or is no regular file; make it with `ctl token create --out`")
+        unusable(
+            "is not there, or is not a regular file; make the file with `ctl token create --out`",
+        )
     })?;
     let Way::Register(old) = NodeFile::load(file).map_err(Failure::invalid)?.way else {
         return Err(unusable("is a first node's file, and has no token"));

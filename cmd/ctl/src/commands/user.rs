@@ -103,7 +103,7 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
     match made.as_deref() {
         Ok([]) => {}
         Ok(_) => note(format_args!(
-            "\nEnd each that you do not trust. `ctl doctor` lists the rest until you run:  ctl user credentials {name} --keep"
+            "\nEnd each credential that you do not trust. `ctl doctor` lists the rest until you run:  ctl user credentials {name} --keep"
         )),
         // The user is revoked all the same. A curator of an earlier release has no such list.
         Err(failure) => warn(format_args!(
@@ -168,7 +168,7 @@ impl Invite {
             ),
         );
         note(format_args!(
-            "Send it by a private way. On their computer:  ctl login {}",
+            "Send the file privately. On the user's computer:  ctl login {}",
             shell_word(path)
         ));
         Ok(())

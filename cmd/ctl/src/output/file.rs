@@ -19,7 +19,7 @@ impl OutFile {
     pub fn check(path: &Path, force: bool) -> Result<Self, Failure> {
         let mut path = path.to_owned();
         if path == Path::new("-") {
-            return Err(Failure::invalid("--out takes a file, since what it writes is secret"));
+            return Err(Failure::invalid("--out takes a file, because the output is secret"));
         }
         if Contexts::find()?.owns(&path)? {
             return Err(refuse(&path, "belongs to a context, and is never replaced"));

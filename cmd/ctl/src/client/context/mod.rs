@@ -281,7 +281,7 @@ impl Context {
     /// The error for a cluster that is not the context's own.
     pub fn has_other_ca(&self) -> Failure {
         let message = format!(
-            "context {} already has a cluster, with another CA, and trusts only that; use another --context",
+            "context {} already has a cluster, with another CA, and trusts only that CA; use another --context",
             self.name
         );
         Failure::new(Reason::Conflict, message)

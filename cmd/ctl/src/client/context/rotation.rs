@@ -69,7 +69,7 @@ impl Context {
     pub fn explain_unfinished_rotation(&self, mut refusal: Refusal) -> Refusal {
         if refusal.reason == Reason::NotAllowed && self.has_next(OWNER_KEY) {
             refusal.message =
-                "`ctl owner rotate` was cut off in this context; run it again to finish".into();
+                "`ctl owner rotate` was interrupted in this context; run the command again to finish".into();
         }
         refusal
     }

@@ -66,7 +66,7 @@ impl Command {
                 let mut chosen = ClusterConfig::default();
                 settings.get("pcrs").map(|list| chosen.set("pcrs", list)).transpose()?;
                 if chosen.pcrs.iter().any(|index| index == 10) {
-                    globals.terminal.ask("Careful: with IMA the kernel extends PCR 10 for as long as it runs, so every node would lock at its next boot.")?;
+                    globals.terminal.ask("Careful: with IMA, PCR 10 keeps changing while the kernel runs. Every node would lock at its next boot.")?;
                 }
                 if chosen.pcrs.iter().any(|index| index == 16 || index == 23) {
                     warn("any program can reset PCRs 16 and 23, so they protect nothing");
@@ -81,7 +81,7 @@ impl Command {
                 let reply = ask_about_lockouts(globals, configure).await?;
                 if reply.changed && settings.contains_key("pcrs") {
                     note(
-                        "Each node now seals to these PCRs as they are at this moment; `ctl node describe` shows when it has.",
+                        "Each node now seals to these PCRs as they are at this moment. `ctl node describe` shows when a node is done.",
                     );
                 }
                 let (mut json, text) = show_config(reply.config)?;

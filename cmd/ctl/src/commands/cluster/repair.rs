@@ -33,7 +33,7 @@ impl Repair {
             .as_ref()
             .is_some_and(|one| one.summary().cluster_id.to_string() != status.cluster_id)
         {
-            return Err(Failure::invalid("that backup is of another cluster"));
+            return Err(Failure::invalid("the backup is of another cluster"));
         }
         let copy = |path: &String| backup.as_ref()?.record(path);
         let (replaced, rest): (Vec<_>, Vec<_>) =
@@ -42,14 +42,14 @@ impl Repair {
 
         if let Some(backup) = backup.as_ref().filter(|_| !replaced.is_empty()) {
             globals.terminal.confirm(format_args!(
-                "These go back to what they were at {}, so a later revocation or suspension in them must be repeated:{}",
+                "These records go back to their state at {}. Repeat any revocation or suspension that you made after that time:{}",
                 format_time(backup.summary().taken),
                 indented(&replaced)
             ))?;
         }
         if !dropped.is_empty() {
             globals.terminal.confirm(format_args!(
-                "These are dropped for good. A node whose record is dropped never opens again:{}",
+                "These records are dropped permanently. A node whose record is dropped never opens again:{}",
                 indented(&dropped)
             ))?;
         }
@@ -70,7 +70,7 @@ impl Repair {
         );
         if !left.is_empty() {
             note(
-                "Replace them with --from and a backup that has them, or drop them with --discard.",
+                "To replace the damaged records, give --from and a backup that has them. To drop them, give --discard.",
             );
         }
         Ok(())

@@ -69,7 +69,7 @@ impl Demo {
     /// Keeps a second `ctl dev` out while the handle lives.
     pub fn lock(&self) -> Result<File, Failure> {
         hearth_files::try_lock(&self.dir)?.ok_or_else(|| {
-            conflict(format!("another `ctl dev` is at work in {}", self.dir.display()))
+            conflict(format!("another `ctl dev` is running in {}", self.dir.display()))
         })
     }
 
@@ -83,7 +83,7 @@ impl Demo {
         let has_plan = self.plan()?.is_some();
         if self.is_paired && !has_plan && self.context.cas()?.is_some() {
             return Err(conflict(format!(
-                "the demo cluster in {dir} has gone; put it back, or forget it with `ctl dev down --purge`"
+                "the demo cluster in {dir} has gone; put the directory back, or remove the context with `ctl dev down --purge`"
             )));
         }
         if !self.is_paired {
@@ -95,7 +95,7 @@ impl Demo {
             }
             if self.context.exists() {
                 return Err(conflict(format!(
-                    "{} is not the demo's own context, and its keys are never replaced; rename that folder",
+                    "{} is not the demo's own context, and its keys are never replaced; rename the folder",
                     self.context.dir.display()
                 )));
             }

@@ -80,7 +80,7 @@ fn down(demo: &Demo, purge: bool, globals: &Globals) -> Result<(), Failure> {
     let purged = purge && demo.purge()?;
     let text = match (stopped, purged) {
         (_, true) => "The demo cluster and its context are removed.",
-        (true, _) => "The demo cluster is stopped. `ctl dev up` brings it back.",
+        (true, _) => "The demo cluster is stopped. `ctl dev up` starts the cluster again.",
         _ => "No demo cluster is running.",
     };
     globals.terminal.result(json!({"changed": stopped || purged}), text);

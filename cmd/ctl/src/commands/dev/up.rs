@@ -92,7 +92,7 @@ pub async fn up(
     });
     let first: Vec<_> = first.map(|node| node.id.clone()).collect();
     if !plan.has_members && first.len() == VOTERS {
-        note(format_args!("Making {VOTERS} of them consensus members"));
+        note(format_args!("Making {VOTERS} of the nodes consensus members"));
         nodes::add_role(&session, &Role::consensus(), first).await?;
         plan.has_members = true;
         demo.save(&plan)?;

@@ -73,7 +73,7 @@ impl Survey {
     fn read_only(&self) -> Option<Finding> {
         let (nodes, names) = self.nodes_where(|node| node.reason.starts_with("read-only disk"))?;
         let problem = format!(
-            "A disk is read-only on {names}. Nothing can be saved there. Look for a disk error in the kernel's log, repair the file system, and mount it read-write."
+            "A disk is read-only on {names}. Nothing can be saved on that disk. Look for a disk error in the kernel's log. Then repair the file system, and mount it read-write."
         );
         let command = format!("ctl node describe {}", self.reference(nodes[0]));
         Some(finding("read-only", problem, &nodes, [command]))
@@ -82,7 +82,7 @@ impl Survey {
     fn damaged_records(&self) -> Option<Finding> {
         let records = Some(&self.status.damaged_records).filter(|records| !records.is_empty())?;
         let problem = format!(
-            "Damaged in the store: {}. What needs a damaged record is refused, and all else is served.",
+            "Damaged in the store: {}. The cluster refuses calls that need a damaged record. All other calls work.",
             short_list(records.iter(), 1)
         );
         let commands = ["ctl cluster repair", "ctl cluster repair --from BACKUP"].map(String::from);
@@ -94,7 +94,7 @@ impl Survey {
             node.health != Health::Healthy.as_str() || !node.reason.is_empty()
         })?;
         let verb = if nodes[0].health == Health::Locked.as_str() { "unlock" } else { "describe" };
-        let problem = format!("Not well: {names}. {}: {}.", nodes[0].name, nodes[0].reason);
+        let problem = format!("Not healthy: {names}. {}: {}.", nodes[0].name, nodes[0].reason);
         Some(finding(
             "unwell",
             problem,
@@ -106,8 +106,8 @@ impl Survey {
     fn members(&self) -> Option<Finding> {
         let voters: Vec<_> = self.status.members.iter().filter(|member| member.voter).collect();
         let problem = match voters.len() {
-            1 => "There is one consensus member. While it is down no node can boot, and its disk has the only live copy of every node's unlock key.".into(),
-            count if count % 2 == 0 => format!("There are {count} consensus members, which survive no more losses than {} would.", count - 1),
+            1 => "There is one consensus member. While that member is down, no node can boot. Its disk has the only live copy of every node's unlock key.".into(),
+            count if count % 2 == 0 => format!("There are {count} consensus members. They survive no more failures than {} members would.", count - 1),
             _ => return None,
         };
         let is_member =
@@ -136,9 +136,9 @@ impl Survey {
         let age = time_from_wire(self.status.last_backup)
             .map(|time| self.now.duration_since(time).as_secs().max(0));
         let problem = match age.map(|seconds| Duration::from_secs(seconds.unsigned_abs())) {
-            None => "No backup has been taken off the cluster. The members' own would be lost along with them.".into(),
+            None => "No backup has been taken off the cluster. If the members are lost, the backups on their disks are lost too.".into(),
             Some(age) if age >= self.backup_age => format!(
-                "The last backup was taken off the cluster {} ago. No node that has enrolled since could join after a restore.",
+                "The last backup was taken off the cluster {} ago. After a restore, nodes that enrolled since that backup could not join.",
                 roughly(age)
             ),
             Some(_) => return None,
@@ -161,7 +161,7 @@ impl Survey {
 
     fn recovery_key(&self) -> Option<Finding> {
         let path = shell_word(self.recovery_key.as_ref()?.display());
-        let problem = "The recovery key is still beside the owner key. It opens every node and every backup, and one theft or one lost disk would take both. Move it to a medium that you keep offline.";
+        let problem = "The recovery key is still beside the owner key. The recovery key opens every node and every backup. One theft or one lost disk would take both keys. Move the recovery key to offline storage.";
         Some(finding(
             "recovery-key",
             problem.into(),
@@ -174,7 +174,7 @@ impl Survey {
         let (nodes, names) =
             self.nodes_where(|node| !node.envelope_current && !node.version.is_empty())?;
         let problem = format!(
-            "Still opened by a replaced recovery key: {names}. Keep that key until each has been on, and connected."
+            "Still opened by a replaced recovery key: {names}. Keep the old key until each of these nodes has started and connected."
         );
         Some(finding(
             "envelopes",
@@ -192,7 +192,7 @@ impl Survey {
         let (nodes, names) = self.nodes_where(|node| skews.contains_key(&node.id))?;
         let most = roughly(Duration::from_secs(*skews.values().max()?));
         let problem = format!(
-            "Up to {most} from a curator's clock: {names}. Minutes apart, machines refuse each other's certificates."
+            "Up to {most} from a curator's clock: {names}. If clocks differ by minutes, machines refuse each other's certificates."
         );
         let command = match nodes[0].image {
             true => format!("ctl node logs {} --path root.platform.time", self.reference(nodes[0])),
@@ -205,7 +205,7 @@ impl Survey {
         let (nodes, names) =
             self.nodes_where(|node| node.tpm_usage != TpmUsage::PresentAndUsed.as_str())?;
         let problem = format!(
-            "Sealed to no TPM: {names}. Whoever has such a disk has the node. Give each a TPM and enrol it anew, which wipes its data."
+            "Sealed to no TPM: {names}. Anyone who takes the disk of such a node gets its keys. Give each node a TPM, and enrol the node again. This erases the node's data."
         );
         let commands = [
             "ctl cluster configure --set tpm=required".into(),
@@ -227,12 +227,12 @@ impl Survey {
                 && node.tpm.as_ref().is_some_and(|tpm| protects_nothing(&tpm.sealed_pcrs))
         })?;
         let problem = format!(
-            "Sealed to PCR 7 with Secure Boot off: {names}. Any system that boots there can unseal the node. Switch Secure Boot on, or seal to the boot loader too; then each update of that needs a permit."
+            "Sealed to PCR 7 with Secure Boot off: {names}. Any system that boots on such a machine can unseal the node. Switch Secure Boot on, or also seal to the boot loader. If you seal to the boot loader, each update of the boot loader needs a permit."
         );
         let pcrs: BTreeSet<_> = self.config.pcrs.iter().chain(&CODE_PCRS[..1]).collect();
         let commands = [
             format!(
-                "ctl node reseal {} --next-boot    # then switch it on in the firmware",
+                "ctl node reseal {} --next-boot    # then switch Secure Boot on in the firmware",
                 self.reference(nodes[0])
             ),
             format!(
@@ -255,9 +255,9 @@ impl Survey {
         );
         let command = match nodes[0].image {
             true => {
-                "ctl image build --kernel KERNEL --modules DIR --out hearth.img    # and write it over the old"
+                "ctl image build --kernel KERNEL --modules DIR --out hearth.img    # then write the new image over the old image"
             }
-            false => "apt-get install ./hearthd_*.deb    # on each; or `ctl enroll` it again",
+            false => "apt-get install ./hearthd_*.deb    # on each node; or run `ctl enroll` again",
         };
         Some(finding("versions", problem, &nodes, [command.into()]))
     }
@@ -323,7 +323,7 @@ fn left_by_revoked_user(made: &[UserCredential]) -> Finding {
     }
     commands.push(format!("{list} --keep    # for those that you trust"));
     let problem = format!(
-        "{user} made or saw these credentials before being revoked, and they are still good: {names}."
+        "{user} made or saw these credentials before being revoked. The credentials are still valid: {names}."
     );
     finding("credentials", problem, &[], commands)
 }

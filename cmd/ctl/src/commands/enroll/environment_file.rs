@@ -33,7 +33,7 @@ impl EnvironmentFile {
     pub fn parse(bytes: Vec<u8>, systemd_version: Option<u32>) -> Result<Self, Invalid> {
         if bytes.contains(&0) {
             return Err(Invalid::new(
-                "it has a zero byte, so systemd ignores it; save it as UTF-8",
+                "the file has a zero byte, so systemd ignores the file; save the file as UTF-8",
             ));
         }
         let (mut reader, mut assignments) = (Reader { bytes: &bytes, at: 0 }, Vec::new());
@@ -87,7 +87,7 @@ impl EnvironmentFile {
         let line = line_of(&self.bytes, one.place.start);
         if one.key != key {
             return Err(Invalid::new(format!(
-                "systemd ignores line {line}; start it with {key}=, with no `export` and no byte order mark"
+                "systemd ignores line {line}; start the line with {key}=, with no `export` and no byte order mark"
             )));
         }
         let text = String::from_utf8_lossy(&self.bytes[one.place.clone()]).replace("\\$", "");
@@ -130,7 +130,7 @@ impl EnvironmentFile {
         *self = parsed.find(is_right).ok_or_else(|| {
             let line = self.assignments.last().map_or(1, |last| line_of(old, last.place.start));
             Invalid::new(format!(
-                "the quote in line {line} is never closed, so nothing can be added after it"
+                "the quote in line {line} is never closed, so no line can be added; close the quote"
             ))
         })?;
         Ok(())

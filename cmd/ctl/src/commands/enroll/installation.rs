@@ -75,7 +75,9 @@ impl Survey {
 
     pub fn add_files(&mut self, found: &Results) -> Result<(), Invalid> {
         if found.get("shown").is_none() {
-            return Err(Invalid::new("its hearthd.service has more drop-ins than can be read"));
+            return Err(Invalid::new(
+                "the machine's hearthd.service has more drop-ins than can be read",
+            ));
         }
         for (hex, path) in found.all("file").filter_map(|file| file.split_once(' ')) {
             let bytes = data_encoding::HEXLOWER.decode(hex.as_bytes());
@@ -109,7 +111,7 @@ impl Survey {
             settings.iter().find(|(key, value)| variables.get(*key) != Some(value))
         {
             return Err(Invalid::new(format!(
-                "its hearthd.service does not take {key} from {SETTINGS}; see `systemctl cat hearthd` there, and set it in one place"
+                "hearthd.service does not take {key} from {SETTINGS}; run `systemctl cat hearthd` on the machine, and set {key} in only one place"
             )));
         }
         let old_digest = hearth_pki::sha256_hex(&old);
@@ -147,7 +149,7 @@ impl Survey {
         match (self.own_unit(), self.units().next()) {
             (None, Some((_, bytes))) if bytes.is_empty() => {
                 return Err(Invalid::new(
-                    "hearthd.service is masked there; first run `systemctl unmask hearthd`",
+                    "hearthd.service is masked on the machine; first run `systemctl unmask hearthd`",
                 ));
             }
             (None, Some((path, bytes))) => service.read(path, &String::from_utf8_lossy(bytes)),
@@ -173,7 +175,7 @@ impl Survey {
         let program =
             service.command.iter().find(|word| word.text.rsplit('/').next() == Some("hearthd"));
         let program = program.ok_or_else(|| {
-            Invalid::new("its hearthd.service starts no program named hearthd; see `systemctl cat hearthd` there")
+            Invalid::new("hearthd.service starts no program named hearthd; run `systemctl cat hearthd` on the machine")
         })?;
         let program = match program.literal()? {
             "hearthd" => self.packaged.as_deref().unwrap_or(OWN_PROGRAM),
@@ -187,13 +189,13 @@ impl Survey {
         if !in_front.is_empty() {
             return Err(Invalid::new(format!(
                 "a package has installed {packaged}, and files of an earlier enrolment hide it; either remove the \
-                 package, or check that it is no older and run `rm {} && systemctl daemon-reload && systemctl reenable --now hearthd` there",
+                 package, or check that the package is not older and run `rm {} && systemctl daemon-reload && systemctl reenable --now hearthd` on the machine",
                 in_front.join(" ")
             )));
         }
         if would_shadow {
             return Err(Invalid::new(format!(
-                "a package has installed {packaged}, but hearthd.service starts {OWN_PROGRAM}; see `systemctl cat hearthd` there, and change that"
+                "a package has installed {packaged}, but hearthd.service starts {OWN_PROGRAM}; run `systemctl cat hearthd` on the machine, and change that path"
             )));
         }
         Ok(program.into())

@@ -148,7 +148,7 @@ impl<'a> Job<'a> {
         if identity.state == State::Blank {
             if let ExpectedCluster::Pinned(_) = expected {
                 let message = format!(
-                    "context {} already has a cluster; leave out --bootstrap to add this machine to it, or make a second one with --context NAME",
+                    "context {} already has a cluster; leave out --bootstrap to add this machine to that cluster, or make a second cluster with --context NAME",
                     context.name
                 );
                 return Err(Failure::new(Reason::Conflict, message));
@@ -249,7 +249,7 @@ impl<'a> Job<'a> {
         if node.suspended {
             return Err(Failure::new(
                 Reason::Suspended,
-                format!("its node is suspended; first run `ctl node resume {id}`"),
+                format!("the machine's node is suspended; first run `ctl node resume {id}`"),
             ));
         }
         let set = self.labels.clone().into();

@@ -77,7 +77,7 @@ pub async fn survey(ssh: &Ssh<'_>, settings: &[(&str, String)]) -> Result<Instal
     let found = ssh.run(&["survey"], &[], |_| {}).await?;
     if found.get("surveyed").is_none() {
         return Err(Failure::failed(
-            "it did not run the check; the user needs a login shell, and no forced command",
+            "the machine did not run the check; the user needs a login shell, and no forced command",
         ));
     }
     let in_the_way = |cause: Invalid| Failure::new(Reason::Conflict, cause.to_string());
@@ -110,16 +110,16 @@ impl Machine<'_> {
         if !is_program_ours {
             if found.get("installed").is_none() {
                 faults.push(format!(
-                    "it is set up to run {program}, which is not there; install that"
+                    "the machine is set up to run {program}, which is not there; install that program"
                 ));
             } else if self.is_program_chosen && !has_program {
-                faults.push(format!("its {program} is a package's or its owner's, and is not replaced; upgrade it there, or leave out --hearthd"));
+                faults.push(format!("{program} belongs to a package or to the machine's owner, and is not replaced; upgrade the program on the machine, or leave out --hearthd"));
             }
         } else if system != "Linux"
             || self.program.architecture.is_some_and(|own| own != architecture)
         {
             let own = self.program.architecture.unwrap_or_default();
-            faults.push(format!("it is {system} on {architecture}, and this hearthd is for Linux on {own}; give another with --hearthd"));
+            faults.push(format!("the machine is {system} on {architecture}, and this hearthd is for Linux on {own}; give another hearthd with --hearthd"));
         } else if found.get("missing").is_some() {
             let missing = one_line(&found.all("missing").collect::<Vec<_>>().join(", "));
             let hint = if missing.contains("tss2") {
@@ -127,10 +127,10 @@ impl Machine<'_> {
             } else {
                 ""
             };
-            faults.push(format!("it lacks the libraries {missing}; install them{hint}"));
+            faults.push(format!("the machine lacks the libraries {missing}; install them{hint}"));
         }
         match found.get("etcd").filter(|_| required.etcd).map(hearth_curator::check_etcd_version) {
-            None if required.etcd => faults.push("it has no etcd, and a consensus member needs it; install it (in Debian, etcd-server)".into()),
+            None if required.etcd => faults.push("the machine cannot be a consensus member, because it has no etcd; install etcd (in Debian, etcd-server)".into()),
             Some(Err(error)) => faults.push(one_line(&error.to_string())),
             _ => {}
         }
@@ -178,18 +178,19 @@ impl Machine<'_> {
         } else {
             let program = &self.installation.program;
             self.say(format_args!(
-                "using its own {program}, which is not the same build as the hearthd here"
+                "using the machine's own {program}, which is not the same build as the hearthd here"
             ));
             self.step(&["identify"], &[], |_| {}).await
         };
         let identity =
             results?.get("identity").and_then(|json| serde_json::from_str::<Identity>(json).ok());
-        let identity = identity
-            .ok_or_else(|| Failure::failed("the program gave no join key; is it hearthd?"))?;
+        let identity = identity.ok_or_else(|| {
+            Failure::failed("the program gave no join key; check that the program is hearthd")
+        })?;
         let is_ours = identity.state == State::Blank
             || identity.ca_pins.iter().any(|own| own.to_string() == pin);
         if !is_ours && !matches!(expected, ExpectedCluster::Any) {
-            let message = "it is already a node of another cluster, and is left as it is; to free it, stop hearthd there and run `hearthd reset`";
+            let message = "the machine is already a node of another cluster, and was not changed; to free the machine, stop its hearthd and run `hearthd reset`";
             return Err(Failure::new(Reason::Conflict, message));
         }
         if let Some(settings) = self.installation.settings.as_ref().filter(|_| is_ours) {
@@ -226,8 +227,8 @@ impl Machine<'_> {
             let variables: String =
                 ours.map(|(key, value)| shell_word(format_args!("{key}={value}")) + " ").collect();
             return Err(Failure::failed(format_args!(
-                "it has no systemd, so hearthd is installed and ready, but not started. Have its init run this as root, \
-                 now and at every boot, and then repeat this command: env {variables}{} run",
+                "the machine has no systemd, so hearthd is installed and ready, but not started. Make its init system run the following as root, \
+                 now and at every boot. Then repeat `ctl enroll`. The command for the init system is: env {variables}{} run",
                 shell_word(program)
             )));
         }
@@ -267,7 +268,7 @@ impl Machine<'_> {
 impl Facts {
     pub fn host_name(&self) -> Result<NodeName, Failure> {
         self.host_name.parse().map_err(|cause| {
-            Failure::failed(format_args!("its host name will not do ({cause}); give it a --name"))
+            Failure::failed(format_args!("the machine's host name is not a valid node name ({cause}); give a name with --name"))
         })
     }
 }

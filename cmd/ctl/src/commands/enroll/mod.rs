@@ -71,7 +71,9 @@ impl Enroll {
                 context.dir.display()
             ));
             if context.recovery_key()?.is_some() {
-                note("recovery.key there opens every node; move it somewhere offline.");
+                note(
+                    "recovery.key in that folder opens every node. Move the file to offline storage.",
+                );
             }
         }
         Ok(())
@@ -123,7 +125,7 @@ fn conclude(
     match &failure {
         Some(_) if text.is_empty() => {}
         Some(_) if globals.terminal.is_json() => {
-            warn("some machines are done; repeat the command to list them")
+            warn("some machines are done; repeat the command to list those machines")
         }
         _ => globals.terminal.result(json, text),
     }

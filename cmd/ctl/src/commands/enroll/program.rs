@@ -23,7 +23,7 @@ impl Program {
         }
         let bytes = std::fs::read(path).map_err(|error| unusable(&error))?;
         let (machine, libraries) =
-            inspect(&bytes).ok_or_else(|| unusable(&"it is not a Linux program"))?;
+            inspect(&bytes).ok_or_else(|| unusable(&"the file is not a Linux program"))?;
         let architecture = match machine {
             Architecture::X86_64 | Architecture::X86_64_X32 => Some("x86_64"),
             Architecture::Aarch64 | Architecture::Aarch64_Ilp32 => Some("aarch64"),

@@ -237,14 +237,14 @@ impl<'a> Ssh<'a> {
             (
                 Reason::Untrusted,
                 format!(
-                    "its host key has changed, so something may stand between you and it; nothing was sent. If you know why it changed, remove the old key with `{remedy}`"
+                    "the machine's host key has changed, so someone may be intercepting the connection; nothing was sent. If you know why the key changed, remove the old key with `{remedy}`"
                 ),
             )
         } else if from_ssh && has("Host key verification failed") {
             (
                 Reason::Untrusted,
                 format!(
-                    "its host key is not known; check the key by running `ssh {}` once, or trust it unseen with --ssh-option StrictHostKeyChecking=accept-new",
+                    "the machine's host key is not known; check the key by running `ssh {}` once, or accept the key without a check, with --ssh-option StrictHostKeyChecking=accept-new",
                     self.destination
                 ),
             )
@@ -252,17 +252,17 @@ impl<'a> Ssh<'a> {
             (
                 Reason::NotAllowed,
                 format!(
-                    "it refused the login ({words}); check the user, and give a key by ssh-agent or with --ssh-option IdentityFile=FILE"
+                    "the machine refused the login ({words}); check the user, and give a key by ssh-agent or with --ssh-option IdentityFile=FILE"
                 ),
             )
         } else if from_ssh {
             (Reason::Unavailable, format!("ssh failed: {words}"))
         } else if has("sudo: a password is required") {
-            (Reason::NotAllowed, "sudo wants a password there; log in as root, or give this user NOPASSWD in sudoers".into())
+            (Reason::NotAllowed, "sudo wants a password on the machine; log in as root, or give this user NOPASSWD in sudoers".into())
         } else if has("sudo: not found") {
-            (Reason::NotAllowed, "it has no sudo; log in as root, or install sudo".into())
+            (Reason::NotAllowed, "the machine has no sudo; log in as root, or install sudo".into())
         } else if words.is_empty() {
-            (Reason::Failed, "a command there failed, and did not say why".into())
+            (Reason::Failed, "a command on the machine failed, and did not say why".into())
         } else {
             (Reason::Failed, words)
         };

@@ -84,7 +84,7 @@ impl Word {
     pub fn literal(&self) -> Result<&str, Invalid> {
         if self.text.contains(['\\', '%', '$', '*', '?']) {
             return Err(Invalid::new(format!(
-                "{} has `{}`, which only systemd can expand; write it out, or set it in /etc/default/hearthd",
+                "{} has `{}`, which only systemd can expand; write the full value, or set the variable in /etc/default/hearthd",
                 self.file, self.text
             )));
         }

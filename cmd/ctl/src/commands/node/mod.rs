@@ -190,7 +190,7 @@ impl Command {
                 let session = open.await?;
                 let (nodes, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
-                    "This takes whichever TPM next comes with the keys of {names} for its own."
+                    "This forgets the TPM of {names}. The cluster will record the next TPM that comes with the same node keys."
                 ))?;
                 let changes =
                     call!(session, attestation.forget_tpm, ForgetTpmRequest { nodes })?.changes;
@@ -232,7 +232,7 @@ impl Command {
                 let session = open.await?;
                 let (ids, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
-                    "This deletes {names}, and refuses the same keys for good."
+                    "This deletes {names}, and refuses the same keys permanently."
                 ))?;
                 (
                     call!(session, nodes.delete_nodes, DeleteNodesRequest { nodes: ids })?.changes,
@@ -303,8 +303,8 @@ fn report(changes: &[NodeChange], done: &str, terminal: &Terminal) {
         let holders: Vec<_> =
             change.key_holders.iter().map(|holder| holder.name.as_str()).collect();
         warn(format_args!(
-            "the unlock key of {} has yet to be dropped by {}; that happens when each is back, and this \
-             command says so when repeated",
+            "the unlock key of {} has yet to be dropped by {}. Each member drops the key when the member is back. Repeat this \
+             command to check",
             change.name,
             holders.join(", ")
         ));
@@ -319,7 +319,9 @@ fn report_role(changes: &[NodeChange], role: &Role, has: bool, terminal: &Termin
         (false, false) => format!("does not have the role {role}"),
     });
     if *role == Role::consensus() && changes.iter().any(|change| change.changed) {
-        note("The cluster now makes the change; `ctl cluster wait --voters N` waits for it.");
+        note(
+            "The cluster now makes the change; to wait for the change, run `ctl cluster wait --voters N`.",
+        );
     }
 }
 

@@ -21,7 +21,7 @@ pub async fn order(power: Power, reference: String, globals: &Globals) -> Result
     } else {
         let is_member = found.roles.iter().any(|role| role == Role::consensus().as_str());
         globals.terminal.ask(format_args!(
-            "This switches {} ({node}) off{}, and Hearth cannot switch it on again.",
+            "This switches {} ({node}) off{}, and Hearth cannot switch the machine on again.",
             printable(&found.name),
             if is_member { ", which is a consensus member" } else { "" }
         ))?;

@@ -33,9 +33,7 @@ pub struct Reseal {
 impl Reseal {
     pub async fn execute(mut self, globals: &Globals) -> Result<(), Failure> {
         if self.selector.as_ref().is_some_and(Selector::is_empty) {
-            return Err(Failure::invalid(
-                "an empty selector would take in every node; name a label",
-            ));
+            return Err(Failure::invalid("an empty selector would match every node; name a label"));
         }
         let session = Session::open(globals).await?;
         if let Some(selector) = &self.selector {
@@ -93,7 +91,7 @@ impl Reseal {
                 break nodes;
             }
             let cause = format!(
-                "this is not yet on the disk of {}; it will be when each is back, and until then change nothing there",
+                "the change is not yet on the disk of {}. Each node saves the change when the node is back. Until then, do not update those nodes",
                 behind.join(", ")
             );
             wait.pause_or_time_out(&cause).await?;
@@ -110,7 +108,7 @@ impl Reseal {
         });
         if !self.cancel {
             note(
-                "Until then their disks are tied to their TPMs, and not to what they boot. Update and reboot them now.",
+                "Until then, the disks of these nodes open with their TPMs, whatever the nodes boot. Update and reboot the nodes now.",
             );
         }
         for node in nodes
@@ -118,7 +116,7 @@ impl Reseal {
             .filter(|node| self.cancel && node.tpm.as_ref().is_some_and(|tpm| tpm.reseal_armed))
         {
             warn(format_args!(
-                "{} is away, and has its permit on disk until it is back; no curator honours it",
+                "{} is away, and keeps the permit on its disk until the node is back; no curator accepts that permit",
                 node.name
             ));
         }

@@ -55,7 +55,7 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     let session = Session::open(globals).await?;
     if would_stop_everywhere(&session, &name, &service).await? {
         globals.terminal.ask(format_args!(
-            "No node would match {name} any more, so it would stop everywhere."
+            "No node would match {name} any more, so the service would stop everywhere."
         ))?;
     }
     let reply = call!(
@@ -74,7 +74,7 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     } else if let Some(reason) = halt(&session, &name).await {
         warn(format_args!("the rollout has halted: {reason}"));
     } else if reply.changed && reply.nodes > 0 {
-        note("The nodes now take it in turn; `ctl service list` shows how far they are.");
+        note("The rollout has started. `ctl service list` shows its progress.");
     }
     let json = json!({"changed": reply.changed, "name": name, "revision": reply.revision, "nodes": reply.nodes});
     let verb = if reply.changed { "is" } else { "is already" };

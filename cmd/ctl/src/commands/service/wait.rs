@@ -91,7 +91,9 @@ impl Progress {
                     )));
                 }
                 ("complete", None) => return Ok(None),
-                ("complete", Some(node)) => format!("it is {} on {}", node.state, node.node_name),
+                ("complete", Some(node)) => {
+                    format!("the service is {} on {}", node.state, node.node_name)
+                }
                 _ => service.reason.clone(),
             };
         self.failing_since = failing.map(|_| self.failing_since.unwrap_or(now));

@@ -45,7 +45,7 @@ impl UnverifiedNode {
             Failure::new(
                 Reason::Untrusted,
                 format!(
-                    "it does not have the TPM that node {} enrolled with, so nothing was sent: {why}",
+                    "the machine does not have the TPM that node {} enrolled with, so nothing was sent: {why}",
                     secrets.node_id
                 ),
             )
@@ -78,7 +78,7 @@ impl UnverifiedNode {
         if SecretKey::try_from(evidence.activation.as_slice()).ok()
             != Some(activation_answer(&secret, &self.binding))
         {
-            return Err(impostor(&"it did not open the credential"));
+            return Err(impostor(&"the machine's TPM did not open the credential"));
         }
         Ok(VerifiedNode { locked: self, moved: sealed.unmet_by(&quote.pcrs), secrets })
     }

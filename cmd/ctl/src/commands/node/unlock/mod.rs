@@ -113,7 +113,7 @@ impl Unlock {
             outcomes.extend(job.unlock_through(&session, self.nodes).await?);
         } else if outcomes.iter().any(|outcome| outcome.moved.is_some()) {
             note(
-                "A node seals itself again once its storage opens, for which a member needs a fellow. If it restarts before that, repeat this.",
+                "A node seals itself again when its storage opens. A member's storage opens only with the help of another member. If a node restarts before its storage opens, repeat this command.",
             );
         }
         let json = |one: &Outcome| json!({"id": one.id, "name": one.name, "changed": one.moved.is_some(), "moved_pcrs": one.moved});
@@ -254,7 +254,8 @@ impl Job<'_> {
             }
             let Some(cause) = awaited else { break };
             wait.pause(&cause).await;
-            let advice = "; if it cannot reach a curator, give its address with --node-address";
+            let advice =
+                "; if the node cannot reach a curator, give its address with --node-address";
             if wait.is_over() {
                 return Err(wait.timed_out(&(cause + advice)).into());
             }
@@ -284,7 +285,7 @@ impl Job<'_> {
             return Ok(());
         }
         self.globals.terminal.ask(format_args!(
-            "{name} is locked: {}. This gives its secrets to whatever it has booted.",
+            "{name} is locked: {}. This gives the node's secrets to whatever system the machine has booted.",
             describe(moved)
         ))
     }
@@ -322,7 +323,7 @@ fn check_is_up(node: &Node) -> Result<(), Failure> {
         let state = if node.suspended { "suspended" } else { &node.state };
         return Err(Failure::new(
             Reason::Conflict,
-            format!("it is {state}, so it is not unlocked"),
+            format!("the node is {state}, and cannot be unlocked"),
         ));
     }
     Ok(())

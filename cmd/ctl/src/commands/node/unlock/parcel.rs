@@ -25,10 +25,10 @@ impl Secrets {
         cluster: Option<ClusterId>,
     ) -> Result<Self, Failure> {
         let unusable = |why: &dyn std::fmt::Display| {
-            Failure::failed(format_args!("cannot use its recovery envelope: {why}"))
+            Failure::failed(format_args!("cannot use the node's recovery envelope: {why}"))
         };
         if lock.envelope.is_empty() {
-            return Err(unusable(&"it has none; undo the change, or reset the node"));
+            return Err(unusable(&"the node has none; undo the change, or reset the node"));
         }
         let plain = key.decrypt(&lock.envelope).map_err(|why| unusable(&why))?;
         let body = plain
@@ -37,8 +37,8 @@ impl Secrets {
         let envelope = body
             .and_then(|json| serde_json::from_slice::<Value>(json).ok())
             .filter(Value::is_object);
-        let mut envelope =
-            envelope.ok_or_else(|| unusable(&"it is no envelope, or is from a newer release"))?;
+        let mut envelope = envelope
+            .ok_or_else(|| unusable(&"the file is not an envelope, or is from a newer release"))?;
         // A member's own unlock key is for its fellows or a curator to give, by their own rules.
         envelope["cluster_unlock_key"] = Value::Null;
         let configuration = &envelope["configuration"];
@@ -47,12 +47,12 @@ impl Secrets {
         {
             return Err(Failure::new(
                 Reason::Untrusted,
-                "its recovery envelope is that of another node, or of another cluster",
+                "the recovery envelope belongs to another node, or to another cluster",
             ));
         }
         let endorsement_key: Bytes =
             serde_json::from_value(configuration["endorsement_key"].clone()).map_err(|_| {
-                unusable(&"it names no TPM to send it to; run `hearthd recover` on the node")
+                unusable(&"the envelope names no TPM to send the secrets to; run `hearthd recover` on the node")
             })?;
         let mut members = configuration["roster"]["members"].as_array().into_iter().flatten();
         let own = members.find(|member| member["node_id"] == lock.node_id);
