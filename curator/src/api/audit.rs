@@ -1,41 +1,31 @@
+//! Reading the audit log, and following it.
+
 use hearth_model::{Reason, Refusal};
 use hearth_proto::convert::{time_from_wire, time_to_wire};
-use hearth_proto::v1::audit_service_server::AuditService;
-use hearth_proto::v1::{AuditEntry, ReadAuditRequest, ReadAuditResponse};
+use hearth_proto::v1::*;
 use jiff::Timestamp;
-use tonic::Request;
 
-use super::{Handlers, Outbox, Replies, Reply, reply};
-use crate::Curator;
-use crate::gate::Authorized;
-use crate::records::{AuditId, AuditRecord, RefusalRecord};
-use crate::store::{Record, State};
+use super::{Call, Outbox, StreamReply, serve};
+use crate::records::{AuditId, AuditRecord, Record, RefusalRecord};
+use crate::store::{State, Store};
 
 const PAGE: usize = 256;
 
-#[tonic::async_trait]
-impl AuditService for Handlers {
-    type ReadAuditStream = Replies<ReadAuditResponse>;
+serve! { audit_service_server::AuditService:
+    read_audit(ReadAuditRequest) -> ReadAuditResponse as ReadAuditStream;
+}
 
-    async fn read_audit(&self, request: Request<ReadAuditRequest>) -> Reply<Self::ReadAuditStream> {
-        reply(async {
-            let ReadAuditRequest { since, follow } = *request.get_ref();
-            let since = time_from_wire(since).unwrap_or(Timestamp::MIN);
-            Ok(self.stream(Authorized::of(&request)?, move |curator, outbox| {
-                read(curator, since, follow, outbox)
-            }))
-        })
-        .await
-    }
+async fn read_audit(call: Call, asked: ReadAuditRequest) -> StreamReply<ReadAuditResponse> {
+    let since = time_from_wire(asked.since).unwrap_or(Timestamp::MIN);
+    call.stream(|outbox| read(call.store.clone(), since, asked.follow, outbox))
 }
 
 async fn read(
-    curator: Curator,
+    store: Store,
     since: Timestamp,
     follow: bool,
     outbox: Outbox<ReadAuditResponse>,
 ) -> Result<(), Refusal> {
-    let store = curator.store();
     let mut feed = store.changes().audit_feed();
     let mut backlog = in_order(&store.cached(), since);
     for page in backlog.chunks(PAGE) {
@@ -76,7 +66,7 @@ fn as_written<T: Record<Id = AuditId>>(
     state: &State,
     since: Timestamp,
 ) -> impl Iterator<Item = AuditId> {
-    let recent = T::table(state).range(AuditId { time: since, salt: 0 }..);
+    let recent = state.table::<T>().range(AuditId { time: since, salt: 0 }..);
     let mut entries: Vec<_> = recent.map(|(id, (revision, _))| (*revision, *id)).collect();
     entries.sort();
     entries.into_iter().map(|(_, id)| id)

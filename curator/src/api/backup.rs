@@ -1,56 +1,48 @@
-use hearth_proto::convert::time_to_wire;
-use hearth_proto::v1::backup_service_server::BackupService;
-use hearth_proto::v1::*;
-use tonic::Request;
+//! Sending a backup to a user.
 
-use super::{Handlers, Replies, Reply, reply};
+use hearth_proto::convert::time_to_wire;
+use hearth_proto::v1::*;
+
+use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::audit::Target;
-use crate::gate::Authorized;
+use crate::backup::{self, Summary};
 use crate::records::{LastBackupRecord, Only};
 use crate::store::Txn;
 
 const PIECE: usize = 256 << 10;
 
-#[tonic::async_trait]
-impl BackupService for Handlers {
-    type CreateBackupStream = Replies<CreateBackupResponse>;
+serve! { backup_service_server::BackupService:
+    create_backup(CreateBackupRequest) -> CreateBackupResponse as CreateBackupStream;
+}
 
-    async fn create_backup(
-        &self,
-        request: Request<CreateBackupRequest>,
-    ) -> Reply<Self::CreateBackupStream> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let (summary, file) = self.0.back_up().await?;
-            tracing::info!("sending a backup to {}", who.peer().address);
-            let record = |txn: &mut Txn| {
-                txn.put(&Only, &LastBackupRecord { taken: summary.taken });
-                txn.describe(format_args!("revision {}", summary.revision));
-                who.deed().record(txn, &Target::new(summary.cluster_id));
-                Ok(())
-            };
-            // A store that takes no writes is the one whose backup is needed most.
-            if let Err(refusal) = self.store().transact(record).await {
-                tracing::warn!("cannot record that in the audit log: {refusal}");
-            }
-            let mut info = Some(BackupInfo {
-                cluster_id: summary.cluster_id.to_string(),
-                epoch: summary.epoch,
-                revision: summary.revision,
-                taken: Some(time_to_wire(summary.taken)),
-                nodes: summary.nodes as u64,
-                size: file.len() as u64,
-                damaged_records: summary.damaged_records,
-            });
-            Ok(self.stream(who, async move |_, outbox| {
-                for piece in file.chunks(PIECE) {
-                    outbox
-                        .send(CreateBackupResponse { info: info.take(), data: piece.into() })
-                        .await?;
-                }
-                Ok(())
-            }))
-        })
-        .await
+async fn create_backup(call: Call, _: CreateBackupRequest) -> StreamReply<CreateBackupResponse> {
+    let (summary, file) = backup::create(&call.store).await?;
+    tracing::info!("sending a backup to {}", call.who.peer().address);
+    let record = |txn: &mut Txn| {
+        txn.put(&Only, &LastBackupRecord { taken: summary.taken });
+        txn.describe(format_args!("revision {}", summary.revision));
+        call.who.event().record(txn, &Target::new(summary.cluster_id));
+        Ok(())
+    };
+    // A store that takes no writes is the one whose backup is needed most.
+    if let Err(refusal) = call.store.transact(record).await {
+        tracing::warn!("cannot record that in the audit log: {refusal}");
     }
+    call.stream(|outbox| send(summary, file, outbox))
+}
+
+async fn send(summary: Summary, file: Vec<u8>, outbox: Outbox<CreateBackupResponse>) -> Reply<()> {
+    let mut info = Some(BackupInfo {
+        cluster_id: summary.cluster_id.to_string(),
+        epoch: summary.epoch,
+        revision: summary.revision,
+        taken: Some(time_to_wire(summary.taken)),
+        nodes: summary.nodes as u64,
+        size: file.len() as u64,
+        damaged_records: summary.damaged_records,
+    });
+    for piece in file.chunks(PIECE) {
+        outbox.send(CreateBackupResponse { info: info.take(), data: piece.into() }).await?;
+    }
+    Ok(())
 }

@@ -1,156 +1,117 @@
+//! How a node gets in: register, commit, join, and the renewal of its certificate.
+
 use hearth_model::{Invalid, NodeState, Reason, Refusal};
 use hearth_pki::{ClusterUnlockKey, PublicKey, Subject};
 use hearth_proto::convert::duration_to_wire;
-use hearth_proto::v1::enrolment_service_server::EnrolmentService;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
-use tonic::Request;
 
-use super::{Handlers, Replies, Reply, reply};
+use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
-use crate::caller::not_allowed;
-use crate::gate::Authorized;
+use crate::auth::Authorized;
 use crate::records::{NodeRecord, OwnerRecord};
 use crate::rules::certificates::Grant;
 use crate::rules::enrolment::{self, Applicant};
-use crate::rules::seals;
+use crate::rules::{not_allowed, seals};
 use crate::store::Txn;
 
-#[tonic::async_trait]
-impl EnrolmentService for Handlers {
-    async fn register(&self, request: Request<RegisterRequest>) -> Reply<RegisterResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let applicant = applicant(&who, request.into_inner())?;
-            let id = who.node()?;
-            let (who, target) =
-                (who.acting_as(format!("node:{id}")), Target::named(id, &applicant.name));
-            let register = |txn: &mut Txn| enrolment::register(txn, &applicant, Timestamp::now());
-            self.0.screen(who.peer(), register)?;
-            let state = self.audited(&who, target, register).await?;
-            tracing::info!(
-                "node {id} ({}) registers from {}, and is {state}",
-                applicant.name,
-                who.peer().address
-            );
-            Ok(RegisterResponse { node_id: id.to_string(), state: state.to_string() })
-        })
-        .await
-    }
-
-    type WatchApprovalStream = Replies<WatchApprovalResponse>;
-
-    async fn watch_approval(
-        &self,
-        request: Request<WatchApprovalRequest>,
-    ) -> Reply<Self::WatchApprovalStream> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let id = who.node()?;
-            Ok(self.stream(who, async move |curator, outbox| {
-                let (mut subscription, mut sent) =
-                    (curator.store().changes().subscribe(Some(id)), None);
-                loop {
-                    let state =
-                        curator.store().cached().get::<NodeRecord>(&id).map(|node| node.state);
-                    if let Some(state) = state.filter(|state| sent.replace(*state) != Some(*state))
-                    {
-                        outbox.send(WatchApprovalResponse { state: state.to_string() }).await?;
-                    }
-                    subscription.changed().await;
-                }
-            }))
-        })
-        .await
-    }
-
-    async fn commit(&self, request: Request<CommitRequest>) -> Reply<CommitResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let (id, asked) = (who.node()?, request.get_ref());
-            let key = ClusterUnlockKey(asked.cluster_unlock_key.as_slice().try_into()?);
-            let commit = |txn: &mut Txn| {
-                let is_news = enrolment::known(txn, id)?.state != NodeState::Up;
-                let grant = enrolment::commit(txn, id, &key, Timestamp::now())?;
-                if is_news {
-                    who.deed().record(txn, &Target::node(txn.unguarded(), id));
-                }
-                Ok(grant)
-            };
-            let grant = self.if_attested(&who, asked.evidence.as_ref(), commit).await?;
-            tracing::info!("node {id} is up");
-            let recovery_key =
-                self.store().cached().single::<OwnerRecord>()?.recovery_key.to_string();
-            Ok(CommitResponse { certificate: Some(self.certify(&grant)?), recovery_key })
-        })
-        .await
-    }
-
-    async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let id = who.node()?;
-            let (asked, now) = (request.get_ref(), Timestamp::now());
-            let join = |txn: &mut Txn| {
-                let permit =
-                    if asked.uses_permit { seals::require_permit(txn, id, now)? } else { 0 };
-                Ok((enrolment::join(txn, id, now)?, permit))
-            };
-            let ((key, grant), permit) =
-                self.if_attested(&who, asked.evidence.as_ref(), join).await?;
-            tracing::info!("node {id} joins from {}", who.peer().address);
-            Ok(JoinResponse {
-                cluster_unlock_key: key.0.expose().into(),
-                permit,
-                certificate: Some(self.certify(&grant)?),
-            })
-        })
-        .await
-    }
-
-    async fn renew_certificate(
-        &self,
-        request: Request<RenewCertificateRequest>,
-    ) -> Reply<RenewCertificateResponse> {
-        reply(async {
-            let id = Authorized::of(&request)?.node()?;
-            let (_, grant) =
-                self.store().transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
-            Ok(RenewCertificateResponse { certificate: Some(self.certify(&grant)?) })
-        })
-        .await
-    }
-
-    async fn prove_node_key(
-        &self,
-        request: Request<ProveNodeKeyRequest>,
-    ) -> Reply<ProveNodeKeyResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let (id, proof) = (who.node()?, &request.get_ref().node_key_proof);
-            if proof.is_empty() {
-                return Err(Invalid::new("node_key_proof is empty").into());
-            }
-            let node = self
-                .store()
-                .cached()
-                .get::<NodeRecord>(&id)
-                .map(|node| (node.node_key, node.certificate));
-            let Some((key, Some(validity))) = node else {
-                return Err(Refusal::new(Reason::Conflict, "this node has no certificate yet"));
-            };
-            require_proof(&who, &key, proof)?;
-            who.peer().promote(Grant { subject: Subject::Node(id), key, validity });
-            Ok(ProveNodeKeyResponse {})
-        })
-        .await
-    }
+serve! { enrolment_service_server::EnrolmentService:
+    register(RegisterRequest) -> RegisterResponse;
+    watch_approval(WatchApprovalRequest) -> WatchApprovalResponse as WatchApprovalStream;
+    commit(CommitRequest) -> CommitResponse;
+    join(JoinRequest) -> JoinResponse;
+    renew_certificate(RenewCertificateRequest) -> RenewCertificateResponse;
+    prove_node_key(ProveNodeKeyRequest) -> ProveNodeKeyResponse;
 }
 
-impl Handlers {
+async fn register(mut call: Call, asked: RegisterRequest) -> Reply<RegisterResponse> {
+    let applicant = applicant(&call.who, asked)?;
+    let id = call.who.node()?;
+    call.who.act_as(format!("node:{id}"));
+    let target = Target::named(id, &applicant.name);
+    let register = |txn: &mut Txn| enrolment::register(txn, &applicant, Timestamp::now());
+    call.auth.screen(call.who.peer(), register)?;
+    let state = call.audited(target, register).await?;
+    let (name, address) = (&applicant.name, call.who.peer().address);
+    tracing::info!("node {id} ({name}) registers from {address}, and is {state}");
+    Ok(RegisterResponse { node_id: id.to_string(), state: state.to_string() })
+}
+
+async fn watch_approval(call: Call, _: WatchApprovalRequest) -> StreamReply<WatchApprovalResponse> {
+    let (id, store) = (call.who.node()?, call.store.clone());
+    call.stream(async move |outbox| {
+        let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), None);
+        loop {
+            let state = store.cached().get::<NodeRecord>(&id).map(|node| node.state);
+            if let Some(state) = state.filter(|state| sent.replace(*state) != Some(*state)) {
+                outbox.send(WatchApprovalResponse { state: state.to_string() }).await?;
+            }
+            subscription.changed().await;
+        }
+    })
+}
+
+async fn commit(call: Call, asked: CommitRequest) -> Reply<CommitResponse> {
+    let id = call.who.node()?;
+    let key = ClusterUnlockKey(asked.cluster_unlock_key.as_slice().try_into()?);
+    let commit = |txn: &mut Txn| {
+        let is_news = enrolment::known(txn, id)?.state != NodeState::Up;
+        let grant = enrolment::commit(txn, id, &key, Timestamp::now())?;
+        if is_news {
+            call.who.event().record(txn, &Target::node(txn.unguarded(), id));
+        }
+        Ok(grant)
+    };
+    let grant = call.if_attested(asked.evidence.as_ref(), commit).await?;
+    tracing::info!("node {id} is up");
+    let recovery_key = call.store.cached().single::<OwnerRecord>()?.recovery_key.to_string();
+    Ok(CommitResponse { certificate: Some(call.certify(&grant)?), recovery_key })
+}
+
+async fn join(call: Call, asked: JoinRequest) -> Reply<JoinResponse> {
+    let id = call.who.node()?;
+    let now = Timestamp::now();
+    let join = |txn: &mut Txn| {
+        let permit = if asked.uses_permit { seals::require_permit(txn, id, now)? } else { 0 };
+        Ok((enrolment::join(txn, id, now)?, permit))
+    };
+    let ((key, grant), permit) = call.if_attested(asked.evidence.as_ref(), join).await?;
+    tracing::info!("node {id} joins from {}", call.who.peer().address);
+    Ok(JoinResponse {
+        cluster_unlock_key: key.0.expose().into(),
+        permit,
+        certificate: Some(call.certify(&grant)?),
+    })
+}
+
+async fn renew_certificate(
+    call: Call,
+    _: RenewCertificateRequest,
+) -> Reply<RenewCertificateResponse> {
+    let id = call.who.node()?;
+    let (_, grant) = call.store.transact(|txn| enrolment::join(txn, id, Timestamp::now())).await?;
+    Ok(RenewCertificateResponse { certificate: Some(call.certify(&grant)?) })
+}
+
+async fn prove_node_key(call: Call, asked: ProveNodeKeyRequest) -> Reply<ProveNodeKeyResponse> {
+    let (id, proof) = (call.who.node()?, &asked.node_key_proof);
+    if proof.is_empty() {
+        return Err(Invalid::new("node_key_proof is empty").into());
+    }
+    let node =
+        call.store.cached().get::<NodeRecord>(&id).map(|node| (node.node_key, node.certificate));
+    let Some((key, Some(validity))) = node else {
+        return Err(Refusal::new(Reason::Conflict, "this node has no certificate yet"));
+    };
+    require_proof(&call.who, &key, proof)?;
+    call.who.peer().promote(Grant { subject: Subject::Node(id), key, validity });
+    Ok(ProveNodeKeyResponse {})
+}
+
+impl Call {
     pub(super) fn certify(&self, grant: &Grant) -> Result<NodeCertificate, Refusal> {
         Ok(NodeCertificate {
-            der: grant.sign(&self.store().cached())?.der().into(),
+            der: grant.sign(&self.store.cached())?.der().into(),
             renew_after: Some(duration_to_wire(grant.until_half_life(Timestamp::now()))),
         })
     }

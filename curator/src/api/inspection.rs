@@ -1,106 +1,87 @@
+//! Looking inside a node: its logs, its tree and its clock. Each is a question over the node's session.
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
 use hearth_model::{NodeId, Refusal};
 use hearth_proto::convert::time_from_wire;
-use hearth_proto::v1::inspection_service_server::InspectionService;
 use hearth_proto::v1::*;
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::{sleep, timeout};
-use tonic::Request;
 
-use super::{Handlers, Outbox, Replies, Reply, reply};
-use crate::Curator;
-use crate::caller::not_allowed;
-use crate::gate::Authorized;
+use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::records::{MemberRecord, NodeRecord};
-use crate::rules::references;
+use crate::rules::{not_allowed, references};
+use crate::sessions::NodeSessions;
 
 const CLOCKS_AT_ONCE: usize = 64;
 const CLOCK_DEADLINE: Duration = Duration::from_secs(5);
 const ALL_CLOCKS_DEADLINE: Duration = Duration::from_secs(15);
 const MAX_FILTER_BYTES: usize = 1024;
 
-#[tonic::async_trait]
-impl InspectionService for Handlers {
-    type ReadLogsStream = Replies<ReadLogsResponse>;
+serve! { inspection_service_server::InspectionService:
+    read_logs(ReadLogsRequest) -> ReadLogsResponse as ReadLogsStream;
+    get_tree(GetTreeRequest) -> GetTreeResponse;
+    list_clocks(ListClocksRequest) -> ListClocksResponse as ListClocksStream;
+    relay(RelayRequest) -> RelayResponse;
+}
 
-    async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Reply<Self::ReadLogsStream> {
-        reply(async {
-            let (who, asked) = (Authorized::of(&request)?, request.into_inner());
-            let (id, filter) =
-                (references::resolve(&self.store().cached(), &asked.node)?, asked.filter.unwrap_or_default());
-            let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
-            if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
-                let rule = "a level is error, warn, info, debug or trace, and a path is that of a runnable";
-                return Err(hearth_model::Invalid::new(rule).into());
-            }
-            self.await_connection(id).await;
-            Ok(self.stream(who, move |curator, outbox| read_logs(curator, id, filter, outbox)))
-        })
-        .await
+async fn read_logs(call: Call, asked: ReadLogsRequest) -> StreamReply<ReadLogsResponse> {
+    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    let filter = asked.filter.unwrap_or_default();
+    let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
+    if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
+        let rule = "a level is error, warn, info, debug or trace, and a path is that of a runnable";
+        return Err(hearth_model::Invalid::new(rule).into());
     }
+    call.sessions.await_connection(id).await;
+    call.stream(|outbox| send_logs(call.sessions.clone(), id, filter, outbox))
+}
 
-    async fn get_tree(&self, request: Request<GetTreeRequest>) -> Reply<GetTreeResponse> {
-        reply(async {
-            let id = references::resolve(&self.store().cached(), &request.get_ref().node)?;
-            self.await_connection(id).await;
-            let topic = Some(question::Topic::Tree(Default::default()));
-            let tree = match self.0.ask(id, Question { id: 0, topic }).await?.content {
-                Some(answer::Content::Tree(tree)) => Some(tree),
-                _ => None,
-            };
-            Ok(GetTreeResponse { tree })
-        })
-        .await
+async fn get_tree(call: Call, asked: GetTreeRequest) -> Reply<GetTreeResponse> {
+    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    call.sessions.await_connection(id).await;
+    let topic = Some(question::Topic::Tree(Default::default()));
+    let tree = match call.sessions.ask(id, Question { id: 0, topic }).await?.content {
+        Some(answer::Content::Tree(tree)) => Some(tree),
+        _ => None,
+    };
+    Ok(GetTreeResponse { tree })
+}
+
+async fn list_clocks(call: Call, _: ListClocksRequest) -> StreamReply<ListClocksResponse> {
+    let ids: Vec<_> = {
+        let state = call.store.cached();
+        let ids = state.all::<NodeRecord>().map(|(id, _)| *id);
+        ids.filter(|id| state.is_present(*id)).collect()
+    };
+    let sessions = call.sessions.clone();
+    call.stream(async move |outbox| {
+        let readings = stream::iter(ids).map(|id| read_clock(sessions.clone(), id));
+        let readings =
+            readings.buffer_unordered(CLOCKS_AT_ONCE).take_until(sleep(ALL_CLOCKS_DEADLINE));
+        let mut pages = std::pin::pin!(readings.chunks(1024));
+        while let Some(page) = pages.next().await {
+            let clocks = page.into_iter().flatten().collect();
+            outbox.send(ListClocksResponse { clocks }).await?;
+        }
+        Ok(())
+    })
+}
+
+async fn relay(call: Call, asked: RelayRequest) -> Reply<RelayResponse> {
+    let caller = call.who.node()?;
+    if call.store.cached().get::<MemberRecord>(&caller).is_none() {
+        return Err(not_allowed("only a consensus member may ask another node"));
     }
-
-    type ListClocksStream = Replies<ListClocksResponse>;
-
-    async fn list_clocks(
-        &self,
-        request: Request<ListClocksRequest>,
-    ) -> Reply<Self::ListClocksStream> {
-        reply(async {
-            let ids: Vec<_> = {
-                let state = self.store().cached();
-                let ids = state.all::<NodeRecord>().map(|(id, _)| *id);
-                ids.filter(|id| state.is_present(*id)).collect()
-            };
-            Ok(self.stream(Authorized::of(&request)?, async move |curator, outbox| {
-                let readings = stream::iter(ids).map(|id| read_clock(curator.clone(), id));
-                let readings = readings
-                    .buffer_unordered(CLOCKS_AT_ONCE)
-                    .take_until(sleep(ALL_CLOCKS_DEADLINE));
-                let mut pages = std::pin::pin!(readings.chunks(1024));
-                while let Some(page) = pages.next().await {
-                    outbox
-                        .send(ListClocksResponse { clocks: page.into_iter().flatten().collect() })
-                        .await?;
-                }
-                Ok(())
-            }))
-        })
-        .await
-    }
-
-    async fn relay(&self, request: Request<RelayRequest>) -> Reply<RelayResponse> {
-        reply(async {
-            let (caller, asked) = (Authorized::of(&request)?.node()?, request.into_inner());
-            if self.store().cached().get::<MemberRecord>(&caller).is_none() {
-                return Err(not_allowed("only a consensus member may ask another node"));
-            }
-            let answer =
-                self.0.ask_here(asked.node_id.parse()?, asked.question.unwrap_or_default());
-            Ok(RelayResponse { answer: Some(answer.await?) })
-        })
-        .await
-    }
+    let answer = call.sessions.ask_here(asked.node_id.parse()?, asked.question.unwrap_or_default());
+    Ok(RelayResponse { answer: Some(answer.await?) })
 }
 
 /// The node is asked for a page only when the reader has taken the last.
-async fn read_logs(
-    curator: Curator,
+async fn send_logs(
+    sessions: Arc<NodeSessions>,
     id: NodeId,
     mut filter: LogFilter,
     outbox: Outbox<ReadLogsResponse>,
@@ -109,7 +90,7 @@ async fn read_logs(
     let mut goal = None;
     loop {
         let topic = Some(question::Topic::Logs(filter.clone()));
-        let page = match curator.ask(id, Question { id: 0, topic }).await?.content {
+        let page = match sessions.ask(id, Question { id: 0, topic }).await?.content {
             Some(answer::Content::Logs(page)) => page,
             _ => return Ok(()),
         };
@@ -124,9 +105,9 @@ async fn read_logs(
     }
 }
 
-async fn read_clock(curator: Curator, id: NodeId) -> Option<Clock> {
+async fn read_clock(sessions: Arc<NodeSessions>, id: NodeId) -> Option<Clock> {
     let asked = Timestamp::now();
-    let answer = timeout(CLOCK_DEADLINE, curator.ask(id, Question::default())).await;
+    let answer = timeout(CLOCK_DEADLINE, sessions.ask(id, Question::default())).await;
     let (theirs, answered) = (time_from_wire(answer.ok()?.ok()?.time)?, Timestamp::now());
     let ahead = theirs.duration_since(answered).max(SignedDuration::ZERO);
     let skew = ahead + theirs.duration_since(asked).min(SignedDuration::ZERO);

@@ -1,167 +1,96 @@
-//! The gRPC handlers. Each parses its request, runs a rule, and puts the answer on the wire.
+//! What a curator serves. A handler parses its request, runs a rule, and puts the answer on the wire.
+//!
+//! [`router`] authorizes each request. A handler is a plain function of a [`Call`] and the request's message,
+//! and a line in its file's [`serve!`] makes it a gRPC method.
 
-mod arrival;
 mod attestation;
 mod audit;
 mod backup;
+mod call;
 mod cluster;
 mod enrolment;
 mod hosts;
 mod inspection;
 mod membership;
+mod metrics;
 mod node_change;
 mod node_view;
 mod nodes;
 mod ownership;
 mod presence;
 mod registrations;
+mod router;
 mod seals;
 mod services;
 mod store;
 mod tokens;
 mod users;
+mod web;
 
-use futures_util::stream::{self, BoxStream, StreamExt};
-use hearth_model::{Reason, Refusal};
-use hearth_proto::{to_status, v1};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use std::sync::Arc;
+
+use call::{Call, Outbox, PAGE, Reply, StreamReply};
+use hearth_proto::v1;
+pub use metrics::ClusterMetrics;
+pub use router::Api;
 use tonic::service::Routes;
-use tonic::{Response, Status};
 
-use crate::Curator;
-use crate::audit::Target;
-use crate::gate::Authorized;
-use crate::records::{Author, UserRecord};
-use crate::store::Txn;
+use crate::auth::Authorizer;
+use crate::controllers::membership::Members;
+use crate::sessions::NodeSessions;
+use crate::store::Store;
 
-/// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
-const PAGE: usize = 32;
+/// The parts of a curator that handlers use. It is private, so no method can be called past the router.
+#[derive(Clone)]
+pub(crate) struct Handlers {
+    pub store: Store,
+    pub auth: Arc<Authorizer>,
+    pub sessions: Arc<NodeSessions>,
+    pub members: Arc<Members>,
+}
 
-type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
-
-pub(crate) fn add_services(routes: Routes, curator: &Curator) -> Routes {
-    let handlers = || Handlers(curator.clone());
+fn add_services(routes: Routes, handlers: &Arc<Handlers>) -> Routes {
+    use v1::*;
+    let shared = || handlers.clone();
     routes
-        .add_service(v1::cluster_service_server::ClusterServiceServer::new(handlers()))
-        .add_service(v1::enrolment_service_server::EnrolmentServiceServer::new(handlers()))
-        .add_service(v1::backup_service_server::BackupServiceServer::new(handlers()))
-        .add_service(v1::membership_service_server::MembershipServiceServer::new(handlers()))
-        .add_service(v1::node_service_server::NodeServiceServer::new(handlers()))
-        .add_service(v1::ownership_service_server::OwnershipServiceServer::new(handlers()))
-        .add_service(v1::presence_service_server::PresenceServiceServer::new(handlers()))
-        .add_service(v1::token_service_server::TokenServiceServer::new(handlers()))
-        .add_service(v1::attestation_service_server::AttestationServiceServer::new(handlers()))
-        .add_service(v1::seal_service_server::SealServiceServer::new(handlers()))
-        .add_service(v1::audit_service_server::AuditServiceServer::new(handlers()))
-        .add_service(v1::host_service_server::HostServiceServer::new(handlers()))
-        .add_service(v1::registration_service_server::RegistrationServiceServer::new(handlers()))
-        .add_service(v1::user_service_server::UserServiceServer::new(handlers()))
-        .add_service(v1::service_service_server::ServiceServiceServer::new(handlers()))
-        .add_service(v1::credential_service_server::CredentialServiceServer::new(handlers()))
-        .add_service(v1::store_service_server::StoreServiceServer::new(handlers()))
-        .add_service(v1::inspection_service_server::InspectionServiceServer::new(handlers()))
+        .add_service(cluster_service_server::ClusterServiceServer::from_arc(shared()))
+        .add_service(enrolment_service_server::EnrolmentServiceServer::from_arc(shared()))
+        .add_service(backup_service_server::BackupServiceServer::from_arc(shared()))
+        .add_service(membership_service_server::MembershipServiceServer::from_arc(shared()))
+        .add_service(node_service_server::NodeServiceServer::from_arc(shared()))
+        .add_service(ownership_service_server::OwnershipServiceServer::from_arc(shared()))
+        .add_service(presence_service_server::PresenceServiceServer::from_arc(shared()))
+        .add_service(token_service_server::TokenServiceServer::from_arc(shared()))
+        .add_service(attestation_service_server::AttestationServiceServer::from_arc(shared()))
+        .add_service(seal_service_server::SealServiceServer::from_arc(shared()))
+        .add_service(audit_service_server::AuditServiceServer::from_arc(shared()))
+        .add_service(host_service_server::HostServiceServer::from_arc(shared()))
+        .add_service(registration_service_server::RegistrationServiceServer::from_arc(shared()))
+        .add_service(user_service_server::UserServiceServer::from_arc(shared()))
+        .add_service(service_service_server::ServiceServiceServer::from_arc(shared()))
+        .add_service(credential_service_server::CredentialServiceServer::from_arc(shared()))
+        .add_service(store_service_server::StoreServiceServer::from_arc(shared()))
+        .add_service(inspection_service_server::InspectionServiceServer::from_arc(shared()))
 }
 
-/// Keeps the services' methods off the public [`Curator`], so that none can be called past the gate.
-struct Handlers(Curator);
+/// Implements a gRPC service by the functions that have its methods' names. `as` names a stream's type.
+macro_rules! serve {
+    ($service:path: $($method:ident($request:ty) -> $response:ty $(as $stream:ident)?;)+) => {
+        #[tonic::async_trait]
+        impl $service for super::Handlers {$(
+            $(type $stream = super::call::Messages<$response>;)?
 
-async fn reply<T>(answer: impl Future<Output = Result<T, Refusal>>) -> Reply<T> {
-    answer.await.map(Response::new).map_err(to_status)
-}
-
-/// Makes a transaction depend on its caller's not having been revoked, and makes a user its author.
-fn confirm(who: &Authorized, txn: &mut Txn) -> Result<(), Refusal> {
-    who.confirm(txn)?;
-    if let Ok((name, _)) = who.user() {
-        let generation = txn.unguarded().get::<UserRecord>(name).map_or(0, |user| user.generation);
-        txn.set_author(Author { user: name.clone(), generation });
-    }
-    Ok(())
-}
-
-/// Where a stream's messages go. Sending waits for the reader. A channel has room for 32 items whatever
-/// its bound, so they are boxed.
-struct Outbox<T>(mpsc::Sender<Box<T>>);
-
-impl<T> Outbox<T> {
-    async fn send(&self, message: T) -> Result<(), Refusal> {
-        self.0
-            .send(Box::new(message))
-            .await
-            .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
-    }
-}
-
-impl Handlers {
-    fn store(&self) -> &crate::store::Store {
-        self.0.store()
-    }
-
-    /// Runs a rule for a caller. If it changes anything, the same transaction records that.
-    async fn audited<T>(
-        &self,
-        who: &Authorized,
-        target: Target,
-        rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        who.aim_at(&target);
-        let audited = |txn: &mut Txn| {
-            confirm(who, txn)?;
-            let outcome = rule(txn)?;
-            if txn.has_writes() {
-                who.deed().record(txn, &target);
+            async fn $method(
+                &self,
+                request: tonic::Request<$request>,
+            ) -> Result<tonic::Response<serve!(@reply $response $(, $stream)?)>, tonic::Status> {
+                let call = super::Call::new(self, request.extensions()).map_err(hearth_proto::to_status)?;
+                let reply = $method(call, request.into_inner()).await;
+                reply.map(tonic::Response::new).map_err(hearth_proto::to_status)
             }
-            Ok(outcome)
-        };
-        self.store().transact(audited).await
-    }
-
-    /// Streams a list, in pages.
-    fn pages<Item, T>(
-        &self,
-        who: Authorized,
-        items: Vec<Item>,
-        page: fn(Vec<Item>) -> T,
-    ) -> Replies<T>
-    where
-        Item: Send + 'static,
-        T: Send + 'static,
-    {
-        self.stream(who, async move |_, outbox| {
-            let mut items = items.into_iter();
-            while items.len() > 0 {
-                let next = page(items.by_ref().take(PAGE).collect());
-                outbox.send(next).await?;
-            }
-            Ok(())
-        })
-    }
-
-    /// Streams what `produce` sends, until it returns, the reader goes, or the caller is revoked.
-    fn stream<T, Work>(
-        &self,
-        who: Authorized,
-        produce: impl FnOnce(Curator, Outbox<T>) -> Work,
-    ) -> Replies<T>
-    where
-        T: Send + 'static,
-        Work: Future<Output = Result<(), Refusal>> + Send + 'static,
-    {
-        let (sender, messages) = mpsc::channel(1);
-        // Boxed, or each future that it is moved into would keep room for it.
-        let work = Box::pin(produce(self.0.clone(), Outbox(sender)));
-        let curator = self.0.clone();
-        let end = async move {
-            tokio::select! {
-                biased;
-                refusal = curator.clock_refusal(who.peer()) => Some(refusal),
-                refusal = who.peer().revoked(curator.store(), who.caller()) => Some(refusal),
-                outcome = work => outcome.err(),
-            }
-        };
-        let end = stream::once(end).filter_map(async |refusal| Some(Err(to_status(refusal?))));
-        stream::select(ReceiverStream::new(messages).map(|message| Ok(*message)), end).boxed()
-    }
+        )+}
+    };
+    (@reply $message:ty) => { $message };
+    (@reply $message:ty, $stream:ident) => { super::call::Messages<$message> };
 }
+use serve;

@@ -7,9 +7,8 @@ use hearth_model::{NodeId, Reason, Refusal, Role};
 use hearth_proto::v1::{KeyHolder, NodeChange};
 use jiff::Timestamp;
 
-use super::Handlers;
+use super::{Call, Reply};
 use crate::audit::Target;
-use crate::gate::Authorized;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
 use crate::rules::{members, nodes, plan, policy, references};
 use crate::store::{State, Txn};
@@ -26,24 +25,23 @@ pub(super) enum Departure {
     No,
 }
 
-impl Handlers {
+impl Call {
     /// Tries the rule on every node, and applies it only if it refuses none.
     pub(super) async fn change(
         &self,
-        who: &Authorized,
         references: &[String],
         done: &str,
         departure: Departure,
-        rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Result<bool, Refusal>,
-    ) -> Result<Vec<NodeChange>, Refusal> {
-        let (now, by) = (Timestamp::now(), who.role()?);
+        rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Reply<bool>,
+    ) -> Reply<Vec<NodeChange>> {
+        let (now, by) = (Timestamp::now(), self.who.role()?);
         let rule = |txn: &mut Txn, id, now| {
-            who.aim_at(&Target::node(txn.unguarded(), id));
+            self.who.set_target(&Target::node(txn.unguarded(), id));
             policy::check_node(txn, id, by)?;
             rule(txn, id, now)
         };
         let ids = {
-            let state = self.store().cached();
+            let state = self.store.cached();
             // A deleted node's id gets as far as the rule, so that a deletion can be repeated.
             let deleted = |reference: &str| {
                 reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
@@ -54,24 +52,24 @@ impl Handlers {
         };
         let (mut changes, asked) = (Vec::new(), ids.iter().collect::<HashSet<_>>());
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
-            let apply = |txn: &mut Txn| -> Result<Vec<_>, Refusal> {
-                who.confirm(txn)?;
+            let apply = |txn: &mut Txn| -> Reply<Vec<_>> {
+                self.who.confirm(txn)?;
                 if departure == Departure::Yes {
                     let state = txn.unguarded();
                     let going: Vec<_> =
                         members::voters(state).filter(|id| asked.contains(id)).collect();
-                    members::check_departure(txn, &going, &self.0.alive(state))?;
+                    members::check_departure(txn, &going, &self.members.alive(state))?;
                 }
                 let one = |id: &NodeId| {
                     let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);
                     if changed {
-                        who.deed().record(txn, &Target::named(*id, &name));
+                        self.who.event().record(txn, &Target::named(*id, &name));
                     }
                     Ok(NodeChange { id: id.to_string(), name, changed, key_holders: Vec::new() })
                 };
                 batch.iter().map(one).collect()
             };
-            for change in self.store().transact(apply).await? {
+            for change in self.store.transact(apply).await? {
                 if change.changed {
                     tracing::info!("node {} ({}) {done}", change.id, change.name);
                 }
@@ -83,17 +81,16 @@ impl Handlers {
 
     pub(super) async fn set_role(
         &self,
-        who: &Authorized,
         references: &[String],
         role: &str,
         has: bool,
-    ) -> Result<Vec<NodeChange>, Refusal> {
+    ) -> Reply<Vec<NodeChange>> {
         let role: Role = role.parse()?;
         let departure =
             if !has && role == Role::consensus() { Departure::Yes } else { Departure::No };
         let done = format!("{} the role {role}", if has { "gets" } else { "loses" });
-        self.change(who, references, &done, departure, |txn, id, now| {
-            policy::check_roles(&[role.clone()].into(), who.role()?)?;
+        self.change(references, &done, departure, |txn, id, now| {
+            policy::check_roles(&[role.clone()].into(), self.who.role()?)?;
             nodes::set_role(txn, id, &role, has, now)
         })
         .await
@@ -101,49 +98,43 @@ impl Handlers {
 
     pub(super) async fn order_power(
         &self,
-        who: &Authorized,
         node: String,
         order: PowerOrder,
-    ) -> Result<Vec<NodeChange>, Refusal> {
+    ) -> Reply<Vec<NodeChange>> {
         let done = format!("is told to {}", order.action);
         let rule = |txn: &mut Txn, id, _| nodes::order_power(txn, id, order);
-        self.change(who, &[node], &done, Departure::No, rule).await
+        self.change(&[node], &done, Departure::No, rule).await
     }
 
-    pub(super) async fn decommission(
-        &self,
-        who: &Authorized,
-        references: &[String],
-    ) -> Result<Vec<NodeChange>, Refusal> {
+    pub(super) async fn decommission(&self, references: &[String]) -> Reply<Vec<NodeChange>> {
         let mut changes = self
-            .change(who, references, "is decommissioned", Departure::Yes, nodes::decommission)
+            .change(references, "is decommissioned", Departure::Yes, nodes::decommission)
             .await?;
         let ids =
             changes.iter().map(|change| change.id.parse()).collect::<Result<Vec<NodeId>, _>>()?;
         if !self.soon(|state| ids.iter().all(|id| state.get::<MemberRecord>(id).is_none())).await {
-            let view = self.0.view().await?;
-            let doing = plan::next(&self.store().cached(), &view)
-                .map(|(_, words)| words)
-                .unwrap_or_default();
+            let view = self.members.view().await?;
+            let doing =
+                plan::next(&self.store.cached(), &view).map(|(_, words)| words).unwrap_or_default();
             let message = format!(
                 "a member is decommissioned once it is out of etcd, which goes on by itself: {doing}"
             );
             return Err(Refusal::new(Reason::Unavailable, message));
         }
         self.soon(|state| {
-            let (alive, mut holders) =
-                (self.0.alive(state), ids.iter().flat_map(|id| members::key_holders(state, *id)));
+            let alive = self.members.alive(state);
+            let mut holders = ids.iter().flat_map(|id| members::key_holders(state, *id));
             !holders.any(|holder| alive.contains(&holder))
         })
         .await;
         // etcd's history still has the unlock keys. If this fails, its hourly compaction drops them.
-        let revision = self.store().cached().revision;
+        let revision = self.store.cached().revision;
         let compacted =
-            tokio::time::timeout(MEMBERS_WAIT, self.store().etcd().compact(revision)).await;
+            tokio::time::timeout(MEMBERS_WAIT, self.store.etcd().compact(revision)).await;
         if !matches!(compacted, Ok(Ok(()))) {
             tracing::debug!("no compaction after decommissioning: {compacted:?}");
         }
-        let state = self.store().cached();
+        let state = self.store.cached();
         for (change, id) in changes.iter_mut().zip(ids) {
             let holder = |id: NodeId| KeyHolder { id: id.to_string(), name: state.name(&id) };
             change.key_holders = members::key_holders(&state, id).into_iter().map(holder).collect();
@@ -153,9 +144,9 @@ impl Handlers {
 
     /// Whether the members' records meet a condition within a moment.
     async fn soon(&self, holds: impl Fn(&State) -> bool) -> bool {
-        let mut subscription = self.store().changes().subscribe(None);
+        let mut subscription = self.store.changes().subscribe(None);
         let wait = async {
-            while !holds(&self.store().cached()) {
+            while !holds(&self.store.cached()) {
                 subscription.changed().await;
             }
         };

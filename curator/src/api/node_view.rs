@@ -6,19 +6,19 @@ use hearth_proto::v1::{Node, Tpm};
 use jiff::Timestamp;
 
 use crate::records::*;
-use crate::rules::attestation::{Fault, Standard};
+use crate::rules::attestation::{Fault, Requirements};
 use crate::rules::seals;
 use crate::store::State;
 
 /// What the views of all nodes share.
 pub(super) struct NodeViews<'a> {
     state: &'a State,
-    standard: Standard<'a>,
+    required: Requirements<'a>,
 }
 
 impl<'a> NodeViews<'a> {
     pub fn of(state: &'a State) -> Result<Self, Refusal> {
-        Ok(Self { state, standard: Standard::of(state)? })
+        Ok(Self { state, required: Requirements::of(state)? })
     }
 
     pub fn matching(&self, selector: &Selector) -> Vec<Node> {
@@ -40,11 +40,11 @@ impl<'a> NodeViews<'a> {
 
     /// The node, if it exists and matches.
     pub fn view(&self, id: NodeId, selector: &Selector) -> Option<Node> {
-        view(self.state, &self.standard, id, selector)
+        view(self.state, &self.required, id, selector)
     }
 }
 
-fn view(state: &State, standard: &Standard, id: NodeId, selector: &Selector) -> Option<Node> {
+fn view(state: &State, required: &Requirements, id: NodeId, selector: &Selector) -> Option<Node> {
     let node = state.get::<NodeRecord>(&id).filter(|node| selector.matches(&node.labels))?;
     let status = state.get::<StatusRecord>(&id);
     let health = state.health(id, node);
@@ -52,12 +52,12 @@ fn view(state: &State, standard: &Standard, id: NodeId, selector: &Selector) -> 
     let recovery_key = &state.single::<OwnerRecord>().ok()?.recovery_key;
     let record = state.get::<AttestationRecord>(&id);
     let verdict =
-        (standard.config.attestation != AttestationMode::Off).then(|| standard.judge(node, record));
+        (required.config.attestation != AttestationMode::Off).then(|| required.judge(node, record));
     let fault = verdict.as_ref().and_then(|verdict| verdict.as_ref().err());
     let clones = list_to_wire(state.instances(id).filter_map(|(_, address)| address.as_ref()));
     let lockout = || {
         let why = fault
-            .filter(|fault| standard.locks_out(record, fault))
+            .filter(|fault| required.locks_out(record, fault))
             .map(ToString::to_string)
             .or_else(|| lapsed_permit(state, id, health));
         why.map(|why| format!("it gets no unlock key: {why}"))

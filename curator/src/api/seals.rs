@@ -1,18 +1,18 @@
+//! Permits to reseal, and the way by which a user unlocks a node whose TPM will not unseal.
+
 use std::time::Duration;
 
 use hearth_attest::PcrValues;
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal};
 use hearth_pki::Bytes;
 use hearth_proto::convert::optional_duration_from_wire;
-use hearth_proto::v1::seal_service_server::SealService;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
-use tonic::Request;
 
 use super::node_change::Departure;
-use super::{Handlers, Outbox, Replies, Reply, reply};
+use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::audit::Target;
-use crate::gate::Authorized;
+use crate::auth::Authorized;
 use crate::records::{AttestationRecord, LockRecord, NodeRecord};
 use crate::rules::{enrolment, policy, references, seals};
 use crate::store::{Store, Txn};
@@ -23,129 +23,99 @@ const MAX_ENVELOPE_BYTES: usize = 128 << 10;
 /// After this many, the store has been away for so long that the curator's lease has gone too.
 const WITHDRAW_TRIES: usize = 10;
 
-#[tonic::async_trait]
-impl SealService for Handlers {
-    async fn reseal(&self, request: Request<ResealRequest>) -> Reply<ResealResponse> {
-        reply(async {
-            let (who, asked) = (Authorized::of(&request)?, request.get_ref());
-            let ttl = optional_duration_from_wire(asked.ttl)?.unwrap_or(DEFAULT_TTL);
-            let done = if asked.permit == 0 {
-                "loses its permit to reseal"
-            } else {
-                "gets a permit to reseal"
-            };
-            if asked.permit != 0 {
-                let ids = references::resolve_all(&self.store().cached(), &asked.nodes, |_| None)?;
-                self.await_arrival(&ids, |state, id| {
-                    state.get::<NodeRecord>(&id).is_some_and(|node| node.state == NodeState::Up)
-                })
-                .await;
-            }
-            let permit =
-                |txn: &mut Txn, node, now| seals::permit(txn, node, asked.permit, ttl, now);
-            Ok(ResealResponse {
-                changes: self.change(&who, &asked.nodes, done, Departure::No, permit).await?,
+serve! { seal_service_server::SealService:
+    reseal(ResealRequest) -> ResealResponse;
+    report_lock(ReportLockRequest) -> ReportLockResponse as ReportLockStream;
+    get_lock(GetLockRequest) -> GetLockResponse;
+    unlock(UnlockRequest) -> UnlockResponse;
+}
+
+async fn reseal(call: Call, asked: ResealRequest) -> Reply<ResealResponse> {
+    let ttl = optional_duration_from_wire(asked.ttl)?.unwrap_or(DEFAULT_TTL);
+    let done =
+        if asked.permit == 0 { "loses its permit to reseal" } else { "gets a permit to reseal" };
+    if asked.permit != 0 {
+        let ids = references::resolve_all(&call.store.cached(), &asked.nodes, |_| None)?;
+        call.sessions
+            .await_arrival(&ids, |state, id| {
+                state.get::<NodeRecord>(&id).is_some_and(|node| node.state == NodeState::Up)
             })
-        })
-        .await
+            .await;
     }
+    let permit = |txn: &mut Txn, node, now| seals::permit(txn, node, asked.permit, ttl, now);
+    Ok(ResealResponse { changes: call.change(&asked.nodes, done, Departure::No, permit).await? })
+}
 
-    type ReportLockStream = Replies<ReportLockResponse>;
+async fn report_lock(mut call: Call, asked: ReportLockRequest) -> StreamReply<ReportLockResponse> {
+    let ReportLockRequest { lock, evidence } = asked;
+    let (lock, shown) = (lock.unwrap_or_default(), call.who.peer().examine(evidence.as_ref()));
+    let id: NodeId = lock.node_id.parse()?;
+    let record = LockRecord {
+        stream: fastrand::u64(..),
+        lease: call.sessions.lease,
+        sealed_pcrs: PcrValues::from_wire(&lock.sealed_pcrs)?,
+        envelope: bounded(lock.envelope)?,
+        parcel: None,
+    };
+    call.who.act_as(format!("node:{id}"));
+    let target = Target::node(&call.store.cached(), id);
+    // Made first, so that a caller who hangs up during the write leaves no record.
+    let mut guard = LockGuard {
+        store: call.store.clone(),
+        id,
+        stream: record.stream,
+        may_be_written: shown.is_ok(),
+    };
+    let written =
+        call.audited(target, |txn| seals::lock(txn, id, &record, &shown, Timestamp::now())).await;
+    guard.may_be_written =
+        written.as_ref().err().is_none_or(|refusal| refusal.reason == Reason::Unavailable);
+    written?;
+    call.who.peer().locked_node.get_or_init(|| id);
+    call.stream(|outbox| guard.relay(outbox))
+}
 
-    async fn report_lock(
-        &self,
-        request: Request<ReportLockRequest>,
-    ) -> Reply<Self::ReportLockStream> {
-        reply(async {
-            let (who, ReportLockRequest { lock, evidence }) =
-                (Authorized::of(&request)?, request.into_inner());
-            let (lock, shown) = (lock.unwrap_or_default(), who.peer().examine(evidence.as_ref()));
-            let id: NodeId = lock.node_id.parse()?;
-            let record = LockRecord {
-                stream: fastrand::u64(..),
-                lease: self.0.0.lease,
-                sealed_pcrs: PcrValues::from_wire(&lock.sealed_pcrs)?,
-                envelope: bounded(lock.envelope)?,
-                parcel: None,
-            };
-            let (who, target) =
-                (who.acting_as(format!("node:{id}")), Target::node(&self.store().cached(), id));
-            // Made first, so that a caller who hangs up during the write leaves no record.
-            let mut standing = Standing {
-                store: self.store().clone(),
-                id,
-                stream: record.stream,
-                may_be_written: shown.is_ok(),
-            };
-            let written = self
-                .audited(&who, target, |txn| {
-                    seals::lock(txn, id, &record, &shown, Timestamp::now())
-                })
-                .await;
-            standing.may_be_written =
-                written.as_ref().err().is_none_or(|refusal| refusal.reason == Reason::Unavailable);
-            written?;
-            who.peer().locked_node.get_or_init(|| id);
-            Ok(self.stream(who, |_, outbox| standing.relay(outbox)))
-        })
-        .await
-    }
+async fn get_lock(call: Call, asked: GetLockRequest) -> Reply<GetLockResponse> {
+    let state = call.store.cached();
+    let id = references::resolve(&state, &asked.node)?;
+    let lock = find(&mut Txn::new(&state), id, &call.who)?;
+    let hardware = state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
+    let lock = Lock {
+        node_id: id.to_string(),
+        envelope: lock.envelope.0.clone(),
+        attestation_key: hardware
+            .map(|hardware| hardware.attestation_key.0.clone())
+            .unwrap_or_default(),
+        sealed_pcrs: lock.sealed_pcrs.to_wire(),
+    };
+    Ok(GetLockResponse { lock: Some(lock) })
+}
 
-    async fn get_lock(&self, request: Request<GetLockRequest>) -> Reply<GetLockResponse> {
-        reply(async {
-            let state = self.store().cached();
-            let id = references::resolve(&state, &request.get_ref().node)?;
-            let lock = find(&mut Txn::new(&state), id, &Authorized::of(&request)?)?;
-            let hardware =
-                state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
-            let lock = Lock {
-                node_id: id.to_string(),
-                envelope: lock.envelope.0.clone(),
-                attestation_key: hardware
-                    .map(|hardware| hardware.attestation_key.0.clone())
-                    .unwrap_or_default(),
-                sealed_pcrs: lock.sealed_pcrs.to_wire(),
-            };
-            Ok(GetLockResponse { lock: Some(lock) })
-        })
-        .await
-    }
-
-    async fn unlock(&self, request: Request<UnlockRequest>) -> Reply<UnlockResponse> {
-        reply(async {
-            let (who, asked) = (Authorized::of(&request)?, request.into_inner());
-            let id = references::resolve(&self.store().cached(), &asked.node)?;
-            let hearth_attest::Parcel { credential, ciphertext } =
-                asked.parcel.unwrap_or_default().into();
-            let parcel =
-                [bounded(credential.blob)?, bounded(credential.seed)?, bounded(ciphertext)?];
-            let pass_on = |txn: &mut Txn| {
-                let lock = find(txn, id, &who)?;
-                if lock.parcel.as_ref() != Some(&parcel) {
-                    txn.put_leased(
-                        &id,
-                        &LockRecord { parcel: Some(parcel.clone()), ..lock.clone() },
-                        lock.lease,
-                    );
-                }
-                Ok(UnlockResponse {})
-            };
-            let target = Target::node(&self.store().cached(), id);
-            self.audited(&who, target, pass_on).await
-        })
-        .await
-    }
+async fn unlock(call: Call, asked: UnlockRequest) -> Reply<UnlockResponse> {
+    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    let hearth_attest::Parcel { credential, ciphertext } = asked.parcel.unwrap_or_default().into();
+    let parcel = [bounded(credential.blob)?, bounded(credential.seed)?, bounded(ciphertext)?];
+    let pass_on = |txn: &mut Txn| {
+        let lock = find(txn, id, &call.who)?;
+        if lock.parcel.as_ref() != Some(&parcel) {
+            let with_parcel = LockRecord { parcel: Some(parcel.clone()), ..lock.clone() };
+            txn.put_leased(&id, &with_parcel, lock.lease);
+        }
+        Ok(UnlockResponse {})
+    };
+    let target = Target::node(&call.store.cached(), id);
+    call.audited(target, pass_on).await
 }
 
 /// Keeps a node's lock on record until dropped.
-struct Standing {
+struct LockGuard {
     store: Store,
     id: NodeId,
     stream: u64,
     may_be_written: bool,
 }
 
-impl Standing {
+impl LockGuard {
     async fn relay(self, outbox: Outbox<ReportLockResponse>) -> Result<(), Refusal> {
         let (mut subscription, mut sent) = (self.store.changes().subscribe(Some(self.id)), None);
         loop {
@@ -154,9 +124,8 @@ impl Standing {
                 enrolment::known(&mut Txn::new(&state), self.id)?;
                 let own =
                     state.get::<LockRecord>(&self.id).filter(|lock| lock.stream == self.stream);
-                own.ok_or_else(|| Refusal::new(Reason::Unavailable, "the report has lapsed"))?
-                    .parcel
-                    .clone()
+                let lapsed = || Refusal::new(Reason::Unavailable, "the report has lapsed");
+                own.ok_or_else(lapsed)?.parcel.clone()
             };
             if sent.replace(parcel.clone()).as_ref() != Some(&parcel) {
                 let wire = |[blob, seed, ciphertext]: [Bytes; 3]| Parcel {
@@ -170,7 +139,7 @@ impl Standing {
     }
 }
 
-impl Drop for Standing {
+impl Drop for LockGuard {
     fn drop(&mut self) {
         let (store, id, stream) = (self.store.clone(), self.id, self.stream);
         let withdraw = move |txn: &mut Txn| {

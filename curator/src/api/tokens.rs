@@ -1,98 +1,65 @@
+//! Making, refreshing, listing and revoking tokens.
+
 use std::time::Duration;
 
 use hearth_model::{Refusal, Token, TokenId, TokenTerms};
 use hearth_proto::convert::{
     duration_to_wire, list_to_wire, optional_duration_from_wire, policy_from_wire, time_to_wire,
 };
-use hearth_proto::v1::token_service_server::TokenService;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
-use tonic::Request;
 
-use super::{Handlers, Replies, Reply, reply};
+use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
-use crate::gate::Authorized;
 use crate::records::TokenRecord;
 use crate::rules::tokens;
 use crate::store::Txn;
 
 const DEFAULT_TTL: Duration = Duration::from_hours(24);
 
-#[tonic::async_trait]
-impl TokenService for Handlers {
-    async fn create_token(
-        &self,
-        request: Request<CreateTokenRequest>,
-    ) -> Reply<CreateTokenResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let (token, terms) = parse(request.into_inner())?;
-            let create =
-                |txn: &mut Txn| tokens::create(txn, &token, &terms, who.role()?, Timestamp::now());
-            let record = self.audited(&who, Target::new(token.id()), create).await?;
-            tracing::info!("token {} is made", token.id());
-            Ok(CreateTokenResponse {
-                token: token.expose().into(),
-                info: Some(view(&token.id(), &record)),
-            })
-        })
-        .await
-    }
+serve! { token_service_server::TokenService:
+    create_token(CreateTokenRequest) -> CreateTokenResponse;
+    refresh_token(RefreshTokenRequest) -> RefreshTokenResponse;
+    list_tokens(ListTokensRequest) -> ListTokensResponse as ListTokensStream;
+    revoke_token(RevokeTokenRequest) -> RevokeTokenResponse;
+}
 
-    async fn refresh_token(
-        &self,
-        request: Request<RefreshTokenRequest>,
-    ) -> Reply<RefreshTokenResponse> {
-        reply(async {
-            let who = Authorized::of(&request)?;
-            let RefreshTokenRequest { token, replacement } = request.into_inner();
-            let (old, replacement): (Token, _) = (token.parse()?, replacement.unwrap_or_default());
-            // The reply has no token, so the curator must not make one.
-            let (new, is_recorded): (Token, _) =
-                (replacement.token.parse()?, replacement.ttl.is_some());
-            let recorded = Some(parse(replacement)?.1).filter(|_| is_recorded);
-            let refresh = |txn: &mut Txn| {
-                tokens::refresh(txn, [&old, &new], recorded.as_ref(), who.role()?, Timestamp::now())
-            };
-            let (changed, record) = self.audited(&who, Target::new(old.id()), refresh).await?;
-            let current = if changed { new.id() } else { old.id() };
-            Ok(RefreshTokenResponse { changed, info: Some(view(&current, &record)) })
-        })
-        .await
-    }
+async fn create_token(call: Call, asked: CreateTokenRequest) -> Reply<CreateTokenResponse> {
+    let (token, terms) = parse(asked)?;
+    let create =
+        |txn: &mut Txn| tokens::create(txn, &token, &terms, call.who.role()?, Timestamp::now());
+    let record = call.audited(Target::new(token.id()), create).await?;
+    tracing::info!("token {} is made", token.id());
+    Ok(CreateTokenResponse { token: token.expose().into(), info: Some(view(&token.id(), &record)) })
+}
 
-    type ListTokensStream = Replies<ListTokensResponse>;
+async fn refresh_token(call: Call, asked: RefreshTokenRequest) -> Reply<RefreshTokenResponse> {
+    let RefreshTokenRequest { token, replacement } = asked;
+    let (old, replacement): (Token, _) = (token.parse()?, replacement.unwrap_or_default());
+    // The reply has no token, so the curator must not make one.
+    let (new, is_recorded): (Token, _) = (replacement.token.parse()?, replacement.ttl.is_some());
+    let recorded = Some(parse(replacement)?.1).filter(|_| is_recorded);
+    let refresh = |txn: &mut Txn| {
+        tokens::refresh(txn, [&old, &new], recorded.as_ref(), call.who.role()?, Timestamp::now())
+    };
+    let (changed, record) = call.audited(Target::new(old.id()), refresh).await?;
+    let current = if changed { new.id() } else { old.id() };
+    Ok(RefreshTokenResponse { changed, info: Some(view(&current, &record)) })
+}
 
-    async fn list_tokens(
-        &self,
-        request: Request<ListTokensRequest>,
-    ) -> Reply<Self::ListTokensStream> {
-        reply(async {
-            let (state, now) = (self.store().cached(), Timestamp::now());
-            let live = state.all::<TokenRecord>().filter(|(_, record)| record.end(now).is_none());
-            let live = live.map(|(id, record)| view(id, record)).collect();
-            Ok(self.pages(Authorized::of(&request)?, live, |tokens| ListTokensResponse { tokens }))
-        })
-        .await
-    }
+async fn list_tokens(call: Call, _: ListTokensRequest) -> StreamReply<ListTokensResponse> {
+    let (state, now) = (call.store.cached(), Timestamp::now());
+    let live = state.all::<TokenRecord>().filter(|(_, record)| record.end(now).is_none());
+    let live = live.map(|(id, record)| view(id, record)).collect();
+    call.pages(live, |tokens| ListTokensResponse { tokens })
+}
 
-    async fn revoke_token(
-        &self,
-        request: Request<RevokeTokenRequest>,
-    ) -> Reply<RevokeTokenResponse> {
-        reply(async {
-            let (who, id): (_, TokenId) =
-                (Authorized::of(&request)?, request.get_ref().id.parse()?);
-            let changed = self
-                .audited(&who, Target::new(&id), |txn| {
-                    tokens::revoke(txn, &id, who.role()?, Timestamp::now())
-                })
-                .await?;
-            tracing::info!("token {id} is revoked");
-            Ok(RevokeTokenResponse { changed })
-        })
-        .await
-    }
+async fn revoke_token(call: Call, asked: RevokeTokenRequest) -> Reply<RevokeTokenResponse> {
+    let id: TokenId = asked.id.parse()?;
+    let revoke = |txn: &mut Txn| tokens::revoke(txn, &id, call.who.role()?, Timestamp::now());
+    let changed = call.audited(Target::new(&id), revoke).await?;
+    tracing::info!("token {id} is revoked");
+    Ok(RevokeTokenResponse { changed })
 }
 
 fn parse(request: CreateTokenRequest) -> Result<(Token, TokenTerms), Refusal> {

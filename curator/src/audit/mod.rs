@@ -1,21 +1,21 @@
-//! The audit log. A change's entry is written by the transaction that makes the change.
+//! Writing the audit log. A change's entry is written by the transaction that makes the change.
+//!
+//! `controllers::retention` drops old entries, and `api::audit` reads the log.
 
 mod refusals;
-mod retention;
 
 use std::net::IpAddr;
 
 use hearth_model::{NodeId, one_line};
 use jiff::Timestamp;
-pub(crate) use refusals::Limiter;
-pub(crate) use retention::keep_bounded;
+pub(crate) use refusals::RefusalLog;
 
 use crate::records::{AuditId, AuditRecord};
 use crate::store::{State, Txn};
 
-/// Who does what.
+/// Who does what. With a [`Target`], it makes an entry.
 #[derive(Clone)]
-pub(crate) struct Deed {
+pub(crate) struct AuditEvent {
     pub actor: String,
     pub address: Option<IpAddr>,
     pub action: &'static str,
@@ -42,9 +42,14 @@ impl Target {
     }
 }
 
-impl Deed {
+impl AuditEvent {
     pub fn by_cluster(action: &'static str) -> Self {
         Self { actor: "system:cluster".into(), address: None, action }
+    }
+
+    /// The same actor, in another action.
+    pub fn with_action(&self, action: &'static str) -> Self {
+        Self { action, ..self.clone() }
     }
 
     /// Adds an entry to the transaction, with what its rule has described.

@@ -1,14 +1,14 @@
 //! Recording refusals. Anyone can cause one, so only so many are written.
 
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use hearth_model::{Reason, Refusal};
 
-use super::{Deed, Target, next_id};
+use super::{AuditEvent, Target, next_id};
 use crate::records::RefusalRecord;
-use crate::store::Txn;
-use crate::{Curator, lock};
+use crate::store::{Store, Txn, lock};
 
 /// Each curator writes this many at once, and then one in each interval.
 const BURST: u32 = 30;
@@ -18,7 +18,10 @@ const REPEAT_AFTER: Duration = Duration::from_mins(10);
 const WRITE_DEADLINE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(crate) struct Limiter {
+pub(crate) struct RefusalLog(Mutex<Limiter>);
+
+#[derive(Default)]
+struct Limiter {
     /// When each allowance is whole again: that of users, and that of all others. No stranger uses
     /// up the first.
     whole_at: [Option<Instant>; 2],
@@ -43,41 +46,30 @@ impl Limiter {
     }
 }
 
-impl Curator {
-    /// Records a refusal, unless it is only a slip or a passing trouble.
-    pub(crate) async fn record_refusal(&self, deed: &Deed, target: &Target, refusal: &Refusal) {
-        use Reason::*;
-        if matches!(
-            refusal.reason,
-            InvalidInput
-                | NotFound
-                | Ambiguous
-                | CertificateExpired
-                | Unavailable
-                | TimedOut
-                | Failed
-        ) {
-            return;
-        }
-        if let Some(address) = deed.address {
-            lock(&self.0.failures).count(address, Instant::now());
-        }
+impl RefusalLog {
+    pub async fn record(
+        &self,
+        store: &Store,
+        event: &AuditEvent,
+        target: &Target,
+        refusal: &Refusal,
+    ) {
         // This one reason stands for many causes.
-        let cause = if refusal.reason == AttestationFailed {
+        let cause = if refusal.reason == Reason::AttestationFailed {
             &refusal.message
         } else {
             refusal.reason.as_str()
         };
-        let sameness = format!("{} {} {cause} {}", deed.actor, deed.action, target.id);
-        let by_user = !deed.actor.contains(':');
-        let admitted = lock(&self.0.limiter).admit(sameness, by_user, Instant::now());
+        let sameness = format!("{} {} {cause} {}", event.actor, event.action, target.id);
+        let by_user = !event.actor.contains(':');
+        let admitted = lock(&self.0).admit(sameness, by_user, Instant::now());
         let Some(left_out) = admitted else { return };
         let (id, mut entry) =
-            (next_id(), deed.entry(target, &format!("{}: {refusal}", refusal.reason)));
+            (next_id(), event.entry(target, &format!("{}: {refusal}", refusal.reason)));
         if left_out > 0 {
             entry.detail += &format!(" [{left_out} earlier refusals are not recorded]");
         }
-        let store = self.store().clone();
+        let store = store.clone();
         // The refusal does not wait for a slow store. Its entry does, since no repeat would replace it.
         let written = tokio::spawn(async move {
             let write = |txn: &mut Txn| Ok(txn.put(&id, &RefusalRecord(entry.clone())));

@@ -1,3 +1,5 @@
+//! The entries of the audit log.
+
 use std::fmt;
 use std::str::FromStr;
 

@@ -1,8 +1,12 @@
-//! What the store holds. `docs/formats.md` describes it, and `golden/` pins it.
+//! What the store holds: the types of the records, and the list of their kinds. Nothing here does I/O.
+//!
+//! `docs/formats.md` describes the records, and `golden/` pins them.
 
 mod admission;
 mod audit;
+mod rollout;
 mod services;
+mod tables;
 mod tpm;
 
 use std::borrow::Cow;
@@ -12,8 +16,8 @@ use std::str::FromStr;
 
 use hearth_attest::PcrValues;
 use hearth_model::{
-    Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, Power,
-    RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage,
+    Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, PolicyName,
+    Power, RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage, UserName,
 };
 use hearth_pki::{
     Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
@@ -23,11 +27,43 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::admission::*;
 pub(crate) use self::audit::*;
+pub(crate) use self::rollout::*;
 pub(crate) use self::services::*;
+pub(crate) use self::tables::{Concern, Record, Table, encode, split_path};
+use self::tables::{decode, tables};
 pub(crate) use self::tpm::*;
 
 /// The highest format level that this release can serve.
-pub const FORMAT_LEVEL: u32 = 1;
+pub const FORMAT_LEVEL: u32 = hearth_backup::FORMAT_LEVEL;
+
+// Each kind: its table, its type and id, its place under /hearth/, and whom a change must wake.
+tables! {
+    format: FormatRecord [Only] at "format" concerns |_| Concern::NoOne;
+    cluster: ClusterRecord [Only] at "cluster" concerns |_| Concern::Everyone;
+    authority: AuthorityRecord [Only] at "authority" concerns |_| Concern::Everyone;
+    owner: OwnerRecord [Only] at "owner" concerns |_| Concern::Everyone;
+    members: MemberRecord [NodeId] at "members" concerns |_| Concern::Everyone;
+    nodes: NodeRecord [NodeId] at "nodes" concerns |id| Concern::Node(*id);
+    status: StatusRecord [NodeId] at "status" concerns |id| Concern::Node(*id);
+    tombstones: TombstoneRecord [NodeId] at "tombstones" concerns |id| Concern::Node(*id);
+    presence: PresenceRecord [PresenceId] at "presence" concerns |id| Concern::Node(id.node);
+    evictions: EvictionRecord [NodeId] at "evictions" concerns |id| Concern::Node(*id);
+    upkeep: UpkeepRecord [Only] at "upkeep" concerns |_| Concern::NoOne;
+    tokens: TokenRecord [TokenId] at "tokens" concerns |_| Concern::NoOne;
+    registrations: RegistrationRecord [RegistrationName] at "registrations" concerns |_| Concern::NoOne;
+    hosts: HostRecord [NodeId] at "hosts" concerns |id| Concern::Node(*id);
+    host_serial: HostSerialRecord [Only] at "host-serial" concerns |_| Concern::NoOne;
+    users: UserRecord [UserName] at "users" concerns |_| Concern::Everyone;
+    audit: AuditRecord [AuditId] at "audit" concerns |id| Concern::Audit(*id);
+    refusals: RefusalRecord [AuditId] at "refusals" concerns |id| Concern::Audit(*id);
+    attestations: AttestationRecord [NodeId] at "attestations" concerns |id| Concern::Node(*id);
+    trust: TrustRecord [TrustId] at "trust" concerns |_| Concern::Everyone;
+    policies: PolicyRecord [PolicyName] at "policies" concerns |_| Concern::Everyone;
+    permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
+    locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
+    services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
+    last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct FormatRecord {
@@ -239,18 +275,18 @@ pub(crate) struct PresenceRecord {
 
 /// `NODE/CURATOR`. A curator is always present to itself.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Attendance {
+pub(crate) struct PresenceId {
     pub node: NodeId,
     pub curator: NodeId,
 }
 
-impl fmt::Display for Attendance {
+impl fmt::Display for PresenceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.node, self.curator)
     }
 }
 
-impl FromStr for Attendance {
+impl FromStr for PresenceId {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {

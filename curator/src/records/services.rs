@@ -1,9 +1,13 @@
+//! Services, their revisions, and what nodes report of them.
+
 use std::collections::BTreeSet;
 
 use hearth_model::NodeId;
 use hearth_model::service::{Service, ServiceState};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+use super::Reach;
 
 /// A service, and how far its changes have got. They go through the nodes in the order of their ids,
 /// so one id says how far a revision has got. A node that was away or did not match when a revision went past
@@ -27,14 +31,6 @@ pub(crate) struct Revision {
     pub applied: Timestamp,
     pub reach: Reach,
     pub service: Service,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Reach {
-    NoOne,
-    UpTo(NodeId),
-    Everyone,
 }
 
 /// What a node says of one of its services.

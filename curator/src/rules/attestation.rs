@@ -10,17 +10,17 @@ use hearth_model::{
 use hearth_pki::Bytes;
 use jiff::Timestamp;
 
+use super::challenge::{Endorsement, Proof};
 use super::trust;
-use crate::challenge::{Endorsement, Proof};
 use crate::records::*;
-use crate::store::{Record, State, Txn};
+use crate::store::{State, Txn};
 
 /// The kernel extends this one for as long as it runs.
 const IMA_PCR: u8 = 10;
 const LOCKOUTS_NAMED: usize = 10;
 
 /// What nodes are judged by, as it is or as it would be.
-pub(crate) struct Standard<'a> {
+pub(crate) struct Requirements<'a> {
     pub config: &'a ClusterConfig,
     pub policies: Vec<(&'a PolicyName, &'a PolicyRecord)>,
     /// A policy that cannot be read, and so may select any node.
@@ -54,7 +54,7 @@ impl std::fmt::Display for Fault {
     }
 }
 
-impl<'a> Standard<'a> {
+impl<'a> Requirements<'a> {
     pub fn of(state: &'a State) -> Result<Self, Refusal> {
         Ok(Self {
             config: &state.single::<ClusterRecord>()?.config,
@@ -144,7 +144,7 @@ impl<'a> Standard<'a> {
 
     /// Refuses to make this the standard if that would lock out a node that the present one does not.
     pub fn check_lockouts(&self, state: &State) -> Result<(), Refusal> {
-        let present = Standard::of(state)?;
+        let present = Requirements::of(state)?;
         let live = state
             .all::<NodeRecord>()
             .filter(|(_, node)| matches!(node.state, NodeState::Up | NodeState::Standby));
@@ -158,18 +158,10 @@ impl<'a> Standard<'a> {
         let brief = |fault: &Fault| {
             fault.to_string().split([';', '(']).next().unwrap_or_default().trim().to_owned()
         };
-        let mut named: Vec<_> = lockouts
-            .iter()
-            .take(LOCKOUTS_NAMED)
-            .map(|(name, fault)| format!("{name} ({})", brief(fault)))
-            .collect();
-        if lockouts.len() > LOCKOUTS_NAMED {
-            named.push(format!("and {} more", lockouts.len() - LOCKOUTS_NAMED));
-        }
-        Err(Refusal::new(
-            Reason::WouldLockOut,
-            format!("this would lock out these nodes at their next boot: {}", named.join(", ")),
-        ))
+        let named = lockouts.iter().map(|(name, fault)| format!("{name} ({})", brief(fault)));
+        let named = hearth_model::short_list(named, LOCKOUTS_NAMED);
+        let message = format!("this would lock out these nodes at their next boot: {named}");
+        Err(Refusal::new(Reason::WouldLockOut, message))
     }
 }
 
@@ -183,8 +175,8 @@ pub(crate) fn check(
 ) -> Result<Outcome, Refusal> {
     txn.single::<ClusterRecord>()?;
     let (state, is_new) = (txn.unguarded(), txn.get::<NodeRecord>(&id).is_none());
-    let (standard, old) =
-        (Standard::of(state)?, txn.get::<AttestationRecord>(&id).cloned().unwrap_or_default());
+    let (required, old) =
+        (Requirements::of(state)?, txn.get::<AttestationRecord>(&id).cloned().unwrap_or_default());
     let mut record = old.clone();
     match shown
         .as_ref()
@@ -205,14 +197,14 @@ pub(crate) fn check(
         }
         Err(why) => record.unverified = Some(why.to_string()),
     }
-    let mut fault = standard.judge(node, Some(&record)).err();
+    let mut fault = required.judge(node, Some(&record)).err();
     let must_prove = is_new || old.hardware.as_ref().is_some_and(|hardware| hardware.is_accepted);
-    let mut is_refused = fault.as_ref().is_some_and(|fault| standard.refuses(fault, must_prove));
+    let mut is_refused = fault.as_ref().is_some_and(|fault| required.refuses(fault, must_prove));
     if is_new && matches!(fault, Some(Fault::State(_))) {
         // It is held at its commit, so that there is a record from which to accept its state.
         is_refused = false;
     }
-    if standard.config.attestation == AttestationMode::Off {
+    if required.config.attestation == AttestationMode::Off {
         is_refused &= is_new;
         // Values from an earlier boot must not pass for current ones when checks begin again.
         if record.unverified.take().is_some() {
@@ -275,16 +267,16 @@ pub(crate) fn reason_to_recheck(
     id: NodeId,
     node: &NodeRecord,
 ) -> Result<String, Refusal> {
-    let (standard, record) = (Standard::of(state)?, state.get::<AttestationRecord>(&id));
+    let (required, record) = (Requirements::of(state)?, state.get::<AttestationRecord>(&id));
     let has_hardware = record.is_some_and(|record| record.hardware.is_some());
-    let is_off = standard.config.attestation == AttestationMode::Off;
-    if matches!(standard.judge(node, record), Ok(()) | Err(Fault::NoTpm)) || is_off && has_hardware
+    let is_off = required.config.attestation == AttestationMode::Off;
+    if matches!(required.judge(node, record), Ok(()) | Err(Fault::NoTpm)) || is_off && has_hardware
     {
         return Ok(String::new());
     }
-    let cluster = ClusterRecord::table(state).values().map(|(revision, _)| *revision);
-    let policies = PolicyRecord::table(state).values().map(|(revision, _)| *revision);
-    let trust = TrustRecord::table(state).values().map(|(revision, _)| *revision);
+    let cluster = state.table::<ClusterRecord>().values().map(|(revision, _)| *revision);
+    let policies = state.table::<PolicyRecord>().values().map(|(revision, _)| *revision);
+    let trust = state.table::<TrustRecord>().values().map(|(revision, _)| *revision);
     Ok(format!(
         "{has_hardware} {} {}",
         trust.len(),

@@ -4,8 +4,7 @@
 use hearth_model::service::{Fact, Service};
 use hearth_model::{Labels, NodeId, Refusal, UserRole};
 
-use super::policy;
-use crate::caller::not_allowed;
+use super::{not_allowed, policy};
 use crate::records::{NodeRecord, PolicyRecord, ServiceRecord};
 use crate::store::{State, Txn};
 

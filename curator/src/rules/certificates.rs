@@ -1,3 +1,5 @@
+//! Deciding on a certificate inside a transaction, and signing it afterwards.
+
 use std::time::Duration;
 
 use hearth_model::{NodeId, Refusal, UserName};

@@ -230,7 +230,7 @@ mod tests {
         let records: Map<_, _> =
             serde_json::from_str(include_str!("../../golden/store-1-authors.json")).unwrap();
         let mut state = load(&records);
-        assert_eq!(state.dump(), records);
+        assert_eq!(state.tables().dump(), records);
         // alice was invited again, and has made the Host since. What carol made has been kept.
         assert_eq!(
             to_review(&state),

@@ -8,8 +8,8 @@ use hearth_pki::{ClusterUnlockKey, PublicKey};
 use jiff::Timestamp;
 
 use super::certificates::{Grant, grant_node};
+use super::challenge::Proof;
 use super::{attestation, registrations, tokens, trust};
-use crate::challenge::Proof;
 use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
@@ -31,7 +31,7 @@ pub(crate) struct Applicant {
 }
 
 /// A node's record, if the node may be served. `None` means that the cluster has never known it.
-pub(crate) fn standing(state: &State, id: NodeId) -> Result<Option<&NodeRecord>, Refusal> {
+pub(crate) fn record_to_serve(state: &State, id: NodeId) -> Result<Option<&NodeRecord>, Refusal> {
     let gone = |what: String| {
         let message = format!(
             "this node {what}; to use the machine again, wipe it with `hearthd reset` and register it anew"
@@ -171,13 +171,8 @@ pub(crate) fn join(
 ) -> Result<(ClusterUnlockKey, Grant), Refusal> {
     let node = known(txn, id)?;
     let key = node.cluster_unlock_key.clone().ok_or_else(|| {
-        conflict(
-            &lost_in_restore(
-                txn.unguarded(),
-                &format!("the cluster has this node as {}, not up", node.state),
-            )
-            .message,
-        )
+        let what = format!("the cluster has this node as {}, not up", node.state);
+        conflict(&lost_in_restore(txn.unguarded(), &what).message)
     })?;
     Ok((key, grant_node(txn, id, node.clone(), now)?))
 }
@@ -218,7 +213,7 @@ fn no_credential(applicant: &Applicant, ek: Option<hearth_attest::EkHash>) -> Re
 fn guarded_standing<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<Option<&'a NodeRecord>, Refusal> {
     txn.get::<NodeRecord>(&id);
     txn.get::<TombstoneRecord>(&id);
-    standing(txn.unguarded(), id)
+    record_to_serve(txn.unguarded(), id)
 }
 
 fn conflict(message: &str) -> Refusal {

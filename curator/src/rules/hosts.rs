@@ -1,14 +1,95 @@
-//! Hosts: join keys that are admitted by name, with ranges that no other has.
+//! Hosts, as a resource: join keys that are admitted by name, with ranges that no other has.
+//!
+//! A file of Hosts takes several transactions, so [`HostSet`] checks what must hold between Hosts.
 
 use std::collections::{BTreeMap, HashMap};
 
 use hearth_model::{Invalid, NodeId, NodeName, PodCidr, Reason, Refusal, UserRole};
 
+use super::resource::{self, Change, Diff, Request, Resource};
 use super::{causes, enrolment, policy};
 use crate::records::{HostRecord, HostSerialRecord, NodeRecord, Only};
-use crate::store::{Record, State, Txn};
+use crate::store::{State, Txn};
 
 const MAX_POD_CIDRS: usize = 16;
+
+impl Resource for HostRecord {
+    type Name = NodeName;
+    type Spec = Self;
+    const NOUN: &str = "Host";
+    const COMMAND: &str = "ctl host";
+
+    fn id(_: &NodeName, host: &Self) -> NodeId {
+        host.join_key.node_id()
+    }
+
+    fn id_by_name(state: &State, name: &NodeName) -> Option<NodeId> {
+        state.all::<Self>().find(|(_, host)| host.name == *name).map(|(id, _)| *id)
+    }
+
+    fn validate(txn: &mut Txn, host: &Self, by: UserRole) -> Result<(), Refusal> {
+        let (id, name) = (host.join_key.node_id(), &host.name);
+        if host.pod_cidrs.len() > MAX_POD_CIDRS {
+            let message =
+                format!("a Host has at most {MAX_POD_CIDRS} pod CIDRs, and {name} has more");
+            return Err(Invalid::new(message).into());
+        }
+        policy::check(&host.policy, "", by)?;
+        policy::check_node(txn, id, by)?;
+        if enrolment::record_to_serve(txn.unguarded(), id)
+            .is_err_and(|refusal| refusal.reason == Reason::Decommissioned)
+        {
+            return Err(conflict(format!(
+                "the key of {name} is that of a decommissioned node; stop hearthd there, run `hearthd reset`, and enrol it anew"
+            )));
+        }
+        match txn.get::<Self>(&id) {
+            Some(old) if old.name != *name => Err(conflict(format!(
+                "the key of {name} is already that of the Host {}; to rename it, first run `ctl host delete` on that one",
+                old.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn authorize(&self, txn: &mut Txn, by: UserRole) -> Result<(), Refusal> {
+        policy::check_roles(&self.policy.roles, by)?;
+        // The Host gives its node pod CIDRs, and that node may be a member.
+        policy::check_node(txn, self.join_key.node_id(), by)
+    }
+
+    /// The name and the key cannot have changed.
+    fn matches(&self, host: &Self) -> bool {
+        self.policy == host.policy && self.pod_cidrs == host.pod_cidrs
+    }
+
+    fn change(
+        txn: &mut Txn,
+        name: &NodeName,
+        host: &Self,
+        diff: Diff<Self>,
+        request: Request,
+    ) -> Result<Change<Self>, Refusal> {
+        // A Host's labels go to its node only when that registers.
+        if let Some(old) = diff.stored()
+            && txn.get::<NodeRecord>(&host.join_key.node_id()).is_none()
+        {
+            let (old, new) = (&old.policy.labels, &host.policy.labels);
+            causes::check_host_labels(txn.unguarded(), name.as_str(), old, new, request.by)?;
+        }
+        // The key is the credential, so the Host stays with whoever has brought the key.
+        let made_by = match diff {
+            Diff::Same(old) => return Ok(Change::Keep(old.clone())),
+            Diff::Differs(old) => old.made_by.clone(),
+            Diff::New => txn.author(),
+        };
+        let ranges: Vec<_> = host.pod_cidrs.iter().map(ToString::to_string).collect();
+        let (key, ranges, policy) =
+            (host.join_key, ranges.join(","), policy::describe(&host.policy));
+        let description = format!("key: {key}; pod CIDRs: [{ranges}]; {policy}");
+        Ok(Change::Write(Self { made_by, ..host.clone() }, description))
+    }
+}
 
 /// The Hosts of one call, which take several transactions. No two of them share a name, a key or a range.
 pub(crate) struct HostSet<'a> {
@@ -31,12 +112,12 @@ pub(crate) struct Progress {
 
 impl<'a> HostSet<'a> {
     /// Checks each Host, so that nothing is applied unless all can be.
-    pub fn new(state: &State, hosts: &'a [HostRecord], by: UserRole) -> Result<Self, Refusal> {
+    pub fn new(state: &State, hosts: &'a [HostRecord], request: Request) -> Result<Self, Refusal> {
         let (ids, names, ranges) = Default::default();
         let mut set = Self { hosts, ids, names, ranges };
         for (place, host) in hosts.iter().enumerate() {
             let id = host.join_key.node_id();
-            check_one(&mut Txn::new(state), id, host, by)?;
+            resource::apply::<HostRecord>(&mut Txn::new(state), &host.name, host, request)?;
             if let Some(twin) = set.ids.insert(id, place) {
                 let twin = &hosts[twin].name;
                 return Err(conflict(format!("{twin} and {} have the same key", host.name)));
@@ -59,7 +140,7 @@ impl<'a> HostSet<'a> {
         txn: &mut Txn,
         progress: Progress,
         count: usize,
-        by: UserRole,
+        request: Request,
         on_change: impl Fn(&mut Txn, &HostRecord),
     ) -> Result<(Vec<bool>, Progress), Refusal> {
         let state = txn.unguarded();
@@ -69,7 +150,7 @@ impl<'a> HostSet<'a> {
         }
         let mut changes = Vec::new();
         for host in self.hosts[progress.applied..].iter().take(count) {
-            let is_change = apply_one(txn, host, by)?;
+            let is_change = resource::apply::<HostRecord>(txn, &host.name, host, request)?.changed;
             if is_change {
                 on_change(txn, host);
             }
@@ -85,7 +166,9 @@ impl<'a> HostSet<'a> {
 
     fn check_others(&self, state: &State, progress: Progress) -> Result<(), Refusal> {
         let is_new = |revision: i64| progress.serial.is_none() || revision > progress.checked;
-        for (id, (_, other)) in HostRecord::table(state).iter().filter(|(_, (at, _))| is_new(*at)) {
+        for (id, (_, other)) in
+            state.table::<HostRecord>().iter().filter(|(_, (at, _))| is_new(*at))
+        {
             let own = self.ids.get(id).copied();
             // One that is yet to be replaced gives up what it has.
             if own.is_some_and(|place| place >= progress.applied) {
@@ -126,78 +209,6 @@ impl<'a> HostSet<'a> {
     }
 }
 
-fn apply_one(txn: &mut Txn, host: &HostRecord, by: UserRole) -> Result<bool, Refusal> {
-    let id = host.join_key.node_id();
-    check_one(txn, id, host, by)?;
-    // Its name and its key cannot have changed.
-    let is_same = |old: &HostRecord| old.policy == host.policy && old.pod_cidrs == host.pod_cidrs;
-    let old = txn.get::<HostRecord>(&id);
-    if old.is_some_and(is_same) {
-        return Ok(false);
-    }
-    // The key is the credential, so the Host stays with whoever has brought the key.
-    let made_by = old.map_or_else(|| txn.author(), |old| old.made_by.clone());
-    txn.put(&id, &HostRecord { made_by, ..host.clone() });
-    let ranges: Vec<_> = host.pod_cidrs.iter().map(ToString::to_string).collect();
-    txn.describe(format_args!(
-        "key: {}; pod CIDRs: [{}]; {}",
-        host.join_key,
-        ranges.join(","),
-        policy::describe(&host.policy)
-    ));
-    Ok(true)
-}
-
-pub(crate) fn delete(txn: &mut Txn, name: &NodeName, by: UserRole) -> Result<(), Refusal> {
-    let missing =
-        || Refusal::new(Reason::NotFound, format!("there is no Host {name}; see `ctl host list`"));
-    let (id, host) = named(txn.unguarded(), name).ok_or_else(missing)?;
-    policy::check_roles(&host.policy.roles, by)?;
-    // Its node would lose its pod CIDRs.
-    policy::check_node(txn, *id, by)?;
-    txn.delete::<HostRecord>(id);
-    Ok(())
-}
-
-fn named<'a>(state: &'a State, name: &NodeName) -> Option<(&'a NodeId, &'a HostRecord)> {
-    state.all::<HostRecord>().find(|(_, host)| host.name == *name)
-}
-
-fn check_one(txn: &mut Txn, id: NodeId, host: &HostRecord, by: UserRole) -> Result<(), Refusal> {
-    let name = &host.name;
-    if host.pod_cidrs.len() > MAX_POD_CIDRS {
-        return Err(Invalid::new(format!(
-            "a Host has at most {MAX_POD_CIDRS} pod CIDRs, and {name} has more"
-        ))
-        .into());
-    }
-    policy::check(&host.policy, "", by)?;
-    policy::check_node(txn, id, by)?;
-    if enrolment::standing(txn.unguarded(), id)
-        .is_err_and(|refusal| refusal.reason == Reason::Decommissioned)
-    {
-        return Err(conflict(format!(
-            "the key of {name} is that of a decommissioned node; stop hearthd there, run `hearthd reset`, and enrol it anew"
-        )));
-    }
-    match txn.get::<HostRecord>(&id) {
-        Some(old) if old.name != *name => Err(conflict(format!(
-            "the key of {name} is already that of the Host {}; to rename it, first run `ctl host delete` on that one",
-            old.name
-        ))),
-        Some(old) => {
-            policy::check_roles(&old.policy.roles, by)?;
-            // A Host's labels go to its node only when that registers.
-            if txn.get::<NodeRecord>(&id).is_some() {
-                return Ok(());
-            }
-            let (old, new) = (&old.policy.labels, &host.policy.labels);
-            causes::check_host_labels(txn.unguarded(), name.as_str(), old, new, by)
-        }
-        None => Ok(()),
-    }
-}
-
 fn name_is_taken(name: &NodeName) -> Refusal {
     conflict(format!(
         "another machine's key already has the Host name {name}; choose another name, or first run `ctl host delete` on that one"
@@ -232,7 +243,7 @@ mod tests {
     /// Applies one more Host of a set, at the next revision.
     fn step(state: &mut State, set: &HostSet, progress: Progress) -> Result<Progress, Refusal> {
         let mut txn = Txn::new(state);
-        let (_, progress) = set.apply(&mut txn, progress, 1, UserRole::Admin, |_, _| ())?;
+        let (_, progress) = set.apply(&mut txn, progress, 1, Request::BY_ADMIN, |_, _| ())?;
         let (writes, revision) = (txn.into_plan().writes, state.revision + 1);
         for (path, put) in writes {
             state.apply(&path, revision, put.as_ref().map(|put| put.json.as_slice())).unwrap();
@@ -242,7 +253,7 @@ mod tests {
     }
 
     fn apply_all(state: &mut State, hosts: &[HostRecord]) -> Result<Progress, Refusal> {
-        let set = HostSet::new(state, hosts, UserRole::Admin)?;
+        let set = HostSet::new(state, hosts, Request::BY_ADMIN)?;
         hosts.iter().try_fold(Progress::default(), |progress, _| step(state, &set, progress))
     }
 
@@ -262,13 +273,13 @@ mod tests {
         ) {
             let mut state = State::default();
             for file in files {
-                let (asked, before) = (Vec::from_iter(file.into_iter().map(host)), state.dump());
+                let (asked, before) = (Vec::from_iter(file.into_iter().map(host)), state.tables().dump());
                 let is_replaced = |old: &HostRecord| asked.iter().any(|new| (new.join_key, &new.name) == (old.join_key, &old.name));
                 let kept = state.all::<HostRecord>().map(|(_, old)| old).filter(|old| !is_replaced(old));
                 let all: Vec<_> = kept.chain(&asked).collect();
                 let clashes = (0..all.len()).any(|place| all[..place].iter().any(|other| clash(all[place], other)));
                 prop_assert_eq!(apply_all(&mut state, &asked).is_err(), clashes);
-                prop_assert!(!clashes || state.dump() == before);
+                prop_assert!(!clashes || state.tables().dump() == before);
             }
         }
     }
@@ -280,7 +291,7 @@ mod tests {
             [((3, 2, 9), true), ((3, 3, 3), true), ((1, 1, 3), true), ((3, 3, 4), false)]
         {
             let mut state = State::default();
-            let set = HostSet::new(&state, &asked, UserRole::Admin).unwrap();
+            let set = HostSet::new(&state, &asked, Request::BY_ADMIN).unwrap();
             let progress = step(&mut state, &set, Progress::default()).unwrap();
             apply_all(&mut state, &[host(meanwhile)]).unwrap();
             assert_eq!(step(&mut state, &set, progress).is_err(), clashes, "{meanwhile:?}");

@@ -109,10 +109,8 @@ pub(crate) fn set_role(
     };
     txn.describe(role);
     if node.roles.len() > MAX_ROLES {
-        return Err(Refusal::new(
-            Reason::InvalidInput,
-            format!("a node has at most {MAX_ROLES} roles"),
-        ));
+        let message = format!("a node has at most {MAX_ROLES} roles");
+        return Err(Refusal::new(Reason::InvalidInput, message));
     }
     Ok(txn.put(&id, &node))
 }
@@ -166,8 +164,6 @@ fn find<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<&'a NodeRecord, Refusal> {
 }
 
 fn is_final(id: NodeId, node: &NodeRecord) -> Refusal {
-    Refusal::new(
-        Reason::Conflict,
-        format!("{} ({id}) is decommissioned, which is final", node.name),
-    )
+    let message = format!("{} ({id}) is decommissioned, which is final", node.name);
+    Refusal::new(Reason::Conflict, message)
 }

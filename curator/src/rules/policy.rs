@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hearth_model::{AdmissionPolicy, Invalid, NodeId, Refusal, Role, UserRole};
 
 use super::nodes::MAX_ROLES;
-use crate::caller::not_allowed;
+use super::not_allowed;
 use crate::records::{MemberRecord, NodeRecord};
 use crate::store::Txn;
 

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use hearth_model::{NodeId, NodeState, Reason, Refusal, printable};
 
 use crate::records::{HostRecord, NodeRecord, TombstoneRecord};
-use crate::store::{Record, State};
+use crate::store::State;
 
 /// Of those that have the name, and as many again of those that have the prefix.
 /// A shorter name, such as `db`, starts some node's id by chance in any large cluster, and so wins.
@@ -108,7 +108,7 @@ fn known_id(state: &State, reference: &str) -> Option<NodeId> {
 fn with_prefix<'a>(state: &'a State, prefix: &'a str) -> impl Iterator<Item = Candidate<'a>> {
     // An id has 26 characters, and '2' is the lowest that it can have.
     let lowest = format!("{prefix:2<26}").parse::<NodeId>().ok();
-    (lowest.into_iter().flat_map(|lowest| NodeRecord::table(state).range(lowest..)))
+    (lowest.into_iter().flat_map(|lowest| state.table::<NodeRecord>().range(lowest..)))
         .map(|(id, (_, node))| (id, node))
         .take_while(move |(id, _)| id.as_str().starts_with(prefix))
 }

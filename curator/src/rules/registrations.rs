@@ -1,4 +1,4 @@
-//! Registrations: a named key that signs JWTs, each of which admits nodes by the same policy.
+//! Registrations, as a resource: a named key that signs JWTs, each of which admits nodes by the same policy.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use hearth_pki::{PrivateKey, PublicKey, jwt};
 use jiff::Timestamp;
 
 use super::policy;
+use super::resource::{self, Change, Diff, Request, Resource};
 use crate::records::{ClusterRecord, RegistrationRecord};
 use crate::store::{State, Txn};
 
@@ -22,7 +23,6 @@ const MAX_URL_BYTES: usize = 1024;
 
 /// A registration that is to be made. The `ttl` of its terms is that of each JWT.
 pub(crate) struct NewRegistration {
-    pub name: RegistrationName,
     pub url: Option<String>,
     pub terms: TokenTerms,
 }
@@ -50,7 +50,8 @@ impl RegistrationRecord {
             exp: self.expires.map(Timestamp::as_second),
             jti: self.serial.to_string(),
         };
-        Ok(jwt::sign(name, self.key.as_ref().ok_or_else(|| missing(name))?, &claims)?)
+        let key = self.key.as_ref().ok_or_else(|| resource::missing::<Self>(name))?;
+        Ok(jwt::sign(name, key, &claims)?)
     }
 
     /// Dates the next JWT. Its times are whole seconds, so its life is rounded up.
@@ -72,54 +73,88 @@ impl RegistrationRecord {
         self.shown_to.clear();
     }
 
-    fn save(mut self, txn: &mut Txn, name: &RegistrationName) -> Self {
-        self.shown_to.extend(txn.author());
+    /// For the audit log.
+    fn describe(&self) -> String {
         let expires = self.expires.map_or("never".into(), format_time);
-        txn.describe(format_args!("expires: {expires}; {}", policy::describe(&self.policy)));
-        txn.put(name, &self);
-        self
+        format!("expires: {expires}; {}", policy::describe(&self.policy))
     }
 }
 
-/// Returns whether it is new, and the record either way.
-pub(crate) fn create(
-    txn: &mut Txn,
-    new: &NewRegistration,
-    by: UserRole,
-    now: Timestamp,
-) -> Result<(bool, RegistrationRecord), Refusal> {
-    policy::check(&new.terms.policy, &new.terms.description, by)?;
-    let uri = match &new.url {
-        Some(url) => check_url(url)?,
-        None => {
-            let port =
-                txn.unguarded().endpoints()?.first().map_or(DEFAULT_PORT, |first| first.port());
-            format!(
-                "https://{}:{port}{PATH}{}",
-                txn.single::<ClusterRecord>()?.config.domain,
-                new.name
-            )
-        }
-    };
-    let old = txn.get::<RegistrationRecord>(&new.name);
-    if old.is_some_and(|old| old.key.is_some()) {
-        return Ok((false, find(txn, &new.name, by)?.clone()));
+impl Resource for RegistrationRecord {
+    type Name = RegistrationName;
+    type Spec = NewRegistration;
+    const NOUN: &str = "registration";
+    const COMMAND: &str = "ctl registration";
+
+    fn id(name: &RegistrationName, _: &Self::Spec) -> RegistrationName {
+        name.clone()
     }
-    let mut record = RegistrationRecord {
-        key: Some(PrivateKey::generate()),
-        earlier_keys: old.map(|old| old.earlier_keys.clone()).unwrap_or_default(),
-        uri,
-        description: new.terms.description.clone(),
-        policy: new.terms.policy.clone(),
-        used: 0,
-        created: now,
-        serial: 0,
-        issued: now,
-        expires: None,
-        shown_to: Default::default(),
-    };
-    record.issue(new.terms.ttl, now)?;
-    Ok((true, record.save(txn, &new.name)))
+
+    fn id_by_name(_: &State, name: &RegistrationName) -> Option<RegistrationName> {
+        Some(name.clone())
+    }
+
+    fn validate(_: &mut Txn, new: &NewRegistration, by: UserRole) -> Result<(), Refusal> {
+        policy::check(&new.terms.policy, &new.terms.description, by)?;
+        Ok(new.url.as_deref().map_or(Ok(()), check_url)?)
+    }
+
+    /// Whoever gets a registration has its JWT, and can make a node with its roles.
+    fn authorize(&self, _: &mut Txn, by: UserRole) -> Result<(), Refusal> {
+        policy::check_roles(&self.policy.roles, by)
+    }
+
+    fn matches(&self, new: &NewRegistration) -> bool {
+        let duration = self.duration().unwrap_or_default();
+        TokenTerms::new(duration, self.policy.clone(), self.description.clone()) == new.terms
+            && new.url.as_ref().is_none_or(|url| *url == self.uri)
+    }
+
+    /// One that exists stays as it is, since its JWTs are in use.
+    fn change(
+        txn: &mut Txn,
+        name: &RegistrationName,
+        new: &NewRegistration,
+        diff: Diff<Self>,
+        request: Request,
+    ) -> Result<Change<Self>, Refusal> {
+        if let Some(old) = diff.stored() {
+            return Ok(Change::Keep(old.clone()));
+        }
+        let tombstone = txn.get::<Self>(name);
+        let mut record = Self {
+            key: Some(PrivateKey::generate()),
+            earlier_keys: tombstone.map(|old| old.earlier_keys.clone()).unwrap_or_default(),
+            uri: new.url.clone().map_or_else(|| default_uri(txn, name), Ok)?,
+            description: new.terms.description.clone(),
+            policy: new.terms.policy.clone(),
+            used: 0,
+            created: request.now,
+            serial: 0,
+            issued: request.now,
+            expires: None,
+            shown_to: txn.author().into_iter().collect(),
+        };
+        record.issue(new.terms.ttl, request.now)?;
+        let description = record.describe();
+        Ok(Change::Write(record, description))
+    }
+
+    /// The tombstone tells the holder of a JWT that it was revoked.
+    fn on_delete(
+        &self,
+        _: &State,
+        _: &RegistrationName,
+        _: Request,
+    ) -> Result<Option<Self>, Refusal> {
+        let mut tombstone = self.clone();
+        tombstone.replace_key(None);
+        Ok(Some(tombstone))
+    }
+
+    fn is_tombstone(&self) -> bool {
+        self.key.is_none()
+    }
 }
 
 /// Notes that the caller is given a registration's JWT.
@@ -128,21 +163,10 @@ pub(crate) fn show(
     name: &RegistrationName,
     by: UserRole,
 ) -> Result<RegistrationRecord, Refusal> {
-    let mut record = find(txn, name, by)?.clone();
+    let mut record = resource::get::<RegistrationRecord>(txn, name, by)?.clone();
     record.shown_to.extend(txn.author());
     txn.put(name, &record);
     Ok(record)
-}
-
-/// A registration whose JWT the caller may have.
-fn find<'a>(
-    txn: &mut Txn<'a>,
-    name: &RegistrationName,
-    by: UserRole,
-) -> Result<&'a RegistrationRecord, Refusal> {
-    let record = txn.get::<RegistrationRecord>(name).filter(|record| record.key.is_some());
-    let record = record.ok_or_else(|| missing(name))?;
-    policy::check_roles(&record.policy.roles, by).map(|()| record)
 }
 
 /// What the next JWT is signed with, and the sign that an earlier try of the same call has signed it.
@@ -173,20 +197,10 @@ pub(crate) fn reissue(
         Reissue::NewKey { .. } => record.replace_key(Some(PrivateKey::generate())),
     }
     record.issue(duration.or(record.duration()), now)?;
-    Ok(record.save(txn, name))
-}
-
-pub(crate) fn delete(
-    txn: &mut Txn,
-    name: &RegistrationName,
-    by: UserRole,
-) -> Result<bool, Refusal> {
-    if txn.get::<RegistrationRecord>(name).is_some_and(|record| record.key.is_none()) {
-        return Ok(false);
-    }
-    let mut record = find(txn, name, by)?.clone();
-    record.replace_key(None);
-    Ok(txn.put(name, &record))
+    record.shown_to.extend(txn.author());
+    txn.describe(record.describe());
+    txn.put(name, &record);
+    Ok(record)
 }
 
 /// Takes one use.
@@ -235,10 +249,9 @@ pub(crate) fn verify<'a>(
     let time =
         |second| Timestamp::from_second(second).map_or("a time out of range".into(), format_time);
     if let Some(end) = claims.exp.filter(|end| *end <= now.as_second()) {
-        return refuse(
-            Reason::TokenExpired,
-            format!("expired at {}; get another with `ctl registration renew {name}`", time(end)),
-        );
+        let message =
+            format!("expired at {}; get another with `ctl registration renew {name}`", time(end));
+        return refuse(Reason::TokenExpired, message);
     }
     if claims.nbf > now.as_second() + CLOCK_LEEWAY {
         return refuse(
@@ -251,26 +264,23 @@ pub(crate) fn verify<'a>(
         );
     }
     if record.uses_left() == Some(0) {
-        return refuse(
-            Reason::TokenSpent,
-            "has spent its last use; make another registration".into(),
-        );
+        let message = "has spent its last use; make another registration".into();
+        return refuse(Reason::TokenSpent, message);
     }
     Ok((name, record))
 }
 
 pub(crate) fn unknown_jwt() -> Refusal {
-    Refusal::new(
-        Reason::TokenInvalid,
-        "the cluster does not know this JWT; get a current one with `ctl registration show`",
-    )
+    let message =
+        "the cluster does not know this JWT; get a current one with `ctl registration show`";
+    Refusal::new(Reason::TokenInvalid, message)
 }
 
 fn issuer(state: &State) -> Result<String, Refusal> {
     Ok(format!("spiffe://{}", state.single::<ClusterRecord>()?.config.domain))
 }
 
-fn check_url(url: &str) -> Result<String, Invalid> {
+fn check_url(url: &str) -> Result<(), Invalid> {
     let is_fit = |uri: http::Uri| {
         uri.scheme_str() == Some("https")
             && uri
@@ -282,12 +292,26 @@ fn check_url(url: &str) -> Result<String, Invalid> {
             "a registration's URL is https://HOST[:PORT]/PATH, in ASCII and with no user name",
         ));
     }
-    Ok(url.into())
+    Ok(())
 }
 
-fn missing(name: &RegistrationName) -> Refusal {
-    Refusal::new(
-        Reason::NotFound,
-        format!("there is no registration {name}; see `ctl registration list`"),
-    )
+fn default_uri(txn: &mut Txn, name: &RegistrationName) -> Result<String, Refusal> {
+    let port = txn.unguarded().endpoints()?.first().map_or(DEFAULT_PORT, |first| first.port());
+    Ok(format!("https://{}:{port}{PATH}{name}", txn.single::<ClusterRecord>()?.config.domain))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::read_golden;
+
+    #[test]
+    fn a_stored_registration_signs_the_jwt_that_it_did() {
+        let (state, _) = read_golden(include_str!("../../golden/store-1-admission.json"));
+        let name = "edge".parse().unwrap();
+        let jwt = state.get::<RegistrationRecord>(&name).unwrap().jwt(&state, &name).unwrap();
+        assert!(
+            include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose())
+        );
+    }
 }

@@ -4,14 +4,14 @@ use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role};
 use zeroize::Zeroizing;
 
 use crate::records::*;
-use crate::store::{Record, State, Txn};
+use crate::store::{State, Txn};
 
 /// Replaces a record if it is damaged. Returns whether it was.
 pub(crate) fn restore(txn: &mut Txn, path: &str, json: &[u8]) -> Result<bool, Refusal> {
     let Some(damaged) = txn.unguarded().damaged.get(path) else { return Ok(false) };
     let mut trial = State::default();
     trial.apply(path, 1, Some(json))?;
-    if trial.revision_of(path).is_none() {
+    if trial.tables().revision_of(path).is_none() {
         return Err(Invalid::new(format!("{path} is not the path of any record")).into());
     }
     txn.overwrite(path, damaged.revision, Zeroizing::new(json.into()));

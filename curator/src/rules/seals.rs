@@ -6,8 +6,8 @@ use hearth_attest::PcrValues;
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, TpmUsage, format_time};
 use jiff::Timestamp;
 
+use super::challenge::Proof;
 use super::{attestation, enrolment};
-use crate::challenge::Proof;
 use crate::records::{AttestationRecord, LockRecord, NodeRecord, PermitRecord, StatusRecord};
 use crate::store::{State, Txn};
 
@@ -29,16 +29,12 @@ pub(crate) fn permit(
         record.state == NodeState::Up && record.tpm_usage == TpmUsage::PresentAndUsed
     };
     if !txn.get::<NodeRecord>(&node).is_some_and(is_sealed) {
-        return Err(Refusal::new(
-            Reason::Conflict,
-            format!("{name} is not up and sealed to a TPM"),
-        ));
+        let message = format!("{name} is not up and sealed to a TPM");
+        return Err(Refusal::new(Reason::Conflict, message));
     }
     if txn.unguarded().get::<LockRecord>(&node).is_some() {
-        return Err(Refusal::new(
-            Reason::Conflict,
-            format!("{name} is locked already; run `ctl node unlock {node}`"),
-        ));
+        let message = format!("{name} is locked already; run `ctl node unlock {node}`");
+        return Err(Refusal::new(Reason::Conflict, message));
     }
     let expires = now.checked_add(ttl).ok().filter(|_| !ttl.is_zero());
     let expires = expires
@@ -98,10 +94,8 @@ pub(crate) fn lock(
     now: Timestamp,
 ) -> Result<(), Refusal> {
     let refuse = |why: &dyn std::fmt::Display| {
-        Refusal::new(
-            Reason::AttestationFailed,
-            format!("this report of a locked node is not taken: {why}"),
-        )
+        let message = format!("this report of a locked node is not taken: {why}");
+        Refusal::new(Reason::AttestationFailed, message)
     };
     let proof = shown.as_ref().map_err(|why| refuse(why))?;
     let record = txn.get::<AttestationRecord>(&id).filter(|record| record.hardware.is_some());
@@ -112,10 +106,8 @@ pub(crate) fn lock(
     enrolment::known(txn, id)?;
     // An earlier stream that is dead goes by itself, and two that live must not take turns.
     if txn.get::<LockRecord>(&id).is_some_and(|earlier| earlier.stream != lock.stream) {
-        return Err(Refusal::new(
-            Reason::Unavailable,
-            "an earlier report of this node still stands",
-        ));
+        let message = "an earlier report of this node still stands";
+        return Err(Refusal::new(Reason::Unavailable, message));
     }
     record.note_pcrs(&proof.pcrs, now);
     txn.put(&id, &record);

@@ -1,13 +1,13 @@
-//! Declaring services, and which node is to run which.
+//! Services, as a resource and as a rollout, and which node is to run which revision.
 
 use std::collections::BTreeMap;
 
-use hearth_model::service::Service;
+use hearth_model::service::{MAX_BATCH, Service, ServiceState};
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, ServiceName};
-use jiff::Timestamp;
 
-use super::attestation::Standard;
-use super::rollout;
+use super::attestation::Requirements;
+use super::resource::{Change, Diff, Request, Resource};
+use super::rollout::{self, Participant, Position, Rollout};
 use crate::records::{
     NodeRecord, Reach, Revision, ServiceRecord, ServiceReport, StatusRecord, Taken,
 };
@@ -18,52 +18,111 @@ pub(crate) const MAX_SERVICES: usize = 64;
 /// With so many of the largest, a record still fits one.
 const MAX_EARLIER: usize = 3;
 
-pub(crate) struct Applied {
-    pub is_change: bool,
-    /// The newest revision after it.
-    pub revision: Revision,
+impl Resource for ServiceRecord {
+    type Name = ServiceName;
+    type Spec = Service;
+    const NOUN: &str = "service";
+    const COMMAND: &str = "ctl service";
+    const MAY_DELETE_ABSENT: bool = true;
+
+    fn id(name: &ServiceName, _: &Self::Spec) -> ServiceName {
+        name.clone()
+    }
+
+    fn id_by_name(_: &State, name: &ServiceName) -> Option<ServiceName> {
+        Some(name.clone())
+    }
+
+    fn matches(&self, service: &Service) -> bool {
+        self.newest.service == *service
+    }
+
+    /// The same declaration again lets a rollout that is held up go on.
+    fn change(
+        txn: &mut Txn,
+        name: &ServiceName,
+        service: &Service,
+        diff: Diff<Self>,
+        request: Request,
+    ) -> Result<Change<Self>, Refusal> {
+        let (state, old) = (txn.unguarded(), diff.stored());
+        if let Diff::Same(old) = diff {
+            let same = rollout::resume(state, name, old);
+            let outcome = if same.halted.is_some() { "stays halted" } else { "goes on" };
+            return Ok(Change::Write(same, format!("revision {} {outcome}", old.newest.number)));
+        }
+        if old.is_none() && state.all::<Self>().len() >= MAX_SERVICES {
+            let message = format!("a cluster has at most {MAX_SERVICES} services; delete one");
+            return Err(Invalid::new(message).into());
+        }
+        let revisions = old.into_iter().flat_map(Self::revisions);
+        let mut earlier: Vec<_> =
+            revisions.filter(|one| one.reach != Reach::NoOne).cloned().collect();
+        // The nodes of the one that must go have halted a rollout, so they lose little by going at once.
+        let reach =
+            if earlier.len() > MAX_EARLIER { earlier.remove(0).reach } else { Reach::NoOne };
+        let newest = Revision {
+            id: fastrand::u64(1..),
+            number: old.map_or(0, |old| old.newest.number) + 1,
+            applied: request.now,
+            reach,
+            service: service.clone(),
+        };
+        let user = service.user.as_ref().map(|user| format!(", as {user}")).unwrap_or_default();
+        let description = format!("revision {}: {}{user}", newest.number, service.command[0]);
+        let record = Self { newest, earlier, wave: Default::default(), halted: None };
+        Ok(Change::Write(record, description))
+    }
 }
 
-/// The same declaration again lets a rollout that is held up go on.
-pub(crate) fn apply(
-    txn: &mut Txn,
-    name: &ServiceName,
-    service: &Service,
-    now: Timestamp,
-) -> Result<Applied, Refusal> {
-    let (state, old) = (txn.unguarded(), txn.get::<ServiceRecord>(name));
-    if let Some(mut same) = old.filter(|old| old.newest.service == *service).cloned() {
-        // While it still fails, even a moment of rolling would give it to the nodes that have come since.
-        same.halted = same.halted.take().and_then(|_| rollout::failure(state, name, &same));
-        same.wave.retain(|id| state.is_present(*id));
-        let outcome = if same.halted.is_some() { "stays halted" } else { "goes on" };
-        txn.describe(format_args!("revision {} {outcome}", same.newest.number));
-        return Ok(Applied { is_change: txn.put(name, &same), revision: same.newest });
-    }
-    if old.is_none() && state.all::<ServiceRecord>().len() >= MAX_SERVICES {
-        let message = format!("a cluster has at most {MAX_SERVICES} services; delete one");
-        return Err(Invalid::new(message).into());
-    }
-    let revisions = old.into_iter().flat_map(ServiceRecord::revisions);
-    let mut earlier: Vec<_> = revisions.filter(|one| one.reach != Reach::NoOne).cloned().collect();
-    // The nodes of the one that must go have halted a rollout, so they lose little by going at once.
-    let reach = if earlier.len() > MAX_EARLIER { earlier.remove(0).reach } else { Reach::NoOne };
-    let newest = Revision {
-        id: fastrand::u64(1..),
-        number: old.map_or(0, |old| old.newest.number) + 1,
-        applied: now,
-        reach,
-        service: service.clone(),
-    };
-    let user = service.user.as_ref().map(|user| format!(", as {user}")).unwrap_or_default();
-    txn.describe(format_args!("revision {}: {}{user}", newest.number, service.command[0]));
-    let record = ServiceRecord { newest, earlier, wave: Default::default(), halted: None };
-    Ok(Applied { is_change: txn.put(name, &record), revision: record.newest })
-}
+impl Rollout for ServiceRecord {
+    const HALTED: &str = "service.halt";
+    const FINISHED: &str = "service.rolled-out";
 
-pub(crate) fn delete(txn: &mut Txn, name: &ServiceName) -> bool {
-    txn.delete::<ServiceRecord>(name);
-    txn.has_writes()
+    fn revision_number(&self) -> u64 {
+        self.newest.number
+    }
+
+    fn position(&self) -> Position {
+        Position { reach: self.newest.reach, wave: self.wave.clone(), halted: self.halted.clone() }
+    }
+
+    /// An earlier revision is dropped once the newest has got as far.
+    fn set_position(&mut self, Position { reach, wave, halted }: Position) {
+        (self.newest.reach, self.wave, self.halted) = (reach, wave, halted);
+        self.earlier.retain(|revision| revision.reach > reach);
+    }
+
+    fn wave_size(&self, nodes: usize) -> usize {
+        let tenth = (nodes / 10).clamp(1, MAX_BATCH as usize);
+        self.newest.service.batch.map_or(tenth, |batch| batch as usize)
+    }
+
+    /// A node that runs the service, and is no longer selected, has to stop it.
+    fn participants(&self, state: &State, name: &ServiceName) -> Vec<Participant> {
+        let participant = |(id, node): (&NodeId, &NodeRecord)| {
+            let report = reported(state, *id, name);
+            let is_done = report.is_some_and(|report| {
+                report.revision_id == self.newest.id && report.state == ServiceState::Running
+            });
+            let may_run = node.state == NodeState::Up && !node.suspended;
+            (may_run && (selects(&self.newest, node) || report.is_some()))
+                .then_some(Participant { id: *id, is_done })
+        };
+        state.all::<NodeRecord>().filter_map(participant).collect()
+    }
+
+    fn failure(&self, state: &State, name: &ServiceName) -> Option<String> {
+        let newest = &self.newest;
+        state.all::<NodeRecord>().find_map(|(id, node)| {
+            let report = reported(state, *id, name).filter(|report| {
+                report.revision_id == newest.id && report.state == ServiceState::Failing
+            })?;
+            assigned(state, name, self, *id, node).filter(|revision| revision.id == newest.id)?;
+            let error = report.last_error.as_deref().unwrap_or_default();
+            Some(format!("revision {} fails on {}: {error}", newest.number, state.name(id)))
+        })
+    }
 }
 
 pub(crate) fn selects(revision: &Revision, node: &NodeRecord) -> bool {
@@ -151,7 +210,7 @@ pub(crate) fn entitlement<'a>(
     let (revision, node) = found.ok_or_else(|| {
         Refusal::new(Reason::NotFound, format!("this node is to run no service {name}"))
     })?;
-    match Standard::of(state)?.lockout(state, &id, node) {
+    match Requirements::of(state)?.lockout(state, &id, node) {
         Some(fault) => Err(Refusal::new(
             Reason::AttestationFailed,
             format!("this node gets no service's secrets: {fault}"),
@@ -159,3 +218,6 @@ pub(crate) fn entitlement<'a>(
         None => Ok(revision),
     }
 }
+
+#[cfg(test)]
+mod tests;

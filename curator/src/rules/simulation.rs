@@ -105,7 +105,7 @@ impl World {
         let curator = members::voters(&self.state).next().unwrap();
         for node in self.ids.clone() {
             apply(&mut self.state, |txn| {
-                Ok(txn.put(&Attendance { node, curator }, &PresenceRecord::default()))
+                Ok(txn.put(&PresenceId { node, curator }, &PresenceRecord::default()))
             })
             .unwrap();
         }

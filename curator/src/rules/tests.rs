@@ -9,10 +9,10 @@ use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::ages::Ages;
 use super::{enrolment, nodes, tokens};
-use crate::clock::Ages;
-use crate::records::{NodeRecord, TokenRecord};
-use crate::store::{Record, State, Txn};
+use crate::records::{NodeRecord, Record, TokenRecord};
+use crate::store::{State, Txn};
 
 const USES: u32 = 3;
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -96,9 +96,9 @@ proptest! {
                 _ => nodes::delete(txn, id, START).map(drop),
             };
             let outcome = apply(&mut state, step);
-            let after = state.dump();
+            let after = state.tables().dump();
             prop_assert_eq!(&apply(&mut state, step), &outcome, "a repeated call has the same answer");
-            prop_assert_eq!(state.dump(), after, "and changes nothing");
+            prop_assert_eq!(state.tables().dump(), after, "and changes nothing");
             match (action, outcome) {
                 (0..=2, Ok(())) if !registered.contains(&id) => registered.push(id),
                 (3..=4, Ok(())) => approved.push(id),

@@ -1,3 +1,5 @@
+//! Tokens: secrets that admit nodes by a policy, until they expire, are spent or are revoked.
+
 use std::time::Duration;
 
 use hearth_model::{
@@ -7,10 +9,10 @@ use hearth_model::{
 use hearth_pki::TokenHash;
 use jiff::Timestamp;
 
+use super::ages::Ages;
 use super::policy;
-use crate::clock::Ages;
 use crate::records::{EndCause, TokenEnd, TokenRecord};
-use crate::store::{Record, Txn};
+use crate::store::Txn;
 
 /// How long an ended token's holder is still told why it ended.
 const TOMBSTONE_LIFE: Duration = Duration::from_hours(30 * 24);
@@ -59,10 +61,8 @@ pub(crate) fn create(
             return Ok(record.clone());
         }
         Some(_) => {
-            return Err(Refusal::new(
-                Reason::Conflict,
-                format!("there is already a token {id}; make another"),
-            ));
+            let message = format!("there is already a token {id}; make another");
+            return Err(Refusal::new(Reason::Conflict, message));
         }
         None => {}
     }
@@ -80,11 +80,8 @@ pub(crate) fn create(
         made_by: txn.author(),
     };
     txn.put(&id, &record);
-    txn.describe(format_args!(
-        "expires: {}; {}",
-        record.expires.map_or("never".into(), format_time),
-        policy::describe(&record.policy)
-    ));
+    let expires = record.expires.map_or("never".into(), format_time);
+    txn.describe(format_args!("expires: {expires}; {}", policy::describe(&record.policy)));
     Ok(record)
 }
 
@@ -158,10 +155,8 @@ pub(crate) fn spend<'a>(
         record.hash.matches(token).then(|| (token.id(), record))
     });
     let (id, record) = held.ok_or_else(|| {
-        Refusal::new(
-            Reason::TokenInvalid,
-            format!("the cluster does not know this token; {ADVICE}"),
-        )
+        let message = format!("the cluster does not know this token; {ADVICE}");
+        Refusal::new(Reason::TokenInvalid, message)
     })?;
     if let Some(end) = record.end(now) {
         let (reason, what) = match end.cause {
@@ -169,10 +164,8 @@ pub(crate) fn spend<'a>(
             EndCause::Spent => (Reason::TokenSpent, "spent its last use"),
             EndCause::Revoked => (Reason::TokenRevoked, "was revoked"),
         };
-        return Err(Refusal::new(
-            reason,
-            format!("token {id} {what} at {}; {ADVICE}", format_time(end.time)),
-        ));
+        let message = format!("token {id} {what} at {}; {ADVICE}", format_time(end.time));
+        return Err(Refusal::new(reason, message));
     }
     // An unlimited token's record is never written, so that a fleet does not queue on it.
     if let Some(left) = record.uses_left() {
@@ -196,18 +189,13 @@ pub(crate) fn revoke(
     if record.is_revoked() {
         return Ok(false);
     }
-    Ok(txn.put(
-        id,
-        &TokenRecord {
-            ended: Some(TokenEnd { cause: EndCause::Revoked, time: now }),
-            ..record.clone()
-        },
-    ))
+    let ended = Some(TokenEnd { cause: EndCause::Revoked, time: now });
+    Ok(txn.put(id, &TokenRecord { ended, ..record.clone() }))
 }
 
 /// Deletes some old tombstones, and says how many. Those stay that `refresh` cannot do without.
 pub(crate) fn sweep(txn: &mut Txn, ages: &Ages) -> usize {
-    let old = TokenRecord::table(txn.unguarded()).iter().filter(|(_, (revision, record))| {
+    let old = txn.unguarded().table::<TokenRecord>().iter().filter(|(_, (revision, record))| {
         let is_needed = record.is_revoked() || record.makes_members() && !record.replaced;
         // Only a clock says that a token has expired, so its whole life must have passed too.
         let (since, life) = match (record.ended, record.terms().ttl) {

@@ -1,16 +1,12 @@
-//! What the owner accepts: vendors and single TPMs, and boot states.
+//! The trust list: the vendors and the single TPMs that the owner accepts.
 
 use hearth_attest::EkHash;
-use hearth_model::{AdmissionPolicy, NodeId, PolicyName, Reason, Refusal};
+use hearth_model::{AdmissionPolicy, NodeId, Reason, Refusal};
 use jiff::Timestamp;
 
-use super::attestation::Standard;
 use super::policy;
-use crate::records::{PolicyRecord, TrustId, TrustRecord, Trusted};
+use crate::records::{TrustId, TrustRecord, Trusted};
 use crate::store::Txn;
-
-/// Every node is judged by each of them, whenever nodes are listed.
-const MAX_POLICIES: usize = 256;
 
 impl Trusted {
     pub fn id(&self) -> TrustId {
@@ -25,10 +21,8 @@ impl Trusted {
 pub(crate) fn add(txn: &mut Txn, subject: &Trusted, now: Timestamp) -> bool {
     let changed = txn.get::<TrustRecord>(&subject.id()).is_none_or(|old| old.subject != *subject);
     if changed {
-        txn.put(
-            &subject.id(),
-            &TrustRecord { added: now, subject: subject.clone(), made_by: txn.author() },
-        );
+        let entry = TrustRecord { added: now, subject: subject.clone(), made_by: txn.author() };
+        txn.put(&subject.id(), &entry);
         match subject {
             Trusted::Ca { name, .. } => txn.describe(name),
             Trusted::Ek { hash, policy: Some(policy), .. } => {
@@ -42,10 +36,8 @@ pub(crate) fn add(txn: &mut Txn, subject: &Trusted, now: Timestamp) -> bool {
 
 pub(crate) fn remove(txn: &mut Txn, id: &TrustId) -> Result<(), Refusal> {
     let missing = || {
-        Refusal::new(
-            Reason::NotFound,
-            format!("there is no entry {id}; see `ctl attestation trust list`"),
-        )
+        let message = format!("there is no entry {id}; see `ctl attestation trust list`");
+        Refusal::new(Reason::NotFound, message)
     };
     txn.get::<TrustRecord>(id).ok_or_else(missing)?;
     txn.delete::<TrustRecord>(id);
@@ -82,56 +74,4 @@ pub(crate) fn spend<'a>(
 pub(crate) fn note_admitted(txn: &mut Txn, ek: EkHash, node: NodeId) {
     // A refusal means that it is used up already.
     drop(spend(txn, ek, node));
-}
-
-/// Returns whether this is a change. Unless it is `forced`, it locks no one out.
-pub(crate) fn add_policy(
-    txn: &mut Txn,
-    name: &PolicyName,
-    policy: &PolicyRecord,
-    forced: bool,
-) -> Result<bool, Refusal> {
-    let mut standard = Standard::of(txn.unguarded())?;
-    match txn.get::<PolicyRecord>(name) {
-        Some(old) if old == policy => return Ok(false),
-        Some(_) => {
-            return Err(Refusal::new(
-                Reason::Conflict,
-                format!(
-                    "there is already another policy {name}; choose a new name, or remove it first"
-                ),
-            ));
-        }
-        None if standard.policies.len() >= MAX_POLICIES => {
-            return Err(Refusal::new(
-                Reason::Conflict,
-                format!("there can be {MAX_POLICIES} policies; remove some that no node needs"),
-            ));
-        }
-        None => standard.policies.push((name, policy)),
-    }
-    if !forced {
-        standard.check_lockouts(txn.unguarded())?;
-    }
-    let values: Vec<_> =
-        policy.pcrs.0.iter().map(|(index, value)| format!("{index}={value}")).collect();
-    txn.describe(format_args!("selector: [{}]; {}", policy.selector, values.join(" ")));
-    Ok(txn.put(name, policy))
-}
-
-pub(crate) fn remove_policy(txn: &mut Txn, name: &PolicyName, forced: bool) -> Result<(), Refusal> {
-    let missing = || {
-        Refusal::new(
-            Reason::NotFound,
-            format!("there is no policy {name}; see `ctl attestation policy list`"),
-        )
-    };
-    txn.get::<PolicyRecord>(name).ok_or_else(missing)?;
-    let mut standard = Standard::of(txn.unguarded())?;
-    standard.policies.retain(|(own, _)| *own != name);
-    if !forced {
-        standard.check_lockouts(txn.unguarded())?;
-    }
-    txn.delete::<PolicyRecord>(name);
-    Ok(())
 }

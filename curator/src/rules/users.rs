@@ -10,7 +10,7 @@ use hearth_pki::{PublicKey, RecoveryPublicKey, Subject, TokenHash, Validity};
 use jiff::Timestamp;
 
 use super::certificates::Grant;
-use crate::caller::not_allowed;
+use super::not_allowed;
 use crate::records::{ClusterRecord, Only, OwnerRecord, UserRecord};
 use crate::store::{State, Txn};
 
@@ -155,24 +155,19 @@ pub(crate) fn login(
     let user = match txn.get::<UserRecord>(name) {
         Some(user) if user.invitation.matches(secret) => user,
         Some(user) if user.earlier_invitations.iter().any(|hash| hash.matches(secret)) => {
-            return refuse(
-                Reason::TokenRevoked,
-                format!("this invitation was revoked, and there is a later one for {name}"),
-            );
+            let message =
+                format!("this invitation was revoked, and there is a later one for {name}");
+            return refuse(Reason::TokenRevoked, message);
         }
         _ => {
-            return refuse(
-                Reason::TokenInvalid,
-                "the cluster does not know this invitation".into(),
-            );
+            let message = "the cluster does not know this invitation".into();
+            return refuse(Reason::TokenInvalid, message);
         }
     };
     match (user.revoked, user.key) {
         (Some(time), _) => {
-            return refuse(
-                Reason::TokenRevoked,
-                format!("this invitation was revoked at {}", format_time(time)),
-            );
+            let message = format!("this invitation was revoked at {}", format_time(time));
+            return refuse(Reason::TokenRevoked, message);
         }
         (_, Some(spent_on)) if spent_on != key => {
             return refuse(
@@ -183,26 +178,22 @@ pub(crate) fn login(
             );
         }
         (_, None) if user.invitation_expires <= now => {
-            return refuse(
-                Reason::TokenExpired,
-                format!("this invitation expired at {}", format_time(user.invitation_expires)),
-            );
+            let message =
+                format!("this invitation expired at {}", format_time(user.invitation_expires));
+            return refuse(Reason::TokenExpired, message);
         }
         _ => {}
     }
     if was_revoked(txn.unguarded(), &key) {
-        return Err(Refusal::new(
-            Reason::Revoked,
-            "this key was revoked, and whoever has a copy would be let back in; log in with a new one",
-        ));
+        let message = "this key was revoked, and whoever has a copy would be let back in; log in with a new one";
+        return Err(Refusal::new(Reason::Revoked, message));
     }
     if let Some((other, _)) =
         txn.unguarded().user_with_key(&key).filter(|(other, _)| *other != name)
     {
-        return Err(Refusal::new(
-            Reason::Conflict,
-            format!("this context's key is that of {other}; log in with another --context"),
-        ));
+        let message =
+            format!("this context's key is that of {other}; log in with another --context");
+        return Err(Refusal::new(Reason::Conflict, message));
     }
     txn.put(name, &UserRecord { key: Some(key), ..user.clone() });
     txn.describe(format_args!("key: {key}"));

@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex};
 use hearth_model::NodeId;
 use tokio::sync::{broadcast, watch};
 
-use super::state::Concern;
-use crate::lock;
-use crate::records::AuditId;
+use super::lock;
+use crate::records::{AuditId, Concern};
 
 /// A reader of a feed who falls further behind than this must start again.
 const FEED_DEPTH: usize = 4096;

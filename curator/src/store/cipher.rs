@@ -1,3 +1,5 @@
+//! The encryption of each value in etcd, so that etcd's files and its peer traffic show no secret.
+
 use etcd_client::KeyValue;
 use hearth_model::Invalid;
 use hearth_pki::SecretKey;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use etcd_client::{Client, Compare, CompareOp, TxnOp};
 use hearth_model::{Reason, Refusal};
 
-use super::{Record, State, Store, Txn};
+use super::{State, Store, Txn};
 use crate::records::*;
 
 /// Their loss lets no one in and strands no node, and most are written again in time.
@@ -24,6 +24,8 @@ const DISPENSABLE: [&str; 10] = [
     LastBackupRecord::KIND,
     HostSerialRecord::KIND,
 ];
+
+const MAX_LISTED: usize = 1000;
 
 /// By path. The damage may be in the path itself, so that is escaped.
 pub(crate) type Damaged = BTreeMap<String, DamagedEntry>;
@@ -57,6 +59,10 @@ impl State {
 
     pub fn require_whole<T: Record>(&self, id: &T::Id) -> Result<(), Refusal> {
         if self.is_damaged::<T>(id) { Err(refusal(&T::path(id))) } else { Ok(()) }
+    }
+
+    pub fn damaged_paths(&self) -> Vec<String> {
+        self.damaged.keys().take(MAX_LISTED).cloned().collect()
     }
 
     /// The damaged records of one kind.
@@ -96,7 +102,9 @@ impl Store {
                 let Ok(path) = entry.key_str() else { continue };
                 let plan = {
                     let state = self.cached();
-                    let Some(cached) = state.revision_of(path).filter(|at| *at <= revision) else {
+                    let Some(cached) =
+                        state.tables().revision_of(path).filter(|at| *at <= revision)
+                    else {
                         continue;
                     };
                     if cached == entry.mod_revision()
@@ -105,11 +113,8 @@ impl Store {
                         continue;
                     }
                     let mut txn = Txn::new(&state);
-                    txn.overwrite(
-                        path,
-                        entry.mod_revision(),
-                        state.json_of(path).unwrap_or_default(),
-                    );
+                    let json = state.tables().json_of(path).unwrap_or_default();
+                    txn.overwrite(path, entry.mod_revision(), json);
                     txn.into_plan()
                 };
                 self.etcd().commit(plan, self.keys()).await?;
@@ -125,8 +130,7 @@ mod tests {
     use hearth_model::NodeId;
 
     use super::*;
-    use crate::rules::attestation::Standard;
-    use crate::store::{golden, read_golden};
+    use crate::store::golden;
 
     #[test]
     fn a_rule_is_refused_only_for_a_damaged_record_that_it_needs() {
@@ -142,21 +146,5 @@ mod tests {
         assert!(txn.get::<NodeRecord>(&id).is_none());
         assert!(txn.check_whole().unwrap_err().message.contains(&NodeRecord::path(&id)));
         assert_eq!(txn.into_plan().expected[&StatusRecord::path(&id)], 7);
-    }
-
-    #[test]
-    fn a_damaged_policy_lets_no_node_pass_without_one() {
-        let (mut state, _) = read_golden(include_str!("../../golden/store-1-attestation.json"));
-        let passing = |state: &State| {
-            let standard = Standard::of(state).unwrap();
-            let nodes = state.all::<NodeRecord>();
-            nodes.filter(|(id, node)| standard.judge(node, state.get(*id)).is_ok()).count()
-        };
-        let paths: Vec<_> =
-            state.all::<PolicyRecord>().map(|(name, _)| PolicyRecord::path(name)).collect();
-        paths.iter().for_each(|path| _ = state.apply(path, 7, None).unwrap());
-        assert!(passing(&state) > 0);
-        state.note_damage(paths[0].as_bytes(), 8);
-        assert_eq!(passing(&state), 0);
     }
 }

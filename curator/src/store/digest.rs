@@ -7,8 +7,8 @@ use etcd_client::{Client, KeyValue};
 use hearth_model::{NodeId, Reason, Refusal, RosterVersion};
 use hearth_pki::sha256;
 
-use super::{Etcd, Record, State, StoreKeys, take_in};
-use crate::records::{ClusterRecord, Only};
+use super::{Etcd, State, StoreKeys, in_background, take_in};
+use crate::records::{ClusterRecord, Only, Record};
 
 /// One copy of the store, at one revision.
 #[doc(hidden)]
@@ -37,7 +37,7 @@ impl Etcd {
             let keys = keys.clone();
             let add =
                 move || Ok(page.iter().fold(digest, |digest, entry| digest.with(entry, &keys)));
-            digest = crate::in_background(add).await?;
+            digest = in_background(add).await?;
         }
         Ok(digest)
     }

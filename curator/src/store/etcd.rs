@@ -36,7 +36,7 @@ pub struct Etcd {
     /// The latest Raft term seen.
     term: watch::Sender<u64>,
     /// Held by the one call that looks for a new term on behalf of all.
-    lookout: Arc<Mutex<()>>,
+    term_check: Arc<Mutex<()>>,
     pub(super) data_dir: Option<Arc<Path>>,
 }
 
@@ -69,7 +69,7 @@ impl Etcd {
         let options = ConnectOptions::new().with_require_leader(true);
         let client =
             call(Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options))).await?;
-        Ok(Self { client, term: watch::Sender::new(0), lookout: Arc::default(), data_dir: None })
+        Ok(Self { client, term: watch::Sender::new(0), term_check: Arc::default(), data_dir: None })
     }
 
     /// Says where its data is, so that it is not defragmented without room on that disk.
@@ -190,10 +190,8 @@ impl Etcd {
             pause = match in_time(self.client.lease_client().keep_alive(lease)).await {
                 Ok(Ok(_)) => interval,
                 Ok(Err(error)) if error.to_string().contains("lease not found") => {
-                    return Refusal::new(
-                        Reason::Unavailable,
-                        "the curator's lease in etcd has run out",
-                    );
+                    let message = "the curator's lease in etcd has run out";
+                    return Refusal::new(Reason::Unavailable, message);
                 }
                 _ => interval / 10,
             };
@@ -232,7 +230,7 @@ impl Etcd {
         let mut terms = self.term.subscribe();
         let look = async {
             sleep(ELECTION_CHECK).await;
-            let _turn = self.lookout.lock().await;
+            let _turn = self.term_check.lock().await;
             loop {
                 drop(self.status().await);
                 sleep(ELECTION_CHECK).await;

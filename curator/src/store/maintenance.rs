@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, CompactionOptions, MemberAddOptions};
 use hearth_model::{NodeId, Reason, Refusal};
 
@@ -123,13 +122,5 @@ async fn within<T>(
 
 /// Before 3.4.21 and 3.5.5, a sole member could confirm a write that a crash then lost.
 pub fn check_etcd_version(version: &str) -> anyhow::Result<()> {
-    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    let numbers = numbers
-        .first_chunk::<3>()
-        .with_context(|| format!("etcd gives its version as {version:?}"))?;
-    ensure!(
-        ([3, 4, 21]..[3, 5, 0]).contains(numbers) || *numbers >= [3, 5, 5],
-        "etcd {version} can lose a confirmed write; install 3.4.21 or a later 3.4, or else 3.5.5 or later"
-    );
-    Ok(())
+    Ok(hearth_backup::check_etcd_version(version)?)
 }

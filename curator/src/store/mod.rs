@@ -1,8 +1,12 @@
 //! The records in etcd, encrypted, behind a cache that one watch keeps current.
+//!
+//! A rule reads the cache through a [`Txn`]. [`Store::transact`] commits what the rule writes, if nothing that it
+//! has read has changed since.
 
+mod batcher;
+mod blocking;
 mod changes;
 mod cipher;
-mod clerk;
 pub(crate) mod damage;
 mod digest;
 mod etcd;
@@ -15,32 +19,33 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use anyhow::{Context as _, bail};
+use batcher::{BatchTask, WriteBatcher};
+pub(crate) use blocking::{in_background, lock};
 use changes::Changes;
 pub use cipher::StoreKeys;
-use clerk::{Clerk, Desk};
 pub use digest::Digest;
 pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
-use hearth_model::{Reason, Refusal};
+use hearth_backup::check_format_level;
+use hearth_model::{Invalid, Reason, Refusal};
 pub(crate) use maintenance::EtcdMember;
 pub use maintenance::{check_etcd_version, peer_url};
-use state::Concern;
-pub(crate) use state::{Record, State};
+pub(crate) use state::State;
 use tokio::sync::watch;
 pub(crate) use txn::{Plan, Put, Txn};
 
-use crate::records::{FORMAT_LEVEL, FormatRecord, Only};
+use crate::records::{Concern, FormatRecord, MemberRecord, Only};
 
 /// How often a rule may lose a race before its caller is told to come back.
 const MAX_ATTEMPTS: usize = 64;
 
 #[derive(Clone)]
-pub(crate) struct Store(Arc<Shared>);
+pub(crate) struct Store(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     etcd: Etcd,
     keys: StoreKeys,
-    clerk: Clerk,
+    batcher: WriteBatcher,
     state: RwLock<State>,
     /// Closed once the follower has gone.
     revision: watch::Receiver<i64>,
@@ -52,7 +57,7 @@ struct Shared {
 /// The task that keeps a store's cache current, and sends its reads and writes.
 pub(crate) struct Follower {
     store: Store,
-    desk: Desk,
+    batch_task: BatchTask,
     watch: WatchStream,
     revision: watch::Sender<i64>,
 }
@@ -65,10 +70,10 @@ impl Store {
         let (sender, revision) = watch::channel(state.revision);
         let (state, changes, retry_turn) =
             (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
-        let (clerk, desk) = Clerk::new();
+        let (batcher, batch_task) = WriteBatcher::new();
         let store =
-            Self(Arc::new(Shared { etcd, keys, clerk, state, revision, changes, retry_turn }));
-        Ok((store.clone(), Follower { store, desk, watch, revision: sender }))
+            Self(Arc::new(Inner { etcd, keys, batcher, state, revision, changes, retry_turn }));
+        Ok((store.clone(), Follower { store, batch_task, watch, revision: sender }))
     }
 
     /// The records, perhaps a moment old. Not to be held across an await.
@@ -78,7 +83,7 @@ impl Store {
 
     /// Waits until the cache has every change made, by any curator, before this call.
     pub async fn sync(&self) -> Result<(), Refusal> {
-        self.reach(self.0.clerk.revision().await?).await
+        self.reach(self.0.batcher.revision().await?).await
     }
 
     /// Runs a rule, as often as it takes, and commits what it writes.
@@ -108,7 +113,7 @@ impl Store {
                         // A lease that has run out would fail a whole batch.
                         Box::pin(self.0.etcd.commit(plan, &self.0.keys)).await?
                     } else {
-                        self.0.clerk.commit(plan).await?
+                        self.0.batcher.commit(plan).await?
                     };
                 self.reach(revision).await?;
                 if committed {
@@ -120,10 +125,23 @@ impl Store {
             }
             current = true;
         }
-        Err(Refusal::new(
-            Reason::Unavailable,
-            "too many others are changing the same records; try again",
-        ))
+        let message = "too many others are changing the same records; try again";
+        Err(Refusal::new(Reason::Unavailable, message))
+    }
+
+    /// Runs a rule on the cache, and throws away what it writes. The answer may be a moment old.
+    pub fn dry_run<T>(&self, rule: impl FnOnce(&mut Txn) -> T) -> T {
+        rule(&mut Txn::new(&self.cached()))
+    }
+
+    /// As [`Self::transact`], for a rule that returns whether it has work, and mostly has none. The rule is
+    /// tried on the cache first, so that having no work costs etcd nothing.
+    pub async fn transact_if_needed(
+        &self,
+        rule: impl Fn(&mut Txn) -> Result<bool, Refusal>,
+    ) -> Result<bool, Refusal> {
+        // Boxed, or every node's session would keep room for a transaction.
+        Ok(self.dry_run(&rule)? && Box::pin(self.transact(&rule)).await?)
     }
 
     pub fn changes(&self) -> &Arc<Changes> {
@@ -141,21 +159,21 @@ impl Store {
     async fn reach(&self, revision: i64) -> Result<(), Refusal> {
         let mut cached = self.0.revision.clone();
         let reached = etcd::in_time(cached.wait_for(|cached| *cached >= revision)).await?;
-        reached.map(drop).map_err(|_| clerk::stopping())
+        reached.map(drop).map_err(|_| batcher::stopping())
     }
 }
 
 impl Follower {
     pub async fn run(self) -> anyhow::Result<()> {
-        let shared = &self.store.0;
+        let inner = &self.store.0;
         tokio::select! {
-            never = self.desk.run(&shared.etcd, &shared.keys) => match never {},
-            ended = shared.follow(self.watch, self.revision) => ended,
+            never = self.batch_task.run(&inner.etcd, &inner.keys) => match never {},
+            ended = inner.follow(self.watch, self.revision) => ended,
         }
     }
 }
 
-impl Shared {
+impl Inner {
     async fn follow(
         &self,
         mut watch: WatchStream,
@@ -174,7 +192,7 @@ impl Shared {
                 let concern = take_in(&mut state, &self.keys, entry, event.event_type());
                 check_level(&state)?;
                 // A member's address is in everyone's directory.
-                if matches!(concern, Concern::Node(id) if state.get::<crate::records::MemberRecord>(&id).is_some())
+                if matches!(concern, Concern::Node(id) if state.get::<MemberRecord>(&id).is_some())
                 {
                     concerns.insert(Concern::Everyone);
                 }
@@ -224,15 +242,8 @@ fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventTy
     }
 }
 
-pub(crate) fn check_level(state: &State) -> anyhow::Result<()> {
-    match state.get::<FormatRecord>(&Only) {
-        Some(FormatRecord { level }) if *level > FORMAT_LEVEL => {
-            bail!(
-                "the store is at format level {level}, and this release serves only up to {FORMAT_LEVEL}; upgrade hearthd"
-            )
-        }
-        _ => Ok(()),
-    }
+pub(crate) fn check_level(state: &State) -> Result<(), Invalid> {
+    state.get::<FormatRecord>(&Only).map_or(Ok(()), |format| check_format_level(format.level))
 }
 
 /// A store as level 1 wrote it, and its records in the clear. The file never changes: a later level
@@ -272,27 +283,13 @@ mod tests {
     #[test]
     fn a_level_one_store_opens_whole() {
         for (state, records) in LATER.map(read_golden).into_iter().chain([golden()]) {
-            let read = state.dump();
+            let read = state.tables().dump();
             assert_eq!(read.len(), records.len());
             for (path, record) in &records {
                 assert_kept(record, &read[path]);
             }
             check_level(&state).unwrap();
         }
-    }
-
-    #[test]
-    fn a_stored_registration_signs_the_jwt_that_it_did() {
-        let (state, _) = read_golden(include_str!("../../golden/store-1-admission.json"));
-        let name = "edge".parse().unwrap();
-        let jwt = state
-            .get::<crate::records::RegistrationRecord>(&name)
-            .unwrap()
-            .jwt(&state, &name)
-            .unwrap();
-        assert!(
-            include_str!("../../../lib/nodefile/golden/register-1-jwt.toml").contains(jwt.expose())
-        );
     }
 
     #[test]
@@ -304,11 +301,11 @@ mod tests {
             let (text, mut state) = (String::from_utf8_lossy(bytes), State::default());
             let (path, json) = text.split_once('\n').unwrap_or_default();
             let is_accepted = state.apply(path, 1, Some(json.as_bytes())).is_ok();
-            let written = state.dump();
+            let written = state.tables().dump();
             for (path, record) in &written {
                 state.apply(path, 2, Some(record.to_string().as_bytes())).unwrap();
             }
-            assert_eq!(state.dump(), written);
+            assert_eq!(state.tables().dump(), written);
             is_accepted && !written.is_empty()
         });
     }

@@ -1,153 +1,53 @@
 //! The cache: every record, decrypted, as of one revision.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt::Display;
-use std::str::FromStr;
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use hearth_model::{
-    Address, Health, Invalid, NodeId, NodeState, PolicyName, Reason, Refusal, RegistrationName,
-    ServiceName, TokenId, UserName,
-};
+use hearth_model::{Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, UserName};
 use hearth_pki::PublicKey;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::damage::{self, Damaged, DamagedEntry};
 use crate::records::*;
 
-/// A kind of record, kept at `/hearth/KIND/ID`, or at `/hearth/KIND` if there is only one.
-pub(crate) trait Record: Clone + Serialize + DeserializeOwned + 'static {
-    type Id: Ord + Clone + Display + FromStr<Err = Invalid>;
-    const KIND: &str;
-
-    fn table(state: &State) -> &Table<Self>;
-
-    fn path(id: &Self::Id) -> String {
-        format!("/hearth/{}/{id}", Self::KIND).trim_end_matches('/').into()
-    }
-}
-
-/// Records by id, each with the revision that last changed it.
-pub(crate) type Table<T> = BTreeMap<<T as Record>::Id, (i64, T)>;
-
-/// Who must look again after a change.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Concern {
-    Node(NodeId),
-    Audit(AuditId),
-    Everyone,
-    NoOne,
-}
-
-macro_rules! tables {
-    ($($field:ident: $record:ty [$id:ty] at $kind:literal concerns $concern:expr;)+) => {
-        #[derive(Default)]
-        pub(crate) struct State {
-            pub revision: i64,
-            /// Made when it is first needed after a change of users.
-            user_keys: OnceLock<HashMap<PublicKey, UserName>>,
-            /// None of these is in a table.
-            pub damaged: Damaged,
-            $($field: Table<$record>,)+
-        }
-
-        $(impl Record for $record {
-            type Id = $id;
-            const KIND: &str = $kind;
-
-            fn table(state: &State) -> &Table<Self> {
-                &state.$field
-            }
-        })+
-
-        impl State {
-            /// Takes in one put, or with `None` one deletion.
-            pub fn apply(&mut self, path: &str, revision: i64, json: Option<&[u8]>) -> Result<Concern, Invalid> {
-                let (kind, id) = split(path);
-                if kind == UserRecord::KIND {
-                    self.user_keys.take();
-                }
-                match kind {
-                    $($kind => {
-                        let id: $id = id.parse()?;
-                        let concern: fn(&$id) -> Concern = $concern;
-                        let concern = concern(&id);
-                        match json {
-                            Some(json) => self.$field.insert(id, (revision, decode(json)?)),
-                            None => self.$field.remove(&id),
-                        };
-                        Ok(concern)
-                    })+
-                    // A later release may add kinds without raising the format level.
-                    _ => Ok(Concern::NoOne),
-                }
-            }
-
-            /// The revision that last changed the record at a path.
-            pub fn revision_of(&self, path: &str) -> Option<i64> {
-                let (kind, id) = split(path);
-                match kind {
-                    $($kind => Some(self.$field.get(&id.parse::<$id>().ok()?)?.0),)+
-                    _ => None,
-                }
-            }
-
-            pub fn json_of(&self, path: &str) -> Option<zeroize::Zeroizing<Vec<u8>>> {
-                let (kind, id) = split(path);
-                match kind {
-                    $($kind => Some(super::txn::encode(self.get::<$record>(&id.parse().ok()?)?)),)+
-                    _ => None,
-                }
-            }
-
-            #[cfg(test)]
-            pub fn dump(&self) -> serde_json::Map<String, serde_json::Value> {
-                let mut all = serde_json::Map::new();
-                $(for (id, record) in self.all::<$record>() {
-                    all.insert(<$record>::path(id), serde_json::to_value(record).unwrap());
-                })+
-                all
-            }
-        }
-    };
-}
-
-tables! {
-    format: FormatRecord [Only] at "format" concerns |_| Concern::NoOne;
-    cluster: ClusterRecord [Only] at "cluster" concerns |_| Concern::Everyone;
-    authority: AuthorityRecord [Only] at "authority" concerns |_| Concern::Everyone;
-    owner: OwnerRecord [Only] at "owner" concerns |_| Concern::Everyone;
-    members: MemberRecord [NodeId] at "members" concerns |_| Concern::Everyone;
-    nodes: NodeRecord [NodeId] at "nodes" concerns |id| Concern::Node(*id);
-    status: StatusRecord [NodeId] at "status" concerns |id| Concern::Node(*id);
-    tombstones: TombstoneRecord [NodeId] at "tombstones" concerns |id| Concern::Node(*id);
-    presence: PresenceRecord [Attendance] at "presence" concerns |id| Concern::Node(id.node);
-    evictions: EvictionRecord [NodeId] at "evictions" concerns |id| Concern::Node(*id);
-    upkeep: UpkeepRecord [Only] at "upkeep" concerns |_| Concern::NoOne;
-    tokens: TokenRecord [TokenId] at "tokens" concerns |_| Concern::NoOne;
-    registrations: RegistrationRecord [RegistrationName] at "registrations" concerns |_| Concern::NoOne;
-    hosts: HostRecord [NodeId] at "hosts" concerns |id| Concern::Node(*id);
-    host_serial: HostSerialRecord [Only] at "host-serial" concerns |_| Concern::NoOne;
-    users: UserRecord [UserName] at "users" concerns |_| Concern::Everyone;
-    audit: AuditRecord [AuditId] at "audit" concerns |id| Concern::Audit(*id);
-    refusals: RefusalRecord [AuditId] at "refusals" concerns |id| Concern::Audit(*id);
-    attestations: AttestationRecord [NodeId] at "attestations" concerns |id| Concern::Node(*id);
-    trust: TrustRecord [TrustId] at "trust" concerns |_| Concern::Everyone;
-    policies: PolicyRecord [PolicyName] at "policies" concerns |_| Concern::Everyone;
-    permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
-    locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
-    services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
-    last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
+#[derive(Default)]
+pub(crate) struct State {
+    pub revision: i64,
+    /// None of these is in a table.
+    pub damaged: Damaged,
+    tables: Tables,
+    /// Made when it is first needed after a change of users.
+    user_keys: OnceLock<HashMap<PublicKey, UserName>>,
 }
 
 impl State {
+    /// Takes in one put, or with `None` one deletion.
+    pub fn apply(
+        &mut self,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        if split_path(path).0 == UserRecord::KIND {
+            self.user_keys.take();
+        }
+        self.tables.apply(path, revision, json)
+    }
+
+    /// For the work that goes by paths, and not by kinds.
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    pub fn table<T: Record>(&self) -> &Table<T> {
+        T::table(&self.tables)
+    }
+
     pub fn get<T: Record>(&self, id: &T::Id) -> Option<&T> {
-        T::table(self).get(id).map(|(_, record)| record)
+        self.table::<T>().get(id).map(|(_, record)| record)
     }
 
     pub fn all<T: Record>(&self) -> impl ExactSizeIterator<Item = (&T::Id, &T)> {
-        T::table(self).iter().map(|(id, (_, record))| (id, record))
+        self.table::<T>().iter().map(|(id, (_, record))| (id, record))
     }
 
     pub fn single<T: Record<Id = Only>>(&self) -> Result<&T, Refusal> {
@@ -191,10 +91,10 @@ impl State {
     pub fn curators_of(&self, node: NodeId) -> Vec<NodeId> {
         let since = |curator: &NodeId| {
             let (revision, presence) =
-                self.presence.get(&Attendance { node, curator: *curator })?;
+                self.table::<PresenceRecord>().get(&PresenceId { node, curator: *curator })?;
             (!presence.instances.is_empty()).then_some((*revision, *curator))
         };
-        let mut curators: Vec<_> = self.members.keys().filter_map(since).collect();
+        let mut curators: Vec<_> = self.table::<MemberRecord>().keys().filter_map(since).collect();
         curators.sort();
         curators.into_iter().rev().map(|(_, curator)| curator).collect()
     }
@@ -207,19 +107,19 @@ impl State {
     /// A dead curator's records last as long as its lease, so the later word counts.
     fn is_locked(&self, node: NodeId) -> bool {
         let came = self
-            .members
+            .table::<MemberRecord>()
             .keys()
             .filter_map(|curator| {
-                Some(self.presence.get(&Attendance { node, curator: *curator })?.0)
+                Some(self.table::<PresenceRecord>().get(&PresenceId { node, curator: *curator })?.0)
             })
             .max();
-        self.locks.get(&node).map(|(revision, _)| *revision) > came
+        self.table::<LockRecord>().get(&node).map(|(revision, _)| *revision) > came
     }
 
     fn presences(&self, node: NodeId) -> impl Iterator<Item = &PresenceRecord> {
-        self.members
+        self.table::<MemberRecord>()
             .keys()
-            .filter_map(move |curator| self.get(&Attendance { node, curator: *curator }))
+            .filter_map(move |curator| self.get(&PresenceId { node, curator: *curator }))
     }
 
     pub fn health(&self, id: NodeId, node: &NodeRecord) -> Health {
@@ -253,22 +153,9 @@ impl State {
     }
 
     pub fn member_addresses(&self) -> impl Iterator<Item = &Address> {
-        self.members
+        self.table::<MemberRecord>()
             .keys()
             .filter_map(|id| self.get::<StatusRecord>(id))
             .map(|status| &status.address)
     }
-}
-
-/// A path's kind and id.
-fn split(path: &str) -> (&str, &str) {
-    let rest = path.strip_prefix("/hearth/").unwrap_or_default();
-    rest.split_once('/').unwrap_or((rest, ""))
-}
-
-/// Serde's message may quote the value, and records hold keys.
-fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, Invalid> {
-    serde_json::from_slice(json).map_err(|error| {
-        Invalid::new(format!("it is not a valid record, at byte {}", error.column()))
-    })
 }

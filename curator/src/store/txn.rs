@@ -1,10 +1,12 @@
+//! One run of a rule: what it reads and what it writes. Together they make a plan for one etcd transaction.
+
 use std::collections::BTreeMap;
 
 use hearth_model::Refusal;
 use zeroize::Zeroizing;
 
-use super::{Record, State, damage};
-use crate::records::{Author, Only};
+use super::{State, damage};
+use crate::records::{Author, Only, Record, encode};
 
 /// A rule's view of the records. It notes what is read and what is to be written; the writes happen
 /// only if nothing that was read or written has changed meanwhile. Reads do not see its own writes.
@@ -48,7 +50,7 @@ impl<'a> Txn<'a> {
     }
 
     pub fn get<T: Record>(&mut self, id: &T::Id) -> Option<&'a T> {
-        let entry = T::table(self.state).get(id);
+        let entry = self.state.table::<T>().get(id);
         let path = T::path(id);
         let damaged = self.state.damaged.get(&path).map(|damaged| damaged.revision);
         if damaged.is_some() && !damage::is_dispensable(&path) {
@@ -120,8 +122,4 @@ impl<'a> Txn<'a> {
     pub fn into_plan(self) -> Plan {
         self.plan
     }
-}
-
-pub(super) fn encode(record: &impl Record) -> Zeroizing<Vec<u8>> {
-    Zeroizing::new(serde_json::to_vec(record).expect("records have only string keys"))
 }

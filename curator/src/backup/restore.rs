@@ -1,0 +1,112 @@
+//! Writing a backup to a fresh etcd, as a new epoch with one member.
+
+use std::collections::BTreeMap;
+
+use anyhow::ensure;
+use hearth_model::{NodeId, NodeState, Refusal, Role, format_time};
+use jiff::Timestamp;
+use zeroize::Zeroizing;
+
+use super::Backup;
+use crate::audit::{AuditEvent, Target};
+use crate::controllers::bootstrap::FirstNode;
+use crate::records::*;
+use crate::rules::nodes;
+use crate::store::{self, Etcd, Plan, Put, StoreKeys, Txn};
+
+/// Within etcd's limits for a transaction: 128 operations, and 1.5 MiB.
+const BATCH_RECORDS: usize = 100;
+const BATCH_BYTES: usize = 1 << 20;
+
+/// The restored cluster's one member.
+#[doc(hidden)]
+pub enum SoleMember {
+    New(Box<FirstNode>),
+    Survivor(NodeId),
+}
+
+impl Backup {
+    /// The roster generation with which a restore of this backup begins.
+    #[doc(hidden)]
+    pub fn next_generation(&self) -> Result<u64, Refusal> {
+        Ok(self.state.single::<ClusterRecord>()?.roster_generation + 1)
+    }
+
+    #[doc(hidden)]
+    pub async fn restore(
+        &self,
+        etcd: &Etcd,
+        keys: &StoreKeys,
+        epoch: u64,
+        member: &SoleMember,
+    ) -> anyhow::Result<()> {
+        let put = |json: &str| Some(Put { json: Zeroizing::new(json.into()), lease: 0 });
+        let mut records: BTreeMap<_, _> = self
+            .contents
+            .records
+            .iter()
+            .map(|(path, json)| (path.clone(), put(json.get())))
+            .collect();
+        records.extend(self.changes(epoch, member)?.writes);
+        let mut records =
+            records.into_iter().filter_map(|(path, put)| Some((path, put?))).peekable();
+        while records.peek().is_some() {
+            let (mut batch, mut bytes) = (Plan::default(), 0);
+            while batch.writes.len() < BATCH_RECORDS
+                && bytes < BATCH_BYTES
+                && let Some((path, put)) = records.next()
+            {
+                bytes += put.json.len();
+                batch.writes.insert(path, Some(put));
+            }
+            etcd.commit(batch, keys).await?;
+        }
+        let written = store::load(etcd, keys).await?;
+        ensure!(written.damaged.is_empty(), "the records do not read back as they were written");
+        Ok(())
+    }
+
+    fn changes(&self, epoch: u64, member: &SoleMember) -> anyhow::Result<Plan> {
+        let (state, mut txn) = (&self.state, Txn::new(&self.state));
+        let since = self.next_generation()?;
+        let cluster = ClusterRecord {
+            epoch,
+            roster_generation: since,
+            restored: Some(self.contents.taken),
+            ..state.single::<ClusterRecord>()?.clone()
+        };
+        txn.put(&Only, &cluster);
+        let taken = format_time(self.contents.taken);
+        txn.describe(format_args!("epoch {epoch}, from data of {taken}"));
+        AuditEvent::by_cluster("cluster.restore").record(&mut txn, &Target::new(cluster.id));
+        // A lost member that returns does so as a worker, and no wish is left to hold the cluster up.
+        for (id, node) in state.all::<NodeRecord>() {
+            let (mut node, was_member) = (node.clone(), state.get::<MemberRecord>(id));
+            if node.roles.remove(&Role::consensus()) || was_member.is_some() {
+                let is_final = was_member.is_some_and(|member| member.decommission);
+                txn.put(id, &if is_final { nodes::decommissioned(node) } else { node });
+                txn.delete::<MemberRecord>(id);
+                txn.delete::<EvictionRecord>(id);
+            }
+        }
+        match member {
+            SoleMember::New(node) => node.write(&mut txn, &cluster, Timestamp::now()),
+            SoleMember::Survivor(id) => {
+                let mut node = txn
+                    .get::<NodeRecord>(id)
+                    .cloned()
+                    .ok_or_else(|| anyhow::anyhow!("the store has no record of this node"))?;
+                ensure!(
+                    node.state == NodeState::Up,
+                    "this node is {}; recover another member, or a backup",
+                    node.state
+                );
+                node.roles.insert(Role::consensus());
+                txn.put_leased(id, &node, 0);
+                let member = MemberRecord { since, roster_confirmed: since, ..Default::default() };
+                txn.put_leased(id, &member, 0);
+            }
+        }
+        Ok(txn.into_plan())
+    }
+}

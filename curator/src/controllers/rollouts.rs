@@ -1,0 +1,67 @@
+//! Moves the rollouts of one kind of record on. Each step compares revisions, so curators need no leader to share this job.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use hearth_model::NodeId;
+use tokio::time::{Instant, sleep};
+
+use crate::records::NodeRecord;
+use crate::rules::rollout::{self, Rollout};
+use crate::store::{Store, Txn, lock};
+
+/// A node that has been absent for this long is passed over, and gets the change when it is back.
+const ABSENCE: Duration = Duration::from_secs(30);
+/// A look goes through every node, so there is one for each pause and not for each report.
+const PAUSE: Duration = Duration::from_millis(200);
+
+/// Since when this curator has seen each node absent.
+type Absent = Mutex<BTreeMap<NodeId, Instant>>;
+
+pub(crate) async fn run<R: Rollout>(store: Store) -> anyhow::Result<()> {
+    let absent = Absent::default();
+    tokio::select! {
+        never = note_absences(&store, &absent) => match never {},
+        never = drive::<R>(&store, &absent) => match never {},
+    }
+}
+
+async fn note_absences(store: &Store, absent: &Absent) -> Infallible {
+    let (mut feed, mut changed) = (store.changes().node_feed(), None);
+    loop {
+        {
+            let (state, mut absent) = (store.cached(), lock(absent));
+            let all = || state.all::<NodeRecord>().map(|(id, _)| *id).collect();
+            for id in changed.map_or_else(all, |id| vec![id]) {
+                if state.is_present(id) || state.get::<NodeRecord>(&id).is_none() {
+                    absent.remove(&id);
+                } else {
+                    absent.entry(id).or_insert_with(Instant::now);
+                }
+            }
+        }
+        changed = feed.recv().await.ok();
+    }
+}
+
+async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
+    let mut changes = store.changes().subscribe(None);
+    let is_gone = |id| lock(absent).get(&id).is_some_and(|since| since.elapsed() > ABSENCE);
+    loop {
+        let rolling: Vec<_> = {
+            let state = store.cached();
+            let rolling = state.all::<R>().filter(|(_, record)| record.position().is_rolling());
+            rolling.map(|(name, _)| name.clone()).collect()
+        };
+        for name in &rolling {
+            let advance = |txn: &mut Txn| Ok(rollout::advance::<R>(txn, name, is_gone));
+            // Failing would take the whole curator along.
+            if let Err(refusal) = store.transact_if_needed(advance).await {
+                tracing::debug!("{name} does not move on: {refusal}");
+            }
+        }
+        if rolling.is_empty() { changes.changed().await } else { sleep(PAUSE).await }
+    }
+}

@@ -1,0 +1,13 @@
+//! What a record keeps of its rollout, whatever is rolled out.
+
+use hearth_model::NodeId;
+use serde::{Deserialize, Serialize};
+
+/// How far a revision has got. It goes through the nodes in the order of their ids, so one id says it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Reach {
+    NoOne,
+    UpTo(NodeId),
+    Everyone,
+}

@@ -1,0 +1,136 @@
+//! A connection's challenge to a TPM, and what the answer proves.
+
+use std::collections::BTreeSet;
+
+use hearth_attest::{
+    AttestationKey, Credential, EndorsementKey, Nonce, PcrValues, Quote, VendorCertificate,
+    activation_answer,
+};
+use hearth_model::Invalid;
+use hearth_pki::{ChannelBinding, SecretKey};
+use hearth_proto::v1;
+
+use crate::records::{TrustId, TrustRecord, Trusted};
+use crate::store::State;
+
+const MAX_ENDORSEMENTS: usize = 4;
+const MAX_CERTIFICATE_BYTES: usize = 32 << 10;
+
+/// What is wrong with a key is kept for the call that relies on it, where it has consequences.
+pub(crate) struct Challenge {
+    /// Taken by the first answer.
+    nonce: Option<Nonce>,
+    pcrs: BTreeSet<u8>,
+    key: Result<AttestationKey, Invalid>,
+    activation: Result<Option<(Endorsement, SecretKey)>, Invalid>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Endorsement {
+    pub key: EndorsementKey,
+    pub issuer: Option<String>,
+    pub trusted_by: Option<TrustId>,
+}
+
+/// A TPM has signed these values just now, on this connection. Only [`Challenge::examine`] makes one.
+pub(crate) struct Proof {
+    pub key: AttestationKey,
+    pub pcrs: PcrValues,
+    /// There if that key has also been shown to be in one TPM with this.
+    pub endorsement: Option<Endorsement>,
+    _checked: (),
+}
+
+impl Challenge {
+    pub fn new(
+        state: &State,
+        asked: &v1::GetChallengeRequest,
+        pcrs: BTreeSet<u8>,
+    ) -> (Self, v1::Challenge) {
+        let (nonce, key) = (Nonce::generate(), AttestationKey::parse(&asked.attestation_key));
+        let mut wire = v1::Challenge {
+            nonce: nonce.0.into(),
+            pcrs: pcrs.iter().map(|index| u32::from(*index)).collect(),
+            ..Default::default()
+        };
+        let activation = choose(state, asked).and_then(|chosen| {
+            let (Some((endorsement, public)), Ok(key)) = (chosen, &key) else { return Ok(None) };
+            let secret = SecretKey::generate();
+            wire.credential = Some(Credential::make(&endorsement.key, key, &secret)?.into());
+            wire.endorsement_key = public.into();
+            Ok(Some((endorsement, secret)))
+        });
+        (Self { nonce: Some(nonce), pcrs, key, activation }, wire)
+    }
+
+    pub fn examine(
+        challenge: Option<&mut Self>,
+        evidence: Option<&v1::Evidence>,
+        binding: &ChannelBinding,
+    ) -> Result<Proof, Invalid> {
+        let evidence = evidence.ok_or_else(|| Invalid::new("it has shown no quote"))?;
+        let quote = Quote::try_from(evidence)?;
+        let challenge = challenge.ok_or_else(|| {
+            Invalid::new(
+                "the quote is replayed from another connection: this one has had no challenge",
+            )
+        })?;
+        let (nonce, key) = (challenge.nonce.take(), challenge.key.clone()?);
+        quote.verify(&key, binding, nonce)?;
+        if !quote.pcrs.indices().eq(challenge.pcrs.iter().copied()) {
+            return Err(Invalid::new("the quote is not of the PCRs that were asked for"));
+        }
+        let answer = SecretKey::try_from(evidence.activation.as_slice()).ok();
+        let endorsement = match challenge.activation.clone()? {
+            Some((_, secret)) if answer != Some(activation_answer(&secret, binding)) => {
+                return Err(Invalid::new(
+                    "it did not open the credential, so its attestation key is not in the TPM that has this endorsement key",
+                ));
+            }
+            activation => activation.map(|(endorsement, _)| endorsement),
+        };
+        Ok(Proof { key, pcrs: quote.pcrs, endorsement, _checked: () })
+    }
+}
+
+/// A TPM has several endorsement keys. This takes one that is listed, else one that a listed CA vouches
+/// for, else the first.
+fn choose<'a>(
+    state: &State,
+    asked: &'a v1::GetChallengeRequest,
+) -> Result<Option<(Endorsement, &'a [u8])>, Invalid> {
+    let read = |bytes: &[u8]| {
+        VendorCertificate::find_all(&bytes[..bytes.len().min(MAX_CERTIFICATE_BYTES)])
+    };
+    let anchors = std::cell::LazyCell::new(|| {
+        // CAs' ids sort before those of EKs, of which there may be one for each node.
+        let cas = state.all::<TrustRecord>().map_while(|(_, entry)| match &entry.subject {
+            Trusted::Ca { certificate, .. } => Some(read(&certificate.0)),
+            Trusted::Ek { .. } => None,
+        });
+        cas.flatten().collect::<Vec<_>>()
+    });
+    let weigh = |offer: &'a v1::Endorsement| {
+        let key = EndorsementKey::parse(&offer.key)?;
+        let chain = [read(&offer.certificate), read(&asked.intermediates)].concat();
+        let certificate = chain.iter().find(|certificate| certificate.certifies(&key));
+        let (rank, trusted_by) = match state
+            .get::<TrustRecord>(&TrustId::of_ek(key.hash()))
+            .map(|entry| &entry.subject)
+        {
+            Some(Trusted::Ek { hash, .. }) if *hash == key.hash() => {
+                (0, Some(TrustId::of_ek(*hash)))
+            }
+            _ => match certificate.and_then(|certificate| certificate.anchor(&chain, &anchors)) {
+                Some(anchor) => (1, Some(TrustId::of_ca(anchor.der()))),
+                None => (2, None),
+            },
+        };
+        let issuer = certificate.map(VendorCertificate::issuer);
+        Ok((rank, (Endorsement { issuer, key, trusted_by }, offer.key.as_slice())))
+    };
+    let offers = asked.endorsements.iter().take(MAX_ENDORSEMENTS).map(weigh);
+    let best =
+        offers.min_by_key(|offer: &Result<_, Invalid>| offer.as_ref().map_or(3, |(rank, _)| *rank));
+    Ok(best.transpose()?.map(|(_, chosen)| chosen))
+}

@@ -1,0 +1,101 @@
+//! Attestation policies, as a resource: the boot states that the owner accepts.
+//!
+//! Unless it is forced, no change of them locks a node out.
+
+use hearth_model::{PolicyName, Reason, Refusal};
+
+use super::attestation::Requirements;
+use super::resource::{Change, Diff, Request, Resource};
+use crate::records::PolicyRecord;
+use crate::store::{State, Txn};
+
+/// Every node is judged by each of them, whenever nodes are listed.
+const MAX_POLICIES: usize = 256;
+
+impl Resource for PolicyRecord {
+    type Name = PolicyName;
+    type Spec = Self;
+    const NOUN: &str = "policy";
+    const COMMAND: &str = "ctl attestation policy";
+
+    fn id(name: &PolicyName, _: &Self::Spec) -> PolicyName {
+        name.clone()
+    }
+
+    fn id_by_name(_: &State, name: &PolicyName) -> Option<PolicyName> {
+        Some(name.clone())
+    }
+
+    fn matches(&self, spec: &Self) -> bool {
+        self == spec
+    }
+
+    fn change(
+        txn: &mut Txn,
+        name: &PolicyName,
+        policy: &Self,
+        diff: Diff<Self>,
+        request: Request,
+    ) -> Result<Change<Self>, Refusal> {
+        let mut required = Requirements::of(txn.unguarded())?;
+        let conflict = |message| Err(Refusal::new(Reason::Conflict, message));
+        match diff {
+            Diff::Same(old) => return Ok(Change::Keep(old.clone())),
+            Diff::Differs(_) => {
+                return conflict(format!(
+                    "there is already another policy {name}; choose a new name, or remove it first"
+                ));
+            }
+            Diff::New if required.policies.len() >= MAX_POLICIES => {
+                return conflict(format!(
+                    "there can be {MAX_POLICIES} policies; remove some that no node needs"
+                ));
+            }
+            Diff::New => required.policies.push((name, policy)),
+        }
+        if !request.force {
+            required.check_lockouts(txn.unguarded())?;
+        }
+        let values: Vec<_> =
+            policy.pcrs.0.iter().map(|(index, value)| format!("{index}={value}")).collect();
+        let description = format!("selector: [{}]; {}", policy.selector, values.join(" "));
+        Ok(Change::Write(policy.clone(), description))
+    }
+
+    fn on_delete(
+        &self,
+        state: &State,
+        name: &PolicyName,
+        request: Request,
+    ) -> Result<Option<Self>, Refusal> {
+        let mut required = Requirements::of(state)?;
+        required.policies.retain(|(own, _)| *own != name);
+        if !request.force {
+            required.check_lockouts(state)?;
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::{NodeRecord, Record};
+    use crate::store::read_golden;
+
+    #[test]
+    fn a_damaged_policy_lets_no_node_pass_without_one() {
+        let (mut state, _) = read_golden(include_str!("../../golden/store-1-attestation.json"));
+        let passing = |state: &State| {
+            let required = Requirements::of(state).unwrap();
+            let nodes = state.all::<NodeRecord>();
+            nodes.filter(|(id, node)| required.judge(node, state.get(*id)).is_ok()).count()
+        };
+        let paths: Vec<_> =
+            state.all::<PolicyRecord>().map(|(name, _)| PolicyRecord::path(name)).collect();
+        paths.iter().for_each(|path| _ = state.apply(path, 7, None).unwrap());
+        assert!(passing(&state) > 0);
+        state.note_damage(paths[0].as_bytes(), 8);
+        assert_eq!(passing(&state), 0);
+    }
+}

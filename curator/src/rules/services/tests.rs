@@ -1,0 +1,317 @@
+//! The rollout of a service through a simulated fleet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::records::*;
+use crate::rules::rollout::{advance, describe};
+use crate::rules::tests::apply;
+use crate::rules::{resource, services};
+
+const NODES: u8 = 6;
+
+/// Nodes that match one service. A command that starts with `bad` fails.
+struct Fleet {
+    state: State,
+    name: ServiceName,
+    curator: NodeId,
+}
+
+fn id(number: u8) -> NodeId {
+    NodeId::from_bytes([number; 16])
+}
+
+impl Fleet {
+    fn new() -> Self {
+        let mut state = crate::store::golden().0;
+        let curator = *state.all::<MemberRecord>().next().unwrap().0;
+        let mut node = state.get::<NodeRecord>(&curator).unwrap().clone();
+        (node.labels, node.claimed_labels) = ("fleet=".parse().unwrap(), Default::default());
+        let status = StatusRecord::new("10.0.0.1".parse().unwrap(), Timestamp::MIN);
+        for id in (0..NODES).map(id) {
+            apply(&mut state, |txn| Ok((txn.put(&id, &node), txn.put(&id, &status)))).unwrap();
+        }
+        let mut fleet = Self { state, name: "web".parse().unwrap(), curator };
+        (0..NODES).for_each(|number| fleet.connect(number, true));
+        fleet
+    }
+
+    fn change(&mut self, rule: impl FnOnce(&mut Txn, &ServiceName)) {
+        let rule = |txn: &mut Txn| {
+            rule(txn, &self.name);
+            Ok(())
+        };
+        apply(&mut self.state, rule).unwrap();
+    }
+
+    fn connect(&mut self, number: u8, is_here: bool) {
+        let presence_id = PresenceId { node: id(number), curator: self.curator };
+        self.change(|txn, _| match is_here {
+            true => _ = txn.put(&presence_id, &PresenceRecord::default()),
+            false => txn.delete::<PresenceRecord>(&presence_id),
+        });
+    }
+
+    fn declare(&mut self, command: &str) {
+        self.declare_for("fleet", command);
+    }
+
+    fn declare_for(&mut self, selector: &str, command: &str) {
+        let mut service = Service::new(vec![command.into()]);
+        (service.selector, service.batch) = (selector.parse().ok(), Some(2));
+        self.change(|txn, name| {
+            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::BY_ADMIN).unwrap()
+        });
+    }
+
+    fn label(&mut self, number: u8, labels: &str) {
+        let mut node = self.state.get::<NodeRecord>(&id(number)).unwrap().clone();
+        node.labels = labels.parse().unwrap();
+        self.change(|txn, _| _ = txn.put(&id(number), &node));
+    }
+
+    fn status(&self, number: u8) -> StatusRecord {
+        self.state.get::<StatusRecord>(&id(number)).unwrap().clone()
+    }
+
+    /// Records what a connected node says, as its curator does.
+    fn report(&mut self, number: u8, mut status: StatusRecord) {
+        if self.state.is_present(id(number)) {
+            status.taken = services::taken(&self.state, id(number), &status);
+            self.change(|txn, _| _ = txn.put(&id(number), &status));
+        }
+    }
+
+    /// A daemon that has just started reports no service.
+    fn restart(&mut self, number: u8) {
+        let old = self.status(number);
+        self.report(
+            number,
+            StatusRecord { services: BTreeMap::new(), instance: old.instance + 1, ..old },
+        );
+    }
+
+    fn record(&self) -> &ServiceRecord {
+        self.state.get(&self.name).unwrap()
+    }
+
+    fn assigned(&self, number: u8) -> Option<&Revision> {
+        let node = self.state.get(&id(number)).unwrap();
+        assigned(&self.state, &self.name, self.record(), id(number), node)
+    }
+
+    fn commands(&self) -> String {
+        let command = |number| self.assigned(number).map_or("-", |one| &one.service.command[0]);
+        (0..NODES).map(command).collect::<Vec<_>>().join(" ")
+    }
+
+    fn obey(&mut self, number: u8) {
+        let report = self.assigned(number).map(|revision| {
+            let is_bad = revision.service.command[0].starts_with("bad");
+            let state = if is_bad { ServiceState::Failing } else { ServiceState::Running };
+            (self.name.clone(), ServiceReport { revision_id: revision.id, state, last_error: None })
+        });
+        let status = StatusRecord { services: BTreeMap::from_iter(report), ..self.status(number) };
+        self.report(number, status);
+    }
+
+    fn step(&mut self, is_gone: bool) {
+        self.change(|txn, name| _ = advance::<ServiceRecord>(txn, name, |_| is_gone));
+    }
+
+    fn settle(&mut self, is_gone: bool) -> String {
+        for _ in 0..NODES {
+            self.step(is_gone);
+            (0..NODES).for_each(|number| self.obey(number));
+        }
+        self.commands()
+    }
+}
+
+#[test]
+fn a_change_goes_in_waves_and_a_bad_one_no_further_than_the_first() {
+    let mut fleet = Fleet::new();
+    fleet.declare("a");
+    fleet.step(false);
+    fleet.step(false);
+    assert_eq!(fleet.commands(), "a a - - - -");
+    assert_eq!(fleet.settle(false), "a a a a a a");
+    fleet.declare("bad");
+    assert_eq!(fleet.settle(false), "bad bad a a a a");
+    assert!(fleet.record().halted.is_some());
+    fleet.declare("b");
+    assert_eq!(fleet.commands(), "bad bad a a a a");
+    assert_eq!(fleet.settle(false), "b b b b b b");
+    assert!(fleet.record().earlier.is_empty() && !fleet.record().is_rolling());
+}
+
+#[test]
+fn absent_nodes_are_passed_over_only_in_time_and_never_all() {
+    let mut fleet = Fleet::new();
+    (0..NODES).for_each(|number| fleet.connect(number, false));
+    fleet.declare("a");
+    assert_eq!(fleet.settle(true), "- - - - - -");
+    [0, 1, 3, 4, 5].into_iter().for_each(|number| fleet.connect(number, true));
+    assert_eq!(fleet.settle(false), "a a - - - -");
+    assert_eq!(fleet.settle(true), "a a a a a a");
+}
+
+#[test]
+fn a_node_that_is_lost_to_a_change_holds_it_up_until_it_is_applied_again() {
+    let mut fleet = Fleet::new();
+    fleet.declare("a");
+    fleet.step(true);
+    fleet.connect(1, false);
+    assert_eq!(fleet.settle(true), "a a - - - -");
+    assert!(describe(&fleet.state, &fleet.name, fleet.record()).contains("apply the same file"));
+    fleet.declare("a");
+    assert_eq!(fleet.settle(true), "a a a a a a");
+}
+
+/// Revision `a` is complete, and `bad` has halted on nodes 2 and 3. Node 0 was away, and node 1 did not match.
+fn halted_fleet() -> Fleet {
+    let mut fleet = Fleet::new();
+    fleet.label(1, "other=");
+    fleet.declare("a");
+    fleet.settle(false);
+    fleet.connect(0, false);
+    fleet.declare("bad");
+    fleet.settle(true);
+    assert!(fleet.record().halted.is_some());
+    fleet
+}
+
+#[test]
+fn a_halted_revision_reaches_no_node_that_returns_or_comes_to_match() {
+    let mut fleet = halted_fleet();
+    fleet.connect(0, true);
+    fleet.restart(0);
+    fleet.label(1, "fleet=");
+    assert_eq!(fleet.settle(true), "a a bad bad a a");
+    // Neither the same file while it still fails, nor a later revision that has yet to arrive, lets it go.
+    for command in ["bad", "b"] {
+        fleet.declare(command);
+        assert_eq!(fleet.commands(), "a a bad bad a a");
+    }
+    assert_eq!(fleet.settle(true), "b b b b b b");
+    assert!((0..NODES).all(|number| fleet.status(number).taken.is_empty()));
+}
+
+#[test]
+fn a_first_revision_that_halts_leaves_other_nodes_without_the_service() {
+    let mut fleet = Fleet::new();
+    fleet.connect(0, false);
+    fleet.declare("bad");
+    fleet.step(true);
+    // Node 2 is in the wave, and is lost before it has heard of it.
+    fleet.connect(2, false);
+    fleet.settle(true);
+    [0, 2].into_iter().for_each(|number| fleet.connect(number, true));
+    assert_eq!(fleet.settle(true), "- bad - - - -");
+}
+
+#[test]
+fn a_node_keeps_a_halted_revision_through_a_restart_and_the_rollout_can_go_on() {
+    let mut fleet = halted_fleet();
+    // An earlier release's curator drops the field, and writes the report.
+    let status = StatusRecord { taken: BTreeMap::new(), ..fleet.status(3) };
+    fleet.change(|txn, _| _ = txn.put(&id(3), &status));
+    assert_eq!(fleet.commands(), "a - bad bad a a");
+    [2, 3, 2, 3].into_iter().for_each(|number| fleet.restart(number));
+    assert_eq!(fleet.commands(), "a - bad bad a a");
+    fleet.declare("bad");
+    assert!(fleet.record().is_rolling());
+}
+
+#[test]
+fn a_halted_selector_stops_no_further_node_and_starts_none() {
+    let mut fleet = Fleet::new();
+    fleet.declare("a");
+    fleet.settle(false);
+    fleet.label(2, "fleet=,new=");
+    fleet.connect(0, false);
+    fleet.declare_for("new", "bad");
+    fleet.settle(true);
+    fleet.connect(0, true);
+    [0, 1].into_iter().for_each(|number| fleet.restart(number));
+    assert_eq!(fleet.settle(true), "a - bad a a a");
+    fleet.label(1, "fleet=,new=");
+    assert_eq!(fleet.settle(true), "a a bad a a a");
+}
+
+#[test]
+fn reports_of_a_number_that_is_used_again_count_for_nothing() {
+    let mut fleet = Fleet::new();
+    fleet.declare("a");
+    fleet.settle(false);
+    let backup = fleet.record().clone();
+    for (lost, is_deleted) in [("b", false), ("bad", false), ("b", true)] {
+        fleet.declare(lost);
+        fleet.settle(false);
+        fleet.change(|txn, name| match is_deleted {
+            true => _ = resource::delete::<ServiceRecord>(txn, name, Request::BY_ADMIN),
+            false => _ = txn.put(name, &backup),
+        });
+        fleet.declare("c");
+        (0..NODES).for_each(|_| fleet.step(false));
+        assert_eq!(fleet.commands(), if is_deleted { "c c - - - -" } else { "c c a a a a" });
+        assert_eq!(fleet.settle(false), "c c c c c c");
+        fleet.change(|txn, name| _ = txn.put(name, &backup));
+        assert_eq!(fleet.settle(false), "a a a a a a");
+    }
+}
+
+#[test]
+fn what_a_node_has_taken_is_stored_as_it_was() {
+    let stored = include_str!("../../../golden/status-1-taken.json");
+    let status: StatusRecord = serde_json::from_str(stored).unwrap();
+    assert!(
+        status.taken.into_values().eq([Taken::Stopped(7), Taken::Started(8584859581493238965)])
+    );
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_halted_revision_goes_no_further_no_node_goes_back_and_all_end_on_the_last(
+        steps in prop::collection::vec((0..NODES, 0..12u8), 0..100),
+    ) {
+        let mut fleet = Fleet::new();
+        fleet.declare("first");
+        fleet.settle(false);
+        // The revision that each node last ran, and those that have halted and not gone on since.
+        let (mut ran, mut halted) = ([1; NODES as usize], BTreeSet::new());
+        for (number, action) in steps {
+            match action {
+                0 => fleet.declare(&format!("good-{number}")),
+                1 => fleet.declare(&format!("bad-{number}")),
+                2..=3 => fleet.connect(number, action == 2),
+                4..=7 if fleet.state.is_present(id(number)) => {
+                    ran[usize::from(number)] = fleet.assigned(number).unwrap().number;
+                    fleet.obey(number);
+                }
+                8 => fleet.restart(number),
+                _ => fleet.step(action == 9),
+            }
+            let record = fleet.record();
+            match record.halted {
+                Some(_) => halted.insert(record.newest.number),
+                None => halted.remove(&record.newest.number),
+            };
+            for (node, last) in (0..).zip(ran) {
+                let now = fleet.assigned(node).unwrap().number;
+                prop_assert!(now == last || !halted.contains(&now));
+                prop_assert!(now >= last || record.revisions().all(|one| one.number != last));
+            }
+            prop_assert!(record.wave.len() <= 2 && record.earlier.len() <= 3);
+        }
+        (0..NODES).for_each(|number| fleet.connect(number, true));
+        fleet.declare("z");
+        prop_assert_eq!(fleet.settle(false), "z z z z z z");
+    }
+}

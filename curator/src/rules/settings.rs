@@ -1,0 +1,27 @@
+//! Changing the cluster's settings.
+
+use std::collections::BTreeMap;
+
+use hearth_model::{ClusterConfig, Refusal};
+
+use super::attestation::Requirements;
+use crate::records::{ClusterRecord, Only};
+use crate::store::Txn;
+
+/// Returns whether that is a change, and the settings after it. Unless it is `forced`, it locks no node out.
+pub(crate) fn change(
+    txn: &mut Txn,
+    settings: &BTreeMap<String, String>,
+    forced: bool,
+) -> Result<(bool, ClusterConfig), Refusal> {
+    let (state, old) = (txn.unguarded(), txn.single::<ClusterRecord>()?);
+    let mut new = old.clone();
+    settings.iter().try_for_each(|(key, value)| new.config.set(key, value))?;
+    old.config.check_change(&new.config)?;
+    if !forced {
+        Requirements { config: &new.config, ..Requirements::of(state)? }.check_lockouts(state)?;
+    }
+    let settings: Vec<_> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    txn.describe(settings.join(" "));
+    Ok((txn.put(&Only, &new), new.config))
+}

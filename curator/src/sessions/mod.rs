@@ -1,0 +1,69 @@
+//! The nodes that are connected to this curator, and questions to any connected node.
+//!
+//! A node holds one stream, its session. Its [`assignment`] and questions go down the stream, and its [`reports`]
+//! and answers come up. [`presence`] tells the other curators, through the store, who is connected here.
+
+pub(crate) mod arrival;
+pub(crate) mod assignment;
+mod clones;
+pub(crate) mod presence;
+pub(crate) mod questions;
+pub(crate) mod reports;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use hearth_client::Client;
+use hearth_model::{Address, NodeId};
+use hearth_pki::{PrivateKey, PublicKey};
+
+use crate::records::{NodeRecord, StatusRecord};
+use crate::store::{State, Store};
+
+pub(crate) struct NodeSessions {
+    /// What is written under it goes when this curator does.
+    pub lease: i64,
+    store: Store,
+    /// This member's node, as which it calls other curators.
+    node_id: NodeId,
+    node_key: PrivateKey,
+    connections: presence::Connections,
+    channels: Mutex<HashMap<NodeId, Arc<questions::Channel>>>,
+    /// A client of each other curator that has been asked to relay a question.
+    relays: Mutex<HashMap<NodeId, Client>>,
+}
+
+impl NodeSessions {
+    pub fn new(publisher: &presence::Publisher, node_key: PrivateKey) -> Self {
+        Self {
+            lease: publisher.lease,
+            store: publisher.store.clone(),
+            node_id: publisher.curator,
+            node_key,
+            connections: publisher.connections.clone(),
+            channels: Mutex::default(),
+            relays: Mutex::default(),
+        }
+    }
+}
+
+/// A node that has a record, and is connected to no curator.
+#[non_exhaustive]
+pub struct AbsentNode {
+    pub join_key: PublicKey,
+    /// Where it last was.
+    pub address: Address,
+}
+
+impl AbsentNode {
+    pub(crate) fn among(state: &State, is_absent: impl Fn(NodeId) -> bool) -> Vec<Self> {
+        let absent = state.all::<NodeRecord>().filter(|(id, _)| is_absent(**id));
+        let locate = |(id, node): (&NodeId, &NodeRecord)| {
+            Some(Self {
+                join_key: node.join_key,
+                address: state.get::<StatusRecord>(id)?.address.clone(),
+            })
+        };
+        absent.filter_map(locate).collect()
+    }
+}

@@ -1,0 +1,251 @@
+//! Which nodes are connected to this curator.
+//!
+//! Comings and goings are written in batches, under the curator's lease. Between them nothing is
+//! written: HTTP/2 pings find a silent node, and end its stream.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hearth_model::{Address, NodeId, NodeName, Reason, Refusal};
+use hearth_supervisor::StopSignal;
+use jiff::Timestamp;
+use tokio::sync::Notify;
+
+use crate::audit::{AuditEvent, Target};
+use crate::records::{
+    FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceId, PresenceRecord, StatusRecord,
+};
+use crate::store::{Store, Txn, lock};
+
+const LEASE_TTL: Duration = Duration::from_secs(10);
+const LEASE_RENEWAL: Duration = Duration::from_secs(3);
+const BRIEFLY: Duration = Duration::from_millis(500);
+/// Each node takes two of the 128 comparisons that etcd allows a transaction.
+const BATCH: usize = 60;
+const MAX_INSTANCES: usize = 8;
+
+/// What a node says of itself.
+#[derive(Clone)]
+pub(crate) struct Report {
+    pub name: Option<NodeName>,
+    /// Its `last_seen` is set when it is written.
+    pub status: StatusRecord,
+}
+
+/// The streams that nodes hold to this curator.
+#[derive(Clone, Default)]
+pub(crate) struct Connections {
+    entries: Arc<Mutex<Entries>>,
+    changed: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct Entries {
+    /// Each node's open streams. A new one often comes before the old one is found dead.
+    streams: BTreeMap<NodeId, BTreeMap<u64, Instance>>,
+    streams_opened: u64,
+    /// The nodes whose records are out of date, each with its news if it has any.
+    unpublished: BTreeMap<NodeId, Option<Report>>,
+}
+
+/// A run of a daemon, with its address if it is a clone.
+type Instance = (u64, Option<Address>);
+
+/// Keeps a node present until dropped.
+pub(crate) struct PresenceGuard {
+    connections: Connections,
+    node: NodeId,
+    number: u64,
+}
+
+impl Connections {
+    /// With its report, so that no one sees the node healthy beside what its last run has said.
+    pub fn add(&self, node: NodeId, instance: u64, report: Option<Report>) -> PresenceGuard {
+        let mut number = 0;
+        self.change(node, |entries| {
+            entries.streams_opened += 1;
+            number = entries.streams_opened;
+            entries.streams.entry(node).or_default().insert(number, (instance, None));
+            if report.is_some() {
+                entries.unpublished.insert(node, report);
+            }
+        });
+        PresenceGuard { connections: self.clone(), node, number }
+    }
+
+    fn change(&self, node: NodeId, change: impl FnOnce(&mut Entries)) {
+        let mut entries = lock(&self.entries);
+        entries.unpublished.entry(node).or_default();
+        change(&mut entries);
+        self.changed.notify_one();
+    }
+
+    /// Waits for news, and takes a batch of it: each node, its presence if it is here, and its report.
+    async fn next_batch(&self) -> Vec<(NodeId, Option<PresenceRecord>, Option<Report>)> {
+        loop {
+            let batch: Vec<_> = {
+                let Entries { streams, unpublished, .. } = &mut *lock(&self.entries);
+                let news = std::iter::from_fn(|| unpublished.pop_first()).take(BATCH);
+                let presence = |open: &BTreeMap<u64, Instance>| PresenceRecord {
+                    instances: open.values().take(MAX_INSTANCES).cloned().collect(),
+                };
+                news.map(|(node, report)| (node, streams.get(&node).map(presence), report))
+                    .collect()
+            };
+            if !batch.is_empty() {
+                return batch;
+            }
+            self.changed.notified().await;
+        }
+    }
+}
+
+impl PresenceGuard {
+    pub fn report(&self, report: Report) {
+        self.connections
+            .change(self.node, |entries| drop(entries.unpublished.insert(self.node, Some(report))));
+    }
+
+    /// With an address, shows this stream as a clone's.
+    pub fn mark(&self, clone_at: Option<Address>) {
+        self.connections.change(self.node, |entries| {
+            if let Some((_, address)) =
+                entries.streams.get_mut(&self.node).and_then(|open| open.get_mut(&self.number))
+            {
+                *address = clone_at;
+            }
+        });
+    }
+}
+
+impl Drop for PresenceGuard {
+    fn drop(&mut self) {
+        self.connections.change(self.node, |entries| {
+            let open = entries.streams.entry(self.node).or_default();
+            open.remove(&self.number);
+            if open.is_empty() {
+                entries.streams.remove(&self.node);
+            }
+        });
+    }
+}
+
+/// The task that writes the connections to the store.
+pub(crate) struct Publisher {
+    pub(super) store: Store,
+    pub(super) curator: NodeId,
+    pub(super) lease: i64,
+    pub(super) connections: Connections,
+}
+
+impl Publisher {
+    /// Replaces what this curator's last run left with a record of its own presence.
+    pub async fn start(store: Store, curator: NodeId) -> Result<Self, Refusal> {
+        let lease = store.etcd().grant_lease(LEASE_TTL).await?;
+        let own = PresenceId { node: curator, curator };
+        let start = |txn: &mut Txn| {
+            let all = txn.unguarded().all::<PresenceRecord>().map(|(id, _)| id);
+            let stale: BTreeSet<_> =
+                all.filter(|id| id.curator == curator && **id != own).take(BATCH).collect();
+            stale.iter().for_each(|id| txn.delete::<PresenceRecord>(id));
+            txn.put_leased(&own, &PresenceRecord::default(), lease);
+            if !txn.unguarded().is_damaged::<MemberRecord>(&curator)
+                && let Some(member) = txn.get::<MemberRecord>(&curator)
+            {
+                txn.put(&curator, &MemberRecord { format_level: FORMAT_LEVEL, ..member.clone() });
+            }
+            Ok(stale.len() == BATCH)
+        };
+        while store.transact(start).await? {}
+        Ok(Self { store, curator, lease, connections: Connections::default() })
+    }
+
+    pub async fn run(self, stop: StopSignal) -> anyhow::Result<()> {
+        let etcd = self.store.etcd();
+        tokio::select! {
+            lost = etcd.keep_lease(self.lease, LEASE_RENEWAL) => Err(lost.into()),
+            failed = self.publish() => Ok(failed?),
+            () = stop.raised() => {
+                // If this does not get through, the lease runs out.
+                let _ = tokio::time::timeout(BRIEFLY, etcd.revoke_lease(self.lease)).await;
+                Ok(())
+            }
+        }
+    }
+
+    /// Giving up would cut off every node, so this waits out what etcd gets over by itself.
+    async fn persist<T>(
+        &self,
+        rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        loop {
+            match self.store.transact(&rule).await {
+                Err(refusal) if refusal.reason == Reason::Unavailable => {
+                    tokio::time::sleep(BRIEFLY).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn publish(&self) -> Result<(), Refusal> {
+        loop {
+            let (batch, now) = (self.connections.next_batch().await, Timestamp::now());
+            // A node's record can be large, so each rename has a transaction to itself.
+            for (id, _, report) in &batch {
+                let Some(name) = report.as_ref().and_then(|report| report.name.as_ref()) else {
+                    continue;
+                };
+                if self.store.cached().get::<NodeRecord>(id).is_some_and(|node| node.name != *name)
+                {
+                    self.persist(|txn| rename(txn, *id, name)).await?;
+                }
+            }
+            let write_all = |txn: &mut Txn| {
+                batch.iter().for_each(|(node, here, report)| {
+                    self.write(txn, *node, here.as_ref(), report.as_ref(), now)
+                });
+                Ok(())
+            };
+            self.persist(write_all).await?;
+        }
+    }
+
+    fn write(
+        &self,
+        txn: &mut Txn,
+        node: NodeId,
+        here: Option<&PresenceRecord>,
+        report: Option<&Report>,
+        now: Timestamp,
+    ) {
+        let presence_id = PresenceId { node, curator: self.curator };
+        match here {
+            Some(presence) => txn.put_leased(&presence_id, presence, self.lease),
+            None if node == self.curator => {
+                txn.put_leased(&presence_id, &PresenceRecord::default(), self.lease)
+            }
+            None => txn.delete::<PresenceRecord>(&presence_id),
+        }
+        // A deleted node has no status, and gets none.
+        let reported = report.map(|report| &report.status);
+        let mended = reported.filter(|_| txn.unguarded().is_damaged::<StatusRecord>(&node));
+        if let Some(old) = txn.get::<StatusRecord>(&node).or(mended) {
+            let status = reported.unwrap_or(old);
+            txn.put(&node, &StatusRecord { last_seen: now, ..status.clone() });
+        }
+    }
+}
+
+fn rename(txn: &mut Txn, id: NodeId, name: &NodeName) -> Result<(), Refusal> {
+    if let Some(node) = txn.get::<NodeRecord>(&id)
+        && txn.put(&id, &NodeRecord { name: name.clone(), ..node.clone() })
+    {
+        txn.describe(format_args!("it was {}", node.name));
+        let event =
+            AuditEvent { actor: format!("node:{id}"), address: None, action: "node.rename" };
+        event.record(txn, &Target::named(id, name));
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! What a node says of itself: reading its reports, and deciding which reach the store.
+
+use std::collections::BTreeMap;
+
+use hearth_attest::PcrValues;
+use hearth_model::service::ServiceState;
+use hearth_model::{Address, Invalid, NodeId, Refusal, ServiceName, one_line};
+use hearth_proto::to_refusal;
+use hearth_proto::v1::{self, AttendRequest};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep_until};
+use tonic::Streaming;
+
+use super::NodeSessions;
+use super::clones::CloneDetector;
+use super::presence::{PresenceGuard, Report};
+use super::questions::ChannelGuard;
+use crate::audit::{AuditEvent, Target};
+use crate::records::*;
+use crate::rules::{seals, services};
+use crate::store::{State, Txn};
+
+/// For all of a node's services together, so that a batch of reports fits one transaction.
+const SERVICE_ERROR_BYTES: usize = 4096;
+
+/// Passes on what the node says of itself, unless another machine has its identity and was there first.
+pub(crate) async fn receive(
+    sessions: &NodeSessions,
+    id: NodeId,
+    event: AuditEvent,
+    mut reports: Streaming<AttendRequest>,
+    channel: &ChannelGuard,
+) -> Result<(), Refusal> {
+    let store = &sessions.store;
+    let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
+    let (mut report, mut spent_permit) = parse(first)?;
+    let (instance, mut is_due) = (report.status.instance, true);
+    let (mut presence, mut detector) = (None::<PresenceGuard>, CloneDetector::default());
+    let (mut subscription, mut had_incumbent) = (store.changes().subscribe(Some(id)), false);
+    let record = |txn: &mut Txn, action| {
+        event.with_action(action).record(txn, &Target::node(txn.unguarded(), id))
+    };
+    loop {
+        let incumbent = other_incumbent(&store.cached(), id, instance);
+        let was_clone = detector.is_clone;
+        let verdict_due = detector.observe(incumbent.is_some(), Instant::now());
+        if let Some(presence) = presence.as_ref().filter(|_| detector.is_clone != was_clone) {
+            presence.mark(detector.is_clone.then(|| report.status.address.clone()));
+        }
+        if let Some(other) = incumbent.as_ref().filter(|_| detector.is_clone && !was_clone) {
+            let words = format!(
+                "two machines have this identity, at {other} and at {}",
+                report.status.address
+            );
+            tracing::warn!("node {id}: {words}");
+            let write = |txn: &mut Txn| {
+                txn.describe(&words);
+                record(txn, "node.clone");
+                Ok(())
+            };
+            Box::pin(store.transact(write)).await?;
+        }
+        is_due |= std::mem::replace(&mut had_incumbent, incumbent.is_some()) && incumbent.is_none();
+        let mut news = None;
+        // At the same address it is most likely the same machine, and no one would see a flap.
+        if is_due
+            && !detector.is_clone
+            && incumbent.is_none_or(|other| other == report.status.address)
+        {
+            let note = |txn: &mut Txn| {
+                seals::note_sealing(txn, id, &report.status.sealed_pcrs, spent_permit);
+                let is_news = txn.has_writes();
+                if is_news {
+                    record(txn, "node.seal");
+                }
+                Ok(is_news)
+            };
+            store.transact_if_needed(note).await?;
+            channel.connect();
+            report.status.taken = services::taken(&store.cached(), id, &report.status);
+            (news, is_due) = (Some(report.clone()), false);
+        }
+        match &presence {
+            Some(presence) => news.into_iter().for_each(|report| presence.report(report)),
+            None => presence = Some(sessions.connections.add(id, instance, news)),
+        }
+        tokio::select! {
+            message = reports.message() => match message.map_err(to_refusal)? {
+                Some(AttendRequest { answer: Some(answer), .. }) => channel.deliver(answer),
+                Some(message) => ((report, spent_permit), is_due) = (parse(message)?, true),
+                None => return Ok(()),
+            },
+            () = subscription.changed() => {}
+            () = sleep_until(verdict_due.unwrap_or_else(Instant::now)), if verdict_due.is_some() => {}
+        }
+    }
+}
+
+/// Where the incumbent is, if that is another run of the daemon, and still connected.
+fn other_incumbent(state: &State, id: NodeId, instance: u64) -> Option<Address> {
+    let status = state.get::<StatusRecord>(&id).filter(|status| status.instance != instance)?;
+    state.instances(id).any(|(other, _)| *other == status.instance).then(|| status.address.clone())
+}
+
+/// The report, and the last permit that the node has used.
+fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
+    let report = message.report.unwrap_or_default();
+    let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    let status = StatusRecord {
+        version: given(one_line(&report.version)),
+        reason: given(one_line(&report.reason)),
+        recovery_key: report.recovery_key.parse().ok(),
+        instance: report.instance,
+        sealed_pcrs: PcrValues::from_wire(&report.sealed_pcrs)?,
+        permit: report.permit,
+        image: report.image,
+        secure_boot: report.secure_boot,
+        services: parse_services(report.services)?,
+        ..StatusRecord::new(report.address.parse()?, Timestamp::now())
+    };
+    let name = given(report.name).map(|name| name.parse()).transpose()?;
+    Ok((Report { name, status }, report.spent_permit))
+}
+
+fn parse_services(
+    reports: BTreeMap<String, v1::ServiceReport>,
+) -> Result<BTreeMap<ServiceName, ServiceReport>, Invalid> {
+    let errors = reports.values().filter(|report| !report.last_error.is_empty()).count();
+    let parse = |(name, report): (String, v1::ServiceReport)| {
+        let mut error = one_line(&report.last_error);
+        error.truncate(
+            error.floor_char_boundary(SERVICE_ERROR_BYTES / errors.max(SERVICE_ERROR_BYTES >> 10)),
+        );
+        let report = ServiceReport {
+            revision_id: report.revision_id,
+            // A later release may have more states.
+            state: report.state.parse().unwrap_or(ServiceState::Starting),
+            last_error: Some(error).filter(|error| !error.is_empty()),
+        };
+        Ok((name.parse()?, report))
+    };
+    reports.into_iter().take(services::MAX_SERVICES).map(parse).collect()
+}
