@@ -59,6 +59,11 @@ impl Failure {
         self.0.reason
     }
 
+    /// The same failure, after the name of the machine or node that it concerns.
+    pub fn about(&self, subject: impl Display) -> Self {
+        Self::new(self.reason(), format!("{subject}: {self}"))
+    }
+
     pub fn invalid(message: impl Display) -> Self {
         Self::new(Reason::InvalidInput, message.to_string())
     }

@@ -13,12 +13,8 @@ use super::session::Session;
 const NODES_PER_CALL: usize = 512;
 
 pub async fn list(session: &Session, selector: &Selector) -> Result<Vec<Node>, Failure> {
-    let mut nodes = list!(
-        session,
-        nodes.list_nodes,
-        ListNodesRequest { selector: selector.to_string() },
-        nodes
-    )?;
+    let selector = selector.to_string();
+    let mut nodes = list!(session, nodes.list_nodes, ListNodesRequest { selector }, nodes)?;
     sort(&mut nodes);
     Ok(nodes)
 }
@@ -39,6 +35,10 @@ pub async fn get(session: &Session, references: Vec<String>) -> Result<Vec<Node>
         found.extend(nodes.into_iter().filter(|node| seen.insert(node.id.clone())));
     }
     Ok(found)
+}
+
+pub async fn get_one(session: &Session, reference: String) -> Result<Node, Failure> {
+    Ok(get(session, vec![reference]).await?.pop().unwrap_or_default())
 }
 
 /// Waits for a node that is about to connect, as the curator does before it passes on a question.

@@ -8,6 +8,7 @@ use hearth_proto::convert::list_from_wire;
 use hearth_proto::v1::GetStatusResponse;
 use hearth_terminal::{Failure, note, shell_word};
 
+use crate::client::Session;
 use crate::output::OutFile;
 
 #[derive(clap::Args)]
@@ -74,6 +75,12 @@ pub fn register_table(
 
 pub fn node_file(table: Register) -> zeroize::Zeroizing<String> {
     NodeFile::new(Labels::default(), Way::Register(table)).to_toml()
+}
+
+/// Writes the file of `--out`, if there is one, for machines that need no token.
+pub async fn write_without_token(out: Option<OutFile>, session: &Session) -> Result<(), Failure> {
+    let Some(out) = out else { return Ok(()) };
+    out.write(node_file(register_table(&session.status().await?, None)?).as_bytes())
 }
 
 /// The cells that tokens and registrations share: expiry, uses left and approval.

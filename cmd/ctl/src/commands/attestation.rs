@@ -95,12 +95,9 @@ impl Command {
                 (entries.iter().map(trust_json).collect(), trust_table(&entries))
             }
             Self::Policy(PolicyCommand::List) => {
-                let policies = list!(
-                    open.await?,
-                    attestation.list_policies,
-                    ListPoliciesRequest {},
-                    policies
-                )?;
+                let session = open.await?;
+                let policies =
+                    list!(session, attestation.list_policies, ListPoliciesRequest {}, policies)?;
                 (policies.iter().map(policy_json).collect(), policy_table(&policies))
             }
             Self::Trust(TrustCommand::Remove { id }) => {
@@ -115,11 +112,8 @@ impl Command {
             Self::Policy(PolicyCommand::Remove { name }) => {
                 let session = open.await?;
                 let remove = async |force| {
-                    call!(
-                        session,
-                        attestation.remove_policy,
-                        RemovePolicyRequest { name: name.to_string(), force }
-                    )
+                    let name = name.to_string();
+                    call!(session, attestation.remove_policy, RemovePolicyRequest { name, force })
                 };
                 ask_about_lockouts(globals, remove).await?;
                 (json!({"changed": true, "name": name}), format!("Policy {name} is removed."))
@@ -184,12 +178,7 @@ impl AddTrust {
                 roles: list_to_wire(&self.role),
             }
         )?;
-        if let Some(out) = out {
-            out.write(
-                admission::node_file(admission::register_table(&session.status().await?, None)?)
-                    .as_bytes(),
-            )?;
-        }
+        admission::write_without_token(out, &session).await?;
         let entries: Value = reply.entries.iter().map(trust_json).collect();
         globals.terminal.result(
             json!({"changed": reply.changed, "id": entries[0]["id"], "entries": entries}),

@@ -39,12 +39,7 @@ impl Audit {
             };
             return follow(&session, self.since, print).await;
         }
-        let entries = list!(
-            session,
-            audit.read_audit,
-            ReadAuditRequest { since: self.since.map(time_to_wire), follow: false },
-            entries
-        )?;
+        let entries = read(&session, self.since).await?;
         let table = output::table_sparing(
             ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
             entries.iter().map(row),
@@ -53,6 +48,11 @@ impl Audit {
         globals.terminal.result(entries.iter().map(json).collect(), table);
         Ok(())
     }
+}
+
+pub async fn read(session: &Session, since: Option<Timestamp>) -> Result<Vec<AuditEntry>, Failure> {
+    let since = since.map(time_to_wire);
+    list!(session, audit.read_audit, ReadAuditRequest { since, follow: false }, entries)
 }
 
 /// After a break it reads again from a little before the last entry, and leaves out what it has shown.

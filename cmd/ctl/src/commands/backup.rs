@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use hearth_backup::Backup;
 use hearth_client::Connection;
-use hearth_curator::Backup;
 use hearth_model::{Reason, format_time};
 use hearth_nodefile::load_recovery_key;
 use hearth_proto::v1::{BackupInfo, CreateBackupRequest};

@@ -63,12 +63,8 @@ pub async fn apply(session: &Session, hosts: &[Host]) -> Result<Vec<bool>, Failu
         pod_cidrs: list_to_wire(&host.pod_cidrs),
         ..Default::default()
     };
-    Ok(call!(
-        session,
-        hosts.apply_hosts,
-        ApplyHostsRequest { hosts: hosts.iter().map(wire).collect() }
-    )?
-    .changed)
+    let hosts = hosts.iter().map(wire).collect();
+    Ok(call!(session, hosts.apply_hosts, ApplyHostsRequest { hosts })?.changed)
 }
 
 pub fn from_wire(wire: v1::Host) -> Result<Host, Failure> {
@@ -84,12 +80,7 @@ async fn apply_file(file: PathBuf, out: NodeFileOut, globals: &Globals) -> Resul
     let (hosts, node_file) = (Host::load_all(&file).map_err(Failure::invalid)?, out.check()?);
     let session = Session::open(globals).await?;
     let changes = apply(&session, &hosts).await?;
-    if let Some(node_file) = node_file {
-        node_file.write(
-            admission::node_file(admission::register_table(&session.status().await?, None)?)
-                .as_bytes(),
-        )?;
-    }
+    admission::write_without_token(node_file, &session).await?;
     let each = || hosts.iter().zip(&changes);
     let json = each().map(|(host, changed)| json!({"name": host.name, "node_id": host.public_key.node_id(), "changed": changed}));
     let lines = each().map(|(host, changed)| {

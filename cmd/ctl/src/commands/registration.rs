@@ -195,39 +195,26 @@ impl Subject {
     }
 }
 
+/// Without their JWTs.
+async fn all(session: &Session) -> Result<Vec<Registration>, Failure> {
+    list!(session, registrations.list_registrations, ListRegistrationsRequest {}, registrations)
+}
+
 /// Without its JWT.
 async fn find(session: &Session, name: &str) -> Result<Registration, Failure> {
-    let all = list!(
-        session,
-        registrations.list_registrations,
-        ListRegistrationsRequest {},
-        registrations
-    )?;
-    let missing = || {
-        Failure::new(
-            Reason::NotFound,
-            format!("there is no registration {name}; see `ctl registration list`"),
-        )
-    };
-    all.into_iter().find(|one| one.name == name).ok_or_else(missing)
+    let all = all(session).await?;
+    let missing = format!("there is no registration {name}; see `ctl registration list`");
+    all.into_iter().find(|one| one.name == name).ok_or(Failure::new(Reason::NotFound, missing))
 }
 
 async fn get(session: &Session, name: &str) -> Result<Registration, Failure> {
-    let reply = call!(
-        session,
-        registrations.get_registration,
-        GetRegistrationRequest { name: name.into() }
-    )?;
+    let name = name.into();
+    let reply = call!(session, registrations.get_registration, GetRegistrationRequest { name })?;
     Ok(reply.registration.unwrap_or_default())
 }
 
 async fn list(session: &Session, globals: &Globals) -> Result<(), Failure> {
-    let all = list!(
-        session,
-        registrations.list_registrations,
-        ListRegistrationsRequest {},
-        registrations
-    )?;
+    let all = all(session).await?;
     let header =
         ["NAME", "EXPIRES", "USES LEFT", "APPROVAL", "ROLES", "LABELS", "DESCRIPTION", "URI"];
     globals

@@ -117,13 +117,11 @@ impl Recovery {
         let is_resumed = context.has_next(RECOVERY_KEY);
         let (old, notes) = (load_recovery_key(&old_file)?, context.notes()?);
         let owner_key = context.owner_key()?.ok_or_else(|| {
-            Failure::new(
-                Reason::NotAllowed,
-                format!(
-                    "context {} has no owner key, and only the owner can replace the recovery key",
-                    context.name
-                ),
-            )
+            let message = format!(
+                "context {} has no owner key, and only the owner can replace the recovery key",
+                context.name
+            );
+            Failure::new(Reason::NotAllowed, message)
         })?;
         globals
             .terminal

@@ -55,12 +55,8 @@ impl Command {
         match self {
             Self::Invite(invite) => return invite.execute(globals).await,
             Self::List => {
-                let users = list!(
-                    Session::open(globals).await?,
-                    users.list_users,
-                    ListUsersRequest {},
-                    users
-                )?;
+                let session = Session::open(globals).await?;
+                let users = list!(session, users.list_users, ListUsersRequest {}, users)?;
                 let header = ["NAME", "ROLE", "STATE", "INVITED", "BY", "INVITATION EXPIRES"];
                 globals.terminal.result(
                     users.iter().map(json).collect(),
@@ -115,11 +111,8 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
 
 async fn keep(name: UserName, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
-    let reply = call!(
-        session,
-        credentials.keep_credentials,
-        KeepCredentialsRequest { user: name.to_string() }
-    )?;
+    let user = name.to_string();
+    let reply = call!(session, credentials.keep_credentials, KeepCredentialsRequest { user })?;
     globals.terminal.result(
         json!({"changed": reply.changed, "name": name}),
         format_args!("The credentials that {name} made before being revoked are kept."),

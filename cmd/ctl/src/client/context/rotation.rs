@@ -14,10 +14,8 @@ impl Context {
     pub fn lock(&self) -> Result<File, Failure> {
         hearth_files::create_dir(&self.dir)?;
         let busy = || {
-            Failure::new(
-                Reason::Conflict,
-                format!("another ctl is changing the keys of context {}", self.name),
-            )
+            let message = format!("another ctl is changing the keys of context {}", self.name);
+            Failure::new(Reason::Conflict, message)
         };
         hearth_files::try_lock(&self.dir)?.ok_or_else(busy)
     }

@@ -72,11 +72,8 @@ impl Command {
                     warn("any program can reset PCRs 16 and 23, so they protect nothing");
                 }
                 let configure = async |force| {
-                    call!(
-                        session,
-                        cluster.configure,
-                        ConfigureRequest { settings: settings.clone(), force }
-                    )
+                    let settings = settings.clone();
+                    call!(session, cluster.configure, ConfigureRequest { settings, force })
                 };
                 let reply = ask_about_lockouts(globals, configure).await?;
                 if reply.changed && settings.contains_key("pcrs") {

@@ -35,6 +35,12 @@ pub struct Plan {
     pub vm: bool,
 }
 
+impl Plan {
+    fn new(network: Ipv4Addr, machines: u8) -> Self {
+        Self { network, machines, enrolled: 0, has_members: false, vm: false }
+    }
+}
+
 /// The context `dev`, and the directory of its machines.
 pub struct Demo {
     pub contexts: Contexts,
@@ -106,13 +112,7 @@ impl Demo {
                 )));
             }
         }
-        let everyone = Plan {
-            network: Ipv4Addr::LOCALHOST,
-            machines: MAX_MACHINES,
-            enrolled: 0,
-            has_members: false,
-            vm: false,
-        };
+        let everyone = Plan::new(Ipv4Addr::LOCALHOST, MAX_MACHINES);
         if !has_plan
             && let Some(taken) = self.machines(&everyone).iter().find(|one| one.dir().exists())
         {
@@ -130,13 +130,7 @@ impl Demo {
         }
         let plan = match self.plan()? {
             Some(plan) => plan,
-            None => Plan {
-                network: Network::claim().map_err(failed)?.base(),
-                machines: 0,
-                enrolled: 0,
-                has_members: false,
-                vm: false,
-            },
+            None => Plan::new(Network::claim().map_err(failed)?.base(), 0),
         };
         Ok((plan, lock))
     }

@@ -96,12 +96,8 @@ impl Starter {
                     machine.start_tpm().map_err(failed)?;
                     if is_off {
                         // It is meant to outlive this process, so no one here waits for it.
-                        drop(
-                            machine
-                                .daemon()
-                                .start(machine.run_command(&self.hearthd))
-                                .map_err(failed)?,
-                        );
+                        let command = machine.run_command(&self.hearthd);
+                        drop(machine.daemon().start(command).map_err(failed)?);
                     }
                 }
             }

@@ -95,12 +95,8 @@ impl Survey {
         })?;
         let verb = if nodes[0].health == Health::Locked.as_str() { "unlock" } else { "describe" };
         let problem = format!("Not healthy: {names}. {}: {}.", nodes[0].name, nodes[0].reason);
-        Some(finding(
-            "unwell",
-            problem,
-            &nodes,
-            [format!("ctl node {verb} {}", self.reference(nodes[0]))],
-        ))
+        let command = format!("ctl node {verb} {}", self.reference(nodes[0]));
+        Some(finding("unwell", problem, &nodes, [command]))
     }
 
     fn members(&self) -> Option<Finding> {
@@ -149,25 +145,15 @@ impl Survey {
 
     fn schedule(&self) -> Option<Finding> {
         let command = "ctl cluster configure --set backup_interval=1h".into();
-        (!self.backs_itself_up).then(|| {
-            finding(
-                "backup-schedule",
-                "The members take no backups of their own.".into(),
-                &[],
-                [command],
-            )
-        })
+        let problem = "The members take no backups of their own.".into();
+        (!self.backs_itself_up).then(|| finding("backup-schedule", problem, &[], [command]))
     }
 
     fn recovery_key(&self) -> Option<Finding> {
         let path = shell_word(self.recovery_key.as_ref()?.display());
         let problem = "The recovery key is still beside the owner key. The recovery key opens every node and every backup. One theft or one lost disk would take both keys. Move the recovery key to offline storage.";
-        Some(finding(
-            "recovery-key",
-            problem.into(),
-            &[],
-            [format!("mv -i {path} /PATH/TO/OFFLINE/MEDIUM/")],
-        ))
+        let command = format!("mv -i {path} /PATH/TO/OFFLINE/MEDIUM/");
+        Some(finding("recovery-key", problem.into(), &[], [command]))
     }
 
     fn envelopes(&self) -> Option<Finding> {
@@ -176,12 +162,8 @@ impl Survey {
         let problem = format!(
             "Still opened by a replaced recovery key: {names}. Keep the old key until each of these nodes has started and connected."
         );
-        Some(finding(
-            "envelopes",
-            problem,
-            &nodes,
-            [format!("ctl node describe {}", self.reference(nodes[0]))],
-        ))
+        let command = format!("ctl node describe {}", self.reference(nodes[0]));
+        Some(finding("envelopes", problem, &nodes, [command]))
     }
 
     fn clock_skew(&self) -> Option<Finding> {
@@ -277,12 +259,8 @@ impl Survey {
         let look = nodes.first().map(|node| {
             format!("ctl node logs {} --path root.roles.services.{name}", self.reference(node))
         });
-        Some(finding(
-            "service",
-            problem,
-            &nodes,
-            look.into_iter().chain(["ctl service apply FILE".into()]),
-        ))
+        let commands = look.into_iter().chain(["ctl service apply FILE".into()]);
+        Some(finding("service", problem, &nodes, commands))
     }
 
     fn up(&self) -> impl Iterator<Item = &Node> {

@@ -54,15 +54,8 @@ impl<'a> Job<'a> {
         settings: Vec<(&'static str, String)>,
         program: Program,
     ) -> Self {
-        Self {
-            flags,
-            globals,
-            labels,
-            settings,
-            program,
-            bars: MultiProgress::new(),
-            members_turn: Mutex::default(),
-        }
+        let (bars, members_turn) = (MultiProgress::new(), Mutex::default());
+        Self { flags, globals, labels, settings, program, bars, members_turn }
     }
 
     pub async fn survey<'s>(&self, session: &'s Session) -> Result<Cluster<'s>, Failure> {
@@ -117,12 +110,8 @@ impl<'a> Job<'a> {
         let id = host.public_key.node_id().to_string();
         let is_member = cluster.status.members.iter().any(|member| member.node_id == id);
         let _turn = if is_member { Some(self.members_turn.lock().await) } else { None };
-        machine
-            .start(
-                Some(file.as_str()).filter(|_| identity.state != State::Enrolled),
-                self.globals.timeout,
-            )
-            .await?;
+        let file = Some(file.as_str()).filter(|_| identity.state != State::Enrolled);
+        machine.start(file, self.globals.timeout).await?;
         self.finish(&machine, &host, cluster.session).await
     }
 
@@ -242,32 +231,22 @@ impl<'a> Job<'a> {
             );
         }
         let id = host.public_key.node_id().to_string();
-        let node = match nodes::get(session, vec![id.clone()]).await {
+        let node = match nodes::get_one(session, id.clone()).await {
             Err(failure) if failure.reason() == Reason::NotFound => return Ok(host),
-            nodes => nodes?.pop().unwrap_or_default(),
+            node => node?,
         };
         if node.suspended {
-            return Err(Failure::new(
-                Reason::Suspended,
-                format!("the machine's node is suspended; first run `ctl node resume {id}`"),
-            ));
+            let message =
+                format!("the machine's node is suspended; first run `ctl node resume {id}`");
+            return Err(Failure::new(Reason::Suspended, message));
         }
-        let set = self.labels.clone().into();
-        machine.note_change(
-            call!(
-                session,
-                nodes.label_node,
-                LabelNodeRequest { node: id.clone(), set, remove: Vec::new() }
-            )?
-            .changed,
-        );
+        let (set, remove) = (self.labels.clone().into(), Vec::new());
+        let labelled =
+            call!(session, nodes.label_node, LabelNodeRequest { node: id.clone(), set, remove })?;
+        machine.note_change(labelled.changed);
         for role in &self.flags.role {
-            machine.note_change(
-                nodes::add_role(session, role, vec![id.clone()])
-                    .await?
-                    .iter()
-                    .any(|change| change.changed),
-            );
+            let changes = nodes::add_role(session, role, vec![id.clone()]).await?;
+            machine.note_change(changes.iter().any(|change| change.changed));
         }
         if node.state == NodeState::New.as_str() {
             call!(session, nodes.approve_nodes, ApproveNodesRequest { nodes: vec![id] })?;
@@ -285,10 +264,7 @@ impl<'a> Job<'a> {
     ) -> Result<Enrolled, Failure> {
         let mut wait = Wait::new(self.globals.timeout);
         loop {
-            let node = nodes::get(session, vec![host.public_key.node_id().to_string()])
-                .await?
-                .pop()
-                .unwrap_or_default();
+            let node = nodes::get_one(session, host.public_key.node_id().to_string()).await?;
             if node.health == Health::Healthy.as_str() {
                 machine.say(format_args!("{} is up, as node {}", node.name, node.id));
                 return Ok(Enrolled { node, changed: machine.changed.get() });

@@ -129,7 +129,7 @@ impl Machine<'_> {
             };
             faults.push(format!("the machine lacks the libraries {missing}; install them{hint}"));
         }
-        match found.get("etcd").filter(|_| required.etcd).map(hearth_curator::check_etcd_version) {
+        match found.get("etcd").filter(|_| required.etcd).map(hearth_backup::check_etcd_version) {
             None if required.etcd => faults.push("the machine cannot be a consensus member, because it has no etcd; install etcd (in Debian, etcd-server)".into()),
             Some(Err(error)) => faults.push(one_line(&error.to_string())),
             _ => {}

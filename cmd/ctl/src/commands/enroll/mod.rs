@@ -44,7 +44,7 @@ impl Enroll {
             match self.hosts.split_first().filter(|_| self.bootstrap) {
                 Some((first, others)) => {
                     let made = Box::pin(job.bootstrap(first, new_cluster)).await;
-                    let (session, enrolled) = made.map_err(|failure| at(first, &failure))?;
+                    let (session, enrolled) = made.map_err(|failure| failure.about(first))?;
                     (session, vec![enrolled], others)
                 }
                 None => (Session::open(globals).await?, Vec::new(), self.hosts.as_slice()),
@@ -87,7 +87,7 @@ async fn each<T>(
 ) -> (Vec<T>, Option<Failure>) {
     let work = &work;
     let one = |(index, host)| async move {
-        (index, Box::pin(work(host)).await.map_err(|failure| at(host, &failure)))
+        (index, Box::pin(work(host)).await.map_err(|failure| failure.about(host)))
     };
     let mut outcomes: Vec<_> = futures_util::stream::iter(hosts.iter().enumerate())
         .map(one)
@@ -130,8 +130,4 @@ fn conclude(
         _ => globals.terminal.result(json, text),
     }
     failure.map_or(Ok(()), Err)
-}
-
-fn at(host: &Destination, failure: &Failure) -> Failure {
-    Failure::new(failure.reason(), format!("{host}: {failure}"))
 }

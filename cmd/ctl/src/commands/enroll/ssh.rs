@@ -139,14 +139,8 @@ impl<'a> Ssh<'a> {
         }
         ssh.args(["-T", "-a", "-x", "--", &self.destination.0, LOADER]);
         // A step may itself wait for as long as we do, after stopping and starting the daemon.
-        let output = self
-            .exchange(
-                ssh,
-                &[script.as_bytes(), input],
-                sent,
-                self.time_limit * 2 + Duration::from_mins(2),
-            )
-            .await?;
+        let deadline = self.time_limit * 2 + Duration::from_mins(2);
+        let output = self.exchange(ssh, &[script.as_bytes(), input], sent, deadline).await?;
         let results =
             output.lines().filter_map(|line| line.split_once("hearth: ")?.1.split_once(' '));
         Ok(Results(results.map(|(key, value)| (key.into(), value.into())).collect()))
@@ -210,10 +204,9 @@ impl<'a> Ssh<'a> {
             }
         };
         let late = |_| {
-            Failure::new(
-                Reason::TimedOut,
-                format!("the machine has made no progress in {}", format_duration(deadline)),
-            )
+            let message =
+                format!("the machine has made no progress in {}", format_duration(deadline));
+            Failure::new(Reason::TimedOut, message)
         };
         match status.map_err(late)?.map_err(Failure::failed)? {
             status if status.success() => Ok(String::from_utf8_lossy(&output).into()),

@@ -46,7 +46,7 @@ impl Logs {
             LogFilter { path, level: level.unwrap_or_default(), after: None, tail, follow };
         if follow {
             // By its id, since a name can come to mean another node.
-            let id = nodes::get(&session, vec![node]).await?.pop().unwrap_or_default().id;
+            let id = nodes::get_one(&session, node).await?.id;
             if let Ok(reply) =
                 call!(session, inspection.get_tree, GetTreeRequest { node: id.clone() })
                 && reply
@@ -62,12 +62,8 @@ impl Logs {
             }
             return keep_reading(&session, id, filter, terminal).await;
         }
-        let pages = list!(
-            session,
-            inspection.read_logs,
-            ReadLogsRequest { node, filter: Some(filter) },
-            page
-        )?;
+        let filter = Some(filter);
+        let pages = list!(session, inspection.read_logs, ReadLogsRequest { node, filter }, page)?;
         pages.iter().for_each(|page| print(page, terminal));
         Ok(())
     }

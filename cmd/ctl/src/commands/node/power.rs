@@ -3,17 +3,17 @@
 use hearth_model::{Power, Role, printable};
 use hearth_terminal::Failure;
 
-use crate::client::nodes::{await_connection, get};
+use crate::client::nodes::{await_connection, get_one};
 use crate::client::{Globals, Session};
 use crate::output::node::show_changes;
 
 pub async fn order(power: Power, reference: String, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
-    let mut found = get(&session, vec![reference]).await?.pop().unwrap_or_default();
+    let mut found = get_one(&session, reference).await?;
     // An order is for one run of the daemon, and a node that has just been approved has yet to report its run.
     if found.version.is_empty() {
         await_connection(&session, &found.id).await;
-        found = get(&session, vec![found.id]).await?.pop().unwrap_or_default();
+        found = get_one(&session, found.id).await?;
     }
     let (node, instance) = (found.id, found.instance);
     let changes = if power == Power::Reboot {

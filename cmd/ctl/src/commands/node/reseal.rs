@@ -39,17 +39,11 @@ impl Reseal {
         if let Some(selector) = &self.selector {
             let is_sealed =
                 |node: &Node| node.state == NodeState::Up.as_str() && node.tpm.is_some();
-            self.nodes = nodes::list(&session, selector)
-                .await?
-                .into_iter()
-                .filter(is_sealed)
-                .map(|node| node.id)
-                .collect();
+            let matching = nodes::list(&session, selector).await?.into_iter();
+            self.nodes = matching.filter(is_sealed).map(|node| node.id).collect();
             if self.nodes.is_empty() {
-                return Err(Failure::new(
-                    Reason::NotFound,
-                    format!("no node that is sealed to a TPM matches {selector}"),
-                ));
+                let message = format!("no node that is sealed to a TPM matches {selector}");
+                return Err(Failure::new(Reason::NotFound, message));
             }
         }
         let permit = if self.cancel { 0 } else { fastrand::u64(1..) };
@@ -75,18 +69,10 @@ impl Reseal {
                 None => false,
             };
             wait.note_left(nodes.iter().filter(is_behind).count());
-            let behind: Vec<_> = nodes
-                .iter()
-                .filter(is_behind)
-                .take(10)
-                .map(|node| {
-                    format!(
-                        "{} ({})",
-                        node.name,
-                        output::or_null(&node.reason).unwrap_or(&node.health)
-                    )
-                })
-                .collect();
+            let describe = |node: &Node| {
+                format!("{} ({})", node.name, output::or_null(&node.reason).unwrap_or(&node.health))
+            };
+            let behind: Vec<_> = nodes.iter().filter(is_behind).take(10).map(describe).collect();
             if behind.is_empty() {
                 break nodes;
             }

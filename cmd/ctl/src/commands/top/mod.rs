@@ -8,7 +8,6 @@ use std::sync::mpsc::sync_channel;
 use std::time::Duration;
 
 use hearth_model::Selector;
-use hearth_proto::convert::time_to_wire;
 use hearth_terminal::Failure;
 use jiff::Timestamp;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
@@ -83,12 +82,7 @@ async fn print_once(
     globals: &Globals,
 ) -> Result<(), Failure> {
     let nodes = nodes::list(session, selector).await?;
-    let events = list!(
-        session,
-        audit.read_audit,
-        ReadAuditRequest { since: since.map(time_to_wire), follow: false },
-        entries
-    )?;
+    let events = audit::read(session, since).await?;
     let events = &events[events.len().saturating_sub(screen::EVENTS_KEPT)..];
     let json = json!({
         "cluster": cluster::status_json(screen.status()),

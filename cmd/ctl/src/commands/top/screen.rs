@@ -17,6 +17,7 @@ use crate::output;
 
 pub const EVENTS_KEPT: usize = 20;
 
+#[derive(Default)]
 pub struct Screen {
     status: GetStatusResponse,
     nodes: HashMap<String, Node>,
@@ -42,15 +43,7 @@ enum Severity {
 impl Screen {
     pub fn new(status: GetStatusResponse) -> Self {
         let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        Self {
-            status,
-            nodes: HashMap::new(),
-            events: VecDeque::new(),
-            note: None,
-            scroll: 0,
-            page: 1,
-            has_colour,
-        }
+        Self { status, page: 1, has_colour, ..Default::default() }
     }
 
     pub fn status(&self) -> &GetStatusResponse {

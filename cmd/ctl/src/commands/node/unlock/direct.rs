@@ -42,13 +42,11 @@ impl UnverifiedNode {
     /// An impostor must not get even the parcel, which would open if it ever got the machine too.
     pub async fn prove(mut self, secrets: Secrets) -> Result<VerifiedNode, Failure> {
         let impostor = |why: &dyn std::fmt::Display| {
-            Failure::new(
-                Reason::Untrusted,
-                format!(
-                    "the machine does not have the TPM that node {} enrolled with, so nothing was sent: {why}",
-                    secrets.node_id
-                ),
-            )
+            let message = format!(
+                "the machine does not have the TPM that node {} enrolled with, so nothing was sent: {why}",
+                secrets.node_id
+            );
+            Failure::new(Reason::Untrusted, message)
         };
         let (secret, nonce) = (SecretKey::generate(), Nonce::generate());
         let sealed = PcrValues::from_wire(&self.lock.sealed_pcrs).map_err(|why| impostor(&why))?;
@@ -62,12 +60,8 @@ impl UnverifiedNode {
             ),
             endorsement_key: Vec::new(),
         };
-        let evidence = match within(
-            self.timeout,
-            self.service.prove_tpm(ProveTpmRequest { challenge: Some(challenge) }),
-        )
-        .await
-        {
+        let proof = self.service.prove_tpm(ProveTpmRequest { challenge: Some(challenge) });
+        let evidence = match within(self.timeout, proof).await {
             Err(refusal) if refusal.reason == Reason::Failed => return Err(impostor(&refusal)),
             reply => reply?.evidence.unwrap_or_default(),
         };

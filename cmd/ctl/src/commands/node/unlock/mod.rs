@@ -11,7 +11,7 @@ use std::time::Duration;
 use direct::{UnverifiedNode, VerifiedNode};
 use futures_util::future::join_all;
 use hearth_attest::PcrValues;
-use hearth_model::{Address, Health, NodeId, NodeState, Reason, printable};
+use hearth_model::{Address, Health, NodeId, NodeState, Reason, Refusal, printable};
 use hearth_nodefile::load_recovery_key;
 use hearth_pki::RecoveryKey;
 use hearth_proto::v1::Node;
@@ -76,9 +76,9 @@ impl Unlock {
         let mut outcomes = Vec::new();
         let locked_members =
             if self.nodes.is_empty() { Vec::new() } else { job.locked_members().await? };
-        let probe = Globals { timeout: PROBE_TIMEOUT.min(globals.timeout), ..globals.clone() };
+        let brief = Globals { timeout: PROBE_TIMEOUT.min(globals.timeout), ..globals.clone() };
         let is_in_doubt = self.nodes.is_empty() || !locked_members.is_empty();
-        let session = if is_in_doubt { Session::open(&probe).await.ok() } else { None };
+        let session = if is_in_doubt { Session::open(&brief).await.ok() } else { None };
         if session.is_none() {
             let members: Vec<_> = (locked_members.iter())
                 .map(|(_, secrets)| (secrets.node_id, secrets.name.as_deref()))
@@ -95,20 +95,13 @@ impl Unlock {
             self.node_address.extend(found.map(|(address, _)| address));
         }
         for address in &self.node_address {
-            outcomes.push(
-                job.unlock_at(address, session.as_ref())
-                    .await
-                    .map_err(|failure| about(address, &failure))?,
-            );
+            let outcome = job.unlock_at(address, session.as_ref()).await;
+            outcomes.push(outcome.map_err(|failure| failure.about(address))?);
         }
         if !self.nodes.is_empty() {
             let session = Session::open(globals).await.map_err(|failure| {
-                Failure::new(
-                    failure.reason(),
-                    format!(
-                        "{failure}. If the members are locked, unlock each with --node-address ADDR"
-                    ),
-                )
+                let advice = "If the members are locked, unlock each with --node-address ADDR";
+                Failure::new(failure.reason(), format!("{failure}. {advice}"))
             })?;
             outcomes.extend(job.unlock_through(&session, self.nodes).await?);
         } else if outcomes.iter().any(|outcome| outcome.moved.is_some()) {
@@ -140,17 +133,10 @@ impl Job<'_> {
         known.sort();
         known.dedup();
         let look = async |address: Address| {
-            let locked =
-                tokio::time::timeout(PROBE_TIMEOUT, UnverifiedNode::dial(&address, PROBE_TIMEOUT))
-                    .await
-                    .ok()?
-                    .ok()?;
+            let locked = probe(&address).await?.ok()?;
             let secrets = Secrets::open(&locked.lock, &self.key, self.notes.cluster_id);
-            Some(
-                secrets
-                    .map_err(|failure| about(&address, &failure))
-                    .map(|secrets| (address, secrets)),
-            )
+            let secrets = secrets.map_err(|failure| failure.about(&address));
+            Some(secrets.map(|secrets| (address, secrets)))
         };
         let found: Vec<_> =
             join_all(known.into_iter().map(look)).await.into_iter().flatten().collect();
@@ -201,21 +187,16 @@ impl Job<'_> {
         references: Vec<String>,
     ) -> Result<Vec<Outcome>, Failure> {
         let mut nodes = nodes::get(session, references).await?;
-        nodes.iter().try_for_each(|node| {
-            check_is_up(node).map_err(|failure| about(&node.name, &failure))
-        })?;
+        nodes
+            .iter()
+            .try_for_each(|node| check_is_up(node).map_err(|failure| failure.about(&node.name)))?;
         let mut outcomes: Vec<_> = nodes
             .iter()
             .map(|node| Outcome { id: Some(node.id.clone()), name: node.name.clone(), moved: None })
             .collect();
         let (mut wait, start) = (Wait::new(self.globals.timeout), Instant::now());
         let is_open = async |node: &Node| {
-            let answer = tokio::time::timeout(
-                PROBE_TIMEOUT,
-                UnverifiedNode::dial(&node.address.parse().ok()?, PROBE_TIMEOUT),
-            )
-            .await
-            .ok()?;
+            let answer = probe(&node.address.parse().ok()?).await?;
             answer.err().filter(|refusal| refusal.reason == Reason::NotFound)
         };
         let progress =
@@ -242,7 +223,7 @@ impl Job<'_> {
                     match self.pass_on(session, node).await {
                         // It has gone since it was listed, and will report anew.
                         Err(failure) if failure.reason() == Reason::Conflict => {}
-                        passed => passed.map_err(|failure| about(&node.name, &failure))?,
+                        passed => passed.map_err(|failure| failure.about(&node.name))?,
                     }
                     outcome.moved = Some(moved);
                 }
@@ -272,12 +253,8 @@ impl Job<'_> {
             .lock
             .unwrap_or_default();
         let parcel = Secrets::open(&lock, &self.key, self.notes.cluster_id)?.parcel()?;
-        call!(
-            session,
-            seals.unlock,
-            UnlockRequest { node: node.id.clone(), parcel: Some(parcel.into()) }
-        )
-        .map(drop)
+        let (node, parcel) = (node.id.clone(), Some(parcel.into()));
+        call!(session, seals.unlock, UnlockRequest { node, parcel }).map(drop)
     }
 
     fn ask(&self, name: &str, moved: &[u8]) -> Result<(), Failure> {
@@ -289,6 +266,11 @@ impl Job<'_> {
             describe(moved)
         ))
     }
+}
+
+/// Asks whether a locked node is at an address. `None` if nothing answers in time.
+async fn probe(address: &Address) -> Option<Result<UnverifiedNode, Refusal>> {
+    tokio::time::timeout(PROBE_TIMEOUT, UnverifiedNode::dial(address, PROBE_TIMEOUT)).await.ok()
 }
 
 /// The locked member that a reference stands for, by the rules that a curator would follow.
@@ -321,10 +303,8 @@ fn choose(members: &[(NodeId, Option<&str>)], reference: &str) -> Result<Option<
 fn check_is_up(node: &Node) -> Result<(), Failure> {
     if node.suspended || node.state != NodeState::Up.as_str() {
         let state = if node.suspended { "suspended" } else { &node.state };
-        return Err(Failure::new(
-            Reason::Conflict,
-            format!("the node is {state}, and cannot be unlocked"),
-        ));
+        let message = format!("the node is {state}, and cannot be unlocked");
+        return Err(Failure::new(Reason::Conflict, message));
     }
     Ok(())
 }
@@ -335,10 +315,6 @@ fn describe(moved: &[u8]) -> String {
     } else {
         format!("{} changed", PcrValues::name(moved))
     }
-}
-
-fn about(subject: &dyn std::fmt::Display, failure: &Failure) -> Failure {
-    Failure::new(failure.reason(), format!("{subject}: {failure}"))
 }
 
 #[cfg(test)]
