@@ -29,7 +29,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Open a backup and check every record; this needs no cluster
+    /// Open a backup and check that it is whole; this needs no cluster
     Verify {
         file: PathBuf,
 
