@@ -3,10 +3,15 @@
 use std::net::SocketAddr;
 
 use hearth_model::NodeName;
-use hearth_supervisor::{Context, Supervisor};
+use hearth_supervisor::{Context, Supervisor, runnable};
 
-use crate::disk::Disk;
-use crate::{Daemon, Node, Options, Shared, StatusBoard, TpmSource};
+use crate::config::Options;
+use crate::daemon::{Core, Node};
+use crate::enrolment;
+use crate::net::Port;
+use crate::state::Disk;
+use crate::status::StatusBoard;
+use crate::tpm::TpmSource;
 
 /// A machine whose disk is memory, and that has no TPM and listens nowhere. It runs a real node's
 /// enrolment and roles, so it can be a worker; it can be no member, and run no service.
@@ -34,13 +39,21 @@ impl SimulatedMachine {
     pub fn boot(&self) -> Node {
         let (supervisor, Self { disk, options }) = (Supervisor::new(), self.clone());
         let status = StatusBoard::new(supervisor.tree());
-        Node { daemon: Shared::on(disk, options, status, supervisor.tree()), supervisor }
+        let core = Core::new(options, disk, status, supervisor.tree(), None);
+        Node::with_root(supervisor, core, root)
     }
 }
 
-/// Writes `bound`, and binds nothing: a process has too few files for a port each.
-pub(crate) async fn listen(daemon: Daemon, context: Context) -> anyhow::Result<()> {
-    let _bound = daemon.bound.publish(daemon.options.listen);
+fn root(core: &Core, context: &Context) -> anyhow::Result<()> {
+    let enrolment::Handles { port, options, .. } = &core.enrolment;
+    context.spawn("listener", runnable(&(port.clone(), options.listen), listen))?;
+    context.spawn("enrolment", runnable(&core.enrolment, enrolment::run))?;
+    Ok(context.spawn("roles", core.workers(false))?)
+}
+
+/// It binds nothing: a process has too few files for a port each.
+async fn listen((port, address): (Port, SocketAddr), context: Context) -> anyhow::Result<()> {
+    let _bound = port.bound.publish(address);
     context.healthy();
     std::future::pending().await
 }

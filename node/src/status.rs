@@ -1,23 +1,12 @@
-//! What the node is doing and why, and the local socket that tells it.
+//! What the node is doing, and why. Every part notes its problems here; `observe` shows them, and `session`
+//! reports the most pressing one.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
 
-use anyhow::Context as _;
 use hearth_model::{CaPin, NodeId, Phase};
-use hearth_supervisor::{Context, State, Tree};
+use hearth_supervisor::{State, Tree};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-
-use crate::Daemon;
-use crate::disk::{Layout, SocketPath};
-
-const SOCKET: &str = "status.sock";
-const MAX_READERS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -43,6 +32,7 @@ struct Notes {
     phase: Phase,
     node_id: Option<NodeId>,
     ca_pin: Option<CaPin>,
+    name: Option<String>,
     reasons: BTreeMap<Topic, String>,
 }
 
@@ -124,6 +114,7 @@ impl StatusBoard {
                 phase: Phase::Starting,
                 node_id: None,
                 ca_pin: None,
+                name: None,
                 reasons: BTreeMap::new(),
             }),
             tree,
@@ -136,6 +127,15 @@ impl StatusBoard {
 
     pub(crate) fn trust(&self, ca_pin: Option<CaPin>) {
         self.change(|notes| notes.ca_pin = ca_pin);
+    }
+
+    /// The node's name in the cluster, while it is running.
+    pub(crate) fn name(&self) -> Option<String> {
+        self.notes.borrow().name.clone()
+    }
+
+    pub(crate) fn set_name(&self, name: Option<String>) {
+        self.change(|notes| notes.name = name);
     }
 
     /// Moves to a phase, with what holds the node there if anything does.
@@ -172,21 +172,22 @@ impl StatusBoard {
     }
 
     /// The most pressing problem that does not stop the node.
-    pub(crate) fn standing_note(&self) -> Option<String> {
+    pub(crate) fn problem(&self) -> Option<String> {
         let notes = self.notes.borrow();
-        let mut standing =
+        let mut problems =
             notes.reasons.range(Topic::ReadOnly..).filter(|(topic, _)| **topic != Topic::Presence);
-        standing.next().map(|(_, reason)| reason.clone())
+        problems.next().map(|(_, reason)| reason.clone())
     }
 
-    /// Resolves when the standing note is another than this one.
-    pub(crate) async fn note_differs(&self, from: &Option<String>) {
+    /// Resolves when the [problem](Self::problem) is another than this one.
+    pub(crate) async fn problem_differs(&self, from: &Option<String>) {
         let mut notes = self.notes.subscribe();
-        while self.standing_note() == *from && notes.changed().await.is_ok() {}
+        while self.problem() == *from && notes.changed().await.is_ok() {}
     }
 
     /// Forgets the problems of a node that is no longer running.
     pub(crate) fn clear_notes(&self) {
+        self.set_name(None);
         self.change(|notes| notes.reasons.retain(|topic, _| *topic <= Topic::ReadOnly));
     }
 
@@ -205,53 +206,5 @@ impl Notes {
             Some(reason) => self.reasons.insert(topic, reason),
             None => self.reasons.remove(&topic),
         };
-    }
-}
-
-/// Sends each reader the status as a line of JSON, and another at each change.
-pub(crate) async fn serve(daemon: Daemon, context: Context) -> anyhow::Result<()> {
-    let run_dir = daemon.disk.layout().run();
-    // The state directory's lock shows that whoever made an old socket is gone.
-    hearth_files::remove(&run_dir.join(SOCKET))?;
-    let listener = (SocketPath::new(&run_dir, SOCKET)
-        .and_then(|socket| UnixListener::bind(socket.path())))
-    .with_context(|| format!("cannot listen on {}", run_dir.join(SOCKET).display()))?;
-    context.healthy();
-    let mut readers = JoinSet::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if readers.len() < MAX_READERS => match accepted {
-                Ok((reader, _)) => drop(readers.spawn(tell(daemon.status.clone(), reader))),
-                Err(_) => tokio::time::sleep(crate::listener::ACCEPT_PAUSE).await,
-            },
-            Some(_) = readers.join_next() => {}
-        }
-    }
-}
-
-async fn tell(board: StatusBoard, mut reader: UnixStream) -> io::Result<()> {
-    let mut status = board.current();
-    loop {
-        reader.write_all(format!("{}\n", serde_json::to_string(&status)?).as_bytes()).await?;
-        status = tokio::select! {
-            next = board.wait_for(|next| *next != status) => next,
-            _ = reader.read_u8() => return Ok(()),
-        };
-    }
-}
-
-/// The status of the daemon that has a state directory, from outside it.
-pub struct StatusStream(Lines<BufReader<UnixStream>>);
-
-impl StatusStream {
-    pub async fn connect(state_dir: &Path) -> io::Result<Self> {
-        let socket = SocketPath::new(&Layout::new(state_dir).run(), SOCKET)?;
-        Ok(Self(BufReader::new(UnixStream::connect(socket.path()).await?).lines()))
-    }
-
-    /// The status now, on the first call; after that, its next change.
-    pub async fn next(&mut self) -> io::Result<Status> {
-        let line = self.0.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
-        Ok(serde_json::from_str(&line)?)
     }
 }

@@ -25,6 +25,7 @@ mod hosts;
 mod impostors;
 mod inspection;
 mod installing;
+mod layout;
 mod lifecycle;
 mod limits;
 mod locked;

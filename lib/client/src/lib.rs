@@ -42,6 +42,11 @@ impl Client {
         self.state().connection = None;
     }
 
+    /// Whom it calls now, and as whom.
+    pub fn target(&self) -> Target {
+        self.state().target.clone()
+    }
+
     /// The highest epoch seen so far.
     pub fn epoch(&self) -> u64 {
         self.state().target.epoch

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hearth_client::{Client, Target};
+use hearth_client::Client;
 use hearth_model::{Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode};
 use hearth_nodefile::{Bootstrap, Register};
 use hearth_pki::PrivateKey;
@@ -10,36 +10,37 @@ use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::convert::bundle_from_wire;
 use hearth_proto::v1::{GetInfoRequest, GetInfoResponse};
 
-use super::{Enrolment, Setback};
-use crate::disk::{Configuration, Identity, Intent, JoinKeyFile, Roster, Sealed, Way};
-use crate::{BootstrapCluster, BootstrapData, BootstrapNode};
+use super::{Enrolment, EnrolmentError};
+use crate::config::{BootstrapCluster, BootstrapData, BootstrapNode};
+use crate::state::{Configuration, Directory, Identity, JoinKeyFile, Roster, Sealed, Way};
 
 impl Enrolment {
-    pub(super) async fn first_boot(&mut self) -> Result<Sealed, Setback> {
-        if let Some(data) = self.daemon.options.bootstrap.clone() {
+    pub(super) async fn first_boot(&mut self) -> Result<Sealed, EnrolmentError> {
+        if let Some(data) = self.node.options.bootstrap.clone() {
             return self.begin_bootstrap(data).await;
         }
-        let file = self.node_file().await.map_err(|error| match self.daemon.options.node_file {
-            _ if self.daemon.options.platform.is_some() && !self.node_file_path().exists() => unusable(
+        let file = self.node_file().await.map_err(|error| match self.node.options.node_file {
+            _ if self.node.options.is_image && !self.node_file_path().exists() => unusable(
                 "this machine is blank, and has no node file; put one on its EFI partition as node.toml, or \
                  write it a new image with `ctl image build --config`",
             ),
-            None if !self.daemon.disk.layout().node_file().exists() => unusable(format_args!(
+            None if !self.node.disk.layout().node_file().exists() => unusable(format_args!(
                 "this machine is blank, and {error}; give one with --config, from `ctl init --out` for a \
                  cluster's first node or from `ctl token create --out` for the others"
             )),
             _ => unusable(error),
         })?;
-        if file.network.is_some() && self.daemon.options.platform.is_none() {
+        if file.network.is_some() && !self.node.options.is_image {
             static WARNING: std::sync::Once = std::sync::Once::new();
             WARNING.call_once(|| {
                 tracing::warn!("[network] is for images; here the system sets up the network")
             });
         }
-        let labels = file.labels.overlaid(&self.daemon.options.labels).map_err(unusable)?;
-        let prepared = JoinKeyFile::open(self.daemon.disk.layout(), &self.daemon.options.tpm).await;
-        let join_key =
-            prepared.map_err(Setback::stuck(Phase::Locked))?.unwrap_or_else(PrivateKey::generate);
+        let labels = file.labels.overlaid(&self.node.options.labels).map_err(unusable)?;
+        let prepared = JoinKeyFile::open(self.node.disk.layout(), &self.node.options.tpm).await;
+        let join_key = prepared
+            .map_err(EnrolmentError::stuck(Phase::Locked))?
+            .unwrap_or_else(PrivateKey::generate);
         match file.way {
             hearth_nodefile::Way::Bootstrap(Bootstrap {
                 owner_key,
@@ -59,10 +60,9 @@ impl Enrolment {
         }
     }
 
-    async fn begin_bootstrap(
-        &self,
-        BootstrapData { node, cluster }: BootstrapData,
-    ) -> Result<Sealed, Setback> {
+    /// Checks the data against this machine, and seals it as the node's intent.
+    async fn begin_bootstrap(&mut self, data: BootstrapData) -> Result<Sealed, EnrolmentError> {
+        let BootstrapData { node, cluster } = &data;
         let config = cluster.configuration.clone();
         config.check_whole().map_err(unusable)?;
         let storage = config.storage.usage(self.has_device()).map_err(unusable)?;
@@ -82,12 +82,15 @@ impl Enrolment {
             domain: config.domain,
             ca_bundle: Default::default(),
         };
+        let way = Way::Bootstrap(Box::new(cluster.clone()));
         let configuration = Configuration {
             recovery_key: Some(cluster.recovery_public_key.clone()),
             roster: Some(Roster::sole(node.join_key.public(), node.cluster_unlock_key.clone())),
-            ..intend(identity, node, storage, Way::Bootstrap(Box::new(cluster)))
+            ..Configuration::with_intent(identity, node.clone(), storage, way)
         };
-        self.seal_intent(configuration, &config.pcrs, Phase::Bootstrapping).await
+        let sealed = self.seal_intent(configuration, &config.pcrs, Phase::Bootstrapping).await?;
+        self.bootstrap = Some(data);
+        Ok(sealed)
     }
 
     async fn begin_registration(
@@ -95,27 +98,33 @@ impl Enrolment {
         table: Register,
         labels: Labels,
         join_key: PrivateKey,
-    ) -> Result<Sealed, Setback> {
+    ) -> Result<Sealed, EnrolmentError> {
         const PHASE: Phase = Phase::Registering;
-        self.daemon.status.attempt(PHASE);
+        self.node.status.attempt(PHASE);
 
-        let endpoints = [self.daemon.options.endpoints.clone(), table.endpoints.clone()].concat();
-        let mut target = Target::new(endpoints, Trust::Pins(table.ca_pins));
+        let trust = Trust::Pins(table.ca_pins);
+        let mut target =
+            Directory::default().target(&self.node.options, trust, &[], &table.endpoints);
         target.credential =
-            Some(Credential::self_signed(&join_key).map_err(Setback::stuck(PHASE))?);
-        target.clock_leeway = self.daemon.options.clock_leeway;
+            Some(Credential::self_signed(&join_key).map_err(EnrolmentError::stuck(PHASE))?);
         let client = Client::new(target);
         let info = client
             .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
-        let info = info.await.map_err(Setback::refused(PHASE))?;
-        let (identity, policy) = parse(info, &join_key).map_err(Setback::stuck(PHASE))?;
+        let info = info.await.map_err(EnrolmentError::refused(PHASE))?;
+        let (identity, policy) = parse(info, &join_key).map_err(EnrolmentError::stuck(PHASE))?;
 
-        let storage = policy.storage.usage(self.has_device()).map_err(Setback::refused(PHASE))?;
-        let usage = policy.tpm.usage(self.has_tpm()).map_err(Setback::refused(PHASE))?;
+        let storage =
+            policy.storage.usage(self.has_device()).map_err(EnrolmentError::refused(PHASE))?;
+        let usage = policy.tpm.usage(self.has_tpm()).map_err(EnrolmentError::refused(PHASE))?;
         let node = BootstrapNode { join_key, ..BootstrapNode::generate(usage, labels) };
         let configuration = Configuration {
             endpoints: table.endpoints,
-            ..intend(identity, node, storage, Way::Register { token: table.token })
+            ..Configuration::with_intent(
+                identity,
+                node,
+                storage,
+                Way::Register { token: table.token },
+            )
         };
         let sealed = self.seal_intent(configuration, &policy.pcrs, PHASE).await?;
         self.client = Some(client);
@@ -127,30 +136,30 @@ impl Enrolment {
         configuration: Configuration,
         pcrs: &Pcrs,
         phase: Phase,
-    ) -> Result<Sealed, Setback> {
+    ) -> Result<Sealed, EnrolmentError> {
         // A node that cannot have its port stays blank.
-        self.daemon.bound.wait().await;
-        self.daemon.status.attempt(phase);
-        let (options, device) = (&self.daemon.options, &self.daemon.disk.device);
+        self.node.port.bound.wait().await;
+        self.node.status.attempt(phase);
+        let (options, device) = (&self.node.options, &self.node.disk.device);
         if let Some(device) = device {
-            device.check_fit().await.map_err(Setback::stuck(Phase::Locked))?;
+            device.check_fit().await.map_err(EnrolmentError::stuck(Phase::Locked))?;
         }
         let seal = async {
             let sealed = Sealed::protect(configuration, &options.tpm, &options.pcrs(pcrs)).await?;
-            self.daemon
+            self.node
                 .disk
                 .with(move |layout| anyhow::Ok(sealed.write(layout).map(|()| sealed)?))
                 .await
         };
-        seal.await.map_err(Setback::stuck(phase))
+        seal.await.map_err(EnrolmentError::stuck(phase))
     }
 
     fn has_device(&self) -> bool {
-        self.daemon.disk.device.is_some()
+        self.node.disk.device.is_some()
     }
 
     fn has_tpm(&self) -> bool {
-        self.daemon.options.tpm.find().is_some()
+        self.node.options.tpm.find().is_some()
     }
 }
 
@@ -178,33 +187,6 @@ fn parse(info: GetInfoResponse, join_key: &PrivateKey) -> Result<(Identity, Poli
     ))
 }
 
-fn intend(
-    identity: Identity,
-    node: BootstrapNode,
-    storage: StorageMode,
-    way: Way,
-) -> Configuration {
-    Configuration {
-        identity,
-        join_key: node.join_key,
-        node_unlock_key: node.node_unlock_key,
-        storage,
-        tpm_usage: node.tpm_usage,
-        endorsement_key: None,
-        recovery_key: None,
-        endpoints: Vec::new(),
-        roster: None,
-        permit: None,
-        spent_permit: 0,
-        intent: Some(Intent {
-            node_key: node.private_key,
-            cluster_unlock_key: node.cluster_unlock_key,
-            labels: node.labels,
-            way,
-        }),
-    }
-}
-
-fn unusable(cause: impl Display) -> Setback {
-    Setback::Unusable(Invalid::new(cause.to_string()))
+fn unusable(cause: impl Display) -> EnrolmentError {
+    EnrolmentError::Unusable(Invalid::new(cause.to_string()))
 }

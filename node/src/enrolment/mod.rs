@@ -3,36 +3,47 @@
 //! Each step is tried until it works, and can be repeated after a crash. While one does not work, the
 //! status says why.
 
+mod certificate;
+pub(crate) mod evidence;
 mod first_boot;
+mod introduction;
 mod register;
+pub(crate) mod rescue;
 mod unlock;
+mod unlocked;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use certificate::HeldCertificate;
 use hearth_client::Client;
 use hearth_model::{Invalid, Phase, Reason, Refusal, StorageMode};
 use hearth_nodefile::NodeFile;
-use hearth_supervisor::{Backoff, Context, Published, Snapshot, State};
-use tokio::sync::mpsc;
+use hearth_supervisor::{Backoff, Context, Latest, Published, Snapshot, State, Tree};
+pub use introduction::{Introduction, introduce};
+use rescue::UnsealFailure;
+use tokio::sync::{SetOnce, mpsc};
+pub(crate) use unlocked::Unlocked;
 
-use crate::Daemon;
-use crate::disk::{Configuration, Seal, Sealed, SealedFile, Storage};
-use crate::rescue::Plight;
-use crate::roles::{self, Remains};
+use crate::config::{BootstrapData, Options};
+use crate::etcd::superseded;
+use crate::net::{Peers, Port};
+use crate::state::{Configuration, Disk, KnownCluster, OldData, Seal, Sealed, SealedFile, Storage};
+use crate::status::StatusBoard;
 use crate::tpm::TpmError;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
 
 /// Why a step did not work.
-enum Setback {
+enum EnrolmentError {
     /// Wait in this phase, and try again.
     Stuck(Phase, String),
     /// A blank machine that cannot start at all.
     Unusable(Invalid),
 }
 
-impl Setback {
+impl EnrolmentError {
     /// For `map_err`.
     fn stuck<E: Into<anyhow::Error>>(phase: Phase) -> impl Fn(E) -> Self {
         move |error| Self::Stuck(phase, format!("{:#}", error.into()))
@@ -47,8 +58,30 @@ impl Setback {
     }
 }
 
+/// What enrolment reads, and what it publishes.
+#[derive(Clone)]
+pub(crate) struct Handles {
+    pub options: Arc<Options>,
+    pub disk: Disk,
+    pub status: StatusBoard,
+    /// Shows when the workers have stopped.
+    pub tree: Tree,
+    pub port: Port,
+    pub peers: Arc<Peers>,
+    /// Its seal is published here.
+    pub cluster: KnownCluster,
+    /// There while the TPM will not unseal the configuration.
+    pub unseal_failure: Latest<UnsealFailure>,
+    /// There while storage is open.
+    pub unlocked: Latest<Unlocked>,
+    /// Ends the daemon.
+    pub unusable: Arc<SetOnce<Invalid>>,
+}
+
 struct Enrolment {
-    daemon: Daemon,
+    node: Handles,
+    /// From the first boot of a first node. After a crash, the sealed intent has it.
+    bootstrap: Option<BootstrapData>,
     /// The node file as it was last read.
     file: Option<NodeFile>,
     /// Calls with the join key. It is kept between tries, to spare the curator handshakes.
@@ -57,76 +90,78 @@ struct Enrolment {
     rescue: Option<Rescue>,
 }
 
-/// A standing offer to be unlocked.
+/// An open offer to be unlocked.
 struct Rescue {
     /// Why the node is locked. The offer is made anew when this changes.
     cause: String,
-    _plight: Published<Plight>,
+    _failure: Published<UnsealFailure>,
     arrivals: mpsc::Receiver<Sealed>,
     arrived: Option<Sealed>,
 }
 
-/// Reads `bound`; writes `plight`, `seal` and `unlocked`.
-pub(crate) async fn run(daemon: Daemon, context: Context) -> anyhow::Result<()> {
+pub(crate) async fn run(node: Handles, context: Context) -> anyhow::Result<()> {
     let (stop, mut opened) = (context.stop_signal(), None);
     let outcome = tokio::select! {
-        outcome = enrol(&daemon, &context, &mut opened) => outcome,
+        outcome = enrol(&node, &context, &mut opened) => outcome,
         () = stop.raised() => Ok(()),
     };
     if let Some(seal) = opened {
-        roles_stopped(&daemon).await;
+        workers_stopped(&node).await;
         close_volume(&seal).await;
     }
     outcome
 }
 
-async fn enrol(
-    daemon: &Daemon,
-    context: &Context,
-    opened: &mut Option<Seal>,
-) -> anyhow::Result<()> {
+async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> anyhow::Result<()> {
     let backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
-    let mut enrolment =
-        Enrolment { daemon: daemon.clone(), file: None, client: None, backoff, rescue: None };
+    let mut enrolment = Enrolment {
+        node: node.clone(),
+        bootstrap: None,
+        file: None,
+        client: None,
+        backoff,
+        rescue: None,
+    };
     let seal = loop {
         match enrolment.open().await {
             Ok(seal) => break seal,
-            Err(setback) => enrolment.wait(setback).await,
+            Err(error) => enrolment.wait(error).await,
         }
     };
     enrolment.rescue = None;
     // A daemon that was killed has left it open.
     close_volume(opened.insert(seal.clone())).await;
-    let _published = daemon.seal.publish(seal.clone());
-    daemon.status.identify(seal.configuration().identity.node_id);
-    daemon.status.enter(seal.configuration().phase(), None);
+    let _published = node.cluster.seal.publish(seal.clone());
+    node.status.identify(seal.configuration().identity.node_id);
+    node.status.enter(seal.configuration().phase(), None);
     context.healthy();
     enrolment.backoff.reset();
     loop {
         let unlocked = match enrolment.unlock(&seal).await {
             Ok(unlocked) => unlocked,
-            Err(setback) => {
-                enrolment.part(&setback, &seal, None).await?;
-                enrolment.wait(setback).await;
+            Err(error) => {
+                enrolment.close_storage(&error, &seal, None).await?;
+                enrolment.wait(error).await;
                 continue;
             }
         };
-        daemon.status.enter(seal.configuration().phase(), None);
-        let published = daemon.unlocked.publish(unlocked.clone());
-        let setback = Setback::refused(Phase::Joining)(unlocked.dismissal().await);
+        node.status.enter(seal.configuration().phase(), None);
+        let published = node.unlocked.publish(unlocked.clone());
+        let error =
+            EnrolmentError::refused(Phase::Joining)(unlocked.dismissal.wait().await.clone());
         drop(published);
-        roles_stopped(daemon).await;
-        enrolment.part(&setback, &seal, Some(&unlocked.storage)).await?;
+        workers_stopped(node).await;
+        enrolment.close_storage(&error, &seal, Some(&unlocked.storage)).await?;
         drop(unlocked);
         enrolment.backoff.reset();
-        enrolment.wait(setback).await;
+        enrolment.wait(error).await;
     }
 }
 
-async fn roles_stopped(daemon: &Daemon) {
+async fn workers_stopped(node: &Handles) {
     let is_running =
         |one: &Snapshot| one.path.starts_with("root.roles.") && one.state != State::Stopped;
-    daemon.tree.wait_for(|all| !all.iter().any(is_running)).await;
+    node.tree.wait_for(|all| !all.iter().any(is_running)).await;
 }
 
 /// If it cannot be closed, the next opening says so.
@@ -137,29 +172,29 @@ async fn close_volume(seal: &Seal) {
 }
 
 impl Enrolment {
-    async fn open(&mut self) -> Result<Seal, Setback> {
-        let (sealed, daemon) = (self.open_configuration().await?, &self.daemon);
-        daemon.directory.load(&daemon.disk).await.map_err(Setback::stuck(Phase::Locked))?;
-        daemon.directory.change(|directory| {
-            directory.add(&daemon.options.endpoints);
+    async fn open(&mut self) -> Result<Seal, EnrolmentError> {
+        let (sealed, node) = (self.open_configuration().await?, &self.node);
+        node.cluster.directory.load().await.map_err(EnrolmentError::stuck(Phase::Locked))?;
+        node.cluster.directory.change(|directory| {
+            directory.add(&node.options.endpoints);
             sealed.configuration.roster.iter().for_each(|own| directory.see_roster(own.version()));
         });
-        Ok(Seal::new(&daemon.disk, sealed))
+        Ok(Seal::new(&node.disk, sealed))
     }
 
     /// Closes the volume. A node that learns that it is decommissioned first erases what it had as a
     /// member, and destroys the volume's key slot.
-    async fn part(
+    async fn close_storage(
         &self,
-        setback: &Setback,
+        error: &EnrolmentError,
         seal: &Seal,
         storage: Option<&Storage>,
     ) -> anyhow::Result<()> {
-        if let Setback::Stuck(Phase::Decommissioned, _) = setback {
-            if let Some(storage) = storage.filter(|_| roles::was_alone_earlier(&self.daemon)) {
-                roles::superseded::save(&self.daemon, storage).await?;
+        if let EnrolmentError::Stuck(Phase::Decommissioned, _) = error {
+            if let Some(storage) = storage.filter(|_| self.node.cluster.was_alone_earlier()) {
+                superseded::save(&self.node.options, storage).await?;
             }
-            roles::erase_membership(seal, storage, Remains::Erase).await?;
+            seal.erase_membership(storage, OldData::Erase).await?;
             if let Ok(Some(volume)) = seal.volume() {
                 volume.destroy_key_slot().await?;
             }
@@ -169,20 +204,20 @@ impl Enrolment {
     }
 
     /// Unseals the configuration or, on a blank machine, makes it.
-    async fn open_configuration(&mut self) -> Result<Sealed, Setback> {
-        let daemon = self.daemon.clone();
+    async fn open_configuration(&mut self) -> Result<Sealed, EnrolmentError> {
+        let node = self.node.clone();
         // It stands again only if this try fails in the same way.
         let mut rescue = self.rescue.take();
         if let Some(sealed) = rescue.as_mut().and_then(|rescue| rescue.arrived.take()) {
             return Ok(sealed);
         }
         let Some(file) =
-            daemon.disk.with(SealedFile::find).await.map_err(Setback::stuck(Phase::Locked))?
+            node.disk.with(SealedFile::find).await.map_err(EnrolmentError::stuck(Phase::Locked))?
         else {
             return self.first_boot().await;
         };
-        daemon.status.identify(file.node_id());
-        let opened = file.open(daemon.disk.layout(), &daemon.options.tpm).await;
+        node.status.identify(file.node_id());
+        let opened = file.open(node.disk.layout(), &node.options.tpm).await;
         if let Err(error) = &opened
             && let Some(TpmError::PcrsChanged(_) | TpmError::Different) = error.downcast_ref()
         {
@@ -190,14 +225,14 @@ impl Enrolment {
             let same = rescue.filter(|rescue| rescue.cause == cause);
             self.rescue = same.or_else(|| self.offer_rescue(&file, cause));
         }
-        let sealed = opened.map_err(Setback::stuck(Phase::Locked))?;
-        if daemon.disk.device.is_some() && sealed.configuration.storage == StorageMode::Secrets {
+        let sealed = opened.map_err(EnrolmentError::stuck(Phase::Locked))?;
+        if node.disk.device.is_some() && sealed.configuration.storage == StorageMode::Secrets {
             tracing::warn!(
                 "this node enrolled with storage \"secrets\", and does not use --data-device; to change that, \
                  decommission it and enrol it anew"
             );
         }
-        if daemon.options.node_file.is_some() && daemon.options.platform.is_none() {
+        if node.options.node_file.is_some() && !node.options.is_image {
             tracing::info!(
                 "this node already has a cluster, {}; no node file changes that",
                 sealed.configuration.identity.cluster_id
@@ -208,13 +243,18 @@ impl Enrolment {
 
     fn offer_rescue(&self, file: &SealedFile, cause: String) -> Option<Rescue> {
         let ((identity, to), (rescued, arrivals)) = (file.header(), mpsc::channel(1));
-        let plight = Plight {
+        let failure = UnsealFailure {
             identity: identity.clone(),
             sealed_pcrs: to?.pcrs.clone(),
-            tpm: self.daemon.options.tpm.find()?.clone(),
+            tpm: self.node.options.tpm.find()?.clone(),
             rescued,
         };
-        Some(Rescue { cause, _plight: self.daemon.plight.publish(plight), arrivals, arrived: None })
+        Some(Rescue {
+            cause,
+            _failure: self.node.unseal_failure.publish(failure),
+            arrivals,
+            arrived: None,
+        })
     }
 
     /// Reads the node file, afresh if it can, so that a mended one takes effect with no restart.
@@ -224,7 +264,7 @@ impl Enrolment {
             // A pipe can be read only once.
             Some(known) if !path.is_file() => Ok(known.clone()),
             known => {
-                let read = self.daemon.disk.with(move |_| NodeFile::load(&path)).await;
+                let read = self.node.disk.with(move |_| NodeFile::load(&path)).await;
                 let file = read.or_else(|error| {
                     let known = known.clone();
                     known
@@ -237,28 +277,24 @@ impl Enrolment {
     }
 
     fn node_file_path(&self) -> std::path::PathBuf {
-        self.daemon
-            .options
-            .node_file
-            .clone()
-            .unwrap_or_else(|| self.daemon.disk.layout().node_file())
+        self.node.options.node_file.clone().unwrap_or_else(|| self.node.disk.layout().node_file())
     }
 
-    /// Shows the setback, and returns when it is time for another try.
-    async fn wait(&mut self, setback: Setback) {
-        let setback = match setback {
+    /// Shows the error, and returns when it is time for another try.
+    async fn wait(&mut self, error: EnrolmentError) {
+        let error = match error {
             // An operating system has nowhere to exit to.
-            Setback::Unusable(cause) if self.daemon.options.platform.is_some() => {
-                Setback::Stuck(Phase::Starting, cause.to_string())
+            EnrolmentError::Unusable(cause) if self.node.options.is_image => {
+                EnrolmentError::Stuck(Phase::Starting, cause.to_string())
             }
-            setback => setback,
+            error => error,
         };
-        match setback {
-            Setback::Stuck(phase, reason) => {
-                self.daemon.status.enter(phase, Some(reason));
+        match error {
+            EnrolmentError::Stuck(phase, reason) => {
+                self.node.status.enter(phase, Some(reason));
                 if phase != Phase::Decommissioned {
                     // Word of a curator is worth a try at once.
-                    let mut directory = self.daemon.directory.subscribe();
+                    let mut directory = self.node.cluster.directory.subscribe();
                     let news = async {
                         match &mut self.rescue {
                             Some(rescue) => rescue.arrived = rescue.arrivals.recv().await,
@@ -269,7 +305,7 @@ impl Enrolment {
                     return;
                 }
             }
-            Setback::Unusable(cause) => drop(self.daemon.unusable.set(cause)),
+            EnrolmentError::Unusable(cause) => drop(self.node.unusable.set(cause)),
         }
         self.client = None;
         std::future::pending().await

@@ -5,10 +5,9 @@ use hearth_model::{NodeId, NodeState, Phase, Reason, Refusal, Ticket};
 use hearth_pki::RecoveryPublicKey;
 use hearth_proto::v1::{CommitRequest, RegisterRequest, WatchApprovalRequest};
 
-use super::{Enrolment, Setback};
-use crate::disk::{Intent, Seal, Storage, Vault};
-use crate::evidence::Witness;
-use crate::roles::HeldCertificate;
+use super::{Enrolment, EnrolmentError, HeldCertificate};
+use crate::enrolment::evidence::Attester;
+use crate::state::{Intent, Seal, Storage, Vault};
 
 const PHASE: Phase = Phase::Registering;
 
@@ -19,8 +18,8 @@ impl Enrolment {
         seal: &Seal,
         intent: &Intent,
         token: Option<&Ticket>,
-    ) -> Result<(Storage, HeldCertificate), Setback> {
-        let (daemon, configuration) = (self.daemon.clone(), &seal.configuration());
+    ) -> Result<(Storage, HeldCertificate), EnrolmentError> {
+        let (node, configuration) = (self.node.clone(), &seal.configuration());
         // The file as it is now wins over the intent, so that a token that has ended can be replaced.
         let (labels, token) = match self.file_for(configuration).await {
             Some((labels, table)) => (labels, table.token),
@@ -31,13 +30,16 @@ impl Enrolment {
             token: token.as_ref().map(Ticket::expose).unwrap_or_default().into(),
             node_key: intent.node_key.public().as_bytes().into(),
             node_key_proof: Vec::new(),
-            name: daemon.options.name_to_enrol().to_string(),
-            labels: labels.overlaid(&daemon.options.labels).map_err(Setback::stuck(PHASE))?.into(),
+            name: node.options.name_to_enrol().to_string(),
+            labels: labels
+                .overlaid(&node.options.labels)
+                .map_err(EnrolmentError::stuck(PHASE))?
+                .into(),
             tpm_usage: configuration.tpm_usage.to_string(),
             storage: configuration.storage.to_string(),
-            address: daemon.options.advertised(daemon.bound.wait().await).to_string(),
+            address: node.port.address().await.to_string(),
         };
-        let witness = Witness::of(configuration, &daemon.options.tpm);
+        let attester = Attester::of(configuration, &node.options.tpm);
 
         let registered = client.call("Register", |curator| {
             let request = RegisterRequest {
@@ -45,7 +47,7 @@ impl Enrolment {
                 ..request.clone()
             };
             async move {
-                let evidence = witness.testify(&curator).await?;
+                let evidence = attester.evidence(&curator).await?;
                 curator.enrolment().register(RegisterRequest { evidence, ..request }).await
             }
         });
@@ -54,24 +56,24 @@ impl Enrolment {
                 refusal.message +=
                     ". This node made its keys before that rule, so run `hearthd reset` first";
             }
-            Setback::refused(PHASE)(refusal)
+            EnrolmentError::refused(PHASE)(refusal)
         });
         if registered?.state == NodeState::New.as_str() {
             self.backoff.reset();
             self.await_approval(client, configuration.identity.node_id)
                 .await
-                .map_err(Setback::refused(Phase::AwaitingApproval))?;
+                .map_err(EnrolmentError::refused(Phase::AwaitingApproval))?;
         }
-        daemon.status.attempt(PHASE);
+        node.status.attempt(PHASE);
 
         let committed = client.call("Commit", |curator| {
             let cluster_unlock_key = intent.cluster_unlock_key.0.expose().into();
             async move {
-                let evidence = witness.testify(&curator).await?;
+                let evidence = attester.evidence(&curator).await?;
                 curator.enrolment().commit(CommitRequest { cluster_unlock_key, evidence }).await
             }
         });
-        let committed = committed.await.map_err(Setback::refused(PHASE))?;
+        let committed = committed.await.map_err(EnrolmentError::refused(PHASE))?;
         let save = async {
             let held = HeldCertificate::receive(committed.certificate, &intent.node_key)?;
             let recovery_key: RecoveryPublicKey = committed.recovery_key.parse()?;
@@ -86,7 +88,7 @@ impl Enrolment {
                 .await?;
             anyhow::Ok((storage, held))
         };
-        save.await.map_err(Setback::stuck(PHASE))
+        save.await.map_err(EnrolmentError::stuck(PHASE))
     }
 
     async fn await_approval(&self, client: &Client, id: NodeId) -> Result<(), Refusal> {
@@ -95,13 +97,13 @@ impl Enrolment {
         });
         let mut states = watch.await?;
         while client.next(&mut states).await?.state == NodeState::New.as_str() {
-            self.daemon.status.enter(
+            self.node.status.enter(
                 Phase::AwaitingApproval,
                 Some(format!("waiting for `ctl node approve {id}`")),
             );
             hearth_faults::point(format_args!("awaiting approval"));
         }
-        self.daemon.status.enter(PHASE, None);
+        self.node.status.enter(PHASE, None);
         Ok(())
     }
 }

@@ -1,30 +1,31 @@
 //! From an open configuration to open storage, by whichever way the configuration calls for.
 
+use std::sync::Arc;
+
 use anyhow::ensure;
-use hearth_client::{Client, Target};
+use hearth_client::Client;
 use hearth_model::{Address, Labels, Phase, Reason};
 use hearth_nodefile::Register;
 use hearth_pki::ClusterUnlockKey;
 use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::v1::JoinResponse;
 
-use super::{Enrolment, Setback};
-use crate::disk::{
+use super::evidence::{self, Attester};
+use super::{Enrolment, EnrolmentError, Handles, HeldCertificate, Unlocked};
+use crate::etcd;
+use crate::state::{
     Configuration, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
 };
-use crate::evidence::{self, Witness};
-use crate::roles::{HeldCertificate, Unlocked, Unlocking};
-use crate::{BootstrapCluster, BootstrapData, BootstrapNode, etcd};
 
 impl Enrolment {
-    pub(super) async fn unlock(&mut self, seal: &Seal) -> Result<Unlocked, Setback> {
-        let (daemon, configuration) = (self.daemon.clone(), &seal.configuration());
-        daemon.bound.wait().await;
+    pub(super) async fn unlock(&mut self, seal: &Seal) -> Result<Unlocked, EnrolmentError> {
+        let (node, configuration) = (self.node.clone(), &seal.configuration());
+        node.port.bound.wait().await;
         if configuration.intent.is_none() {
             // A node with nothing to open does not ask for its key.
-            Storage::check(&daemon.disk, configuration)
+            Storage::check(&node.disk, configuration)
                 .await
-                .inspect_err(|_| daemon.peers.note_no_call())
+                .inspect_err(|_| node.peers.note_cannot_call())
                 .map_err(locked)?;
         }
         let in_file = self.file_for(configuration).await.map(|(_, table)| table.endpoints);
@@ -37,8 +38,8 @@ impl Enrolment {
         let (mut certificate, mut bootstrap, mut permit) = (None, None, 0);
         let provisional = seal.sealed().provisional;
         let storage = match (&configuration.intent, own_key) {
-            (Some(intent @ Intent { way: Way::Bootstrap(cluster), .. }), _) => {
-                bootstrap = Some(bootstrap_data(configuration, intent, cluster));
+            (Some(intent @ Intent { way: Way::Bootstrap(_), .. }), _) => {
+                bootstrap = self.bootstrap.take().or_else(|| configuration.unfinished_bootstrap());
                 open_to_bootstrap(seal, intent).await?
             }
             (Some(intent @ Intent { way: Way::Register { token }, .. }), _) => {
@@ -51,7 +52,7 @@ impl Enrolment {
             (None, None) => {
                 let uses_permit = provisional == Some(Provisional::OnPermit);
                 let (key, joined) = tokio::select! {
-                    key = daemon.peers.unlock_key() => (key, JoinResponse::default()),
+                    key = node.peers.unlock_key() => (key, JoinResponse::default()),
                     joined = self.join(configuration, &fallback, uses_permit) => joined?,
                 };
                 permit = joined.permit;
@@ -62,7 +63,7 @@ impl Enrolment {
             }
         };
         // On a volume, a restore's marker shows only now.
-        daemon.disk.with(Layout::check_no_restore).await.map_err(locked)?;
+        node.disk.with(Layout::check_no_restore).await.map_err(locked)?;
         if provisional.is_some() {
             let spend = move |configuration: &mut Configuration| {
                 configuration.spent_permit =
@@ -72,18 +73,12 @@ impl Enrolment {
             tracing::warn!("this node is now sealed to its new boot state");
         }
         let epoch = self.client.as_ref().map_or(0, Client::epoch);
-        daemon.directory.change(|directory| directory.learn(epoch, &[]));
+        node.cluster.directory.change(|directory| directory.learn(epoch, &[]));
         // A member is to attend its own curator.
         let client =
             self.client.take().filter(|_| certificate.is_some() && configuration.roster.is_none());
-        Ok(Unlocked::new(Unlocking {
-            client: client.into(),
-            storage,
-            bootstrap,
-            certificate,
-            fallback,
-            link: Default::default(),
-        }))
+        let (client, dismissal) = (Arc::new(client.into()), Arc::default());
+        Ok(Unlocked { storage, bootstrap, certificate, client, fallback, dismissal })
     }
 
     /// The node file's labels and `[register]` table, if it has one for this node's cluster.
@@ -112,9 +107,9 @@ impl Enrolment {
 
     /// The sole voter has both halves of its disk key.
     async fn open_alone(&self, seal: &Seal, key: &ClusterUnlockKey) -> anyhow::Result<Storage> {
-        let (disk, storage) = (&self.daemon.disk, Storage::open(seal, key, None).await?);
+        let (disk, storage) = (&self.node.disk, Storage::open(seal, key, None).await?);
         disk.with(Layout::check_no_restore).await?;
-        if self.daemon.is_alone() {
+        if self.node.cluster.is_alone() {
             disk.with(Layout::check_etcd_disk).await?;
             ensure!(
                 disk.with(Layout::has_etcd_log).await?,
@@ -130,23 +125,23 @@ impl Enrolment {
         configuration: &Configuration,
         fallback: &[Address],
         uses_permit: bool,
-    ) -> Result<(ClusterUnlockKey, JoinResponse), Setback> {
+    ) -> Result<(ClusterUnlockKey, JoinResponse), EnrolmentError> {
         loop {
             let client = self.client(configuration, fallback)?;
-            let joined = Witness::of(configuration, &self.daemon.options.tpm)
+            let joined = Attester::of(configuration, &self.node.options.tpm)
                 .join(&client, uses_permit)
                 .await;
-            self.daemon.peers.note_call(joined.as_ref().err());
+            self.node.peers.note_call(joined.as_ref().err());
             let mut refusal = match joined {
                 Ok(joined) => return Ok(joined),
                 Err(refusal) => refusal,
             };
             let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
-            let Some(roster) = self.daemon.roster().filter(|_| is_silence) else {
+            let Some(roster) = self.node.cluster.roster().filter(|_| is_silence) else {
                 if is_silence {
                     refusal.message += ". A cluster that is restored from a backup older than this node does not call it";
                 }
-                return Err(Setback::refused(Phase::Joining)(refusal));
+                return Err(EnrolmentError::refused(Phase::Joining)(refusal));
             };
             let others: Vec<_> =
                 roster.others(configuration.identity.node_id).map(ToString::to_string).collect();
@@ -155,7 +150,7 @@ impl Enrolment {
                  --endpoint. The last try: {refusal}",
                 others.join(" or ")
             );
-            self.wait(Setback::Stuck(Phase::Joining, reason)).await;
+            self.wait(EnrolmentError::Stuck(Phase::Joining, reason)).await;
         }
     }
 
@@ -163,59 +158,39 @@ impl Enrolment {
         &mut self,
         configuration: &Configuration,
         fallback: &[Address],
-    ) -> Result<Client, Setback> {
-        let directory = self.daemon.directory.get();
-        let first = [self.daemon.options.endpoints.clone(), self.daemon.peers.addresses()].concat();
+    ) -> Result<Client, EnrolmentError> {
+        let Handles { options, cluster, peers, .. } = &self.node;
         let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
-        let client = match &self.client {
-            Some(client) => client,
-            None => {
-                let mut target = Target::new(Vec::new(), trust.clone());
-                let credential = Credential::self_signed(&configuration.join_key);
-                target.credential = Some(credential.map_err(Setback::stuck(Phase::Locked))?);
-                self.client.insert(Client::new(target))
-            }
+        let mut target =
+            cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
+        if Attester::of(configuration, &options.tpm).has_tpm() {
+            target.timeout = evidence::CALL_TIMEOUT;
+        }
+        let Some(client) = &self.client else {
+            let credential = Credential::self_signed(&configuration.join_key);
+            target.credential = Some(credential.map_err(EnrolmentError::stuck(Phase::Locked))?);
+            return Ok(self.client.insert(Client::new(target)).clone());
         };
-        client.retarget(|target| {
-            target.endpoints = directory.endpoints(&first, fallback);
-            target.trust = trust;
-            if Witness::of(configuration, &self.daemon.options.tpm).has_tpm() {
-                target.timeout = evidence::CALL_TIMEOUT;
-            }
-            target.epoch = target.epoch.max(directory.epoch);
-            target.roster = target.roster.max(directory.roster);
-            target.clock_leeway = self.daemon.options.clock_leeway;
+        client.retarget(|old| {
+            target.credential = old.credential.take();
+            (target.epoch, target.roster) =
+                (target.epoch.max(old.epoch), target.roster.max(old.roster));
+            *old = target;
         });
         Ok(client.clone())
     }
 }
 
-async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, Setback> {
+async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, EnrolmentError> {
     let vault = Vault {
         node_key: intent.node_key.clone(),
         certificate: None,
         store: Some(StoreAccess::generate()),
     };
     let storage = Storage::open(seal, &intent.cluster_unlock_key, Some(vault));
-    storage.await.map_err(Setback::stuck(Phase::Bootstrapping))
+    storage.await.map_err(EnrolmentError::stuck(Phase::Bootstrapping))
 }
 
-fn locked(error: anyhow::Error) -> Setback {
-    Setback::stuck(Phase::Locked)(error)
-}
-
-fn bootstrap_data(
-    configuration: &Configuration,
-    intent: &Intent,
-    cluster: &BootstrapCluster,
-) -> BootstrapData {
-    let node = BootstrapNode {
-        private_key: intent.node_key.clone(),
-        cluster_unlock_key: intent.cluster_unlock_key.clone(),
-        node_unlock_key: configuration.node_unlock_key.clone(),
-        join_key: configuration.join_key.clone(),
-        tpm_usage: configuration.tpm_usage,
-        labels: intent.labels.clone(),
-    };
-    BootstrapData::new(node, cluster.clone())
+fn locked(error: anyhow::Error) -> EnrolmentError {
+    EnrolmentError::stuck(Phase::Locked)(error)
 }

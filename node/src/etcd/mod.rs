@@ -2,7 +2,10 @@
 //!
 //! It listens only on Unix sockets in a private directory, and its URLs name members, not addresses.
 
+pub(crate) mod offline;
+pub(crate) mod superseded;
 pub(crate) mod version;
+mod wal;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,7 +17,8 @@ use hearth_model::NodeId;
 use hearth_supervisor::Process;
 use tracing::Level;
 
-use crate::disk::{Layout, SocketPath};
+use crate::config::Options;
+use crate::state::{Layout, SocketPath};
 
 pub(crate) const CLIENT_SOCKET: &str = "client:0";
 
@@ -22,6 +26,9 @@ pub(crate) const CLIENT_SOCKET: &str = "client:0";
 const SOLE_TIMING: [&str; 2] = ["--heartbeat-interval=10", "--election-timeout=100"];
 
 const PEER_TIMING: [&str; 2] = ["--heartbeat-interval=100", "--election-timeout=1000"];
+
+/// How the etcd of a removed member ends.
+pub(crate) const CLEAN_EXIT: &str = "(exit status: 0)";
 
 const INSTALL: &str = "install it (in Debian, etcd-server), or name it in HEARTH_ETCD";
 
@@ -32,6 +39,22 @@ pub(crate) fn lost_store(layout: &Layout, fault: &str) -> String {
          restore a backup with `hearthd recover --from`",
         layout.etcd().display()
     )
+}
+
+/// Being killed, ending in good order as a removed member does, a disk that is full or read-only, and the
+/// wrong version say nothing of etcd's data.
+pub(crate) fn may_be_damage(failure: &str) -> bool {
+    let failure = failure.to_lowercase();
+    let other_causes = [
+        "(signal:",
+        CLEAN_EXIT,
+        "no space left on device",
+        "disk quota exceeded",
+        "read-only file system",
+        "permission denied",
+        version::TOO_OLD,
+    ];
+    !other_causes.iter().any(|cause| failure.contains(cause))
 }
 
 pub(crate) fn socket_dir(layout: &Layout) -> PathBuf {
@@ -54,7 +77,8 @@ pub(crate) fn find(named: Option<&Path>) -> anyhow::Result<PathBuf> {
 pub(crate) struct Launch {
     pub program: PathBuf,
     pub data: PathBuf,
-    pub layout: Layout,
+    /// The private directory for its sockets.
+    pub sockets: PathBuf,
     pub node_id: NodeId,
     pub quota: u64,
     /// Whether it may have peers, and so needs timing that is safe for real disks and networks.
@@ -75,15 +99,33 @@ pub(crate) enum Start {
 }
 
 impl Launch {
+    /// For Hearth's own store. Another etcd needs only other `data` and `sockets`.
+    pub fn new(
+        options: &Options,
+        layout: &Layout,
+        node_id: NodeId,
+        start: Start,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            program: find(options.etcd.as_deref())?,
+            data: layout.etcd(),
+            sockets: socket_dir(layout),
+            node_id,
+            quota: options.etcd_quota,
+            has_peers: false,
+            start,
+        })
+    }
+
     /// Clears the way for the process, and returns the way to its client socket.
     pub fn prepare(&self) -> Result<SocketPath, hearth_files::Error> {
-        let dir = socket_dir(&self.layout);
-        hearth_files::create_dir(&dir)?;
+        let dir = &self.sockets;
+        hearth_files::create_dir(dir)?;
         // A killed etcd leaves its sockets, and the next will not listen where one is.
         for socket in [CLIENT_SOCKET, &peer_socket(self.node_id)] {
             hearth_files::remove(&dir.join(socket))?;
         }
-        SocketPath::new(&dir, CLIENT_SOCKET).map_err(hearth_files::Error::at("open", &dir))
+        SocketPath::new(dir, CLIENT_SOCKET).map_err(hearth_files::Error::at("open", dir))
     }
 
     pub fn process(&self) -> Process {
@@ -91,7 +133,7 @@ impl Launch {
         let mut command = Command::new(&self.program);
         // An inherited HTTPS_PROXY breaks Unix URLs, and an ETCD_ variable clashes with its flag. The
         // URLs are relative to the working directory, since 3.4 takes no absolute path there.
-        command.env_clear().current_dir(socket_dir(&self.layout));
+        command.env_clear().current_dir(&self.sockets);
         if cfg!(target_arch = "aarch64") {
             command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         }
@@ -166,6 +208,22 @@ mod tests {
         for bad in ["3.3.27", "3.4.20", "3.5.0", "3.5.4", "unknown"] {
             assert!(check_version(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn only_a_failure_with_no_other_cause_puts_the_data_under_suspicion() {
+        for innocent in [
+            "etcd ended (signal: 9 (SIGKILL))",
+            "etcd ended (exit status: 0): the member has been permanently removed from the cluster",
+            "etcd ended (exit status: 1): failed to save Raft hard state and entries: no space left on device",
+            "cannot create run/etcd: No space left on device (os error 28)",
+        ] {
+            assert!(!may_be_damage(innocent), "{innocent}");
+        }
+        assert!(may_be_damage(
+            "etcd ended (exit status: 1): failed to read WAL: walpb: crc mismatch"
+        ));
+        assert!(may_be_damage("etcd has stopped answering, and is started again"));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::bail;
 use hearth_supervisor::Process;
 
-use crate::disk::Layout;
+use crate::state::Layout;
 
 /// Before this, a member that came in as a learner stays one in its database, and 3.6 does not start on that.
 const BEFORE_3_6: [u32; 3] = [3, 5, 26];

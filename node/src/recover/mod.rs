@@ -2,30 +2,29 @@
 //!
 //! All that can be checked is checked before the first write.
 
-mod offline;
 mod restore;
 mod survey;
-mod wal;
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
-use hearth_client::{Client, Target};
-use hearth_curator::{Backup, FirstNode, SoleMember, Summary};
+use hearth_client::Client;
+use hearth_curator::{Backup, SoleMember, Summary};
 use hearth_model::{ClusterConfig, NodeId, Pcrs, StorageMode};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
 use jiff::Timestamp;
-pub(crate) use offline::{dump, etcd_works};
 use restore::Restore;
 
-use crate::disk::{
-    Configuration, Directory, Disk, Envelope, EtcdNote, Identity, Permit, Roster, Seal, Sealed,
-    SealedFile, Storage, Vault,
+use crate::config::{BootstrapNode, Options};
+use crate::enrolment::evidence::{self, Attester};
+use crate::etcd::offline;
+use crate::net::Port;
+use crate::state::{
+    Configuration, Directory, Disk, Envelope, Error, EtcdNote, Identity, Permit, Roster, Seal,
+    Sealed, SealedFile, Storage, Vault, Way,
 };
-use crate::evidence::{self, Witness};
-use crate::{BootstrapNode, Error, Options};
 
 /// How long an image has to boot after its recovery.
 const NEXT_BOOT: Duration = Duration::from_hours(24);
@@ -93,12 +92,12 @@ impl Recovery {
         let roster =
             Envelope::read(layout, &self.key)?.configuration.roster.context(not_a_member)?;
         self.with_storage(async |storage, own_key| {
-            Box::pin(self.outlast_fellows(storage, own_key, &roster, epoch)).await
+            Box::pin(self.become_sole_member(storage, own_key, &roster, epoch)).await
         })
         .await
     }
 
-    async fn outlast_fellows(
+    async fn become_sole_member(
         &self,
         storage: Storage,
         own_key: ClusterUnlockKey,
@@ -175,39 +174,22 @@ impl Recovery {
             summary.config.tpm.usage(self.options.tpm.find().is_some())?,
             Default::default(),
         );
-        let configuration = Configuration {
-            identity: Identity {
-                node_id: node.join_key.public().node_id(),
-                cluster_id: summary.cluster_id,
-                domain: summary.config.domain.clone(),
-                ca_bundle: summary.ca_bundle.clone(),
-            },
-            join_key: node.join_key.clone(),
-            node_unlock_key: node.node_unlock_key,
-            storage: summary
-                .config
-                .storage
-                .usage(self.disk.device.is_some())
-                .unwrap_or(StorageMode::Secrets),
-            tpm_usage: node.tpm_usage,
-            endorsement_key: None,
-            recovery_key: Some(summary.recovery_key.clone()),
-            endpoints: Vec::new(),
-            roster: None,
-            intent: None,
-            permit: None,
-            spent_permit: 0,
+        let identity = Identity {
+            node_id: node.join_key.public().node_id(),
+            cluster_id: summary.cluster_id,
+            domain: summary.config.domain.clone(),
+            ca_bundle: summary.ca_bundle.clone(),
         };
-        let member = SoleMember::New(Box::new(FirstNode {
-            name: self.options.name_to_enrol(),
-            address: self.options.advertised(self.options.listen),
-            join_key: node.join_key.public(),
-            node_key: node.private_key.public(),
-            cluster_unlock_key: node.cluster_unlock_key.clone(),
-            labels: node.labels,
-            tpm_usage: node.tpm_usage,
-            storage: configuration.storage,
-        }));
+        let mode = summary.config.storage.usage(self.disk.device.is_some());
+        let (mode, way) = (mode.unwrap_or(StorageMode::Secrets), Way::Register { token: None });
+        let configuration = Configuration {
+            recovery_key: Some(summary.recovery_key.clone()),
+            intent: None,
+            ..Configuration::with_intent(identity, node.clone(), mode, way)
+        };
+        let address = Port::new(&self.options, None).advertised(self.options.listen);
+        let first = node.to_first_node(self.options.name_to_enrol(), address, mode);
+        let member = SoleMember::New(Box::new(first));
         let seal = self.seal(configuration, &summary.config.pcrs).await?;
         let (own_key, vault) = (
             node.cluster_unlock_key,
@@ -270,14 +252,14 @@ impl Recovery {
 
     async fn join(&self, configuration: &Configuration) -> anyhow::Result<ClusterUnlockKey> {
         let directory = Directory::read(self.disk.layout())?;
-        let endpoints = directory.endpoints(&self.options.endpoints, &configuration.endpoints);
-        let mut target =
-            Target::new(endpoints, Trust::Bundle(configuration.identity.ca_bundle.clone()));
+        let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
+        let mut target = directory.target(&self.options, trust, &[], &configuration.endpoints);
         target.credential = Some(Credential::self_signed(&configuration.join_key)?);
-        (target.epoch, target.clock_leeway) = (directory.epoch, self.options.clock_leeway);
-        target.roster = directory.roster;
         target.timeout = evidence::CALL_TIMEOUT;
-        Ok(Witness::of(configuration, &self.options.tpm).join(&Client::new(target), false).await?.0)
+        Ok(Attester::of(configuration, &self.options.tpm)
+            .join(&Client::new(target), false)
+            .await?
+            .0)
     }
 }
 

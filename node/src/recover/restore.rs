@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use hearth_curator::{Backup, Etcd, SoleMember, StoreKeys};
 use hearth_pki::ClusterUnlockKey;
 
-use super::{Recovered, Recovery, Restored, offline};
-use crate::disk::{Directory, Roster, Storage, StoreAccess};
-use crate::etcd::Start;
+use super::{Recovered, Recovery, Restored};
+use crate::etcd::{Start, offline};
+use crate::state::{Directory, Roster, Storage, StoreAccess};
 
 pub(super) struct Restore<'a> {
     pub recovery: &'a Recovery,

@@ -15,7 +15,7 @@ use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::v1::GetInfoRequest;
 
 use super::NewEpoch;
-use crate::peers::ask_standing;
+use crate::net::peers::ask_for_curators;
 
 /// One that has not answered by then is taken for lost.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -92,7 +92,7 @@ impl Survey<'_> {
     }
 
     async fn ask_node(&self, node: Absentee) -> Finding {
-        let Some(first) = ask_standing(&node, &self.credential).await else {
+        let Some(first) = ask_for_curators(&node, &self.credential).await else {
             return Finding::default();
         };
         // A node of an earlier release names no curator, but may be one.
@@ -107,7 +107,7 @@ impl Survey<'_> {
         {
             // Its curator may have died just now. It may also be one that this machine cannot reach.
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let again = ask_standing(&node, &self.credential).await.unwrap_or_default();
+            let again = ask_for_curators(&node, &self.credential).await.unwrap_or_default();
             finding.sign_of_life = (!again.curators.is_empty()).then(|| {
                 format!(
                     "the node at {} is connected to a curator, and knows of these: {}",

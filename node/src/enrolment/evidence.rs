@@ -1,0 +1,123 @@
+//! Answering a challenge with the TPM.
+
+use std::time::Duration;
+
+use hearth_attest::{Nonce, activation_answer};
+use hearth_client::{Client, Connection, Target};
+use hearth_model::{NodeId, Refusal, TpmUsage};
+use hearth_pki::{ChannelBinding, ClusterUnlockKey};
+use hearth_proto::v1::{
+    AttestRequest, Challenge, Evidence, GetChallengeRequest, JoinRequest, JoinResponse,
+};
+use tonic::Status;
+
+use crate::state::Configuration;
+use crate::tpm::{RSA_DEADLINE, Tpm, TpmSource};
+
+/// For a call that gathers evidence on its way. A curator that is silent is found much sooner, by pings.
+pub(crate) const CALL_TIMEOUT: Duration = RSA_DEADLINE.saturating_mul(2);
+
+/// A node's TPM, and what it is to show.
+#[derive(Clone, Copy)]
+pub(crate) struct Attester<'a> {
+    tpm: Option<&'a Tpm>,
+    locked_node: Option<NodeId>,
+}
+
+impl<'a> Attester<'a> {
+    pub fn of(configuration: &Configuration, source: &'a TpmSource) -> Self {
+        let tpm = source.find().filter(|_| configuration.tpm_usage == TpmUsage::PresentAndUsed);
+        Self { tpm, locked_node: None }
+    }
+
+    pub fn locked(id: NodeId, tpm: &'a Tpm) -> Self {
+        Self { tpm: Some(tpm), locked_node: Some(id) }
+    }
+
+    pub fn has_tpm(&self) -> bool {
+        self.tpm.is_some()
+    }
+
+    /// Asks for the unlock key. The client must call with the join key.
+    pub async fn join(
+        self,
+        client: &Client,
+        uses_permit: bool,
+    ) -> Result<(ClusterUnlockKey, JoinResponse), Refusal> {
+        let join = client.call("Join", |curator| async move {
+            let evidence = self.evidence(&curator).await?;
+            curator.enrolment().join(JoinRequest { evidence, uses_permit }).await
+        });
+        let joined = join.await?;
+        Ok((ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?), joined))
+    }
+
+    /// Has a node that is open checked. The target must have its certificate. The call gets a connection of
+    /// its own, since it may take minutes.
+    pub async fn attest(self, mut target: Target) -> Result<(), Refusal> {
+        target.timeout = CALL_TIMEOUT;
+        let client = Client::new(target);
+        let attest = client.call("Attest", |curator| async move {
+            let evidence = self.evidence(&curator).await?;
+            curator.attestation().attest(AttestRequest { evidence }).await
+        });
+        match attest.await?.failure.as_str() {
+            "" => {}
+            failure => tracing::warn!("this node fails attestation: {failure}"),
+        }
+        Ok(())
+    }
+
+    /// For the next call on this connection. A TPM that fails is not an error here: the curator decides
+    /// what comes of that.
+    pub async fn evidence(self, curator: &Connection) -> Result<Option<Evidence>, Status> {
+        let Some(tpm) = self.tpm else { return Ok(None) };
+        let locked_node = self.locked_node.map(|id| id.to_string()).unwrap_or_default();
+        let mut request = match tpm.attestation_key().await {
+            Ok(attestation_key) => {
+                GetChallengeRequest { attestation_key, locked_node, ..Default::default() }
+            }
+            Err(error) => return Ok(Some(failure(error))),
+        };
+        let mut reply = curator.attestation().get_challenge(request.clone()).await?.into_inner();
+        if reply.needs_endorsements {
+            match tpm.endorsements(reply.needs_all_endorsements).await {
+                Ok(found) => {
+                    (request.endorsements, request.intermediates) =
+                        (found.keys, found.intermediates)
+                }
+                Err(error) => return Ok(Some(failure(error))),
+            }
+            reply = curator.attestation().get_challenge(request).await?.into_inner();
+        }
+        let Some(challenge) = reply.challenge else { return Ok(None) };
+        Ok(Some(answer(tpm, challenge, &curator.binding).await.unwrap_or_else(failure)))
+    }
+}
+
+pub(crate) async fn answer(
+    tpm: &Tpm,
+    challenge: Challenge,
+    binding: &ChannelBinding,
+) -> anyhow::Result<Evidence> {
+    let (nonce, pcrs) = (Nonce::try_from(challenge.nonce.as_slice())?, challenge.pcrs.try_into()?);
+    let mut activation = Vec::new();
+    if let Some(credential) = challenge.credential {
+        let key = Some(challenge.endorsement_key.as_slice()).filter(|key| !key.is_empty());
+        activation = activation_answer(&tpm.activate(credential.into(), key).await?, binding)
+            .expose()
+            .into();
+    }
+    let quote = tpm.quote(nonce.qualifying_data(binding), &pcrs).await?;
+    Ok(Evidence {
+        quote: quote.message,
+        signature: quote.signature,
+        pcrs: quote.pcrs.to_wire(),
+        activation,
+        failure: String::new(),
+    })
+}
+
+fn failure(error: impl std::fmt::Display) -> Evidence {
+    Evidence { failure: format!("{error:#}"), ..Default::default() }
+}

@@ -1,0 +1,165 @@
+//! One connection: its handshake, and its calls.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use hearth_curator::{Api, Peer};
+use hearth_pki::ChannelBinding;
+use hearth_pki::tls::PEER_PROTOCOL;
+use hearth_supervisor::Context;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::server::TlsStream;
+use tonic::body::Body;
+
+use super::acceptor::{Acceptor, Admission};
+use super::quota::MAX_CALLS;
+use super::{ConnectionSlot, Listener, lock};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HTTP1_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a connection that is refused has to ask, and to be told why.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Together, the longest that a silent node counts as present.
+const PING_INTERVAL: Duration = Duration::from_secs(4);
+const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// For the head of an HTTP/1 request, and for what each stream has yet to send.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// What the node serves, for as long as that stays the same.
+pub(super) struct Server {
+    pub node: Listener,
+    pub context: Context,
+    pub acceptor: Arc<Acceptor>,
+    pub config: Arc<ServerConfig>,
+    pub api: Api,
+}
+
+struct Connection {
+    server: Arc<Server>,
+    peer: Arc<Peer>,
+    binding: ChannelBinding,
+    admission: Mutex<Admission>,
+}
+
+pub(super) async fn serve(
+    server: Arc<Server>,
+    tcp: TcpStream,
+    address: SocketAddr,
+    slot: ConnectionSlot,
+) -> anyhow::Result<()> {
+    // Each stage is boxed, or a connection would keep room for all of them for as long as it lives.
+    let shaken = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake(&server, tcp, address, slot)));
+    let Some((tls, slot)) = shaken.await?? else { return Ok(()) };
+    let session = tls.get_ref().1;
+    let is_http2 = session.alpn_protocol() == Some(b"h2");
+    let certificate = session.peer_certificates().and_then(|chain| chain.first());
+    let binding = ChannelBinding::of(session)?;
+    let peer = server.api.peer(address, binding, certificate.map(|der| der.as_ref()));
+    let admission = server.acceptor.admit(slot, address.ip(), server.api.known_as(&peer).as_ref());
+    let admission = admission.context("there is no room for it")?;
+    let patience = match admission {
+        Admission::Refused { .. } => REFUSAL_TIMEOUT,
+        _ if is_http2 => Duration::MAX,
+        _ => HTTP1_TIMEOUT,
+    };
+    let executor = Executor(server.context.clone());
+    let connection =
+        Arc::new(Connection { server, peer, binding, admission: Mutex::new(admission) });
+    // A stream outlasts the work of its first answer, so that too is boxed.
+    let service =
+        hyper::service::service_fn(move |request| Box::pin(connection.clone().answer(request)));
+    let io = TokioIo::new(tls);
+    if !is_http2 {
+        // This is for fetching a registration. With no pings to find a silent client, there is one request.
+        let served = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(BUFFER_BYTES)
+            .serve_connection(io, service);
+        return Ok(timeout(patience, Box::pin(served)).await??);
+    }
+    let served = hyper::server::conn::http2::Builder::new(executor)
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        // Above the quota, so that a call too many is refused, and not left waiting in its client.
+        .max_concurrent_streams(2 * MAX_CALLS as u32)
+        .max_send_buf_size(BUFFER_BYTES)
+        .serve_connection(io, service);
+    Ok(timeout(patience, Box::pin(served)).await??)
+}
+
+/// `None` if it is a peer's, and has gone to the peers' thread.
+async fn handshake(
+    server: &Server,
+    tcp: TcpStream,
+    address: SocketAddr,
+    slot: ConnectionSlot,
+) -> anyhow::Result<Option<(Box<TlsStream<TcpStream>>, ConnectionSlot)>> {
+    tcp.set_nodelay(true)?;
+    // One that has given up in the kernel's queue must cost nothing, or a long queue would never clear.
+    ensure!(!tcp.ready(Interest::READABLE).await?.is_read_closed(), "it has hung up");
+    let slot = server.acceptor.handshakes.take_over(slot, address.ip()).await;
+    let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
+    if start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == PEER_PROTOCOL))
+    {
+        return server.node.peers.hand_over(start, slot).await.map(|()| None);
+    }
+    Ok(Some((Box::new(start.into_stream(server.config.clone()).await?), slot)))
+}
+
+impl Connection {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Infallible> {
+        let Server { node, api, .. } = &*self.server;
+        let timer = node.calls.as_ref().map(|calls| calls.start(request.uri().path()));
+        let call = lock(&self.admission).quota().and_then(|quota| quota.open());
+        let response = match call {
+            Err(refusal) => Api::refuse(request.headers(), refusal),
+            Ok(call) => {
+                let request = request.map(|body| call.meter(Body::new(body)));
+                let response = if request.uri().path().starts_with(node.service.prefix) {
+                    (node.service.answer)(self.binding, request).await?
+                } else {
+                    api.clone().handle(self.peer.clone(), request).await
+                };
+                self.promote_if_known();
+                response.map(|body| call.last_through(body))
+            }
+        };
+        timer.into_iter().for_each(|timer| timer.finish(&response));
+        Ok(response)
+    }
+
+    /// A stranger may have registered, or shown that it is a locked node; an applicant may have been approved.
+    fn promote_if_known(&self) {
+        let mut admission = lock(&self.admission);
+        if admission.may_become_known()
+            && let Some(caller) = self.server.api.known_as(&self.peer)
+            && let Some(caller_slot) = self.server.acceptor.caller_slot(&caller)
+        {
+            *admission = Admission::Known(caller_slot);
+        }
+    }
+}
+
+/// Runs each call as a task whose log lines are the listener's. It ends when its connection does.
+#[derive(Clone)]
+struct Executor(Context);
+
+impl<F: Future<Output: Send + 'static> + Send + 'static> hyper::rt::Executor<F> for Executor {
+    fn execute(&self, call: F) {
+        tokio::spawn(self.0.attribute(call));
+    }
+}

@@ -1,0 +1,167 @@
+//! The metrics that are read off the node at each scrape. `docs/monitoring.md` lists them.
+
+use hearth_model::Phase;
+use hearth_model::service::ServiceState;
+use hearth_pki::Validity;
+use jiff::Timestamp;
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
+
+use super::Metrics;
+use crate::workers::latest_backup;
+
+/// In Prometheus's text format. This reads the disk.
+pub(super) fn all(node: &Metrics) -> Result<String> {
+    let scrape = Scrape(Registry::new());
+    node.calls.iter().try_for_each(|calls| calls.register(&scrape.0))?;
+    scrape.node(node)?;
+    scrape.services_and_certificates(node)?;
+    scrape.member(node)?;
+    TextEncoder::new().encode_to_string(&scrape.0.gather())
+}
+
+struct Scrape(Registry);
+
+impl Scrape {
+    fn node(&self, node: &Metrics) -> Result<()> {
+        let version = [(env!("CARGO_PKG_VERSION"), 1.0)];
+        self.by("hearth_build_info", "Always 1.", "version", version)?;
+        let phase = node.status.current().phase;
+        let phases = Phase::ALL.iter().map(|one| (one, flag(*one == phase)));
+        self.by("hearth_phase", "1 for the phase that the node is in.", "phase", phases)?;
+        let is_connected = flag(node.connected.get().is_some());
+        self.one(
+            "hearth_connected",
+            "1 while the node holds a connection to a curator.",
+            is_connected,
+        )?;
+
+        let runnables = node.tree.snapshot();
+        let failing = runnables.iter().map(|one| (&one.path, flag(one.failing)));
+        self.by(
+            "hearth_runnable_failing",
+            "1 from a failure until it is well again.",
+            "path",
+            failing,
+        )?;
+        let restarts = Opts::new("hearth_runnable_restarts_total", "Restarts after a failure.");
+        let restarts = IntCounterVec::new(restarts, &["path"])?;
+        runnables
+            .iter()
+            .for_each(|one| restarts.with_label_values(&[&one.path]).inc_by(one.restarts));
+        self.0.register(Box::new(restarts))
+    }
+
+    fn services_and_certificates(&self, node: &Metrics) -> Result<()> {
+        let services = node.services.borrow().clone();
+        let running =
+            services.iter().map(|(name, one)| (name, flag(one.state == ServiceState::Running)));
+        self.by(
+            "hearth_service_running",
+            "1 once an assigned service has stayed up.",
+            "service",
+            running,
+        )?;
+
+        let own = node.storage.get().and_then(|storage| storage.vault().certificate?.claims());
+        let certificates: Vec<(String, Validity)> = (services.iter())
+            .filter_map(|(name, one)| Some((format!("service/{name}"), one.certificate?)))
+            .chain(own.map(|claims| ("node".into(), claims.validity)))
+            .collect();
+        let ends =
+            certificates.iter().map(|(subject, one)| (subject, one.expires.as_second() as f64));
+        self.by(
+            "hearth_certificate_expiry_timestamp_seconds",
+            "When it expires.",
+            "subject",
+            ends,
+        )?;
+        let lives =
+            certificates.iter().map(|(subject, one)| (subject, one.lifetime().as_secs_f64()));
+        self.by(
+            "hearth_certificate_lifetime_seconds",
+            "How long it lasts from its issue.",
+            "subject",
+            lives,
+        )
+    }
+
+    fn member(&self, node: &Metrics) -> Result<()> {
+        let Some((roster, seal)) = node.cluster.roster().zip(node.cluster.seal.get()) else {
+            return Ok(());
+        };
+        let (own, curator) = (seal.configuration().identity, node.curator.get());
+        let census = curator.as_ref().map(|curator| curator.census());
+        // With no quorum there is no curator, and that is when this figure matters most.
+        let listed = || roster.members.iter().map(|member| member.node_id).collect();
+        let voters = census.as_ref().map_or_else(listed, |census| census.voters.clone());
+        let heard = voters.iter().filter(|id| **id == own.node_id || node.peers.is_linked(**id));
+        let margin = heard.count() as f64 - (voters.len() / 2 + 1) as f64;
+        self.one("hearth_voters", "Consensus members that vote.", voters.len() as f64)?;
+        self.one(
+            "hearth_quorum_margin",
+            "How many more voters can be lost; below 0 there is no quorum.",
+            margin,
+        )?;
+
+        let scheduled = latest_backup(&seal.disk.layout().backups(own.cluster_id));
+        let backups = [
+            ("scheduled", scheduled.and_then(|time| Timestamp::try_from(time).ok())),
+            ("downloaded", census.as_ref().and_then(|census| census.last_backup)),
+        ];
+        let age = |time| Timestamp::now().duration_since(time).as_secs_f64().max(0.0).floor();
+        let ages = backups.map(|(kind, time)| (kind, time.map_or(f64::INFINITY, age)));
+        let known = ages.into_iter().take(1 + usize::from(census.is_some()));
+        self.by(
+            "hearth_backup_age_seconds",
+            "Since the last backup; +Inf if there is none.",
+            "kind",
+            known,
+        )?;
+
+        let (Some(census), Some(Ok((_, config)))) =
+            (census, curator.map(|curator| curator.cluster()))
+        else {
+            return Ok(());
+        };
+        let interval = config.backup_interval.as_secs_f64();
+        self.one(
+            "hearth_backup_interval_seconds",
+            "Between scheduled backups; 0 if there are none.",
+            interval,
+        )?;
+        let nodes = census.nodes.into_iter().map(|(health, count)| (health, count as f64));
+        self.by("hearth_nodes", "Nodes that are up and not suspended.", "health", nodes)?;
+        let halted = census.halted.into_iter().map(|(name, is_halted)| (name, flag(is_halted)));
+        self.by(
+            "hearth_rollout_halted",
+            "1 while a failure holds a service's change back.",
+            "service",
+            halted,
+        )
+    }
+
+    fn one(&self, name: &str, help: &str, value: f64) -> Result<()> {
+        let gauge = prometheus::Gauge::new(name, help)?;
+        gauge.set(value);
+        self.0.register(Box::new(gauge))
+    }
+
+    /// A gauge with one label.
+    fn by(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (impl ToString, f64)>,
+    ) -> Result<()> {
+        let gauge = GaugeVec::new(Opts::new(name, help), &[label])?;
+        values
+            .into_iter()
+            .for_each(|(key, value)| gauge.with_label_values(&[key.to_string()]).set(value));
+        self.0.register(Box::new(gauge))
+    }
+}
+
+fn flag(is_so: bool) -> f64 {
+    f64::from(u8::from(is_so))
+}

@@ -1,0 +1,161 @@
+//! What lies under the node where Hearth is the operating system.
+//!
+//! ```text
+//! root.platform.console     shows the status and the log, on each of the kernel's consoles
+//! root.platform.devices     loads the modules for the hardware that is found
+//! root.platform.power       watches the power button
+//! root.platform.disk        finds the boot disk, gives it its partitions, and mounts it
+//! root.platform.network     addresses, routes, DNS and the host name; a child for each interface
+//! root.platform.time        from NTP, or else from the cluster
+//! root.platform.node-file   erases the node file once the node is up
+//! ```
+
+mod console;
+mod devices;
+mod disk;
+pub(crate) mod efi;
+mod network;
+mod node_file;
+mod partitions;
+mod power;
+mod time;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use console::Console;
+use hearth_curator::Curator;
+use hearth_model::Power;
+use hearth_supervisor::{Context, Latest, runnable};
+use ipnet::IpNet;
+use tokio::sync::{SetOnce, watch};
+use tokio::time::timeout;
+
+use crate::config::Options;
+use crate::state::{Disk, KnownCluster, Layout};
+use crate::status::StatusBoard;
+
+/// The boot loader, the system, and a command line from outside it.
+const WITHOUT_SECURE_BOOT: &[u8] = &[4, 11, 12];
+/// How long the node's start waits for a lease and then for NTP, if it can do without them.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The machine, as the rest of the node sees it.
+#[derive(Clone)]
+pub(crate) struct Platform(Arc<Machine>);
+
+/// What the runnables above find out. Each value has one writer, named here.
+pub(crate) struct Machine {
+    layout: Layout,
+    status: StatusBoard,
+    console: Console,
+    /// `devices`: counts its searches for hardware.
+    searches: watch::Sender<u64>,
+    /// `disk`.
+    disk: SetOnce<disk::BootDisk>,
+    /// `network`: those that other machines can reach.
+    addresses: watch::Sender<Vec<IpNet>>,
+    /// `network`'s children, each under its interface's index.
+    leases: watch::Sender<BTreeMap<u32, network::Lease>>,
+    /// `time`: NTP has had its first try.
+    time_tried: SetOnce<()>,
+    /// `root`, once the node has started.
+    pub node: SetOnce<StartedNode>,
+    /// Whoever is first.
+    pub power: SetOnce<Power>,
+}
+
+/// What `time` and `node-file` need of the node.
+pub(crate) struct StartedNode {
+    pub options: Arc<Options>,
+    pub disk: Disk,
+    pub cluster: KnownCluster,
+    pub curator: Latest<Curator>,
+}
+
+pub(crate) async fn run(platform: Platform, context: Context) -> anyhow::Result<()> {
+    context.spawn("console", runnable(&platform, console::run))?;
+    context.spawn("devices", runnable(&platform, devices::run))?;
+    context.spawn("power", runnable(&platform, power::run))?;
+    context.spawn("disk", runnable(&platform, disk::run))?;
+    context.spawn("network", runnable(&platform, network::run))?;
+    context.spawn("time", runnable(&platform, time::run))?;
+    context.spawn("node-file", runnable(&platform, node_file::erase))?;
+    Ok(())
+}
+
+impl Platform {
+    pub fn new(layout: Layout, status: StatusBoard, console: Console) -> Self {
+        Self(Arc::new(Machine {
+            layout,
+            status,
+            console,
+            searches: Default::default(),
+            disk: SetOnce::new(),
+            addresses: Default::default(),
+            leases: Default::default(),
+            time_tried: SetOnce::new(),
+            node: SetOnce::new(),
+            power: SetOnce::new(),
+        }))
+    }
+
+    /// Waits until the node can start, and adds to its options what the disk and the network say.
+    pub async fn ready(&self, mut options: Options) -> Options {
+        let disk = self.disk.wait().await;
+        options.data_device = Some(disk.data.clone());
+        options.node_file = Some(node_file::path());
+        options.name = options.name.or(disk.network.hostname.clone());
+        options.advertise = options.advertise.or(disk.network.advertise.clone());
+        options.is_image = true;
+        // With Secure Boot off, PCR 7 is the same for any system that boots.
+        options.boot_pcrs = if disk.secure_boot { &[] } else { WITHOUT_SECURE_BOOT };
+
+        let has_addresses = || !self.addresses.borrow().is_empty();
+        let is_set_up = || !disk.network.addresses.is_empty() || !self.leases.borrow().is_empty();
+        let _ = timeout(PATIENCE, self.addresses_until(|| has_addresses() && is_set_up())).await;
+        // A new node enrols under the name and the address that the network gives it.
+        if !self.layout.sealed().exists() {
+            self.addresses_until(has_addresses).await;
+        }
+        let _ = timeout(PATIENCE, self.time_tried.wait()).await;
+        options
+    }
+
+    pub fn first_address(&self) -> Option<IpAddr> {
+        self.addresses.borrow().first().map(IpNet::addr)
+    }
+
+    /// Resolves once a condition holds. It is looked at when an address or a route has changed.
+    pub async fn addresses_until(&self, holds: impl Fn() -> bool) {
+        let mut changes = self.addresses.subscribe();
+        while !holds() && changes.changed().await.is_ok() {}
+    }
+
+    pub fn go_down(&self, power: Power, because: &str) {
+        if self.power.set(power).is_ok() {
+            tracing::info!("stopping for a {power}, because {because}");
+        }
+    }
+}
+
+impl Deref for Platform {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.0
+    }
+}
+
+/// The text of a file in sysfs.
+fn attribute(path: impl AsRef<std::path::Path>) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().into())
+}
+
+/// A directory's entries; none if it cannot be read, as when a device has just gone.
+fn entries(dir: impl AsRef<std::path::Path>) -> Vec<std::path::PathBuf> {
+    hearth_files::list(dir.as_ref()).unwrap_or_default()
+}

@@ -1,0 +1,86 @@
+//! From open storage to a client that calls as the node.
+
+use hearth_client::{Client, Target};
+use hearth_model::{Address, Refusal};
+use hearth_pki::tls::{Credential, Trust};
+use hearth_proto::v1::ProveNodeKeyRequest;
+use tokio::time::Instant;
+
+use super::Session;
+use crate::enrolment::evidence::Attester;
+
+/// What is done once, however often the connection breaks.
+pub(super) struct Progress {
+    /// Whether a curator has checked the TPM since storage opened.
+    pub is_attested: bool,
+    pub is_tidy: bool,
+}
+
+impl Session {
+    /// The node's own curator, if it has one.
+    pub(super) async fn own_curator(&self) -> Option<Address> {
+        let (address, mut directory) =
+            (self.port.local_address().await, self.cluster.directory.subscribe());
+        // A sole member has no one else to call, until it hears of a later roster or epoch.
+        while self.cluster.is_alone() && self.curator.get().is_none() {
+            tokio::select! {
+                _ = self.curator.wait() => {}
+                _ = directory.changed() => {}
+            }
+        }
+        self.curator.get().map(|_| address)
+    }
+
+    pub(super) async fn connect(
+        &self,
+        own: Option<Address>,
+        progress: &mut Progress,
+    ) -> Result<Client, Refusal> {
+        if !progress.is_tidy {
+            let tidied = self.unlocked.tidy(self.options.node_file.clone()).await;
+            progress.is_tidy = tidied.inspect_err(|error| tracing::warn!("{error:#}")).is_ok();
+        }
+        let configuration = self.unlocked.storage.configuration();
+        self.status.trust(configuration.identity.ca_bundle.pins().first().copied());
+        let first = [Vec::from_iter(own), self.peers.addresses()].concat();
+        let target = |credential| {
+            let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
+            let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
+            let mut target = directory.target(&self.options, trust, &first, last);
+            target.credential = Some(credential);
+            target
+        };
+        let held = match self.certificate.get().filter(|held| held.renew_at > Instant::now()) {
+            Some(held) => held,
+            // The old one may have expired, and the join key never does.
+            None => {
+                let join_key = Credential::self_signed(&configuration.join_key)?;
+                self.certificate.renew(&Client::new(target(join_key))).await?
+            }
+        };
+        let attester = Attester::of(&configuration, &self.options.tpm);
+        if !progress.is_attested && attester.has_tpm() {
+            attester.attest(target(held.credential.clone())).await?;
+        }
+        progress.is_attested = true;
+        Ok(self.client_as_node(target(held.credential)).await)
+    }
+
+    /// The first is enrolment's, if the curator takes the node key on that connection. An earlier release does not.
+    async fn client_as_node(&self, target: Target) -> Client {
+        let Some(client) = self.unlocked.client.lock().await.take() else {
+            return Client::new(target);
+        };
+        client.retarget(|old| *old = target);
+        let node_key = self.unlocked.storage.vault().node_key;
+        let prove = client.call("ProveNodeKey", |curator| {
+            let request =
+                ProveNodeKeyRequest { node_key_proof: curator.binding.prove_key(&node_key) };
+            async move { curator.enrolment().prove_node_key(request).await }
+        });
+        if Box::pin(prove).await.is_err() {
+            client.disconnect();
+        }
+        client
+    }
+}

@@ -1,0 +1,260 @@
+//! The node's one connection to a curator: an [`Assignment`] comes in, and a [`Report`] goes out.
+//!
+//! The session knows no worker. It publishes each assignment, and sends the report whenever a part of it has
+//! changed. Its path in the tree is `root.roles.presence`.
+
+mod assignment;
+mod connect;
+mod credential;
+mod report;
+#[cfg(test)]
+pub(crate) mod testing;
+
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+pub(crate) use assignment::{Assignment, Assignments, Connection, Inbox};
+use connect::Progress;
+pub(crate) use credential::NodeCertificate;
+use hearth_client::Client;
+use hearth_curator::Curator;
+use hearth_model::{Address, Phase, Reason, Refusal, RosterVersion};
+use hearth_proto::convert::{list_from_wire, time_from_wire};
+use hearth_proto::v1::{self, AttendRequest};
+use hearth_supervisor::{Backoff, Context, Latest, Published};
+pub(crate) use report::{Report, ReportPart};
+use tokio::sync::{Mutex, mpsc, watch};
+use tokio::time::{Instant, sleep};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::{ReceiverStream, WatchStream};
+
+use crate::config::Options;
+use crate::enrolment::Unlocked;
+use crate::net::{Peers, Port};
+use crate::state::KnownCluster;
+use crate::status::{StatusBoard, Topic};
+
+/// How often a node that has a problem of its own looks whether it has gone. A healthy node sets no timer.
+pub(crate) const RECHECK: Duration = Duration::from_secs(2);
+/// A stream that has lasted this long is replaced at once when it breaks.
+const STEADY: Duration = Duration::from_secs(1);
+
+/// A curator's question, and the way back to that curator.
+pub(crate) type Question = (v1::Question, mpsc::Sender<v1::Answer>);
+
+pub(crate) struct Session {
+    pub options: Arc<Options>,
+    pub status: StatusBoard,
+    pub cluster: KnownCluster,
+    pub port: Port,
+    pub peers: Arc<Peers>,
+    /// On a member, its own.
+    pub curator: Latest<Curator>,
+    pub unlocked: Unlocked,
+    pub certificate: NodeCertificate,
+    /// Tells this run of the daemon from another, such as a clone's.
+    pub instance: u64,
+    pub report: Mutex<Report>,
+    /// These are the session's outputs.
+    pub assignments: Assignments,
+    pub connected: Latest<()>,
+    pub questions: Latest<mpsc::Sender<Question>>,
+}
+
+/// Connects again and again, until the cluster dismisses the node.
+pub(crate) async fn run(session: Arc<Session>, context: Context) -> anyhow::Result<()> {
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
+    // Enrolment gets a certificate only with a check of the TPM.
+    let mut progress =
+        Progress { is_attested: session.unlocked.certificate.is_some(), is_tidy: false };
+    loop {
+        let had_certificate = session.certificate.get().is_some();
+        let mut curators = session.curator.subscribe();
+        let had_curator = session.curator.get().is_some();
+        let Err(refusal) = session.attend(&mut progress, &mut backoff, &context).await;
+        session.peers.note_call(Some(&refusal));
+        match refusal.reason {
+            Reason::Suspended | Reason::Decommissioned => {
+                // The first dismissal is the one that counts.
+                let _ = session.unlocked.dismissal.set(refusal);
+                return Ok(());
+            }
+            Reason::CertificateExpired if had_certificate => session.certificate.set(None),
+            _ => {
+                session.status.note(Topic::Presence, Some(refusal.message));
+                let mut directory = session.cluster.directory.subscribe();
+                tokio::select! {
+                    () = sleep(backoff.next_delay()) => {}
+                    _ = curators.wait_for(Option::is_some), if !had_curator => {}
+                    _ = directory.changed() => {}
+                }
+            }
+        }
+    }
+}
+
+/// What is published while a stream lasts.
+struct Current {
+    assignment: Arc<Assignment>,
+    published: Published<(Connection, Arc<Assignment>)>,
+    _connected: Published<()>,
+}
+
+impl Session {
+    /// Holds one stream until it breaks.
+    async fn attend(
+        &self,
+        progress: &mut Progress,
+        backoff: &mut Backoff,
+        context: &Context,
+    ) -> Result<Infallible, Refusal> {
+        let mut directory = self.cluster.directory.subscribe();
+        let own = self.own_curator().await;
+        let client = Box::pin(self.connect(own.clone(), progress)).await?;
+        let (mut report, mut address) = (self.report.lock().await, self.port.address().await);
+        let reports = watch::Sender::new(self.write(&mut report, &address));
+        let open =
+            client.call("Attend", |curator| {
+                let (outbox, answers) = mpsc::channel(1);
+                let requests = (WatchStream::new(reports.subscribe()))
+                    .map(|report| AttendRequest { report: Some(report), answer: None })
+                    .merge(ReceiverStream::new(answers).map(answer_request));
+                async move {
+                    Ok(curator.presence().attend(requests).await?.map(|stream| (stream, outbox)))
+                }
+            });
+        let (mut messages, outbox) = open.await?;
+        self.peers.note_call(None);
+        let (failures, mut failed) = mpsc::channel(1);
+        let connection = Connection { client: client.clone(), failures };
+        let (mut current, opened) = (None::<Current>, Instant::now());
+        loop {
+            let (problem, news) = (self.status.problem(), self.write(&mut report, &address));
+            reports
+                .send_if_modified(|old| gist(std::mem::replace(old, news.clone())) != gist(news));
+            // Such a curator may be stale, and cannot show it.
+            let is_earlier_release =
+                current.as_ref().is_some_and(|it| it.assignment.message.generation == 0);
+            tokio::select! {
+                message = client.next(&mut messages) => {
+                    if opened.elapsed() > STEADY {
+                        backoff.reset();
+                    }
+                    let message = message?;
+                    if let Some(question) = message.question {
+                        // A question that finds no room goes unanswered, and the curator gives it up.
+                        let _ = self.questions.wait().await.try_send((question, outbox.clone()));
+                        continue;
+                    }
+                    let curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
+                    let message = message.assignment.unwrap_or_default();
+                    self.note_curators(&message, &client)?;
+                    self.status.set_name(Some(message.name.clone()));
+                    self.publish(&mut current, &connection, Assignment { message, curator_time, address: address.clone() });
+                    self.save().await;
+                    context.healthy();
+                    self.status.note(Topic::Presence, None);
+                    self.status.enter(Phase::Running, None);
+                }
+                moved = self.port.moved_from(&address) => {
+                    address = moved;
+                    if let Some(Assignment { message, curator_time, .. }) = current.as_ref().map(|it| &*it.assignment) {
+                        let assignment = Assignment { message: message.clone(), curator_time: *curator_time, address: address.clone() };
+                        self.publish(&mut current, &connection, assignment);
+                    }
+                }
+                Some(refusal) = failed.recv() => return Err(refusal),
+                _ = directory.changed() => self.check_is_latest(&client)?,
+                _ = self.curator.wait(), if is_earlier_release && own.is_none() => {
+                    return Err(unavailable("this member moves to its own curator"));
+                }
+                () = sleep(RECHECK), if problem.is_some() => self.save().await,
+                () = self.status.problem_differs(&problem) => {}
+                () = report.changed() => {}
+            }
+        }
+    }
+
+    fn publish(&self, current: &mut Option<Current>, connection: &Connection, new: Assignment) {
+        let assignment = Arc::new(new);
+        let value = (connection.clone(), assignment.clone());
+        match current {
+            Some(current) => {
+                current.published.replace(value);
+                current.assignment = assignment;
+            }
+            None => {
+                let (published, _connected) =
+                    (self.assignments.publish(value), self.connected.publish(()));
+                *current = Some(Current { assignment, published, _connected });
+            }
+        }
+    }
+
+    /// Takes in where an assignment says that the curators are, and which roster they have.
+    fn note_curators(&self, message: &v1::Assignment, client: &Client) -> Result<(), Refusal> {
+        let theirs = RosterVersion { epoch: message.epoch, generation: message.generation };
+        client.retarget(|target| target.roster = target.roster.max(theirs));
+        let (epoch, roster) = (client.epoch(), client.roster());
+        let curators = list_from_wire(&message.curators)?;
+        self.cluster.directory.change(|directory| {
+            // A stale curator would have the node forget where the others are.
+            let is_stale = message.generation != 0 && roster < directory.roster;
+            if epoch >= directory.epoch && !is_stale {
+                (directory.epoch, directory.curators) = (epoch, curators);
+            }
+            directory.see_roster(roster);
+        });
+        Ok(())
+    }
+
+    /// Refuses a curator that is behind what another has told this node.
+    fn check_is_latest(&self, client: &Client) -> Result<(), Refusal> {
+        let directory = self.cluster.directory.get();
+        if directory.epoch > client.epoch() {
+            return Err(unavailable("the cluster has moved on to a later epoch"));
+        }
+        // Not on a member, which often hears of a roster from the other members first.
+        if self.cluster.roster().is_none() && directory.roster > client.roster() {
+            return Err(unavailable("a curator with a later list of members has called"));
+        }
+        Ok(())
+    }
+
+    /// Saves what the next boot needs in order to connect.
+    async fn save(&self) {
+        self.certificate.save().await;
+        self.cluster.directory.save().await;
+    }
+
+    fn write(&self, parts: &mut Report, address: &Address) -> v1::Report {
+        // Each read of a variable is a call into the firmware.
+        static SECURE_BOOT: LazyLock<bool> = LazyLock::new(crate::os::efi::has_secure_boot);
+        let mut report = v1::Report {
+            name: self.options.name.as_ref().map(ToString::to_string).unwrap_or_default(),
+            address: address.to_string(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            reason: self.status.problem().unwrap_or_default(),
+            instance: self.instance,
+            image: self.options.is_image,
+            secure_boot: *SECURE_BOOT,
+            ..Default::default()
+        };
+        parts.write(&mut report);
+        report
+    }
+}
+
+/// A reason with a time in it differs each time, and a heartbeat must write nothing.
+fn gist(report: v1::Report) -> v1::Report {
+    v1::Report { reason: report.reason.split(':').take(1).collect(), ..report }
+}
+
+fn answer_request(answer: v1::Answer) -> AttendRequest {
+    AttendRequest { report: None, answer: Some(answer) }
+}
+
+fn unavailable(why: &str) -> Refusal {
+    Refusal::new(Reason::Unavailable, why)
+}

@@ -1,0 +1,33 @@
+//! What this node knows of its cluster without a curator: its own roster, judged by its directory.
+
+use hearth_supervisor::Latest;
+
+use super::{Roster, Seal, SharedDirectory};
+
+#[derive(Clone)]
+pub(crate) struct KnownCluster {
+    /// `enrolment` publishes it, once the configuration is open and the directory has been read.
+    pub seal: Latest<Seal>,
+    /// Whoever learns of a curator or an epoch changes it.
+    pub directory: SharedDirectory,
+}
+
+impl KnownCluster {
+    /// The roster, unless this node is no member, or has seen a later epoch than the roster's.
+    pub fn roster(&self) -> Option<Roster> {
+        let roster = self.seal.get()?.configuration().roster?;
+        (roster.epoch >= self.directory.get().epoch).then_some(roster)
+    }
+
+    /// Whether this node is the sole member, and has heard of no later roster.
+    pub fn is_alone(&self) -> bool {
+        let seen = self.directory.get().roster;
+        self.roster().is_some_and(|roster| roster.is_sole() && roster.version() >= seen)
+    }
+
+    /// Whether this node is a sole member that has heard of a later roster. A sole member makes every roster
+    /// itself, so its disk has been put back.
+    pub fn was_alone_earlier(&self) -> bool {
+        self.roster().is_some_and(|roster| roster.is_sole()) && !self.is_alone()
+    }
+}

@@ -1,0 +1,100 @@
+//! The frame round every stored file: a line `hearth KIND VERSION SHA256`, then JSON with that hash.
+
+use std::path::{Path, PathBuf};
+
+use hearth_pki::sha256_hex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zeroize::Zeroizing;
+
+/// A kind of file.
+pub(super) trait Format: Serialize + DeserializeOwned {
+    const KIND: &str;
+    const VERSION: u32;
+}
+
+/// A file that is there and cannot be used. An absent file is not one of these.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum FileError {
+    #[error(transparent)]
+    Unavailable(#[from] hearth_files::Error),
+    #[error("{} is damaged ({why}); put back a good copy", path.display())]
+    Damaged { path: PathBuf, why: &'static str },
+    #[error("{} has format version {version}, which is newer than this release; upgrade hearthd", path.display())]
+    Newer { path: PathBuf, version: u32 },
+}
+
+pub(super) fn read<T: Format>(path: &Path) -> Result<Option<T>, FileError> {
+    hearth_files::read(path)?.map(|contents| decode(path, &contents)).transpose()
+}
+
+pub(super) fn write<T: Format>(path: &Path, value: &T) -> Result<(), hearth_files::Error> {
+    let contents = encode(value);
+    // Better not to write a file than to write one that could not be read again.
+    if contents.len() as u64 > hearth_files::MAX_SIZE {
+        return Err(hearth_files::Error::at("write", path)(
+            std::io::ErrorKind::FileTooLarge.into(),
+        ));
+    }
+    hearth_files::replace(path, &contents)
+}
+
+pub(super) fn encode<T: Format>(value: &T) -> Zeroizing<Vec<u8>> {
+    let mut body = to_json(value);
+    body.push(b'\n');
+    let line = format!("hearth {} {} {}\n", T::KIND, T::VERSION, sha256_hex(&body));
+    Zeroizing::new([line.as_bytes(), &body].concat())
+}
+
+pub(super) fn decode<T: Format>(path: &Path, contents: &[u8]) -> Result<T, FileError> {
+    let damaged = |why| FileError::Damaged { path: path.into(), why };
+    let mut parts = contents.splitn(2, |byte| *byte == b'\n');
+    let (line, body) = (
+        String::from_utf8_lossy(parts.next().unwrap_or_default()),
+        parts.next().unwrap_or_default(),
+    );
+    let mut words = line.split(' ');
+    let is_ours = words.next() == Some("hearth") && words.next() == Some(T::KIND);
+    match words.next().and_then(|version| version.parse().ok()).filter(|_| is_ours) {
+        Some(version) if version > T::VERSION => {
+            Err(FileError::Newer { path: path.into(), version })
+        }
+        Some(1..) if words.next() == Some(&sha256_hex(body)) => from_json(path, body),
+        Some(1..) => Err(damaged("it is truncated or altered: its checksum does not match")),
+        _ => Err(damaged("it is truncated or altered: its first line is wrong")),
+    }
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Zeroizing<Vec<u8>> {
+    Zeroizing::new(serde_json::to_vec_pretty(value).expect("stored values have only plain keys"))
+}
+
+/// Serde's message is dropped, since it may quote a key.
+pub(super) fn from_json<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result<T, FileError> {
+    serde_json::from_slice(json)
+        .map_err(|_| FileError::Damaged { path: path.into(), why: "its contents are not valid" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::{Directory, SealedFile};
+
+    /// With a checksum that fits as well, or the damage would get no further than that.
+    fn fuzz<T: Format>(file: &[u8]) {
+        let (path, body) = (Path::new("file"), |file: &[u8]| {
+            file.splitn(2, |byte| *byte == b'\n').last().unwrap().to_vec()
+        });
+        hearth_fuzz::fuzz(&[file], |damaged| {
+            assert!(decode::<T>(path, damaged).is_err() || body(damaged) == body(file));
+            from_json::<T>(path, &body(damaged)).is_ok()
+        });
+    }
+
+    #[test]
+    fn fuzz_stored_files() {
+        let boot = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/state-1/boot");
+        fuzz::<SealedFile>(&std::fs::read(boot.join("sealed")).unwrap());
+        fuzz::<Directory>(&std::fs::read(boot.join("directory")).unwrap());
+    }
+}

@@ -1,0 +1,285 @@
+//! The state directory. `docs/formats.md` describes its files, and `golden/` pins them.
+
+mod clock;
+mod cluster;
+mod configuration;
+mod directory;
+mod etcd_data;
+mod frame;
+#[cfg(test)]
+mod golden;
+mod join_key;
+mod membership;
+mod reset;
+mod roster;
+mod seal;
+mod sealed;
+mod storage;
+#[cfg(test)]
+pub(crate) mod testing;
+pub(crate) mod tools;
+pub(crate) mod volume;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use clock::SavedTime;
+pub(crate) use cluster::KnownCluster;
+pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
+pub(crate) use directory::{Directory, SharedDirectory};
+pub(crate) use etcd_data::{EtcdNote, StoreFault};
+pub(crate) use frame::FileError;
+use hearth_curator::Summary;
+use hearth_files::Memory;
+use hearth_model::{ClusterId, Invalid, ServiceName};
+pub(crate) use join_key::JoinKeyFile;
+pub(crate) use membership::OldData;
+pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
+pub(crate) use roster::{Roster, RosterEntry};
+pub(crate) use seal::{Envelope, Seal};
+pub(crate) use sealed::{Provisional, Sealed, SealedFile};
+pub(crate) use storage::{Storage, StoreAccess, Vault};
+use tokio::sync::Mutex;
+use volume::Device;
+
+use crate::config::Options;
+
+/// A daemon that was just killed, or a child that it had forked, may hold the lock a moment longer.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Why a node ends by itself. For anything else it stays alive, keeps trying, and says why.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A blank machine has no usable node file, or that file's policy forbids the machine.
+    #[error(transparent)]
+    FirstBoot(Invalid),
+    #[error("another hearthd is using {}; stop it, or choose another --state-dir", .0.display())]
+    InUse(std::path::PathBuf),
+    #[error("{0}")]
+    Volume(String),
+    #[error(transparent)]
+    Disk(#[from] hearth_files::Error),
+}
+
+/// Where things are.
+#[derive(Clone)]
+pub(crate) struct Layout(PathBuf);
+
+impl Layout {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(state_dir.into())
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// The same, with no link and no `..` in its path.
+    pub fn resolved(&self) -> Self {
+        Self(self.0.canonicalize().unwrap_or(self.0.clone()))
+    }
+
+    /// Readable before unlock.
+    pub fn boot(&self) -> PathBuf {
+        self.0.join("boot")
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.0.join("data")
+    }
+
+    /// Sockets; nothing that must be kept.
+    pub fn run(&self) -> PathBuf {
+        self.0.join("run")
+    }
+
+    pub fn node_file(&self) -> PathBuf {
+        self.boot().join("node.toml")
+    }
+
+    pub fn join_key(&self) -> PathBuf {
+        self.boot().join("join-key")
+    }
+
+    pub fn sealed(&self) -> PathBuf {
+        self.boot().join("sealed")
+    }
+
+    pub fn envelope(&self) -> PathBuf {
+        self.boot().join("recovery.age")
+    }
+
+    pub fn directory(&self) -> PathBuf {
+        self.boot().join("directory")
+    }
+
+    pub fn damaged_directory(&self) -> PathBuf {
+        self.boot().join("directory.damaged")
+    }
+
+    /// On an image: the `[network]` table, once the node file is erased.
+    pub fn network(&self) -> PathBuf {
+        self.boot().join("network.toml")
+    }
+
+    pub fn clock(&self) -> PathBuf {
+        self.boot().join("clock")
+    }
+
+    /// There if this is an image's state partition.
+    pub fn image_mark(&self) -> PathBuf {
+        self.0.join("image")
+    }
+
+    pub fn vault(&self) -> PathBuf {
+        self.data().join("vault")
+    }
+
+    pub fn service_data(&self, name: &ServiceName) -> PathBuf {
+        self.data().join("services").join(name.as_str())
+    }
+
+    /// Where a service's files are mounted, in memory.
+    pub fn service_run(&self, name: &ServiceName) -> PathBuf {
+        self.run().join("services").join(name.as_str())
+    }
+
+    /// While one of these backups is there, a restore of it is unfinished. With each, the flag that finishes it.
+    pub fn restore_markers(&self) -> [(PathBuf, &'static str); 2] {
+        [("restore.age", "--from BACKUP"), ("sole-member.age", "--sole-member")]
+            .map(|(name, flag)| (self.data().join(name), flag))
+    }
+
+    pub fn check_no_restore(&self) -> anyhow::Result<()> {
+        match self.restore_markers().iter().find(|(marker, _)| marker.exists()) {
+            Some((_, flag)) => anyhow::bail!(
+                "a restore was cut off; stop hearthd, and run `hearthd recover {flag}` again"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Outside `data/`: they are for when that cannot be opened.
+    pub fn backups(&self, cluster: ClusterId) -> PathBuf {
+        self.0.join("backups").join(cluster.to_string())
+    }
+
+    /// A name that sorts by the age of the records, whatever the clock has done.
+    pub fn backup(&self, of: &Summary) -> PathBuf {
+        let time = of.taken.strftime("%Y%m%dT%H%M%SZ");
+        self.backups(of.cluster_id).join(format!("{:04}-{:012}-{time}.age", of.epoch, of.revision))
+    }
+
+    /// Something that shows that this is not a blank machine, if there is anything.
+    pub fn sign_of_life(&self) -> Result<Option<PathBuf>, hearth_files::Error> {
+        let envelope =
+            hearth_files::list(&self.boot())?.into_iter().find(|path| *path == self.envelope());
+        Ok(self.data_entries()?.into_iter().next().or(envelope))
+    }
+
+    /// Removes what cut-off writes have left.
+    pub fn sweep(&self) -> Result<(), hearth_files::Error> {
+        let entries =
+            [hearth_files::list(&self.boot())?, hearth_files::list(&self.data())?].concat();
+        entries
+            .iter()
+            .filter(|path| hearth_files::is_temporary(path))
+            .try_for_each(|path| hearth_files::remove(path).map(drop))
+    }
+}
+
+/// A state directory that this process has locked.
+#[derive(Clone)]
+pub(crate) struct Disk {
+    layout: Layout,
+    medium: Medium,
+    pub device: Option<Device>,
+}
+
+#[derive(Clone)]
+enum Medium {
+    /// With the directory's lock.
+    Real(Arc<Mutex<File>>),
+    Simulated(Arc<Mutex<Memory>>),
+}
+
+impl Disk {
+    pub fn open(Options { state_dir, data_device, .. }: &Options) -> Result<Self, Error> {
+        // etcd runs in another directory.
+        let root =
+            std::path::absolute(state_dir).map_err(hearth_files::Error::at("find", state_dir))?;
+        hearth_files::create_dir(&root)?;
+        let (lock, layout) = (lock(&root)?, Layout(root));
+        hearth_files::create_dir(&layout.run())?;
+        let device = data_device.as_ref().map(|path| {
+            std::path::absolute(path).map(Device).map_err(hearth_files::Error::at("find", path))
+        });
+        let medium = Medium::Real(Arc::new(Mutex::new(lock)));
+        Ok(Self { layout, medium, device: device.transpose()? })
+    }
+
+    /// Its paths are where nothing can be made, so work that goes round the memory fails.
+    pub fn simulated() -> Self {
+        let layout = Layout("/sys/hearth-simulated".into());
+        Self { layout, medium: Medium::Simulated(Arc::default()), device: None }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Does blocking work on the files, one piece at a time. Work that has begun is finished even if
+    /// its runnable is stopped, and before the next begins, so an old write never lands on a newer one.
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Layout) -> T + Send + 'static,
+    ) -> T {
+        let lock = match &self.medium {
+            Medium::Real(lock) => lock.clone(),
+            Medium::Simulated(memory) => {
+                return memory.lock().await.stand_in(|| work(&self.layout));
+            }
+        };
+        let (turn, layout) = (lock.lock_owned().await, self.layout.clone());
+        let done = tokio::task::spawn_blocking(move || (work(&layout), turn).0).await;
+        match done.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok(value) => value,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this task.
+            Err(Err(_)) => std::future::pending().await,
+        }
+    }
+}
+
+fn lock(state_dir: &Path) -> Result<File, Error> {
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match hearth_files::try_lock(state_dir)? {
+            Some(lock) => return Ok(lock),
+            None if Instant::now() > deadline => return Err(Error::InUse(state_dir.into())),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+/// A short name for a Unix socket, whose own path may be over the limit of 107 bytes. It is good for as
+/// long as this value lives.
+pub(crate) struct SocketPath {
+    dir: File,
+    name: String,
+}
+
+impl SocketPath {
+    pub fn new(dir: &Path, name: &str) -> io::Result<Self> {
+        Ok(Self { dir: File::open(dir)?, name: name.into() })
+    }
+
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/{}", self.dir.as_raw_fd(), self.name).into()
+    }
+}

@@ -1,0 +1,238 @@
+//! A node's open storage: the vault, and the writes that finish an enrolment.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::bail;
+use hearth_curator::StoreKeys;
+use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, SecretKey};
+use serde::{Deserialize, Serialize};
+
+use super::frame::{self, Format};
+use super::roster::first;
+use super::{Configuration, Disk, Layout, Seal, Sealed};
+
+const BOUND_TO: &[u8] = b"hearth vault";
+
+/// The secrets that need both unlock keys.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Vault {
+    pub node_key: PrivateKey,
+    pub certificate: Option<Certificate>,
+    /// Only on a member.
+    pub store: Option<StoreAccess>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StoreAccess {
+    pub keys: StoreKeys,
+    /// Set after etcd has first answered, and before it votes on any record. Until then its data
+    /// holds nothing of its own and may be half made; from then on it is never made anew.
+    pub created: bool,
+    /// Which membership etcd's data is from: its epoch, and the roster generation that began it.
+    #[serde(default = "first")]
+    pub epoch: u64,
+    #[serde(default = "first")]
+    pub since: u64,
+}
+
+impl StoreAccess {
+    /// For a cluster that is yet to be made.
+    pub fn generate() -> Self {
+        Self { keys: StoreKeys::generate(), created: false, epoch: first(), since: first() }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct VaultFile {
+    ciphertext: Bytes,
+}
+
+impl Format for VaultFile {
+    const KIND: &str = "vault";
+    const VERSION: u32 = 1;
+}
+
+/// What is in memory changes only after the same change is on disk.
+#[derive(Clone)]
+pub(crate) struct Storage(Arc<Open>);
+
+struct Open {
+    seal: Seal,
+    cluster_unlock_key: ClusterUnlockKey,
+    vault_key: SecretKey,
+
+    vault: Mutex<Vault>,
+}
+
+impl Storage {
+    /// Checks, without the keys, that there is a vault to open.
+    pub async fn check(disk: &Disk, configuration: &Configuration) -> anyhow::Result<()> {
+        let plain = |layout: &Layout| read_vault(layout)?.map(drop).ok_or(missing_vault(layout));
+        match disk.volume(configuration)? {
+            Some(volume) => volume.check().await,
+            None => disk.with(plain).await,
+        }
+    }
+
+    /// Opens the volume, if the node has one. With `may_make`, a blank device becomes it.
+    pub async fn mount(seal: &Seal, key: &ClusterUnlockKey, may_make: bool) -> anyhow::Result<()> {
+        let Some(volume) = seal.volume()? else { return Ok(()) };
+        let key = volume_key(&seal.configuration(), key);
+        if may_make {
+            volume.make(&key).await?;
+        }
+        volume.open(&key).await
+    }
+
+    /// Opens the volume and the vault. If there is none, and no other data either, `first` becomes it.
+    pub async fn open(
+        seal: &Seal,
+        key: &ClusterUnlockKey,
+        first: Option<Vault>,
+    ) -> anyhow::Result<Self> {
+        Self::mount(seal, key, first.is_some()).await?;
+        let own_key = vault_key(seal, key);
+        let open = move |layout: &Layout| match (read_vault(layout)?, first) {
+            (Some(file), _) => {
+                let Ok(json) = own_key.decrypt(&file.ciphertext.0, BOUND_TO) else {
+                    bail!(
+                        "{} does not open with this node's keys; is it another node's?",
+                        layout.vault().display()
+                    );
+                };
+                Ok(frame::from_json(&layout.vault(), &json)?)
+            }
+            (None, Some(vault)) if layout.data_entries()?.is_empty() => {
+                hearth_files::create_dir(&layout.data())?;
+                write_vault(layout, &own_key, &vault)?;
+                Ok(vault)
+            }
+            (None, _) => Err(missing_vault(layout)),
+        };
+        Ok(Self::assume(seal, key, seal.disk.with(open).await?))
+    }
+
+    /// Storage with this vault, whatever is on disk. The first change writes it.
+    pub fn assume(seal: &Seal, key: &ClusterUnlockKey, vault: Vault) -> Self {
+        let (vault_key, vault) = (vault_key(seal, key), Mutex::new(vault));
+        Self(Arc::new(Open {
+            seal: seal.clone(),
+            cluster_unlock_key: key.clone(),
+            vault_key,
+            vault,
+        }))
+    }
+
+    pub fn seal(&self) -> &Seal {
+        &self.0.seal
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.0.seal.disk
+    }
+
+    pub fn configuration(&self) -> Configuration {
+        self.0.seal.configuration()
+    }
+
+    pub fn vault(&self) -> Vault {
+        lock(&self.0.vault).clone()
+    }
+
+    pub async fn change_vault(
+        &self,
+        change: impl FnOnce(&mut Vault) + Send + 'static,
+    ) -> Result<(), hearth_files::Error> {
+        let this = self.clone();
+        let write = move |layout: &Layout| {
+            let mut vault = this.vault();
+            change(&mut vault);
+            write_vault(layout, &this.0.vault_key, &vault)?;
+            *lock(&this.0.vault) = vault;
+            Ok(())
+        };
+        self.0.seal.disk.with(write).await
+    }
+
+    pub async fn save_certificate(
+        &self,
+        certificate: Certificate,
+    ) -> Result<(), hearth_files::Error> {
+        if self.vault().certificate.as_ref() == Some(&certificate) {
+            return Ok(());
+        }
+        self.change_vault(|vault| vault.certificate = Some(certificate)).await
+    }
+
+    pub async fn reseal(
+        &self,
+        change: impl FnOnce(&mut Configuration) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        self.change_seal(|sealed| change(&mut sealed.configuration)).await
+    }
+
+    pub async fn change_seal(
+        &self,
+        change: impl FnOnce(&mut Sealed) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        self.0.seal.change(Some(self.0.cluster_unlock_key.clone()), change).await
+    }
+
+    /// Replaces the intent by the lasting configuration.
+    pub async fn finish_enrolment(
+        &self,
+        complete: impl FnOnce(&mut Configuration) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        self.reseal(|configuration| {
+            configuration.intent = None;
+            complete(configuration);
+        })
+        .await
+    }
+
+    /// As [`Seal::repair`], and for the vault too.
+    pub fn repair(&self, layout: &Layout) -> anyhow::Result<Vec<PathBuf>> {
+        let mut wrong = self.0.seal.repair(layout, self.0.cluster_unlock_key.clone())?;
+        let (vault, key) = (self.vault(), &self.0.vault_key);
+        let found = read_vault(layout).ok().flatten().and_then(|file| {
+            let json = key.decrypt(&file.ciphertext.0, BOUND_TO).ok()?;
+            frame::from_json::<Vault>(&layout.vault(), &json).ok()
+        });
+        if found.is_none_or(|found| frame::to_json(&found) != frame::to_json(&vault)) {
+            write_vault(layout, key, &vault)?;
+            wrong.push(layout.vault());
+        }
+        Ok(wrong)
+    }
+}
+
+fn vault_key(seal: &Seal, key: &ClusterUnlockKey) -> SecretKey {
+    seal.configuration().node_unlock_key.disk_key(key).derive("hearth vault")
+}
+
+pub(super) fn volume_key(configuration: &Configuration, key: &ClusterUnlockKey) -> SecretKey {
+    configuration.node_unlock_key.disk_key(key).derive("hearth volume")
+}
+
+fn read_vault(layout: &Layout) -> Result<Option<VaultFile>, super::FileError> {
+    frame::read(&layout.vault())
+}
+
+fn write_vault(layout: &Layout, key: &SecretKey, vault: &Vault) -> Result<(), hearth_files::Error> {
+    frame::write(
+        &layout.vault(),
+        &VaultFile { ciphertext: Bytes(key.encrypt(&frame::to_json(vault), BOUND_TO)) },
+    )
+}
+
+fn missing_vault(layout: &Layout) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{} is missing; mount the data disk, or put the file back",
+        layout.vault().display()
+    )
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,62 @@
+//! Calling the nodes that are connected to no curator, at their last known addresses, to tell them
+//! where the curators are. It is how they find a cluster that has moved, or has been restored.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use hearth_curator::{Absentee, Curator};
+use hearth_model::Refusal;
+use hearth_proto::convert::list_to_wire;
+use hearth_proto::v1::PeerHello;
+use hearth_supervisor::{Context, Latest};
+use tokio::time::{Instant, sleep};
+
+use crate::net::peers::wire;
+use crate::state::SharedDirectory;
+
+/// The pause grows with the curator's age. The first leaves time for those that need no call.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const AT_ONCE: usize = 32;
+
+pub(super) async fn run(
+    (curators, directory): (Latest<Curator>, SharedDirectory),
+    context: Context,
+) -> anyhow::Result<()> {
+    context.healthy();
+    let started = Instant::now();
+    loop {
+        curators.wait().await;
+        sleep((started.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+        if let Some(curator) = curators.get()
+            && let Err(refusal) = round(&curator, directory.get().epoch).await
+        {
+            tracing::debug!("cannot call the absent nodes: {refusal}");
+        }
+    }
+}
+
+async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
+    let ((curators, absentees), credential) = (curator.absentees().await?, curator.credential()?);
+    let hello = PeerHello { epoch, curators: list_to_wire(curators), ..Default::default() };
+    let (credential, hello) = (&credential, &hello);
+    let call = move |Absentee { join_key, address, .. }| async move {
+        // After a power cut most are back before their turn.
+        if curator.is_present(join_key.node_id()) {
+            return;
+        }
+        // A worker's word moves no epoch, but the owner should hear it.
+        if let Ok(answer) = wire::call(&address, credential, |key| *key == join_key, hello).await
+            && answer.reply.epoch > epoch
+        {
+            tracing::warn!(
+                "node {} refuses this cluster: it has seen epoch {}, and this is {epoch}; see the runbook \
+                 \"A restore goes wrong\"",
+                join_key.node_id(),
+                answer.reply.epoch
+            );
+        }
+    };
+    futures_util::stream::iter(absentees).for_each_concurrent(AT_ONCE, call).await;
+    Ok(())
+}

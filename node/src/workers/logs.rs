@@ -1,0 +1,149 @@
+//! Answers a curator's questions about this node: its log, its tree and its time.
+
+use std::time::Duration;
+
+use hearth_proto::convert::time_to_wire;
+use hearth_proto::v1::{self, Answer, LogFilter, LogPage, LogPosition, Question, answer, question};
+use hearth_supervisor::{Context, Latest, LogLine, Tree};
+use jiff::Timestamp;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout_at};
+use tracing::Level;
+
+use crate::session;
+
+/// A page is then at most half a megabyte.
+const LINES_PER_PAGE: usize = 128;
+/// How long a follower's question waits for a line.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// For a service that has only just been applied.
+const START_WAIT: Duration = Duration::from_secs(2);
+/// Lets a burst of lines go as one page.
+const GATHER: Duration = Duration::from_millis(20);
+/// Questions past this many go unanswered. A curator has fewer open, but some of these may be abandoned.
+const MAX_ANSWERS: usize = 256;
+
+#[derive(Clone)]
+pub(super) struct Logs {
+    /// Published here, for the session to send to.
+    pub questions: Latest<mpsc::Sender<session::Question>>,
+    pub tree: Tree,
+    pub instance: u64,
+}
+
+pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
+    context.healthy();
+    let ((sender, mut questions), mut answering) = (mpsc::channel(MAX_ANSWERS), JoinSet::new());
+    let _published = logs.questions.publish(sender);
+    loop {
+        tokio::select! {
+            Some((question, outbox)) = questions.recv() => if answering.len() < MAX_ANSWERS {
+                let answer = answer(logs.tree.clone(), logs.instance, question);
+                answering.spawn(async move {
+                    tokio::select! {
+                        answer = answer => drop(outbox.send(answer).await),
+                        () = outbox.closed() => {}
+                    }
+                });
+            },
+            Some(_) = answering.join_next() => {}
+            else => return Ok(()),
+        }
+    }
+}
+
+async fn answer(tree: Tree, instance: u64, question: Question) -> Answer {
+    let content = match question.topic {
+        Some(question::Topic::Logs(filter)) => Some(logs(&tree, instance, filter).await),
+        Some(question::Topic::Tree(_)) => Some(answer::Content::Tree(runnables(&tree))),
+        None => None,
+    };
+    Answer { id: question.id, time: Some(time_to_wire(Timestamp::now())), content }
+}
+
+fn runnables(tree: &Tree) -> v1::Tree {
+    let runnables = tree.snapshot().into_iter().map(|one| v1::Runnable {
+        state: one.state.as_str().into(),
+        restarts: one.restarts,
+        last_error: hearth_model::one_line(&one.last_error.unwrap_or_default()),
+        path: one.path,
+    });
+    v1::Tree { runnables: runnables.collect() }
+}
+
+async fn logs(tree: &Tree, instance: u64, filter: LogFilter) -> answer::Content {
+    let path = if filter.path.is_empty() { "root" } else { &filter.path };
+    // One that is being followed may be yet to start, or between two runs.
+    if !filter.follow && path.starts_with("root.roles.services.") {
+        let _ = tokio::time::timeout(
+            START_WAIT,
+            tree.wait_for(|all| all.iter().any(|one| one.path == path)),
+        )
+        .await;
+    }
+    if !filter.follow && !tree.has(path) {
+        return answer::Content::Failure(format!("has no runnable {path}; see `ctl node tree`"));
+    }
+    let least = filter.level.parse().unwrap_or(Level::TRACE);
+    let resumed = filter.after.filter(|position| position.instance == instance);
+    let mut start = resumed.map_or(0, |position| position.sequence);
+    let deadline = Instant::now() + LONGEST_SILENCE;
+    loop {
+        let excerpt = tree.logs_from(path, start);
+        let (gap, mut lines) = (excerpt.has_gap && filter.after.is_some(), excerpt.lines);
+        lines.retain(|line| line.level <= least);
+        if let Some(tail) = filter.tail.filter(|_| filter.after.is_none()) {
+            lines.drain(..lines.len().saturating_sub(tail as usize));
+        }
+        start = excerpt.next;
+        let may_wait = filter.follow && filter.after.is_some() && lines.is_empty() && !gap;
+        if may_wait
+            && Instant::now() < deadline
+            && timeout_at(deadline, tree.logged(start)).await.is_ok()
+        {
+            sleep(GATHER).await;
+            continue;
+        }
+        let rest = lines.get(LINES_PER_PAGE).map(|line| line.sequence);
+        return answer::Content::Logs(LogPage {
+            lines: lines.into_iter().take(LINES_PER_PAGE).map(to_wire).collect(),
+            end: Some(LogPosition { instance, sequence: rest.unwrap_or(start) }),
+            latest: start,
+            gap,
+        });
+    }
+}
+
+fn to_wire(line: LogLine) -> v1::LogLine {
+    v1::LogLine {
+        time: Timestamp::try_from(line.time).ok().map(time_to_wire),
+        level: line.level.as_str().to_lowercase(),
+        path: line.path,
+        message: line.message,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_supervisor::{Supervisor, runnable};
+
+    use super::*;
+    use crate::session::testing::run_worker;
+
+    #[tokio::test]
+    async fn a_question_gets_its_own_answer() {
+        let logs =
+            Logs { questions: Latest::default(), tree: Supervisor::new().tree(), instance: 1 };
+        run_worker(runnable(&logs, run), async |_| {
+            let (outbox, mut answers) = mpsc::channel(1);
+            let filter = LogFilter { path: "root.absent".into(), ..Default::default() };
+            let question = Question { id: 9, topic: Some(question::Topic::Logs(filter)) };
+            logs.questions.wait().await.send((question, outbox)).await.unwrap();
+            let Answer { id, content, .. } = answers.recv().await.unwrap();
+            let Some(answer::Content::Failure(words)) = content else { panic!("{content:?}") };
+            assert!(id == 9 && words.contains("has no runnable root.absent"));
+        })
+        .await;
+    }
+}

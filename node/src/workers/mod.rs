@@ -1,0 +1,189 @@
+//! What a node does for the cluster while its storage is open. Its path in the tree is `root.roles`.
+//!
+//! A worker is a runnable with its part of the assignment, its part of the report, and only the handles that it
+//! needs. This file is the only place that knows them all.
+
+mod attestation;
+mod certificate;
+mod consensus;
+mod files;
+mod logs;
+mod power;
+mod sealing;
+mod services;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use consensus::latest_backup;
+use hearth_curator::Curator;
+use hearth_model::TpmUsage;
+use hearth_pki::tls::Credential;
+use hearth_supervisor::{Context, Latest, Runnable, Tree, runnable};
+pub(crate) use services::ServiceStatuses;
+pub use services::enable_services;
+use tokio::sync::watch;
+
+use crate::config::Options;
+use crate::enrolment::Unlocked;
+use crate::net::{Peers, Port};
+use crate::os::Platform;
+use crate::session::{self, Assignments, Inbox, NodeCertificate, Report, Session};
+use crate::state::{KnownCluster, Storage};
+use crate::status::StatusBoard;
+
+/// A smaller step of the wall clock harms no certificate and no permit.
+pub(crate) const LEAST_CLOCK_STEP: Duration = Duration::from_mins(1);
+
+/// What the session and the workers are made from. No worker sees this.
+pub(crate) struct Wiring {
+    pub options: Arc<Options>,
+    pub status: StatusBoard,
+    pub tree: Tree,
+    pub cluster: KnownCluster,
+    pub port: Port,
+    pub peers: Arc<Peers>,
+    pub platform: Option<Platform>,
+    /// Tells this run of the daemon from another, such as a clone's.
+    pub instance: u64,
+    pub unlocked: Latest<Unlocked>,
+    /// Changes when the wall clock is stepped.
+    pub clock_steps: watch::Sender<()>,
+    /// Whether the stored files can go bad, as they can on any real disk.
+    pub checks_files: bool,
+    pub outputs: Outputs,
+}
+
+/// What the rest of the daemon learns from the session and the workers.
+#[derive(Clone, Default)]
+pub(crate) struct Outputs {
+    pub storage: Latest<Storage>,
+    pub connected: Latest<()>,
+    pub credential: Latest<Credential>,
+    pub curator: Latest<Curator>,
+    pub services: ServiceStatuses,
+}
+
+pub(crate) async fn run(wiring: Arc<Wiring>, context: Context) -> anyhow::Result<()> {
+    context.healthy();
+    let mut changes = wiring.unlocked.subscribe();
+    loop {
+        let (mut children, mut storage) = (Children { context: &context, names: Vec::new() }, None);
+        if let Some(unlocked) = changes.borrow_and_update().clone() {
+            storage = Some(wiring.outputs.storage.publish(unlocked.storage.clone()));
+            wiring.start(unlocked, &mut children)?;
+        }
+        changes.changed().await?;
+        drop(storage);
+        for name in children.names.into_iter().rev() {
+            context.stop_child(name).await;
+        }
+        wiring.status.clear_notes();
+    }
+}
+
+/// The children, in the order of their starts. They stop in the reverse order.
+struct Children<'a> {
+    context: &'a Context,
+    names: Vec<&'static str>,
+}
+
+impl Children<'_> {
+    fn start(&mut self, name: &'static str, worker: impl Runnable) -> anyhow::Result<()> {
+        self.names.push(name);
+        Ok(self.context.spawn(name, worker)?)
+    }
+}
+
+impl Wiring {
+    fn start(&self, unlocked: Unlocked, children: &mut Children) -> anyhow::Result<()> {
+        let Self { options, status, outputs, .. } = self;
+        let (storage, assignments) = (&unlocked.storage, Assignments::default());
+        let questions = Latest::default();
+        let certificate =
+            NodeCertificate::new(storage.clone(), status.clone(), outputs.credential.clone());
+        certificate.set(unlocked.certificate.clone());
+
+        let consensus = consensus::Consensus {
+            inbox: Inbox::new(&assignments),
+            bootstrap: unlocked.bootstrap.clone(),
+            member: consensus::Member {
+                options: options.clone(),
+                status: status.clone(),
+                storage: storage.clone(),
+                cluster: self.cluster.clone(),
+                peers: self.peers.clone(),
+                connected: outputs.connected.clone(),
+                curator: outputs.curator.clone(),
+                state: Default::default(),
+            },
+            port: self.port.clone(),
+        };
+        children.start("consensus", runnable(&consensus, consensus::run))?;
+
+        let sealing = sealing::Sealing {
+            inbox: Inbox::new(&assignments),
+            options: options.clone(),
+            status: status.clone(),
+            storage: storage.clone(),
+            clock_steps: self.clock_steps.subscribe(),
+        };
+        children.start("sealing", runnable(&sealing, sealing::run))?;
+
+        let logs = logs::Logs {
+            questions: questions.clone(),
+            tree: self.tree.clone(),
+            instance: self.instance,
+        };
+        children.start("logs", runnable(&logs, logs::run))?;
+
+        let report =
+            Report::default().with(storage.seal().subscribe()).with(outputs.services.subscribe());
+        let session = Session {
+            options: options.clone(),
+            status: status.clone(),
+            cluster: self.cluster.clone(),
+            port: self.port.clone(),
+            peers: self.peers.clone(),
+            curator: outputs.curator.clone(),
+            unlocked: unlocked.clone(),
+            certificate: certificate.clone(),
+            instance: self.instance,
+            report: report.into(),
+            assignments: assignments.clone(),
+            connected: outputs.connected.clone(),
+            questions,
+        };
+        children.start("presence", runnable(&Arc::new(session), session::run))?;
+
+        let renewal = certificate::Renewal {
+            inbox: Inbox::new(&assignments),
+            certificate,
+            status: status.clone(),
+            clock_leeway: options.clock_leeway,
+            clock_steps: self.clock_steps.subscribe(),
+        };
+        children.start("certificate", runnable(&renewal, certificate::run))?;
+
+        if storage.configuration().tpm_usage == TpmUsage::PresentAndUsed {
+            let state = (Inbox::new(&assignments), storage.clone(), options.tpm.clone());
+            children.start("attestation", runnable(&state, attestation::run))?;
+        }
+        if let Some(platform) = self.platform.clone() {
+            let state = (Inbox::new(&assignments), platform, self.instance);
+            children.start("power", runnable(&state, power::run))?;
+        }
+        if self.checks_files {
+            let state = (storage.clone(), self.cluster.directory.clone(), status.clone());
+            children.start("files", runnable(&state, files::run))?;
+        }
+
+        let services = services::Services {
+            inbox: Inbox::new(&assignments),
+            storage: storage.clone(),
+            may_be_root: options.root_services.unwrap_or(!options.is_image),
+            statuses: outputs.services.clone(),
+        };
+        children.start("services", runnable(&services, services::run))
+    }
+}
