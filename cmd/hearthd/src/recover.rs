@@ -1,9 +1,8 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hearth_model::{NodeId, format_duration, format_time};
 use hearth_node::{NewEpoch, Recovery, Restored};
-use hearth_pki::RecoveryKey;
 use hearth_terminal::{Failure, Terminal, note, warn};
 use jiff::Timestamp;
 use serde_json::json;
@@ -42,7 +41,8 @@ pub struct Recover {
 impl Recover {
     pub fn execute(self, terminal: &Terminal, state_dir: PathBuf) -> Result<(), Failure> {
         self.machine.start_logging();
-        let key = read_key(&self.recovery_key)?;
+        let key =
+            hearth_nodefile::load_recovery_key(&self.recovery_key).map_err(Failure::invalid)?;
         let recovery =
             Recovery::new(self.machine.into_options(state_dir)?, key).map_err(failure)?;
         let mut epoch = NewEpoch::default();
@@ -68,14 +68,6 @@ impl Recover {
         );
         Ok(())
     }
-}
-
-fn read_key(path: &Path) -> Result<RecoveryKey, Failure> {
-    let unusable = |cause: &dyn std::fmt::Display| {
-        Failure::invalid(format_args!("cannot use the recovery key {}: {cause}", path.display()))
-    };
-    let contents = hearth_files::read(path)?.ok_or_else(|| unusable(&"there is no such file"))?;
-    RecoveryKey::from_file(&contents).map_err(|cause| unusable(&cause))
 }
 
 fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }: &Restored) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use futures_util::StreamExt;
 use hearth_client::{Client, Target};
-use hearth_curator::{Absentee, Backup};
+use hearth_curator::{AbsentNode, Backup};
 use hearth_model::Address;
 use hearth_pki::PrivateKey;
 use hearth_pki::tls::{Credential, Trust};
@@ -46,7 +46,7 @@ pub(super) async fn choose_epoch(
     let credential = Credential::self_signed(&PrivateKey::generate())?;
     let mut seen = seen.max(backup.summary().epoch);
     let survey = Survey { backup, least_epoch: seen, credential };
-    let (curators, nodes) = backup.whereabouts();
+    let (curators, nodes) = backup.addresses();
     let of_nodes = futures_util::stream::iter(nodes).map(|node| survey.ask_node(node));
     let of_curators = futures_util::stream::once(survey.ask_curators(curators));
     let mut findings =
@@ -91,7 +91,7 @@ impl Survey<'_> {
         Finding { epoch: client.epoch(), sign_of_life }
     }
 
-    async fn ask_node(&self, node: Absentee) -> Finding {
+    async fn ask_node(&self, node: AbsentNode) -> Finding {
         let Some(first) = ask_for_curators(&node, &self.credential).await else {
             return Finding::default();
         };

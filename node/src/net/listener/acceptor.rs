@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hearth_curator::Acquaintance;
+use hearth_curator::CallerKind;
 use hearth_model::{Reason, Refusal};
 use rustix::process::{Resource, getrlimit};
 use tokio::time::Instant;
@@ -44,7 +44,7 @@ pub(super) struct Acceptor {
 #[derive(Default)]
 struct Callers {
     count: usize,
-    callers: HashMap<Acquaintance, (usize, Arc<Quota>)>,
+    callers: HashMap<CallerKind, (usize, Arc<Quota>)>,
 }
 
 /// What a connection counts against, once its handshake is over.
@@ -56,7 +56,7 @@ pub(super) enum Admission {
 
 pub(super) struct CallerSlot {
     acceptor: Arc<Acceptor>,
-    caller: Acquaintance,
+    caller: CallerKind,
     quota: Arc<Quota>,
 }
 
@@ -85,14 +85,14 @@ impl Acceptor {
         self: &Arc<Self>,
         handshake: ConnectionSlot,
         from: IpAddr,
-        caller: Option<&Acquaintance>,
+        caller: Option<&CallerKind>,
     ) -> Option<Admission> {
         if let Some(caller_slot) = caller.and_then(|caller| self.caller_slot(caller)) {
             return Some(Admission::Known(caller_slot));
         }
         let Ok(slot) = self.strangers.enter(from, &handshake.eviction) else {
             let limit = match caller {
-                Some(Acquaintance::Trusted(_)) => format!(
+                Some(CallerKind::Trusted(_)) => format!(
                     "{} connections, or of {CONNECTIONS_PER_CALLER} from one caller",
                     self.caller_slots
                 ),
@@ -115,9 +115,8 @@ impl Acceptor {
         Some(Admission::Stranger { _slot: slot, quota: Quota::for_stranger(&self.pool) })
     }
 
-    pub fn caller_slot(self: &Arc<Self>, caller: &Acquaintance) -> Option<CallerSlot> {
-        let (mut known, is_trusted) =
-            (lock(&self.known), matches!(caller, Acquaintance::Trusted(_)));
+    pub fn caller_slot(self: &Arc<Self>, caller: &CallerKind) -> Option<CallerSlot> {
+        let (mut known, is_trusted) = (lock(&self.known), matches!(caller, CallerKind::Trusted(_)));
         // Whoever has a token can make applicants by the thousand.
         if !is_trusted && known.count >= self.caller_slots / 2 {
             return None;
@@ -166,7 +165,7 @@ impl Admission {
         matches!(
             self,
             Self::Stranger { .. }
-                | Self::Known(CallerSlot { caller: Acquaintance::Applicant(_), .. })
+                | Self::Known(CallerSlot { caller: CallerKind::Applicant(_), .. })
         )
     }
 
@@ -221,16 +220,15 @@ mod tests {
     #[test]
     fn applicants_have_two_seats_each_and_leave_half_for_others() {
         let acceptor = Acceptor::with_files(256);
-        let caller_slot = |number: usize| {
-            acceptor.caller_slot(&Acquaintance::Applicant(number.to_string().into()))
-        };
+        let caller_slot =
+            |number: usize| acceptor.caller_slot(&CallerKind::Applicant(number.to_string().into()));
         let first: Vec<_> = (0..10).filter_map(|_| caller_slot(0)).collect();
         let others: Vec<_> = (1..100).filter_map(caller_slot).collect();
         let rest: Vec<_> = (0..100).filter_map(|_| acceptor.caller_slot(&trusted("a"))).collect();
         assert_eq!([first.len(), others.len(), rest.len()], [2, 38, 40]);
     }
 
-    fn trusted(name: &str) -> Acquaintance {
-        Acquaintance::Trusted(name.into())
+    fn trusted(name: &str) -> CallerKind {
+        CallerKind::Trusted(name.into())
     }
 }

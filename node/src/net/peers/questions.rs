@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use futures_util::future::join_all;
-use hearth_curator::Absentee;
+use hearth_curator::AbsentNode;
 use hearth_model::NodeId;
 use hearth_pki::PublicKey;
 use hearth_pki::tls::Credential;
@@ -89,7 +89,7 @@ impl Peers {
 
 /// The epoch that a node has seen, and its curators if it is connected to one. It tells those to anyone.
 pub(crate) async fn ask_for_curators(
-    node: &Absentee,
+    node: &AbsentNode,
     credential: &Credential,
 ) -> Option<PeerReply> {
     let hello = PeerHello { wants_curators: true, ..Default::default() };

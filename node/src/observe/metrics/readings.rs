@@ -90,10 +90,10 @@ impl Scrape {
             return Ok(());
         };
         let (own, curator) = (seal.configuration().identity, node.curator.get());
-        let census = curator.as_ref().map(|curator| curator.census());
+        let metrics = curator.as_ref().map(|curator| curator.metrics());
         // With no quorum there is no curator, and that is when this figure matters most.
         let listed = || roster.members.iter().map(|member| member.node_id).collect();
-        let voters = census.as_ref().map_or_else(listed, |census| census.voters.clone());
+        let voters = metrics.as_ref().map_or_else(listed, |metrics| metrics.voters.clone());
         let heard = voters.iter().filter(|id| **id == own.node_id || node.peers.is_linked(**id));
         let margin = heard.count() as f64 - (voters.len() / 2 + 1) as f64;
         self.one("hearth_voters", "Consensus members that vote.", voters.len() as f64)?;
@@ -106,11 +106,11 @@ impl Scrape {
         let scheduled = latest_backup(&seal.disk.layout().backups(own.cluster_id));
         let backups = [
             ("scheduled", scheduled.and_then(|time| Timestamp::try_from(time).ok())),
-            ("downloaded", census.as_ref().and_then(|census| census.last_backup)),
+            ("downloaded", metrics.as_ref().and_then(|metrics| metrics.last_backup)),
         ];
         let age = |time| Timestamp::now().duration_since(time).as_secs_f64().max(0.0).floor();
         let ages = backups.map(|(kind, time)| (kind, time.map_or(f64::INFINITY, age)));
-        let known = ages.into_iter().take(1 + usize::from(census.is_some()));
+        let known = ages.into_iter().take(1 + usize::from(metrics.is_some()));
         self.by(
             "hearth_backup_age_seconds",
             "Since the last backup; +Inf if there is none.",
@@ -118,8 +118,8 @@ impl Scrape {
             known,
         )?;
 
-        let (Some(census), Some(Ok((_, config)))) =
-            (census, curator.map(|curator| curator.cluster()))
+        let (Some(metrics), Some(Ok((_, config)))) =
+            (metrics, curator.map(|curator| curator.cluster()))
         else {
             return Ok(());
         };
@@ -129,9 +129,9 @@ impl Scrape {
             "Between scheduled backups; 0 if there are none.",
             interval,
         )?;
-        let nodes = census.nodes.into_iter().map(|(health, count)| (health, count as f64));
+        let nodes = metrics.nodes.into_iter().map(|(health, count)| (health, count as f64));
         self.by("hearth_nodes", "Nodes that are up and not suspended.", "health", nodes)?;
-        let halted = census.halted.into_iter().map(|(name, is_halted)| (name, flag(is_halted)));
+        let halted = metrics.halted.into_iter().map(|(name, is_halted)| (name, flag(is_halted)));
         self.by(
             "hearth_rollout_halted",
             "1 while a failure holds a service's change back.",

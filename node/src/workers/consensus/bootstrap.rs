@@ -1,6 +1,6 @@
 //! Making a cluster from a [`BootstrapData`]. Every step can be repeated after a crash.
 
-use hearth_curator::Founding;
+use hearth_curator::NewCluster;
 use hearth_model::Address;
 
 use super::Controller;
@@ -18,7 +18,7 @@ impl Controller {
         let (etcd, _socket) = member.state.etcd.wait().await;
 
         let sealed = storage.configuration();
-        let cluster = Founding {
+        let cluster = NewCluster {
             id: sealed.identity.cluster_id,
             config: data.cluster.configuration,
             owner_key: data.cluster.initial_owner_key,
@@ -26,7 +26,7 @@ impl Controller {
             claim_secret: data.cluster.claim_secret,
             node: data.node.to_first_node(member.options.name_to_enrol(), address, sealed.storage),
         };
-        let created = cluster.found(&etcd, &member.store()?.keys).await?;
+        let created = cluster.create(&etcd, &member.store()?.keys).await?;
         for pin in created.ca_bundle.pins() {
             tracing::info!("made cluster {}, whose CA has the pin {pin}", cluster.id);
         }

@@ -287,14 +287,15 @@ impl Member {
                         context.healthy();
                         self.note_version(status.version.clone()).await;
                     }
-                    let tended = hearth_curator::tend(
+                    let maintained = hearth_curator::maintain_etcd(
                         &etcd,
                         &status,
                         self.options.etcd_quota,
                         self.curator.get(),
                     )
                     .await;
-                    let problem = tended.err().filter(|refusal| refusal.reason == Reason::Conflict);
+                    let problem =
+                        maintained.err().filter(|refusal| refusal.reason == Reason::Conflict);
                     self.status.note(Topic::Etcd, problem.as_ref().map(ToString::to_string));
                     sleep(CHECK_INTERVAL * if problem.is_some() { 10 } else { 1 }).await;
                     (served, answered) = (Instant::now(), Instant::now());

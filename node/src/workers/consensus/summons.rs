@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use hearth_curator::{Absentee, Curator};
+use hearth_curator::{AbsentNode, Curator};
 use hearth_model::Refusal;
 use hearth_proto::convert::list_to_wire;
 use hearth_proto::v1::PeerHello;
@@ -37,10 +37,10 @@ pub(super) async fn run(
 }
 
 async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
-    let ((curators, absentees), credential) = (curator.absentees().await?, curator.credential()?);
+    let ((curators, absent), credential) = (curator.absent_nodes().await?, curator.credential()?);
     let hello = PeerHello { epoch, curators: list_to_wire(curators), ..Default::default() };
     let (credential, hello) = (&credential, &hello);
-    let call = move |Absentee { join_key, address, .. }| async move {
+    let call = move |AbsentNode { join_key, address, .. }| async move {
         // After a power cut most are back before their turn.
         if curator.is_present(join_key.node_id()) {
             return;
@@ -57,6 +57,6 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
             );
         }
     };
-    futures_util::stream::iter(absentees).for_each_concurrent(AT_ONCE, call).await;
+    futures_util::stream::iter(absent).for_each_concurrent(AT_ONCE, call).await;
     Ok(())
 }
