@@ -21,8 +21,9 @@ const TAKE: &str = r#"cd "$1"
     for name in *; do
         case $name in run | lost+found | "$3") ;; *) cp -a --sparse=always "$name" "$2" ;; esac
     done"#;
+/// A copy has no `run`, and a real disk would, so that stays.
 const PUT_BACK: &str = r#"mkdir -p "$1/$3"
-    find "$1/$3" -mindepth 1 -maxdepth 1 ! -name lost+found -exec rm -rf {} +
+    find "$1/$3" -mindepth 1 -maxdepth 1 ! -name lost+found ! -name run -exec rm -rf {} +
     cp -a "$2/$3/." "$1/$3"
     sync -f "$1""#;
 

@@ -77,20 +77,20 @@ fn add_services(routes: Routes, handlers: &Arc<Handlers>) -> Routes {
 macro_rules! serve {
     ($service:path: $($method:ident($request:ty) -> $response:ty $(as $stream:ident)?;)+) => {
         #[tonic::async_trait]
-        impl $service for super::Handlers {$(
-            $(type $stream = super::call::Messages<$response>;)?
+        impl $service for $crate::api::Handlers {$(
+            $(type $stream = $crate::api::call::Messages<$response>;)?
 
             async fn $method(
                 &self,
                 request: tonic::Request<$request>,
             ) -> Result<tonic::Response<serve!(@reply $response $(, $stream)?)>, tonic::Status> {
-                let call = super::Call::new(self, request.extensions()).map_err(hearth_proto::to_status)?;
+                let call = $crate::api::Call::new(self, request.extensions()).map_err(hearth_proto::to_status)?;
                 let reply = $method(call, request.into_inner()).await;
                 reply.map(tonic::Response::new).map_err(hearth_proto::to_status)
             }
         )+}
     };
     (@reply $message:ty) => { $message };
-    (@reply $message:ty, $stream:ident) => { super::call::Messages<$message> };
+    (@reply $message:ty, $stream:ident) => { $crate::api::call::Messages<$message> };
 }
 use serve;
