@@ -30,8 +30,10 @@ pub struct Node {
     status: StatusBoard,
     bound: Latest<SocketAddr>,
     unusable: Arc<SetOnce<Invalid>>,
-    root: Box<dyn Fn(&Context) -> anyhow::Result<()> + Send + Sync>,
+    root: Box<SpawnChildren>,
 }
+
+type SpawnChildren = dyn Fn(&Context) -> anyhow::Result<()> + Send + Sync;
 
 impl Node {
     /// Makes the state directory if need be, and locks it.
