@@ -7,7 +7,7 @@ use crate::report::Report;
 use crate::{Bench, millis};
 
 pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
-    for (name, count) in [("few_hosts_cpu_ms", 2000), ("many_hosts_cpu_ms", 8000)] {
+    for (name, count) in [("few_hosts_cpu_ms", 1500), ("many_hosts_cpu_ms", 6000)] {
         let (cluster, _) = Cluster::found(bench).await?;
         let host = |number: u32| {
             format!(
