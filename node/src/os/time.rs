@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_client::Target;
-use hearth_model::{Address, NodeId, Phase, format_time};
+use hearth_model::{Address, Phase, format_time};
 use hearth_nodefile::{NodeFile, Way};
 use hearth_pki::tls::Trust;
 use hearth_supervisor::{Backoff, Context};
@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::{Platform, StartedNode, node_file};
 use crate::state::{Directory, SavedTime, SealedFile};
-use crate::status::Topic;
+use crate::status::{Status, Topic};
 
 const NTP_PORT: u16 = 123;
 const NTP_DEADLINE: Duration = Duration::from_secs(3);
@@ -65,7 +65,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         if let (None, Some(node)) = (&answer, follows) {
             // After a power cut, a fellow member with a dead battery is behind by as long as that has lasted.
             let is_member = node.cluster.roster().is_some();
-            let mut answers = from_cluster(node, platform.status.current().node_id).await;
+            let mut answers = from_cluster(node, platform.status.current()).await;
             let offsets: Vec<_> = answers.iter().map(|(offset, _)| *offset).collect();
             if let Some(choice) = choose(&offsets, is_member && !is_wrong)
                 && (offsets[choice.index] >= -TOLERANCE || !is_member)
@@ -182,9 +182,9 @@ async fn from_ntp(servers: &[Address]) -> Option<(SignedDuration, String)> {
 }
 
 /// Likewise for each curator that answers, less this node's own.
-async fn from_cluster(node: &StartedNode, own: Option<NodeId>) -> Vec<(SignedDuration, String)> {
-    let Some(target) = cluster(node) else { return Vec::new() };
-    let target = &target;
+async fn from_cluster(node: &StartedNode, status: Status) -> Vec<(SignedDuration, String)> {
+    let Some(target) = cluster(node, status.phase == Phase::Locked) else { return Vec::new() };
+    let (target, own) = (&target, status.node_id);
     let ask = |address: Address| async move {
         let answer = hearth_client::ask_time(target, &address).await;
         let answer =
@@ -209,10 +209,14 @@ async fn from_cluster(node: &StartedNode, own: Option<NodeId>) -> Vec<(SignedDur
 }
 
 /// The cluster by what the node has: its configuration, a locked one's header, or the node file.
-fn cluster(node: &StartedNode) -> Option<Target> {
+fn cluster(node: &StartedNode, is_locked: bool) -> Option<Target> {
     let layout = node.disk.layout();
     let open = node.cluster.seal.get().map(|seal| seal.configuration());
-    let header = || Some((SealedFile::read(layout).ok()??.header().0.clone(), Vec::new()));
+    // A node that is still unsealing may be a member, and must not take the time as a worker would.
+    let header = || {
+        let file = is_locked.then(|| SealedFile::read(layout))?.ok()??;
+        Some((file.header().0.clone(), Vec::new()))
+    };
     let (trust, given) = match open.map(|open| (open.identity, open.endpoints)).or_else(header) {
         Some((identity, given)) => (Trust::Bundle(identity.ca_bundle), given),
         None => match NodeFile::load(&node_file::path()).ok()?.way {
@@ -220,7 +224,9 @@ fn cluster(node: &StartedNode) -> Option<Target> {
             Way::Bootstrap(_) => return None,
         },
     };
-    Some(Directory::peek(layout).target(&node.options, trust, &[], &given))
+    // A stale curator's clock is as good as any.
+    let directory = Directory { roster: Default::default(), ..Directory::peek(layout) };
+    Some(directory.target(&node.options, trust, &[], &given))
 }
 
 #[cfg(test)]

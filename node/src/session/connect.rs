@@ -42,7 +42,8 @@ impl Session {
         }
         let configuration = self.unlocked.storage.configuration();
         self.status.trust(configuration.identity.ca_bundle.pins().first().copied());
-        let first = [Vec::from_iter(own), self.peers.addresses()].concat();
+        let first =
+            [Vec::from_iter(own), self.options.endpoints.clone(), self.peers.addresses()].concat();
         let target = |credential| {
             let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
             let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);

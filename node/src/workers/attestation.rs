@@ -12,6 +12,8 @@ use crate::tpm::TpmSource;
 
 /// How often it tries with no news, in case the TPM has had a passing fault.
 const RETRY: Duration = Duration::from_mins(5);
+/// After a call that has failed. With no pause, the next try would end each new connection.
+const RETRY_CALL: Duration = Duration::from_secs(10);
 
 /// Changes when another check might pass where the last did not. It is empty if none is needed.
 pub(super) struct ReasonToCheck(String);
@@ -42,12 +44,11 @@ pub(super) async fn run(
                 () = inbox.changed() => continue,
             }
         }
-        match Box::pin(attester.attest(connection.client.target())).await {
-            Ok(()) => (answered, retry_at) = (reason, None),
-            Err(refusal) => {
-                connection.fail(refusal);
-                inbox.changed().await;
-            }
+        (answered, retry_at) = (reason, None);
+        if let Err(refusal) = Box::pin(attester.attest(connection.client.target())).await {
+            retry_at = Some(Instant::now() + RETRY_CALL);
+            connection.fail(refusal);
+            inbox.changed().await;
         }
     }
 }

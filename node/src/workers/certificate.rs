@@ -45,6 +45,9 @@ pub(super) async fn run(mut worker: Renewal, context: Context) -> anyhow::Result
     context.healthy();
     let (mut lifetime, mut is_due, mut reading) = (None, false, None::<Reading>);
     loop {
+        if !worker.inbox.is_connected() {
+            lifetime = None;
+        }
         let (connection, assigned) = worker.inbox.wait().await;
         reading = reading.into_iter().chain(assigned.curator_time).max_by_key(|(_, read)| *read);
         let clocks = worker.compare_clocks(reading);
@@ -60,13 +63,12 @@ pub(super) async fn run(mut worker: Renewal, context: Context) -> anyhow::Result
             && lifetime.is_some_and(|wanted| wanted != held.lifetime);
         tokio::select! {
             () = sleep_until(if is_due { Instant::now() } else { held.renew_at }) => {
-                match Box::pin(worker.renew(&connection.client)).await {
-                    Ok(()) => is_due = false,
-                    Err(refusal) => {
-                        connection.fail(refusal);
-                        worker.inbox.changed().await;
-                        continue;
-                    }
+                is_due = false;
+                if let Err(refusal) = Box::pin(worker.renew(&connection.client)).await {
+                    connection.fail(refusal);
+                    worker.inbox.changed().await;
+                    lifetime = None;
+                    continue;
                 }
                 if worker.compare_clocks(reading).is_some() {
                     reading = read_clock(&connection.client).await.or(reading);
