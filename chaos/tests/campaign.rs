@@ -26,23 +26,31 @@ fn assert_mentions(printed: &str, parts: &[&str]) {
 }
 
 /// It needs root, or `sudo -v` first.
+fn as_root() -> &'static [&'static str] {
+    const SUDO: &[&str] = &["sudo", "-n", "--preserve-env=HEARTH_ETCD"];
+    if rustix::process::geteuid().is_root() { &[] } else { SUDO }
+}
+
+/// Which faults take effect depends on their timing, so none is asked for by name.
 #[test]
 fn a_short_campaign_breaks_no_promise() {
-    let sudo = ["sudo", "-n", "--preserve-env=HEARTH_ETCD"];
-    let wrapper = if rustix::process::geteuid().is_root() { &[][..] } else { &sudo };
-    let kinds = "process,network,full-disk,tpm,membership,power";
+    let kinds = "process,network,full-disk,tpm,membership";
     assert_mentions(
-        &campaign(wrapper, &format!("--seed 1 --faults 25 --kinds {kinds}"), 0),
+        &campaign(as_root(), &format!("--seed 1 --faults 15 --kinds {kinds}"), 0),
         &[
-            " 25 faults\n",
-            "total power cut",
-            "disks seen to lose an unsynced write",
+            " 15 faults\n",
             "changes acknowledged",
             "calls of revoked users answered",
             "reads of the whole audit log",
             "Every promise is kept",
         ],
     );
+}
+
+#[test]
+fn a_true_power_cut_loses_unsynced_writes_and_breaks_no_promise() {
+    let printed = campaign(as_root(), "--seed 1 --faults 3 --kinds power", 0);
+    assert_mentions(&printed, &["disks seen to lose an unsynced write", "Every promise is kept"]);
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn settings_are_read_as_systemd_does_and_a_packaged_program_is_used() {
         let enroll =
             || run(&mut lab.enroll("-o json root@10.9.0.2 --bootstrap --name first")).succeeds();
         let made = enroll();
-        assert_mentions(&made.stderr, &["using its own /usr/local/sbin/hearthd"]);
+        assert_mentions(&made.stderr, &["using the machine's own /usr/local/sbin/hearthd"]);
         assert_eq!(made.json()["nodes"][0]["name"], "first");
         assert_eq!(enroll().json()["changed"], json!(false));
         assert!(server.files().iter().all(|file| file.starts_with("/var/lib/dpkg/")));

@@ -311,17 +311,22 @@ mod tests {
                 file.variables().filter(|(key, value)| key.starts_with('T') && !value.is_empty());
             expected.extend(set.map(|(key, value)| (key.to_owned(), value.to_owned())));
         }
-        let mut bash = Command::new("/bin/bash");
-        bash.env_clear().env("XDG_CONFIG_HOME", dir.path());
-        let script = format!("set -a; eval \"$({GENERATOR})\"; /usr/bin/env -0");
-        let printed =
-            String::from_utf8(bash.args(["-c", &script]).output().unwrap().stdout).unwrap();
-        let variables = printed.split('\0').filter_map(|variable| variable.split_once('='));
-        let read: BTreeMap<_, _> =
-            variables.filter(|(key, value)| key.starts_with('T') && !value.is_empty()).collect();
+        let mut generator = Command::new(GENERATOR);
+        generator.env_clear().env("XDG_CONFIG_HOME", dir.path());
+        let printed = String::from_utf8(generator.output().unwrap().stdout).unwrap();
+        // It quotes a value as JSON would, and escapes a backquote too.
+        let unquote = |value: &str| match value.starts_with('"') {
+            true => serde_json::from_str(&value.replace("\\`", "`")).unwrap(),
+            false => value.to_owned(),
+        };
+        let variables = printed.lines().filter_map(|variable| variable.split_once('='));
+        let read: BTreeMap<_, String> = variables
+            .map(|(key, value)| (key, unquote(value)))
+            .filter(|(key, value)| key.starts_with('T') && !value.is_empty())
+            .collect();
         assert!(read.len() > 400, "{printed}");
         for (key, value) in &expected {
-            assert_eq!(read.get(key.as_str()), Some(&value.as_str()), "{key}");
+            assert_eq!(read.get(key.as_str()), Some(value), "{key}");
         }
         assert_eq!(read.len(), expected.len());
     }
