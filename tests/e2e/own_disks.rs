@@ -116,8 +116,9 @@ fn etcd_is_not_defragmented_without_the_room() {
         rustix::fs::fallocate(filler, rustix::fs::FallocateFlags::empty(), 0, free - (15 << 20))
             .unwrap();
 
-        fs::write(lab.path("ballast"), "x".repeat(1_000_000)).unwrap();
-        for _ in 0..7 {
+        // etcd copies a page whole at each write, so a few large values could reach the quota by chance.
+        fs::write(lab.path("ballast"), "x".repeat(100_000)).unwrap();
+        for _ in 0..30 {
             let put = || {
                 let value = fs::File::open(lab.path("ballast")).unwrap();
                 host.etcdctl_command("put ballast").stdin(value).output().unwrap()
