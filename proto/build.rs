@@ -1,4 +1,9 @@
+//! Generates the messages, the gRPC clients and servers, and the list of a curator's services.
+
 use std::path::PathBuf;
+
+use heck::ToSnakeCase;
+use tonic_prost_build::Config;
 
 /// Messages that carry a secret get no `Debug`, so none can reach a log.
 const SECRET: &[&str] = &[
@@ -28,17 +33,49 @@ const SECRET: &[&str] = &[
     "FetchServiceResponse",
 ];
 
+/// The services whose names take no plural.
+const UNCOUNTED: &[&str] = &[
+    "attestation",
+    "audit",
+    "cluster",
+    "enrolment",
+    "inspection",
+    "membership",
+    "ownership",
+    "presence",
+    "store",
+];
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=hearth");
     let mut files = std::fs::read_dir("hearth/v1")?
         .map(|entry| Ok(entry?.path()))
         .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
     tonic_prost_build::configure()
         .codec_path("crate::codec::Codec")
         .btree_map(".")
         .skip_debug(SECRET.iter().map(|name| format!(".hearth.v1.{name}")))
-        .file_descriptor_set_path(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptor.bin"))
+        .file_descriptor_set_path(out.join("descriptor.bin"))
         .compile_protos(&files, &[PathBuf::from(".")])?;
-    Ok(())
+    let files = Config::new().load_fds(&files, &["."])?.file;
+    let names = files.iter().flat_map(|file| &file.service).map(|service| service.name());
+    // A locked node serves that one, and no curator does.
+    let rows: String = names.filter(|name| *name != "RescueService").map(row).collect();
+    let list = format!("($each:ident) => {{ $each! {{ {rows} }} }};");
+    let doc =
+        "Gives a macro `(method: module::Client, module::Server;)` for each service of a curator.";
+    let code = format!(
+        "#[doc = {doc:?}] #[doc(hidden)] #[macro_export] macro_rules! curator_services {{ {list} }}"
+    );
+    Ok(std::fs::write(out.join("services.rs"), code)?)
+}
+
+/// `TokenService` is `tokens` on a client's connection.
+fn row(service: &str) -> String {
+    let module = service.to_snake_case();
+    let noun = module.strip_suffix("_service").unwrap_or(&module);
+    let plural = if UNCOUNTED.contains(&noun) { "" } else { "s" };
+    format!("{noun}{plural}: {module}_client::{service}Client, {module}_server::{service}Server;")
 }

@@ -29,18 +29,12 @@ impl Process {
     }
 
     pub fn resident_mib(self) -> anyhow::Result<f64> {
-        Ok(self.status("VmRSS:")? / 1024.0)
+        let status = procfs::process::Process::new(self.0.as_raw_pid())?.status()?;
+        Ok(status.vmrss.context("a process has no memory")? as f64 / 1024.0)
     }
 
     pub fn kill(self) -> anyhow::Result<()> {
         Ok(kill_process(self.0, Signal::KILL)?)
-    }
-
-    fn status(self, field: &str) -> anyhow::Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0))?;
-        let value =
-            status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
-        Ok(value.with_context(|| format!("a process has no {field}"))?.parse()?)
     }
 }
 
@@ -58,12 +52,5 @@ pub async fn cpu_percent<const N: usize>(
 
 /// By all programs in this network namespace, so far.
 pub fn connections_accepted() -> anyhow::Result<f64> {
-    let counters = std::fs::read_to_string("/proc/net/snmp")?;
-    let mut tcp =
-        counters.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
-    let found = tcp
-        .next()
-        .zip(tcp.next())
-        .and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == "PassiveOpens"));
-    Ok(found.context("the kernel does not count connections")?.1.parse()?)
+    Ok(procfs::net::snmp()?.tcp_passive_opens as f64)
 }

@@ -12,6 +12,7 @@ use hearth_launcher::{Machine, Owner, Stop, shell, sibling};
 use hearth_model::DEFAULT_PORT;
 use hearth_pki::PrivateKey;
 use hearth_proto::v1::GetStatusResponse;
+use procfs::process::{Process, Task};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
@@ -289,12 +290,9 @@ impl Host {
 
 /// Waits until each thread of a process has gone, or is in one of these states of proc(5).
 pub fn wait_for_state(pid: Pid, states: &str) -> anyhow::Result<()> {
-    let is_there = |thread: std::fs::DirEntry| {
-        let stat = std::fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-        let state = stat.rsplit_once(") ").and_then(|(_, fields)| fields.chars().next());
-        state.is_none_or(|state| states.contains(state))
-    };
-    let threads = || std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let is_there = |thread: Task| thread.stat().map_or(true, |stat| states.contains(stat.state));
+    let tasks = || Process::new(pid.as_raw_pid()).and_then(|process| process.tasks());
+    let threads = || tasks().into_iter().flatten().flatten();
     let start = Instant::now();
     while !threads().all(is_there) {
         ensure!(start.elapsed() < Duration::from_mins(1), "process {pid} does not stop");

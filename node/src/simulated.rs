@@ -1,15 +1,20 @@
 //! Machines by the thousand in one process, for measuring a cluster.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
+use hearth_files::Error;
 use hearth_model::NodeName;
 use hearth_supervisor::{Context, Supervisor, runnable};
+use zeroize::Zeroizing;
 
 use crate::config::Options;
 use crate::daemon::{Core, Node};
 use crate::enrolment;
 use crate::net::Port;
-use crate::state::Disk;
+use crate::state::{Disk, Files, locked};
 use crate::status::StatusBoard;
 use crate::tpm::TpmSource;
 
@@ -23,13 +28,10 @@ pub struct SimulatedMachine {
 
 impl SimulatedMachine {
     /// A blank one with a node file. Curators call `address` while it is absent.
-    pub async fn new(
-        name: NodeName,
-        address: SocketAddr,
-        node_file: &[u8],
-    ) -> Result<Self, hearth_files::Error> {
-        let (disk, contents) = (Disk::simulated(), node_file.to_vec());
-        disk.with(move |layout| hearth_files::replace(&layout.node_file(), &contents)).await?;
+    pub async fn new(name: NodeName, address: SocketAddr, node_file: &[u8]) -> Result<Self, Error> {
+        // Nothing can be made at this path, so work that goes round the memory fails.
+        let disk = Disk::private("/sys/hearth-simulated".into(), Arc::new(Memory::default()));
+        disk.layout().files.replace(&disk.layout().node_file(), node_file)?;
         let mut options = Options::new(disk.layout().root());
         (options.name, options.listen, options.tpm) = (Some(name), address, TpmSource::none());
         Ok(Self { disk, options })
@@ -56,4 +58,35 @@ async fn listen((port, address): (Port, SocketAddr), context: Context) -> anyhow
     let _bound = port.bound.publish(address);
     context.healthy();
     std::future::pending().await
+}
+
+#[derive(Default)]
+struct Memory(Mutex<BTreeMap<PathBuf, Zeroizing<Vec<u8>>>>);
+
+impl Files for Memory {
+    fn read(&self, path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
+        Ok(locked(&self.0).get(path).cloned())
+    }
+
+    fn replace(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
+        locked(&self.0).insert(path.into(), contents.to_vec().into());
+        Ok(())
+    }
+
+    fn remove(&self, path: &Path) -> Result<bool, Error> {
+        Ok(locked(&self.0).remove(path).is_some())
+    }
+
+    /// A worker's files are all directly in `boot/` or `data/`.
+    fn list(&self, dir: &Path) -> Result<Vec<PathBuf>, Error> {
+        Ok(locked(&self.0).keys().filter(|file| file.parent() == Some(dir)).cloned().collect())
+    }
+
+    fn create_dir(&self, _: &Path) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn spawn(&self, work: Box<dyn FnOnce() + Send>) {
+        work();
+    }
 }

@@ -15,5 +15,7 @@ pub mod v1 {
     tonic::include_proto!("hearth.v1");
 }
 
+include!(concat!(env!("OUT_DIR"), "/services.rs"));
+
 /// The package's encoded `FileDescriptorSet`.
 pub const DESCRIPTOR: &[u8] = tonic::include_file_descriptor_set!("descriptor");

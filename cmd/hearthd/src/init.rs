@@ -111,12 +111,8 @@ fn go_down(power: Power) -> String {
 
 /// Each mount point, with what is mounted there.
 fn mounted() -> Vec<(String, String)> {
-    let table = std::fs::read_to_string("/proc/self/mounts").unwrap_or_default();
-    let pair = |line: &str| {
-        let (source, rest) = line.split_once(' ')?;
-        Some((rest.split(' ').next()?.into(), source.into()))
-    };
-    table.lines().filter_map(pair).collect()
+    let mounts = procfs::mounts().unwrap_or_default();
+    mounts.into_iter().map(|mount| (mount.fs_file, mount.fs_spec)).collect()
 }
 
 /// Through the kernel's log, at a level that reaches every console.

@@ -1,7 +1,7 @@
 //! Attestation: a node's challenge and quote, and the trust list and the policies that judge them.
 
 use hearth_attest::{PcrValues, VendorCertificate};
-use hearth_model::{AttestationMode, Invalid, Pcrs, PolicyName, Reason, Refusal};
+use hearth_model::{Invalid, Pcrs, PolicyName, Reason, Refusal};
 use hearth_pki::Bytes;
 use hearth_proto::convert::{list_to_wire, policy_from_wire, time_to_wire};
 use hearth_proto::v1::*;
@@ -40,19 +40,8 @@ async fn get_challenge(call: Call, asked: GetChallengeRequest) -> Reply<GetChall
     call.store.sync().await?;
     let state = call.store.cached();
     let required = Requirements::of(&state)?;
-    let known = state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
-    let is_known = known
-        .is_some_and(|known| known.is_accepted && known.attestation_key.0 == asked.attestation_key);
-    let is_off = required.config.attestation == AttestationMode::Off && known.is_some();
-    if !is_locked && (is_off || !is_known && asked.endorsements.is_empty()) {
-        let has_keys = state
-            .all::<TrustRecord>()
-            .any(|(_, entry)| matches!(entry.subject, Trusted::Ek { .. }));
-        return Ok(GetChallengeResponse {
-            challenge: None,
-            needs_endorsements: !is_off,
-            needs_all_endorsements: has_keys,
-        });
+    if !is_locked && let Some(reply) = challenge::not_yet(&state, required.config, id, &asked) {
+        return Ok(reply);
     }
     let (challenge, wire) = challenge::Challenge::new(&state, &asked, required.pcrs_to_quote());
     *lock(&call.who.peer().tpm_challenge) = Some(Box::new(challenge));

@@ -7,7 +7,7 @@ use hearth_proto::v1::*;
 use super::{Call, Reply, serve};
 use crate::records::{ClusterRecord, FormatRecord, MemberRecord, NodeRecord, StatusRecord};
 use crate::rules::{enrolment, members};
-use crate::store::{State, Txn};
+use crate::store::{State, StoreKeys, Txn};
 
 serve! { membership_service_server::MembershipService:
     fetch_roster(FetchRosterRequest) -> FetchRosterResponse;
@@ -18,8 +18,17 @@ async fn fetch_roster(call: Call, _: FetchRosterRequest) -> Reply<FetchRosterRes
     let id = call.who.node()?;
     // The view is linearizable, as it must be: a node erases its data on this answer.
     let in_etcd = call.members.view().await?.etcd;
-    let state = call.store.cached();
-    let mut txn = Txn::new(&state);
+    let etcd_members = list_to_wire(in_etcd.iter().filter_map(|member| member.node));
+    roster(&call.store.cached(), id, call.store.keys(), etcd_members)
+}
+
+fn roster(
+    state: &State,
+    id: NodeId,
+    keys: &StoreKeys,
+    etcd_members: Vec<String>,
+) -> Reply<FetchRosterResponse> {
+    let mut txn = Txn::new(state);
     let node = enrolment::known(&mut txn, id)?;
     // A roster with a member missing from it would be saved in the place of a whole one.
     members::guard(&mut txn)?;
@@ -32,10 +41,10 @@ async fn fetch_roster(call: Call, _: FetchRosterRequest) -> Reply<FetchRosterRes
         stage: member.stage.to_string(),
         roster: state
             .all::<MemberRecord>()
-            .filter_map(|(other, _)| entry(&state, id, *other))
+            .filter_map(|(other, _)| entry(state, id, *other))
             .collect(),
-        store_keys: call.store.keys().to_wire(),
-        etcd_members: list_to_wire(in_etcd.iter().filter_map(|member| member.node)),
+        store_keys: keys.to_wire(),
+        etcd_members,
         format_level: format.level,
     });
     Ok(FetchRosterResponse {

@@ -50,27 +50,12 @@ pub(crate) struct Handlers {
 }
 
 fn add_services(routes: Routes, handlers: &Arc<Handlers>) -> Routes {
-    use v1::*;
-    let shared = || handlers.clone();
-    routes
-        .add_service(cluster_service_server::ClusterServiceServer::from_arc(shared()))
-        .add_service(enrolment_service_server::EnrolmentServiceServer::from_arc(shared()))
-        .add_service(backup_service_server::BackupServiceServer::from_arc(shared()))
-        .add_service(membership_service_server::MembershipServiceServer::from_arc(shared()))
-        .add_service(node_service_server::NodeServiceServer::from_arc(shared()))
-        .add_service(ownership_service_server::OwnershipServiceServer::from_arc(shared()))
-        .add_service(presence_service_server::PresenceServiceServer::from_arc(shared()))
-        .add_service(token_service_server::TokenServiceServer::from_arc(shared()))
-        .add_service(attestation_service_server::AttestationServiceServer::from_arc(shared()))
-        .add_service(seal_service_server::SealServiceServer::from_arc(shared()))
-        .add_service(audit_service_server::AuditServiceServer::from_arc(shared()))
-        .add_service(host_service_server::HostServiceServer::from_arc(shared()))
-        .add_service(registration_service_server::RegistrationServiceServer::from_arc(shared()))
-        .add_service(user_service_server::UserServiceServer::from_arc(shared()))
-        .add_service(service_service_server::ServiceServiceServer::from_arc(shared()))
-        .add_service(credential_service_server::CredentialServiceServer::from_arc(shared()))
-        .add_service(store_service_server::StoreServiceServer::from_arc(shared()))
-        .add_service(inspection_service_server::InspectionServiceServer::from_arc(shared()))
+    macro_rules! add {
+        ($($_method:ident: $_client:path, $module:ident::$server:ident;)+) => {
+            routes$(.add_service(v1::$module::$server::from_arc(handlers.clone())))+
+        };
+    }
+    hearth_proto::curator_services!(add)
 }
 
 /// Implements a gRPC service by the functions that have its methods' names. `as` names a stream's type.

@@ -17,27 +17,29 @@ serve! { store_service_server::StoreService:
 async fn repair_record(call: Call, asked: RepairRecordRequest) -> Reply<RepairRecordResponse> {
     let RepairRecordRequest { path, record } = &asked;
     let target = Target::new(path);
-    let repair = |txn: &mut Txn| {
-        if !record.is_empty() {
-            return repair::restore(txn, path, record);
-        }
+    let changed = if record.is_empty() {
+        drop_record(&call, path, &target).await?
+    } else {
+        call.audited(target, |txn| repair::restore(txn, path, record)).await?
+    };
+    Ok(RepairRecordResponse { changed })
+}
+
+/// No rule can delete a damaged record, so the audit entry has a transaction of its own.
+async fn drop_record(call: &Call, path: &str, target: &Target) -> Reply<bool> {
+    let note = |txn: &mut Txn| {
         let is_damaged = txn.unguarded().damaged.contains_key(path);
         if is_damaged {
             repair::check_drop(txn.unguarded(), path)?;
             txn.describe("it is dropped");
-            call.who.event().record(txn, &target);
+            call.who.event().record(txn, target);
         }
         Ok(is_damaged)
     };
-    let changed = if record.is_empty() {
-        call.who.set_target(&target);
-        let changed = call.store.transact(repair).await?;
-        call.store.drop_damaged(path).await?;
-        changed
-    } else {
-        call.audited(target.clone(), repair).await?
-    };
-    Ok(RepairRecordResponse { changed })
+    call.who.set_target(target);
+    let changed = call.store.transact(note).await?;
+    call.store.drop_damaged(path).await?;
+    Ok(changed)
 }
 
 async fn hand_over_nodes(call: Call, asked: HandOverNodesRequest) -> Reply<HandOverNodesResponse> {

@@ -6,11 +6,11 @@ use hearth_attest::{
     AttestationKey, Credential, EndorsementKey, Nonce, PcrValues, Quote, VendorCertificate,
     activation_answer,
 };
-use hearth_model::Invalid;
+use hearth_model::{AttestationMode, ClusterConfig, Invalid, NodeId};
 use hearth_pki::{ChannelBinding, SecretKey};
 use hearth_proto::v1;
 
-use crate::records::{TrustId, TrustRecord, Trusted};
+use crate::records::{AttestationRecord, TrustId, TrustRecord, Trusted};
 use crate::store::State;
 
 const MAX_ENDORSEMENTS: usize = 4;
@@ -39,6 +39,25 @@ pub(crate) struct Proof {
     /// There if that key has also been shown to be in one TPM with this.
     pub endorsement: Option<Endorsement>,
     _checked: (),
+}
+
+/// The reply to a node that gets no challenge: it needs none, or must first show its endorsement keys.
+pub(crate) fn not_yet(
+    state: &State,
+    config: &ClusterConfig,
+    id: NodeId,
+    asked: &v1::GetChallengeRequest,
+) -> Option<v1::GetChallengeResponse> {
+    let known = state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
+    let is_known = known
+        .is_some_and(|known| known.is_accepted && known.attestation_key.0 == asked.attestation_key);
+    let is_off = config.attestation == AttestationMode::Off && known.is_some();
+    let is_key = |(_, entry): (_, &TrustRecord)| matches!(entry.subject, Trusted::Ek { .. });
+    (is_off || !is_known && asked.endorsements.is_empty()).then(|| v1::GetChallengeResponse {
+        challenge: None,
+        needs_endorsements: !is_off,
+        needs_all_endorsements: state.all::<TrustRecord>().any(is_key),
+    })
 }
 
 impl Challenge {

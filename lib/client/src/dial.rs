@@ -12,26 +12,8 @@ use hearth_pki::ChannelBinding;
 use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator, unverified_client_config};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::to_refusal;
-use hearth_proto::v1::GetInfoRequest;
-use hearth_proto::v1::attestation_service_client::AttestationServiceClient;
-use hearth_proto::v1::audit_service_client::AuditServiceClient;
-use hearth_proto::v1::backup_service_client::BackupServiceClient;
-use hearth_proto::v1::cluster_service_client::ClusterServiceClient;
-use hearth_proto::v1::credential_service_client::CredentialServiceClient;
-use hearth_proto::v1::enrolment_service_client::EnrolmentServiceClient;
-use hearth_proto::v1::host_service_client::HostServiceClient;
-use hearth_proto::v1::inspection_service_client::InspectionServiceClient;
-use hearth_proto::v1::membership_service_client::MembershipServiceClient;
-use hearth_proto::v1::node_service_client::NodeServiceClient;
-use hearth_proto::v1::ownership_service_client::OwnershipServiceClient;
-use hearth_proto::v1::presence_service_client::PresenceServiceClient;
-use hearth_proto::v1::registration_service_client::RegistrationServiceClient;
 use hearth_proto::v1::rescue_service_client::RescueServiceClient;
-use hearth_proto::v1::seal_service_client::SealServiceClient;
-use hearth_proto::v1::service_service_client::ServiceServiceClient;
-use hearth_proto::v1::store_service_client::StoreServiceClient;
-use hearth_proto::v1::token_service_client::TokenServiceClient;
-use hearth_proto::v1::user_service_client::UserServiceClient;
+use hearth_proto::v1::{self, GetInfoRequest};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use tokio::net::TcpStream;
@@ -59,36 +41,16 @@ pub struct Connection {
     pub channel: Channel,
 }
 
-macro_rules! services {
-    ($($method:ident: $client:ident),+) => {
+macro_rules! clients {
+    ($($method:ident: $module:ident::$client:ident, $_server:path;)+) => {
         impl Connection {$(
-            pub fn $method(&self) -> $client<Channel> {
-                $client::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+            pub fn $method(&self) -> v1::$module::$client<Channel> {
+                v1::$module::$client::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
             }
         )+}
     };
 }
-
-services!(
-    backups: BackupServiceClient,
-    cluster: ClusterServiceClient,
-    membership: MembershipServiceClient,
-    enrolment: EnrolmentServiceClient,
-    nodes: NodeServiceClient,
-    ownership: OwnershipServiceClient,
-    presence: PresenceServiceClient,
-    tokens: TokenServiceClient,
-    attestation: AttestationServiceClient,
-    audit: AuditServiceClient,
-    seals: SealServiceClient,
-    hosts: HostServiceClient,
-    registrations: RegistrationServiceClient,
-    services: ServiceServiceClient,
-    inspection: InspectionServiceClient,
-    credentials: CredentialServiceClient,
-    store: StoreServiceClient,
-    users: UserServiceClient
-);
+hearth_proto::curator_services!(clients);
 
 /// A connection to whatever is at an address, to rescue a locked node. Nothing about it is verified.
 pub async fn dial_locked(

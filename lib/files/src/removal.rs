@@ -10,15 +10,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
-use crate::{Error, Memory, parent, sync_parent};
+use crate::Error;
+use crate::disk::{parent, sync_parent};
 
 /// Removes a file or a tree, durably. Returns whether it was there.
 ///
 /// A mount in the tree stays, with the directories above it. The rest goes, and the error names the mount.
 pub fn remove(path: &Path) -> Result<bool, Error> {
-    if let Some(was_there) = Memory::with(|memory| memory.remove(path)) {
-        return Ok(was_there);
-    }
     if path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
         return Ok(false);
     }

@@ -1,4 +1,6 @@
-//! Files that only a simulated machine has.
+//! [`Memory`], for programs that were written against release 0.1. It needs the default feature `stand-in`, which
+//! Hearth's own programs leave out: they pass a disk in.
+#![allow(deprecated)]
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,13 +8,15 @@ use std::path::{Path, PathBuf};
 
 use zeroize::Zeroizing;
 
+use crate::{Error, disk, removal};
+
 thread_local! {
     static IN_USE: RefCell<Option<Memory>> = const { RefCell::new(None) };
 }
 
-/// Takes the place of a disk for [`read`](crate::read), [`replace`](crate::replace),
-/// [`remove`](crate::remove), [`list`](crate::list) and [`create_dir`](crate::create_dir).
+/// Takes the place of a disk for [`read`], [`replace`], [`remove`], [`list`] and [`create_dir`].
 #[derive(Default)]
+#[deprecated(note = "pass the disk to the code that uses it")]
 pub struct Memory(BTreeMap<PathBuf, Zeroizing<Vec<u8>>>);
 
 impl Memory {
@@ -29,29 +33,40 @@ impl Memory {
         work()
     }
 
-    /// `None` unless one stands in.
-    pub(crate) fn with<T>(work: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        IN_USE.with_borrow_mut(|memory| memory.as_mut().map(work))
+    fn with<T>(work: impl FnOnce(&mut Self) -> T) -> Option<Result<T, Error>> {
+        IN_USE.with_borrow_mut(|memory| memory.as_mut().map(work).map(Ok))
     }
+}
 
-    pub(crate) fn read(&self, path: &Path) -> Option<Zeroizing<Vec<u8>>> {
-        self.0.get(path).cloned()
-    }
+/// Reads a file of at most [`MAX_SIZE`](crate::MAX_SIZE) bytes. `None` means that it is absent, and nothing else.
+pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
+    Memory::with(|memory| memory.0.get(path).cloned()).unwrap_or_else(|| disk::read(path))
+}
 
-    pub(crate) fn replace(&mut self, path: &Path, contents: &[u8]) {
-        self.0.insert(path.into(), contents.to_vec().into());
-    }
+/// Replaces a file, mode 0600. After a crash it has its old contents or its new ones.
+pub fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    Memory::with(|memory| drop(memory.0.insert(path.into(), contents.to_vec().into())))
+        .unwrap_or_else(|| disk::replace(path, contents))
+}
 
-    pub(crate) fn remove(&mut self, path: &Path) -> bool {
-        self.0.extract_if(.., |file, _| file.starts_with(path)).count() > 0
-    }
+/// Removes a file or a tree, durably. Returns whether it was there. A mount in the tree stays, and is an error.
+pub fn remove(path: &Path) -> Result<bool, Error> {
+    Memory::with(|memory| memory.0.extract_if(.., |file, _| file.starts_with(path)).count() > 0)
+        .unwrap_or_else(|| removal::remove(path))
+}
 
-    pub(crate) fn list(&self, dir: &Path) -> Vec<PathBuf> {
-        let entry = |file: &PathBuf| Some(dir.join(file.strip_prefix(dir).ok()?.iter().next()?));
-        let mut entries: Vec<_> = self.0.keys().filter_map(entry).collect();
-        entries.dedup();
-        entries
-    }
+/// A directory's entries, sorted; none if it is absent.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>, Error> {
+    let entry = |file: &PathBuf| Some(dir.join(file.strip_prefix(dir).ok()?.iter().next()?));
+    let mut entries = Memory::with(|memory| memory.0.keys().filter_map(entry).collect())
+        .unwrap_or_else(|| disk::list(dir))?;
+    entries.dedup();
+    Ok(entries)
+}
+
+/// Makes a directory and its missing parents, mode 0700, durably.
+pub fn create_dir(path: &Path) -> Result<(), Error> {
+    Memory::with(|_| ()).unwrap_or_else(|| disk::create_dir(path))
 }
 
 #[cfg(test)]

@@ -19,8 +19,17 @@ pub(crate) fn load<T>(
     what: &str,
     parse: impl Fn(&[u8]) -> Result<T, Error>,
 ) -> Result<T, Error> {
+    parse_file(path, hearth_files::read(path), what, parse)
+}
+
+pub(crate) fn parse_file<T>(
+    path: &Path,
+    read: Result<Option<Zeroizing<Vec<u8>>>, hearth_files::Error>,
+    what: &str,
+    parse: impl Fn(&[u8]) -> Result<T, Error>,
+) -> Result<T, Error> {
     let unreadable = |message| Error { path: None, line: None, message };
-    let contents = hearth_files::read(path)
+    let contents = read
         .map_err(|error| unreadable(error.to_string()))?
         .ok_or_else(|| unreadable(format!("there is no {what} at {}", path.display())))?;
     parse(&contents).map_err(|error| Error { path: Some(path.into()), ..error })

@@ -14,6 +14,14 @@ impl NodeFile {
         document::load(path, "node file", Self::parse)
     }
 
+    /// As [`Self::load`], with another reader than `hearth_files::read`.
+    pub fn load_with(
+        path: &Path,
+        read: impl FnOnce(&Path) -> Result<Option<zeroize::Zeroizing<Vec<u8>>>, hearth_files::Error>,
+    ) -> Result<Self, Error> {
+        document::parse_file(path, read(path), "node file", Self::parse)
+    }
+
     pub fn parse(contents: &[u8]) -> Result<Self, Error> {
         let text = document::decode(contents)?;
         let value = document::parse(&text)?;

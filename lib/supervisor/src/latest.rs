@@ -13,6 +13,14 @@ impl<T: Clone> Latest<T> {
         Published(self.0.clone())
     }
 
+    /// Publishes a value, or replaces the one that `slot` keeps published. Readers see no gap.
+    pub fn publish_in(&self, slot: &mut Option<Published<T>>, value: T) {
+        match slot {
+            Some(published) => published.replace(value),
+            None => *slot = Some(self.publish(value)),
+        }
+    }
+
     pub fn get(&self) -> Option<T> {
         self.0.borrow().clone()
     }

@@ -264,7 +264,7 @@ impl Enrolment {
             // A pipe can be read only once.
             Some(known) if !path.is_file() => Ok(known.clone()),
             known => {
-                let read = self.node.disk.with(move |_| NodeFile::load(&path)).await;
+                let read = self.node.disk.with(move |layout| layout.load_node_file(&path)).await;
                 let file = read.or_else(|error| {
                     let known = known.clone();
                     known

@@ -120,7 +120,7 @@ impl UnsealFailure {
     }
 
     async fn describe(&self, rescue: &Rescue) -> anyhow::Result<Lock> {
-        let envelope = rescue.disk.with(|layout| hearth_files::read(&layout.envelope())).await?;
+        let envelope = rescue.disk.with(|layout| layout.files.read(&layout.envelope())).await?;
         Ok(Lock {
             node_id: self.identity.node_id.to_string(),
             envelope: envelope.map(|file| file.to_vec()).unwrap_or_default(),

@@ -161,8 +161,8 @@ impl Enrolment {
     ) -> Result<Client, EnrolmentError> {
         let Handles { options, cluster, peers, .. } = &self.node;
         let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
-        let first = [options.endpoints.clone(), peers.addresses()].concat();
-        let mut target = cluster.directory.get().target(options, trust, &first, fallback);
+        let mut target =
+            cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
         if Attester::of(configuration, &options.tpm).has_tpm() {
             target.timeout = evidence::CALL_TIMEOUT;
         }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use hearth_client::Client;
 use hearth_model::{Address, Refusal};
-use hearth_nodefile::NodeFile;
 use tokio::sync::{Mutex, SetOnce};
 
 use super::HeldCertificate;
@@ -37,12 +36,13 @@ impl Unlocked {
         let tidy = move |layout: &Layout| {
             let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
             let identity = storage.configuration().identity;
-            let is_unused =
-                NodeFile::load(&layout.node_file()).is_ok_and(|file| identity.is_foreign(&file));
+            let is_unused = layout
+                .load_node_file(&layout.node_file())
+                .is_ok_and(|file| identity.is_foreign(&file));
             if !is_unused && given.is_none_or(|given| inode(&given) != inode(&layout.node_file())) {
-                hearth_files::remove(&layout.node_file())?;
+                layout.files.remove(&layout.node_file())?;
             }
-            hearth_files::remove(&layout.join_key())?;
+            layout.files.remove(&layout.join_key())?;
             Ok(layout.sweep()?)
         };
         self.storage.disk().with(tidy).await

@@ -23,9 +23,8 @@ pub(crate) fn has_secure_boot() -> bool {
 /// The GUID of the partition that the system was loaded from.
 pub(super) fn boot_partition() -> Option<[u8; 16]> {
     let text = read("LoaderDevicePartUUID", LOADER)?;
-    // It is UTF-16.
-    let digits: String = text.into_iter().filter(u8::is_ascii_hexdigit).map(char::from).collect();
-    u128::from_str_radix(&digits, 16).ok().map(guid_bytes)
+    let text = encoding_rs::UTF_16LE.decode(&text).0.replace(['-', '\0'], "");
+    u128::from_str_radix(&text, 16).ok().map(guid_bytes)
 }
 
 /// The first four bytes are the variable's attributes.

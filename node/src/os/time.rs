@@ -247,6 +247,22 @@ mod tests {
         assert_eq!(choice(&[], false), None);
     }
 
+    #[tokio::test]
+    async fn a_node_that_is_still_unsealing_asks_no_curator() {
+        let node = crate::state::testing::TestNode::new().await;
+        let unsealing = StartedNode {
+            options: node.options.clone(),
+            disk: node.storage.disk().clone(),
+            cluster: crate::state::KnownCluster {
+                seal: Default::default(),
+                ..node.cluster.clone()
+            },
+            curator: Default::default(),
+        };
+        assert!(cluster(&unsealing, false).is_none());
+        assert!(cluster(&unsealing, true).is_some());
+    }
+
     #[test]
     fn a_nodes_own_last_time_serves_a_dead_clock_and_never_overrules_a_corrected_one() {
         let year = |year: u32| format!("{year}-06-01T00:00:00Z").parse::<Timestamp>().unwrap();

@@ -42,12 +42,11 @@ impl Session {
         }
         let configuration = self.unlocked.storage.configuration();
         self.status.trust(configuration.identity.ca_bundle.pins().first().copied());
-        let first =
-            [Vec::from_iter(own), self.options.endpoints.clone(), self.peers.addresses()].concat();
         let target = |credential| {
             let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
             let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
-            let mut target = directory.target(&self.options, trust, &first, last);
+            let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
+            target.endpoints.splice(..0, own.clone());
             target.credential = Some(credential);
             target
         };

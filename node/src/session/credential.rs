@@ -1,6 +1,6 @@
 //! The certificate that the session calls with, and that the node's port shows.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use hearth_client::Client;
 use hearth_model::Refusal;
@@ -8,7 +8,7 @@ use hearth_pki::tls::Credential;
 use hearth_supervisor::{Latest, Published};
 
 use crate::enrolment::HeldCertificate;
-use crate::state::Storage;
+use crate::state::{Storage, locked};
 use crate::status::{StatusBoard, Topic};
 
 /// The session gets one when it has none to connect with. `workers::certificate` renews it.
@@ -33,17 +33,14 @@ impl NodeCertificate {
     }
 
     pub fn get(&self) -> Option<HeldCertificate> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner).certificate.clone()
+        locked(&self.held).certificate.clone()
     }
 
     /// With `None`, the port goes on showing the last one.
     pub fn set(&self, certificate: Option<HeldCertificate>) {
-        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = locked(&self.held);
         if let Some(credential) = certificate.as_ref().map(|new| new.credential.clone()) {
-            match &held.published {
-                Some(published) => published.replace(credential),
-                None => held.published = Some(self.credential.publish(credential)),
-            }
+            self.credential.publish_in(&mut held.published, credential);
         }
         held.certificate = certificate;
     }

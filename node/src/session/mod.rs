@@ -95,10 +95,10 @@ pub(crate) async fn run(session: Arc<Session>, context: Context) -> anyhow::Resu
 }
 
 /// What is published while a stream lasts.
+#[derive(Default)]
 struct Current {
-    assignment: Arc<Assignment>,
-    published: Published<(Connection, Arc<Assignment>)>,
-    _connected: Published<()>,
+    assignment: Option<Published<(Connection, Arc<Assignment>)>>,
+    connected: Option<Published<()>>,
 }
 
 impl Session {
@@ -113,7 +113,7 @@ impl Session {
         let own = self.own_curator().await;
         let client = Box::pin(self.connect(own.clone(), progress)).await?;
         let (mut report, mut address) = (self.report.lock().await, self.port.address().await);
-        let reports = watch::Sender::new(self.write(&mut report, &address));
+        let reports = watch::Sender::new(self.write(&mut report, &address, &self.status.problem()));
         let open =
             client.call("Attend", |curator| {
                 let (outbox, answers) = mpsc::channel(1);
@@ -128,14 +128,15 @@ impl Session {
         self.peers.note_call(None);
         let (failures, mut failed) = mpsc::channel(1);
         let connection = Connection { client: client.clone(), failures };
-        let (mut current, opened) = (None::<Current>, Instant::now());
+        let (mut current, opened) = (Current::default(), Instant::now());
         loop {
-            let (problem, news) = (self.status.problem(), self.write(&mut report, &address));
+            let problem = self.status.problem();
+            let news = self.write(&mut report, &address, &problem);
             reports
                 .send_if_modified(|old| gist(std::mem::replace(old, news.clone())) != gist(news));
+            let last = self.assignments.get().map(|(_, assignment)| assignment);
             // Such a curator may be stale, and cannot show it.
-            let is_earlier_release =
-                current.as_ref().is_some_and(|it| it.assignment.message.generation == 0);
+            let is_earlier_release = last.as_ref().is_some_and(|last| last.message.generation == 0);
             tokio::select! {
                 message = client.next(&mut messages) => {
                     if opened.elapsed() > STEADY {
@@ -159,7 +160,7 @@ impl Session {
                 }
                 moved = self.port.moved_from(&address) => {
                     address = moved;
-                    if let Some(Assignment { message, curator_time, .. }) = current.as_ref().map(|it| &*it.assignment) {
+                    if let Some(Assignment { message, curator_time, .. }) = last.as_deref() {
                         let assignment = Assignment { message: message.clone(), curator_time: *curator_time, address: address.clone() };
                         self.publish(&mut current, &connection, assignment);
                     }
@@ -176,20 +177,9 @@ impl Session {
         }
     }
 
-    fn publish(&self, current: &mut Option<Current>, connection: &Connection, new: Assignment) {
-        let assignment = Arc::new(new);
-        let value = (connection.clone(), assignment.clone());
-        match current {
-            Some(current) => {
-                current.published.replace(value);
-                current.assignment = assignment;
-            }
-            None => {
-                let (published, _connected) =
-                    (self.assignments.publish(value), self.connected.publish(()));
-                *current = Some(Current { assignment, published, _connected });
-            }
-        }
+    fn publish(&self, current: &mut Current, connection: &Connection, new: Assignment) {
+        self.assignments.publish_in(&mut current.assignment, (connection.clone(), Arc::new(new)));
+        current.connected.get_or_insert_with(|| self.connected.publish(()));
     }
 
     /// Takes in where an assignment says that the curators are, and which roster they have.
@@ -228,14 +218,14 @@ impl Session {
         self.cluster.directory.save().await;
     }
 
-    fn write(&self, parts: &mut Report, address: &Address) -> v1::Report {
+    fn write(&self, parts: &mut Report, address: &Address, problem: &Option<String>) -> v1::Report {
         // Each read of a variable is a call into the firmware.
         static SECURE_BOOT: LazyLock<bool> = LazyLock::new(crate::os::efi::has_secure_boot);
         let mut report = v1::Report {
             name: self.options.name.as_ref().map(ToString::to_string).unwrap_or_default(),
             address: address.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
-            reason: self.status.problem().unwrap_or_default(),
+            reason: problem.clone().unwrap_or_default(),
             instance: self.instance,
             image: self.options.is_image,
             secure_boot: *SECURE_BOOT,

@@ -20,11 +20,11 @@ impl Format for SavedTime {
 
 impl SavedTime {
     pub fn read(layout: &Layout) -> Result<Option<Self>, FileError> {
-        frame::read(&layout.clock())
+        frame::read(layout, &layout.clock())
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
-        hearth_files::create_dir(&layout.boot())?;
-        frame::write(&layout.clock(), self)
+        layout.files.create_dir(&layout.boot())?;
+        frame::write(layout, &layout.clock(), self)
     }
 }

@@ -35,7 +35,7 @@ impl Format for Directory {
 impl Directory {
     /// A damaged one is moved aside: the node still has the addresses that it was first given.
     pub fn read(layout: &Layout) -> Result<Self, FileError> {
-        match frame::read(&layout.directory()) {
+        match frame::read(layout, &layout.directory()) {
             Err(FileError::Damaged { path, why }) => {
                 let aside = layout.damaged_directory();
                 std::fs::rename(&path, &aside)
@@ -53,12 +53,12 @@ impl Directory {
 
     /// For a locked node, which changes nothing.
     pub fn peek(layout: &Layout) -> Self {
-        frame::read(&layout.directory()).ok().flatten().unwrap_or_default()
+        frame::read(layout, &layout.directory()).ok().flatten().unwrap_or_default()
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
-        hearth_files::create_dir(&layout.boot())?;
-        frame::write(&layout.directory(), self)
+        layout.files.create_dir(&layout.boot())?;
+        frame::write(layout, &layout.directory(), self)
     }
 
     /// Every address worth trying, the likeliest first.
@@ -66,17 +66,17 @@ impl Directory {
         [first, &self.curators, &self.added, last].concat()
     }
 
-    /// How this node calls a curator. The addresses in `first` and in the options are tried before the
-    /// directory's, and `last` after. It calls anonymously until it is given a credential.
+    /// How this node calls a curator. It tries the addresses in the options, the other `members`, the
+    /// directory's, and `last`. It calls anonymously until it is given a credential.
     pub fn target(
         &self,
         options: &Options,
         trust: Trust,
-        first: &[Address],
+        members: &[Address],
         last: &[Address],
     ) -> Target {
         let mut target =
-            Target::new(self.endpoints(&[first, &options.endpoints].concat(), last), trust);
+            Target::new(self.endpoints(&[&options.endpoints, members].concat(), last), trust);
         (target.epoch, target.roster) = (self.epoch, self.roster);
         target.clock_leeway = options.clock_leeway;
         target

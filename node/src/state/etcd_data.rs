@@ -40,7 +40,7 @@ impl Format for EtcdNote {
 impl EtcdNote {
     /// A damaged one counts as none: the checks that wrote it are made again at each start.
     pub fn read(layout: &Layout) -> Result<Self, FileError> {
-        match frame::read(&layout.etcd_note()) {
+        match frame::read(layout, &layout.etcd_note()) {
             Err(FileError::Damaged { .. }) => Ok(Self::default()),
             read => Ok(read?.unwrap_or_default()),
         }
@@ -51,7 +51,7 @@ impl EtcdNote {
         let mut note = before.clone();
         change(&mut note);
         if note != before {
-            frame::write(&layout.etcd_note(), &note)?;
+            frame::write(layout, &layout.etcd_note(), &note)?;
         }
         Ok(())
     }

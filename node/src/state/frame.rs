@@ -7,6 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
+use super::Layout;
+
 /// A kind of file.
 pub(super) trait Format: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -24,11 +26,15 @@ pub(crate) enum FileError {
     Newer { path: PathBuf, version: u32 },
 }
 
-pub(super) fn read<T: Format>(path: &Path) -> Result<Option<T>, FileError> {
-    hearth_files::read(path)?.map(|contents| decode(path, &contents)).transpose()
+pub(super) fn read<T: Format>(layout: &Layout, path: &Path) -> Result<Option<T>, FileError> {
+    layout.files.read(path)?.map(|contents| decode(path, &contents)).transpose()
 }
 
-pub(super) fn write<T: Format>(path: &Path, value: &T) -> Result<(), hearth_files::Error> {
+pub(super) fn write<T: Format>(
+    layout: &Layout,
+    path: &Path,
+    value: &T,
+) -> Result<(), hearth_files::Error> {
     let contents = encode(value);
     // Better not to write a file than to write one that could not be read again.
     if contents.len() as u64 > hearth_files::MAX_SIZE {
@@ -36,7 +42,7 @@ pub(super) fn write<T: Format>(path: &Path, value: &T) -> Result<(), hearth_file
             std::io::ErrorKind::FileTooLarge.into(),
         ));
     }
-    hearth_files::replace(path, &contents)
+    layout.files.replace(path, &contents)
 }
 
 pub(super) fn encode<T: Format>(value: &T) -> Zeroizing<Vec<u8>> {

@@ -35,13 +35,13 @@ impl JoinKeyFile {
             }
             None => Self::Plain(seed),
         };
-        hearth_files::create_dir(&layout.boot())?;
+        layout.files.create_dir(&layout.boot())?;
         Ok(hearth_files::create(&layout.join_key(), &frame::encode(&file)).map(drop)?)
     }
 
     pub async fn open(layout: &Layout, source: &TpmSource) -> anyhow::Result<Option<PrivateKey>> {
         let open = async {
-            let seed = match frame::read(&layout.join_key())? {
+            let seed = match frame::read(layout, &layout.join_key())? {
                 None => return anyhow::Ok(None),
                 Some(Self::Plain(seed)) => seed,
                 Some(Self::Sealed { to, key }) => {

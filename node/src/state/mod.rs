@@ -5,6 +5,7 @@ mod cluster;
 mod configuration;
 mod directory;
 mod etcd_data;
+mod files;
 mod frame;
 #[cfg(test)]
 mod golden;
@@ -23,6 +24,7 @@ pub(crate) mod volume;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,10 +34,11 @@ pub(crate) use cluster::KnownCluster;
 pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use etcd_data::{EtcdNote, StoreFault};
+pub(crate) use files::Files;
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
-use hearth_files::Memory;
 use hearth_model::{ClusterId, Invalid, ServiceName};
+use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use membership::OldData;
 pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
@@ -43,7 +46,7 @@ pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
 pub(crate) use sealed::{Provisional, Sealed, SealedFile};
 pub(crate) use storage::{Storage, StoreAccess, Vault};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, oneshot};
 use volume::Device;
 
 use crate::config::Options;
@@ -68,38 +71,47 @@ pub enum Error {
 
 /// Where things are.
 #[derive(Clone)]
-pub(crate) struct Layout(PathBuf);
+pub(crate) struct Layout {
+    root: PathBuf,
+    /// For the files that every node has. Those of etcd and of services are always on the machine's disk.
+    pub files: Arc<dyn Files>,
+}
 
 impl Layout {
     pub fn new(state_dir: &Path) -> Self {
-        Self(state_dir.into())
+        Self { root: state_dir.into(), files: Arc::new(files::LocalFiles) }
     }
 
     pub fn root(&self) -> &Path {
-        &self.0
+        &self.root
     }
 
     /// The same, with no link and no `..` in its path.
     pub fn resolved(&self) -> Self {
-        Self(self.0.canonicalize().unwrap_or(self.0.clone()))
+        Self { root: self.root.canonicalize().unwrap_or(self.root.clone()), ..self.clone() }
     }
 
     /// Readable before unlock.
     pub fn boot(&self) -> PathBuf {
-        self.0.join("boot")
+        self.root.join("boot")
     }
 
     pub fn data(&self) -> PathBuf {
-        self.0.join("data")
+        self.root.join("data")
     }
 
     /// Sockets; nothing that must be kept.
     pub fn run(&self) -> PathBuf {
-        self.0.join("run")
+        self.root.join("run")
     }
 
     pub fn node_file(&self) -> PathBuf {
         self.boot().join("node.toml")
+    }
+
+    /// Reads a node file, which need not be at [`Self::node_file`].
+    pub fn load_node_file(&self, path: &Path) -> Result<NodeFile, hearth_nodefile::Error> {
+        NodeFile::load_with(path, |path| self.files.read(path))
     }
 
     pub fn join_key(&self) -> PathBuf {
@@ -133,7 +145,7 @@ impl Layout {
 
     /// There if this is an image's state partition.
     pub fn image_mark(&self) -> PathBuf {
-        self.0.join("image")
+        self.root.join("image")
     }
 
     pub fn vault(&self) -> PathBuf {
@@ -166,7 +178,7 @@ impl Layout {
 
     /// Outside `data/`: they are for when that cannot be opened.
     pub fn backups(&self, cluster: ClusterId) -> PathBuf {
-        self.0.join("backups").join(cluster.to_string())
+        self.root.join("backups").join(cluster.to_string())
     }
 
     /// A name that sorts by the age of the records, whatever the clock has done.
@@ -178,18 +190,17 @@ impl Layout {
     /// Something that shows that this is not a blank machine, if there is anything.
     pub fn sign_of_life(&self) -> Result<Option<PathBuf>, hearth_files::Error> {
         let envelope =
-            hearth_files::list(&self.boot())?.into_iter().find(|path| *path == self.envelope());
+            self.files.list(&self.boot())?.into_iter().find(|path| *path == self.envelope());
         Ok(self.data_entries()?.into_iter().next().or(envelope))
     }
 
     /// Removes what cut-off writes have left.
     pub fn sweep(&self) -> Result<(), hearth_files::Error> {
-        let entries =
-            [hearth_files::list(&self.boot())?, hearth_files::list(&self.data())?].concat();
+        let entries = [self.files.list(&self.boot())?, self.files.list(&self.data())?].concat();
         entries
             .iter()
             .filter(|path| hearth_files::is_temporary(path))
-            .try_for_each(|path| hearth_files::remove(path).map(drop))
+            .try_for_each(|path| self.files.remove(path).map(drop))
     }
 }
 
@@ -197,15 +208,9 @@ impl Layout {
 #[derive(Clone)]
 pub(crate) struct Disk {
     layout: Layout,
-    medium: Medium,
+    /// Held by whoever works on the files. It has the directory's lock.
+    turn: Arc<Mutex<Option<File>>>,
     pub device: Option<Device>,
-}
-
-#[derive(Clone)]
-enum Medium {
-    /// With the directory's lock.
-    Real(Arc<Mutex<File>>),
-    Simulated(Arc<Mutex<Memory>>),
 }
 
 impl Disk {
@@ -214,19 +219,17 @@ impl Disk {
         let root =
             std::path::absolute(state_dir).map_err(hearth_files::Error::at("find", state_dir))?;
         hearth_files::create_dir(&root)?;
-        let (lock, layout) = (lock(&root)?, Layout(root));
+        let (lock, layout) = (lock(&root)?, Layout::new(&root));
         hearth_files::create_dir(&layout.run())?;
         let device = data_device.as_ref().map(|path| {
             std::path::absolute(path).map(Device).map_err(hearth_files::Error::at("find", path))
         });
-        let medium = Medium::Real(Arc::new(Mutex::new(lock)));
-        Ok(Self { layout, medium, device: device.transpose()? })
+        Ok(Self { layout, turn: Arc::new(Mutex::new(Some(lock))), device: device.transpose()? })
     }
 
-    /// Its paths are where nothing can be made, so work that goes round the memory fails.
-    pub fn simulated() -> Self {
-        let layout = Layout("/sys/hearth-simulated".into());
-        Self { layout, medium: Medium::Simulated(Arc::default()), device: None }
+    /// One that no other process can reach, and so needs no lock.
+    pub fn private(root: PathBuf, files: Arc<dyn Files>) -> Self {
+        Self { layout: Layout { root, files }, turn: Arc::default(), device: None }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -239,19 +242,17 @@ impl Disk {
         &self,
         work: impl FnOnce(&Layout) -> T + Send + 'static,
     ) -> T {
-        let lock = match &self.medium {
-            Medium::Real(lock) => lock.clone(),
-            Medium::Simulated(memory) => {
-                return memory.lock().await.stand_in(|| work(&self.layout));
-            }
-        };
-        let (turn, layout) = (lock.lock_owned().await, self.layout.clone());
-        let done = tokio::task::spawn_blocking(move || (work(&layout), turn).0).await;
-        match done.map_err(tokio::task::JoinError::try_into_panic) {
-            Ok(value) => value,
-            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        let (turn, layout) = (self.turn.clone().lock_owned().await, self.layout.clone());
+        let (done, outcome) = oneshot::channel();
+        self.layout.files.spawn(Box::new(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| work(&layout)));
+            drop(turn);
+            drop(done.send(outcome));
+        }));
+        match outcome.await {
+            Ok(outcome) => outcome.unwrap_or_else(|panic| resume_unwind(panic)),
             // The runtime is shutting down, and is about to drop this task.
-            Err(Err(_)) => std::future::pending().await,
+            Err(_) => std::future::pending().await,
         }
     }
 }
@@ -265,6 +266,11 @@ fn lock(state_dir: &Path) -> Result<File, Error> {
             None => std::thread::sleep(Duration::from_millis(10)),
         }
     }
+}
+
+/// Locks a mutex whose value no panic can leave half changed.
+pub(crate) fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// A short name for a Unix socket, whose own path may be over the limit of 107 bytes. It is good for as

@@ -95,7 +95,7 @@ impl Layout {
     /// What is in `data/`, less what a reset leaves, or a cut-off write.
     pub fn data_entries(&self) -> Result<Vec<PathBuf>, hearth_files::Error> {
         let mut entries = Vec::new();
-        for path in hearth_files::list(&self.data())? {
+        for path in self.files.list(&self.data())? {
             if self.holds_data(&path)? {
                 entries.push(path);
             }

@@ -92,7 +92,7 @@ impl Seal {
     ) -> anyhow::Result<Vec<PathBuf>> {
         let mut sealed = self.sealed();
         let mut wrong = Vec::from_iter((!sealed.is_on_disk(layout)).then(|| layout.sealed()));
-        let found = hearth_files::read(&layout.envelope()).ok().flatten();
+        let found = layout.files.read(&layout.envelope()).ok().flatten();
         let found = found.map(|contents| sha256_hex(&contents));
         // An enrolment writes its first envelope as its last step.
         let is_due = sealed.configuration.intent.is_none()
@@ -131,7 +131,7 @@ impl Disk {
 impl Envelope {
     pub fn read(layout: &Layout, key: &RecoveryKey) -> anyhow::Result<Self> {
         let path = layout.envelope();
-        let file = hearth_files::read(&path)?.with_context(|| {
+        let file = layout.files.read(&path)?.with_context(|| {
             format!("there is no recovery envelope at {}; check --state-dir, or restore a backup with --from", path.display())
         })?;
         let plain =
@@ -153,6 +153,6 @@ fn write_envelope(
         frame::encode(&Envelope { configuration, cluster_unlock_key, pcrs: sealed.pcrs() });
     let file = recipient.encrypt(&envelope)?;
     sealed.envelope_sha256 = Some(sha256_hex(&file));
-    hearth_files::create_dir(&layout.boot())?;
-    Ok(hearth_files::replace(&layout.envelope(), &file)?)
+    layout.files.create_dir(&layout.boot())?;
+    Ok(layout.files.replace(&layout.envelope(), &file)?)
 }

@@ -79,7 +79,7 @@ pub(crate) enum Provisional {
 
 impl SealedFile {
     pub fn read(layout: &Layout) -> Result<Option<Self>, FileError> {
-        frame::read(&layout.sealed())
+        frame::read(layout, &layout.sealed())
     }
 
     /// `None` only on a blank machine.
@@ -245,8 +245,8 @@ impl Sealed {
     }
 
     pub fn write(&self, layout: &Layout) -> Result<(), hearth_files::Error> {
-        hearth_files::create_dir(&layout.boot())?;
-        frame::write(&layout.sealed(), &self.to_file())
+        layout.files.create_dir(&layout.boot())?;
+        frame::write(layout, &layout.sealed(), &self.to_file())
     }
 
     /// Whether the next boot would read just this.

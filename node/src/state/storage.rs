@@ -1,7 +1,7 @@
 //! A node's open storage: the vault, and the writes that finish an enrolment.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::bail;
 use hearth_curator::StoreKeys;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
 use super::roster::first;
-use super::{Configuration, Disk, Layout, Seal, Sealed};
+use super::{Configuration, Disk, Layout, Seal, Sealed, locked};
 
 const BOUND_TO: &[u8] = b"hearth vault";
 
@@ -104,7 +104,7 @@ impl Storage {
                 Ok(frame::from_json(&layout.vault(), &json)?)
             }
             (None, Some(vault)) if layout.data_entries()?.is_empty() => {
-                hearth_files::create_dir(&layout.data())?;
+                layout.files.create_dir(&layout.data())?;
                 write_vault(layout, &own_key, &vault)?;
                 Ok(vault)
             }
@@ -137,7 +137,7 @@ impl Storage {
     }
 
     pub fn vault(&self) -> Vault {
-        lock(&self.0.vault).clone()
+        locked(&self.0.vault).clone()
     }
 
     pub async fn change_vault(
@@ -149,7 +149,7 @@ impl Storage {
             let mut vault = this.vault();
             change(&mut vault);
             write_vault(layout, &this.0.vault_key, &vault)?;
-            *lock(&this.0.vault) = vault;
+            *locked(&this.0.vault) = vault;
             Ok(())
         };
         self.0.seal.disk.with(write).await
@@ -216,11 +216,12 @@ pub(super) fn volume_key(configuration: &Configuration, key: &ClusterUnlockKey) 
 }
 
 fn read_vault(layout: &Layout) -> Result<Option<VaultFile>, super::FileError> {
-    frame::read(&layout.vault())
+    frame::read(layout, &layout.vault())
 }
 
 fn write_vault(layout: &Layout, key: &SecretKey, vault: &Vault) -> Result<(), hearth_files::Error> {
     frame::write(
+        layout,
         &layout.vault(),
         &VaultFile { ciphertext: Bytes(key.encrypt(&frame::to_json(vault), BOUND_TO)) },
     )
@@ -231,8 +232,4 @@ fn missing_vault(layout: &Layout) -> anyhow::Error {
         "{} is missing; mount the data disk, or put the file back",
         layout.vault().display()
     )
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

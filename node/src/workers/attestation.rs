@@ -70,9 +70,14 @@ mod tests {
         // With no curator to give a challenge, it is never opened.
         let state = (session.inbox(), node.storage.clone(), "/no/tpm".parse().unwrap());
         run_worker(runnable(&state, run), async |_| {
-            let mut failures = session
-                .assign(v1::Assignment { attest: "new policy".into(), ..Default::default() });
+            let asking = v1::Assignment { attest: "new policy".into(), ..Default::default() };
+            let mut failures = session.assign(asking.clone());
             assert_eq!(failures.recv().await.unwrap().reason, Reason::Unavailable);
+            // The next connection gets another try, but not at once.
+            tokio::time::pause();
+            let (failed, mut failures) = (Instant::now(), session.assign(asking));
+            failures.recv().await.unwrap();
+            assert!(failed.elapsed() > Duration::ZERO);
         })
         .await;
     }

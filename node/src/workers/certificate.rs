@@ -154,8 +154,11 @@ mod tests {
             let mut failures = session.assign_at(lasting(DAY), Timestamp::now() + DAY);
             until(|| node.status.has(Topic::Clock)).await;
             assert!(failures.try_recv().is_err(), "it has asked for a certificate");
-            let mut failures = session.assign_at(lasting(DAY / 2), Timestamp::now() + DAY);
-            assert_eq!(failures.recv().await.unwrap().reason, Reason::Unavailable);
+            // A renewal that has failed is tried again on the next connection.
+            for _ in 0..2 {
+                let mut failures = session.assign_at(lasting(DAY / 2), Timestamp::now() + DAY);
+                assert_eq!(failures.recv().await.unwrap().reason, Reason::Unavailable);
+            }
         })
         .await;
     }

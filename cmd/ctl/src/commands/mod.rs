@@ -1,27 +1,126 @@
 //! One module for each command. Each checks all of its arguments before it changes anything.
 //!
-//! The private modules have what several commands share. A new command is a module here, and two lines in `main.rs`.
+//! `admission`, `credentials` and `programs` have what several commands share.
 
 mod admission;
-pub mod attestation;
-pub mod audit;
-pub mod backup;
-pub mod cluster;
-pub mod contexts;
+mod attestation;
+mod audit;
+mod backup;
+mod cluster;
+mod contexts;
 mod credentials;
-pub mod dev;
-pub mod doctor;
-pub mod enroll;
-pub mod host;
-pub mod image;
-pub mod init;
-pub mod login;
-pub mod node;
-pub mod ownership;
+mod dev;
+mod doctor;
+mod enroll;
+mod host;
+mod image;
+mod init;
+mod login;
+mod node;
+mod ownership;
 mod programs;
-pub mod registration;
-pub mod rotate;
-pub mod service;
-pub mod token;
-pub mod top;
-pub mod user;
+mod registration;
+mod rotate;
+mod service;
+mod token;
+mod top;
+mod user;
+
+use hearth_terminal::Failure;
+
+use crate::client::Globals;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run a cluster on this machine, to try things out
+    #[command(subcommand)]
+    Dev(dev::Command),
+    /// Make the owner's keys, and the node file for a cluster's first node
+    Init(init::Init),
+    /// Claim the cluster that was made from that file
+    Takeownership(ownership::TakeOwnership),
+    /// Swap an invitation for a certificate, and remove its file
+    Login(login::Login),
+    /// Choose among the clusters that you have keys for
+    #[command(subcommand)]
+    Context(contexts::Command),
+    /// Look at the cluster, and change its settings
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// List, approve, label and remove nodes
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Make, refresh and revoke the tokens that admit nodes
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Manage the named credentials of images that enrol many machines
+    #[command(subcommand)]
+    Registration(registration::Command),
+    /// Make running machines into nodes, over SSH
+    Enroll(Box<enroll::Enroll>),
+    /// Build disk images whose operating system is Hearth
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Manage the records that each admit one machine's key
+    #[command(subcommand)]
+    Host(host::Command),
+    /// Say which TPMs and which boot states the cluster accepts
+    #[command(subcommand)]
+    Attestation(attestation::Command),
+    /// Invite, list and revoke people
+    #[command(subcommand)]
+    User(user::Command),
+    /// Replace the owner key
+    #[command(subcommand)]
+    Owner(rotate::Owner),
+    /// Replace the recovery key
+    #[command(subcommand)]
+    Recovery(rotate::Recovery),
+    /// Show who has changed what, and who was refused
+    Audit(audit::Audit),
+    /// Take and check backups of the cluster's records
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Declare the programs that nodes run, and see how they are doing
+    #[command(subcommand)]
+    Service(service::Command),
+    /// Find what will cause problems later, and say how to fix it
+    Doctor(doctor::Doctor),
+    /// Watch nodes, members and events; q ends it
+    Top(top::Top),
+    #[command(flatten)]
+    Manual(hearth_terminal::Manual),
+}
+
+impl Command {
+    /// `Root` is the whole command line, of which `Manual` prints the manual.
+    pub async fn execute<Root: clap::CommandFactory>(
+        self,
+        globals: &Globals,
+    ) -> Result<(), Failure> {
+        match self {
+            Self::Dev(command) => command.execute(globals).await,
+            Self::Init(command) => command.execute(globals),
+            Self::Takeownership(command) => command.execute(globals).await,
+            Self::Context(command) => command.execute(globals),
+            Self::Cluster(command) => command.execute(globals).await,
+            Self::Node(command) => command.execute(globals).await,
+            Self::Token(command) => command.execute(globals).await,
+            Self::Backup(command) => command.execute(globals).await,
+            Self::Login(command) => command.execute(globals).await,
+            Self::Registration(command) => command.execute(globals).await,
+            Self::Enroll(command) => command.execute(globals).await,
+            Self::Image(command) => command.execute(globals).await,
+            Self::Host(command) => command.execute(globals).await,
+            Self::User(command) => command.execute(globals).await,
+            Self::Owner(command) => command.execute(globals).await,
+            Self::Recovery(command) => command.execute(globals).await,
+            Self::Audit(command) => command.execute(globals).await,
+            Self::Attestation(command) => command.execute(globals).await,
+            Self::Service(command) => command.execute(globals).await,
+            Self::Doctor(command) => command.execute(globals).await,
+            Self::Top(command) => command.execute(globals).await,
+            Self::Manual(command) => command.execute::<Root>(&globals.terminal),
+        }
+    }
+}

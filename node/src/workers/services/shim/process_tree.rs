@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use hearth_model::service::ReloadSignal;
+use procfs::process::{Process, all_processes};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process};
 
@@ -91,25 +92,13 @@ impl ProcessTree {
 
     /// Whether the head has a handler for a signal.
     fn catches(&self, signal: Signal) -> bool {
-        let status = std::fs::read(format!("/proc/{}/status", self.head.0)).unwrap_or_default();
-        let mask = |line: &str| {
-            let digits = line.strip_prefix("SigCgt:")?;
-            u64::from_str_radix(digits.trim(), 16).ok()
-        };
-        let bit = 1 << (signal.as_raw() - 1);
-        String::from_utf8_lossy(&status).lines().filter_map(mask).any(|mask| mask & bit != 0)
+        let stat = Process::new(self.head.0.as_raw_pid()).and_then(|head| head.stat());
+        stat.is_ok_and(|stat| stat.sigcatch & 1 << (signal.as_raw() - 1) != 0)
     }
 }
 
 fn children() -> Vec<Pid> {
-    let own = getpid().to_string();
-    let child = |entry: std::io::Result<std::fs::DirEntry>| {
-        let entry = entry.ok()?;
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        // The program's name comes before, and may hold anything.
-        (String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)? == own)
-            .then_some(pid)
-    };
-    std::fs::read_dir("/proc").into_iter().flatten().filter_map(child).collect()
+    let all = all_processes().into_iter().flatten().filter_map(|one| one.ok()?.stat().ok());
+    let own = all.filter(|stat| stat.ppid == getpid().as_raw_pid());
+    own.filter_map(|stat| Pid::from_raw(stat.pid)).collect()
 }
