@@ -64,7 +64,7 @@ struct Wiring {
 }
 
 impl Curator {
-    /// The runnables of a curator. It is in `curator` while they are all well.
+    /// The runnables of a curator. It is in `curator` while they are all healthy.
     pub fn group(settings: Settings, curator: Latest<Self>) -> Group {
         let wiring = Wiring { settings, store: Latest::default(), curator };
         Group::new()

@@ -1,4 +1,4 @@
-//! Machines by the thousand in one process, for measuring a cluster.
+//! Runs thousands of simulated machines in one process, for measuring a cluster.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -31,7 +31,7 @@ fn its_own_commands_mend_what_it_finds() {
     }
     eventually(
         || lab.ctl("doctor --strict"),
-        |ran| ran.code == Some(0) && ran.stdout == "Nothing needs mending.\n",
+        |ran| ran.code == Some(0) && ran.stdout == "Nothing needs fixing.\n",
     );
     assert_mentions(
         &lab.ctl("doctor --backup-age 0s").succeeds().stdout,

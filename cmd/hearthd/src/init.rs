@@ -1,8 +1,7 @@
 //! `hearthd` as an image's first process.
 //!
-//! PID 1 starts this program again, as `hearthd machine`, and that child has the supervision tree. So the
-//! tree's processes are the child's to wait for, every other exit that PID 1 sees is an orphan's, and no
-//! fault in the tree can end PID 1.
+//! PID 1 starts this program again, as `hearthd machine`. That child runs the supervision tree, and waits for the
+//! tree's processes. So every other exit that PID 1 sees is an orphan's, and no fault in the tree can end PID 1.
 
 use std::io::{self, Write};
 use std::process::Command;

@@ -21,7 +21,7 @@ pub struct Machine {
     #[arg(value_parser = |text: &str| listen_address(text, DEFAULT_PORT))]
     listen: SocketAddr,
 
-    /// Where others reach this node [default: the listening address if it is a specific one, else
+    /// The address at which other machines reach this node [default: the listening address if it is a specific one, else
     /// the default route's source]
     #[arg(long, env = "HEARTH_ADVERTISE", value_name = "ADDR")]
     advertise: Option<String>,
@@ -38,7 +38,7 @@ pub struct Machine {
     #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
     data_device: Option<PathBuf>,
 
-    /// A curator's address, to add to those that the node knows
+    /// A curator's address, added to the addresses that the node knows
     #[arg(long, env = "HEARTH_ENDPOINT", value_name = "ADDR", value_delimiter = ',')]
     endpoint: Vec<Address>,
 
@@ -46,7 +46,7 @@ pub struct Machine {
     #[arg(long, env = "HEARTH_ETCD", value_name = "PROGRAM")]
     etcd: Option<PathBuf>,
 
-    /// The most that etcd's database may hold, in MiB; give every member the same
+    /// The size limit of etcd's database, in MiB; give every member the same limit
     #[arg(long, env = "HEARTH_ETCD_QUOTA", value_name = "MIB", default_value_t = 2048)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     etcd_quota: u32,
@@ -56,7 +56,7 @@ pub struct Machine {
     #[arg(value_parser = parse_duration)]
     clock_leeway: Duration,
 
-    /// error, warn, info, debug or trace; `ctl node logs` has info whatever this is
+    /// error, warn, info, debug or trace; `ctl node logs` always has the info lines
     #[arg(long, env = "HEARTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
 }

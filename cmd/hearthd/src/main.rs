@@ -44,13 +44,13 @@ enum Command {
     Check { file: PathBuf },
     /// Ask the local daemon what it is doing, and why
     Status(status::Status),
-    /// Print the public half of this machine's join key, for a Host; a blank machine makes one
+    /// Print the public half of this machine's join key, for a Host; a blank machine first makes the key
     JoinKey {
         /// As for `run`
         #[arg(long, env = "HEARTH_TPM", value_name = "auto|none|TCTI", default_value = "auto")]
         tpm: hearth_node::TpmSource,
     },
-    /// Bring a stopped node, or a lost cluster, back with the recovery key
+    /// Recover a stopped node, or a lost cluster, with the recovery key
     Recover(Box<recover::Recover>),
     /// Wipe a stopped node's keys and data
     Reset {
@@ -58,7 +58,7 @@ enum Command {
         #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
         data_device: Option<PathBuf>,
 
-        /// Whose volume that is, if the state directory does not say
+        /// The node that owns the volume, if the state directory does not name the node
         #[arg(long, value_name = "NODE_ID", requires = "data_device")]
         volume_of: Option<NodeId>,
     },
@@ -114,7 +114,7 @@ fn silence_tpm_library() {
 fn check(terminal: &Terminal, path: &Path) -> Result<(), Failure> {
     let file = NodeFile::load(path).map_err(Failure::invalid)?;
     if matches!(&file.way, Way::Register(table) if table.token.is_none()) {
-        warn("the file has no token, so it serves only a machine that has a Host");
+        warn("the file has no token, so it works only for a machine that has a Host");
     }
     terminal.result(file.to_redacted_json(), file.to_redacted_toml().trim_end());
     Ok(())
@@ -179,6 +179,8 @@ fn failure(error: hearth_node::Error) -> Failure {
         hearth_node::Error::FirstBoot(cause) => cause.into(),
         hearth_node::Error::InUse(_) => Failure::new(Reason::Conflict, error.to_string()),
         hearth_node::Error::Volume(_) => Failure::failed(error),
-        _ => Failure::failed(format_args!("{error}; mend that, or choose another --state-dir")),
+        _ => {
+            Failure::failed(format_args!("{error}; fix that error, or choose another --state-dir"))
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! `hearthd recover`: reads the flags, calls `hearth_node`'s [`Recovery`], and prints the result.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -22,7 +24,7 @@ pub struct Recover {
     #[arg(long, value_name = "BACKUP")]
     from: Option<PathBuf>,
 
-    /// Make this member the whole consensus, when the others are lost for good
+    /// Make this member the sole member, when the other members are permanently lost
     #[arg(long)]
     sole_member: bool,
 
@@ -30,7 +32,7 @@ pub struct Recover {
     #[arg(long, value_name = "N", requires = "restore")]
     epoch: Option<u32>,
 
-    /// Restore although the cluster still answers, and take its nodes over; or from data that was found wrong
+    /// Restore even if the cluster still answers, and take over its nodes; or restore from data that was found to be wrong
     #[arg(long, requires = "restore")]
     force: bool,
 
@@ -64,7 +66,7 @@ impl Recover {
             ),
         }
         note(
-            "Start the node with `hearthd run`, or boot its image, and take the recovery key off this machine.",
+            "Start the node with `hearthd run`, or boot its image. Remove the recovery key from this machine.",
         );
         Ok(())
     }
@@ -93,15 +95,17 @@ fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }:
         ),
     );
     warn(format_args!(
-        "the restored data is from {time}, {} old. Later revocations must be repeated: any node that was \
-         suspended or decommissioned since, and any token, JWT, user or key that has ended, is good again. A node \
-         that came up since keeps its data, and cannot join.",
+        "the restored data is from {time}, {} old. Later revocations must be repeated: any node that was suspended \
+         or decommissioned after that time is valid again. So is any token, JWT, user or key that was ended. A node \
+         that came up after that time keeps its data, but cannot join.",
         format_duration(age)
     ));
     for path in &from.damaged_records {
         warn(format_args!("{} was damaged, and is not restored", hearth_model::printable(path)));
     }
     for (id, name) in former {
-        note(format_args!("{name} is now a worker. If it is lost: ctl node decommission {id}"));
+        note(format_args!(
+            "{name} is now a worker. If that node is lost: ctl node decommission {id}"
+        ));
     }
 }

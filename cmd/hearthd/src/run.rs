@@ -1,3 +1,7 @@
+//! `hearthd run`: runs the node until a signal stops it, and reports the node's status to systemd.
+//!
+//! On an image, `init` starts the same code as `hearthd machine`.
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -13,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::failure;
 use crate::machine::{Machine, listen_address};
 
-/// How long a write that is under way may hold up the exit. Cutting one off loses nothing.
+/// How long a write that is under way may hold up the exit. Interrupting a write loses nothing.
 const LAST_WRITE: Duration = Duration::from_secs(5);
 const METRICS_PORT: u16 = 7836;
 /// As systemd allows a unit. The kernel starts init with a hard limit of 4,096.
@@ -25,7 +29,7 @@ pub struct Run {
     #[arg(long, env = "HEARTH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// A label to enrol with; it wins over the node file's
+    /// A label to enrol with; overrides the same label in the node file
     #[arg(long, env = "HEARTH_LABEL", value_name = "K=V", value_delimiter = ',')]
     label: Vec<String>,
 
@@ -62,7 +66,9 @@ impl Run {
     pub fn execute_as_machine(self, state_dir: PathBuf) -> Result<Power, Failure> {
         if !rustix::process::getppid().is_some_and(Pid::is_init) || !Path::new("/init").is_symlink()
         {
-            return Err(Failure::invalid("this is for an image's init alone; use `hearthd run`"));
+            return Err(Failure::invalid(
+                "only an image's init may run this command; use `hearthd run`",
+            ));
         }
         let console = Console::default();
         self.machine.log_to_console(console.clone());
@@ -123,11 +129,11 @@ async fn tell_systemd(answering: impl Future<Output = ()>, board: StatusBoard) {
 /// This stops when the runtime does, or the status can no longer be read. A node that is only stuck keeps
 /// feeding it: a restart would not help, and would stop its services.
 async fn feed_watchdog(board: StatusBoard) {
-    let Some(patience) = sd_notify::watchdog_enabled() else { return };
+    let Some(watchdog_timeout) = sd_notify::watchdog_enabled() else { return };
     loop {
         board.current();
         let _ = tokio::task::spawn_blocking(|| sd_notify::notify(&[NotifyState::Watchdog])).await;
-        tokio::time::sleep(patience / 4).await;
+        tokio::time::sleep(watchdog_timeout / 4).await;
     }
 }
 

@@ -1,3 +1,5 @@
+//! `hearthd status`: reads the local daemon's status socket, and can wait for a phase. It calls no curator.
+
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
@@ -12,7 +14,7 @@ const RETRY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub struct Status {
-    /// Wait until the daemon is there and in this phase, such as running
+    /// Wait until the daemon answers and is in this phase, such as running
     #[arg(long, env = "HEARTH_WAIT", value_name = "PHASE")]
     wait: Option<Phase>,
 
@@ -80,9 +82,9 @@ impl Status {
 fn no_answer(state_dir: &Path, error: &io::Error) -> Failure {
     let advice = match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-            "start it with `hearthd run`, or name its directory with --state-dir".into()
+            "start the daemon with `hearthd run`, or give its directory with --state-dir".into()
         }
-        ErrorKind::PermissionDenied => "ask as the user that it runs as".into(),
+        ErrorKind::PermissionDenied => "run this command as the daemon's user".into(),
         _ => error.to_string(),
     };
     let message = format!("no hearthd answers in {}; {advice}", state_dir.display());

@@ -1,7 +1,7 @@
-//! The log on standard error. A reader that stalls loses lines, and never holds the node up.
+//! The log on standard error. A reader that stalls loses lines, and never blocks the node.
 //!
-//! The node's own lines are written before it goes on, so that a crash does not take them along. Other programs'
-//! output shares the stream, and must neither make the node wait nor crowd its lines out.
+//! The node's own lines are written before the node continues, so that a crash does not lose them. Other programs'
+//! output shares the stream. That output must not make the node wait, or push out the node's lines.
 
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
@@ -12,10 +12,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 const MAX_PENDING_BYTES: usize = 2 << 20;
 /// Other programs' output is dropped past this, which leaves the rest for the node's own lines.
 const MAX_PENDING_OUTPUT_BYTES: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue::new());
-static NEWS: Condvar = Condvar::new();
+static QUEUE_CHANGED: Condvar = Condvar::new();
 
 struct Queue {
     pending: String,
@@ -91,25 +91,25 @@ fn has_room() -> bool {
 fn wake_writer() {
     static WRITER: Once = Once::new();
     WRITER.call_once(|| drop(std::thread::Builder::new().name("log".into()).spawn(write_out)));
-    NEWS.notify_all();
+    QUEUE_CHANGED.notify_all();
 }
 
 fn wait_for_writer(queue: MutexGuard<'static, Queue>) {
     let goal = queue.queued;
-    let waited =
-        NEWS.wait_timeout_while(queue, PATIENCE, |queue| queue.written < goal && !queue.is_behind);
+    let waited = QUEUE_CHANGED
+        .wait_timeout_while(queue, WRITE_TIMEOUT, |queue| queue.written < goal && !queue.is_behind);
     let (mut queue, wait) = waited.unwrap_or_else(PoisonError::into_inner);
     queue.is_behind |= wait.timed_out();
 }
 
 fn write_out() {
     loop {
-        let waited = NEWS.wait_while(lock(), |queue| queue.pending.is_empty());
+        let waited = QUEUE_CHANGED.wait_while(lock(), |queue| queue.pending.is_empty());
         let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
         let (mut text, count) = (std::mem::take(&mut queue.pending), queue.queued);
         if let dropped @ 1.. = std::mem::take(&mut queue.dropped) {
             text += &format!(
-                "hearthd: {dropped} lines are missing here, since this log is read too slowly\n"
+                "hearthd: {dropped} lines are missing here, because this log is read too slowly\n"
             );
         }
         drop(queue);
@@ -118,7 +118,7 @@ fn write_out() {
         let mut queue = lock();
         queue.written = count;
         queue.is_behind &= count < queue.queued;
-        NEWS.notify_all();
+        QUEUE_CHANGED.notify_all();
     }
 }
 

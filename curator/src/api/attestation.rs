@@ -179,7 +179,9 @@ fn parse_policy(
     let given = asked.policy.clone().unwrap_or_default();
     let (name, mut pcrs) = (given.name.parse()?, PcrValues::from_wire(&given.pcrs)?);
     if pcrs.0.is_empty() == asked.from_node.is_empty() {
-        return Err(Invalid::new("give either PCR values, or a node to take them from").into());
+        return Err(
+            Invalid::new("give either PCR values, or a node to take the values from").into()
+        );
     }
     if !asked.from_node.is_empty() {
         let id = references::resolve(state, &asked.from_node)?;

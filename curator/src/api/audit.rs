@@ -37,8 +37,12 @@ async fn read(
     }
     backlog.sort();
     loop {
-        let behind =
-            |_| Refusal::new(Reason::Unavailable, "the reader fell too far behind; read again");
+        let behind = |_| {
+            Refusal::new(
+                Reason::Unavailable,
+                "the reader fell too far behind; read the audit log again",
+            )
+        };
         let id = feed.recv().await.map_err(behind)?;
         let entry = view(&store.cached(), &id);
         if let Some(entry) =

@@ -26,7 +26,7 @@ async fn create_backup(call: Call, _: CreateBackupRequest) -> StreamReply<Create
     };
     // A store that takes no writes is the one whose backup is needed most.
     if let Err(refusal) = call.store.transact(record).await {
-        tracing::warn!("cannot record that in the audit log: {refusal}");
+        tracing::warn!("cannot record the backup in the audit log: {refusal}");
     }
     call.stream(|outbox| send(summary, file, outbox))
 }

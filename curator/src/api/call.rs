@@ -137,6 +137,6 @@ impl<T> Outbox<T> {
         self.0
             .send(Box::new(message))
             .await
-            .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has gone"))
+            .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has disconnected"))
     }
 }

@@ -1,4 +1,4 @@
-//! The cluster as a whole: who it is, how its members are, and its settings.
+//! The calls about the whole cluster: its identity, its members' health and its settings.
 
 use hearth_model::Health;
 use hearth_proto::convert::{bundle_to_wire, list_to_wire, time_to_wire};

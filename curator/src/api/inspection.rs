@@ -32,7 +32,7 @@ async fn read_logs(call: Call, asked: ReadLogsRequest) -> StreamReply<ReadLogsRe
     let filter = asked.filter.unwrap_or_default();
     let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
     if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
-        let rule = "a level is error, warn, info, debug or trace, and a path is that of a runnable";
+        let rule = "the level must be error, warn, info, debug or trace, and the path must be a runnable's path";
         return Err(hearth_model::Invalid::new(rule).into());
     }
     call.sessions.await_connection(id).await;

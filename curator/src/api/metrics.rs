@@ -1,4 +1,4 @@
-//! The cluster in figures, for a member's metrics.
+//! Counts the cluster's records, for a member's metrics.
 
 use std::collections::BTreeMap;
 

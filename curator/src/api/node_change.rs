@@ -117,7 +117,7 @@ impl Call {
             let doing =
                 plan::next(&self.store.cached(), &view).map(|(_, words)| words).unwrap_or_default();
             let message = format!(
-                "a member is decommissioned once it is out of etcd, which goes on by itself: {doing}"
+                "a member is decommissioned once it is out of etcd. The removal continues by itself: {doing}"
             );
             return Err(Refusal::new(Reason::Unavailable, message));
         }

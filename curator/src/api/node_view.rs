@@ -1,4 +1,4 @@
-//! A node as users see it: its record, its own report and its presence, in one.
+//! A node as users see it. The view combines the node's record, its own report and its presence.
 
 use hearth_model::{AttestationMode, Health, NodeId, NodeState, Refusal, Selector, TpmUsage};
 use hearth_proto::convert::{list_to_wire, time_to_wire};
@@ -60,14 +60,14 @@ fn view(state: &State, required: &Requirements, id: NodeId, selector: &Selector)
             .filter(|fault| required.locks_out(record, fault))
             .map(ToString::to_string)
             .or_else(|| lapsed_permit(state, id, health));
-        why.map(|why| format!("it gets no unlock key: {why}"))
+        why.map(|why| format!("the node gets no unlock key: {why}"))
     };
     let reason = match (node.state, health) {
         _ if node.suspended => Some("suspended".into()),
         (NodeState::New, _) => Some("waiting for approval".into()),
-        (NodeState::Standby, _) => lockout().or(Some("approved, and yet to come up".into())),
+        (NodeState::Standby, _) => lockout().or(Some("approved, but not up yet".into())),
         (_, Health::Locked) => Some(format!(
-            "{}; if you expected that, run `ctl node unlock`",
+            "{}; if you expected this change, run `ctl node unlock`",
             seals::why_locked(&moved_pcrs(state, id))
         )),
         (_, Health::Unreachable) => lockout().or(Some("not connected to any curator".into())),

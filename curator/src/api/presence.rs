@@ -1,4 +1,4 @@
-//! The stream that each node holds to a curator. `sessions` has what goes over it.
+//! The stream that each node holds to a curator. `sessions` handles the messages on the stream.
 
 use hearth_model::{NodeId, Refusal};
 use hearth_proto::convert::time_to_wire;

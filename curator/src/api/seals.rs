@@ -1,4 +1,4 @@
-//! Permits to reseal, and the way by which a user unlocks a node whose TPM will not unseal.
+//! The calls for permits to reseal, and for unlocking a node whose TPM will not unseal.
 
 use std::time::Duration;
 
@@ -124,7 +124,7 @@ impl LockGuard {
                 enrolment::known(&mut Txn::new(&state), self.id)?;
                 let own =
                     state.get::<LockRecord>(&self.id).filter(|lock| lock.stream == self.stream);
-                let lapsed = || Refusal::new(Reason::Unavailable, "the report has lapsed");
+                let lapsed = || Refusal::new(Reason::Unavailable, "the report has expired");
                 own.ok_or_else(lapsed)?.parcel.clone()
             };
             if sent.replace(parcel.clone()).as_ref() != Some(&parcel) {
@@ -166,7 +166,7 @@ fn find<'a>(txn: &mut Txn<'a>, id: NodeId, who: &Authorized) -> Result<&'a LockR
     let name = &enrolment::known(txn, id)?.name;
     let message = || {
         format!(
-            "{name} has not reported that it is locked; if it cannot reach a curator, give its address with --node-address"
+            "{name} has not reported that it is locked; if the node cannot reach a curator, give its address with --node-address"
         )
     };
     txn.get::<LockRecord>(&id).ok_or_else(|| Refusal::new(Reason::Conflict, message()))
@@ -175,5 +175,5 @@ fn find<'a>(txn: &mut Txn<'a>, id: NodeId, who: &Authorized) -> Result<&'a LockR
 fn bounded(bytes: Vec<u8>) -> Result<Bytes, Invalid> {
     Some(Bytes(bytes))
         .filter(|bytes| bytes.0.len() <= MAX_ENVELOPE_BYTES)
-        .ok_or_else(|| Invalid::new("no envelope or parcel is this large"))
+        .ok_or_else(|| Invalid::new("the envelope or parcel is too large"))
 }

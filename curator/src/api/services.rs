@@ -1,4 +1,4 @@
-//! Services: users declare and list them, and a node fetches those that it is to run.
+//! The calls for services. Users declare and list services, and a node fetches the services that it must run.
 
 use hearth_model::{Health, NodeId, NodeState, ServiceName, service};
 use hearth_pki::{Subject, Validity};

@@ -1,4 +1,4 @@
-//! What is served to plain HTTP: a node file, at a registration's URI, to the bearer of its JWT.
+//! The plain HTTP route. It serves a node file at a registration's URI, to a caller that has the registration's JWT.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Recording refusals. Anyone can cause one, so only so many are written.
+//! Records refusals in the audit log. Anyone can cause a refusal, so the rate of these entries is limited.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -31,17 +31,17 @@ struct Limiter {
 
 impl Limiter {
     /// If this refusal is to be written: how many have been left out since the last that was.
-    fn admit(&mut self, sameness: String, by_user: bool, now: Instant) -> Option<u64> {
+    fn admit(&mut self, repeat_key: String, by_user: bool, now: Instant) -> Option<u64> {
         let whole_at = &mut self.whole_at[usize::from(by_user)];
         let next = whole_at.map_or(now, |time| time.max(now)) + INTERVAL;
         let is_recent = |time: &Instant| now.duration_since(*time) < REPEAT_AFTER;
-        if next > now + INTERVAL * BURST || self.written.get(&sameness).is_some_and(is_recent) {
+        if next > now + INTERVAL * BURST || self.written.get(&repeat_key).is_some_and(is_recent) {
             self.left_out += 1;
             return None;
         }
         *whole_at = Some(next);
         self.written.retain(|_, time| is_recent(time));
-        self.written.insert(sameness, now);
+        self.written.insert(repeat_key, now);
         Some(std::mem::take(&mut self.left_out))
     }
 }
@@ -60,9 +60,9 @@ impl RefusalLog {
         } else {
             refusal.reason.as_str()
         };
-        let sameness = format!("{} {} {cause} {}", event.actor, event.action, target.id);
+        let repeat_key = format!("{} {} {cause} {}", event.actor, event.action, target.id);
         let by_user = !event.actor.contains(':');
-        let admitted = lock(&self.0).admit(sameness, by_user, Instant::now());
+        let admitted = lock(&self.0).admit(repeat_key, by_user, Instant::now());
         let Some(left_out) = admitted else { return };
         let (id, mut entry) =
             (next_id(), event.entry(target, &format!("{}: {refusal}", refusal.reason)));

@@ -1,7 +1,7 @@
-//! Whether this member's clock is fit to judge callers' certificates.
+//! Whether this member's clock is good enough to check callers' certificates.
 //!
-//! `controllers::clock` polls the other voters. A curator whose clock their majority contradicts serves no other
-//! machine, so that no one clock decides anything.
+//! `controllers::clock` polls the other voters. If a majority of them contradicts this clock, the curator serves no
+//! other machine. So no single clock decides anything.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -79,8 +79,8 @@ impl Clock {
             self.poll_now.notify_one();
         }
         Some(format!(
-            "this member's clock is wrong: it says {}, and most members' clocks say {}; correct it. \
-             Until then its curator serves no other machine",
+            "this member's clock is wrong: it says {}, and most members' clocks say {}; correct this member's clock. \
+             Until then, its curator serves no other machine",
             format_time(now),
             format_time(contrary?.now())
         ))
@@ -93,8 +93,7 @@ impl Clock {
             let now = Timestamp::now();
             (!theirs.agrees_with(now)).then(|| {
                 format!(
-                    "a member's clock is wrong: this machine's says {}, and that of {name} says {}; \
-                     correct the one that is wrong",
+                    "a member's clock is wrong: this machine's says {}, and the clock of {name} says {}; correct the wrong clock",
                     format_time(now),
                     format_time(theirs.now())
                 )

@@ -1,7 +1,7 @@
-//! Counting strangers' failed attempts by address.
+//! Counts the failed attempts of unknown callers, by address.
 //!
-//! Past the limit, an attempt that the cache would refuse is refused at once, and costs etcd nothing. One
-//! that it would accept goes ahead, so machines that share an address cannot lock each other out.
+//! Past the limit, an attempt that the cache would refuse is refused at once, and costs etcd nothing. An attempt that
+//! the cache would accept continues. So machines that share an address cannot lock each other out.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -70,7 +70,7 @@ impl Authorizer {
         match rule(&mut Txn::new(&state)) {
             Err(refusal) if peer.is_stranger(&state) => {
                 let message = format!(
-                    "{address} is past its limit of {LIMIT} failed attempts a minute, and this is another: {refusal}"
+                    "{address} is past its limit of {LIMIT} failed attempts a minute, and this attempt failed too: {refusal}"
                 );
                 Err(Refusal::new(Reason::LimitReached, message))
             }

@@ -237,7 +237,7 @@ impl Peer {
         };
         if !claims.validity.covers(shown, Duration::ZERO) || now > until {
             let message = format!(
-                "the caller's certificate is out of date: it is for {} to {}, and the curator's clock says {}",
+                "the caller's certificate is out of date: it is valid from {} to {}, and the curator's clock says {}",
                 format_time(claims.validity.issued),
                 format_time(claims.validity.expires),
                 format_time(now)

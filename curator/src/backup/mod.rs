@@ -160,7 +160,7 @@ impl Backup {
 /// Backs up a store that is being served. Returns the summary and the file.
 pub(crate) async fn create(store: &Store) -> Result<(Summary, Vec<u8>), Refusal> {
     if store.cached().all::<MemberRecord>().len() == 1 {
-        store.mend_from_cache().await?;
+        store.repair_from_cache().await?;
     }
     let backup = Backup::take(store.etcd(), store.keys(), Some(Timestamp::now())).await?;
     in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await

@@ -62,7 +62,10 @@ impl Backup {
             etcd.commit(batch, keys).await?;
         }
         let written = store::load(etcd, keys).await?;
-        ensure!(written.damaged.is_empty(), "the records do not read back as they were written");
+        ensure!(
+            written.damaged.is_empty(),
+            "the records in etcd differ from the records that were just written"
+        );
         Ok(())
     }
 

@@ -59,7 +59,7 @@ impl NewCluster {
         let (found, id) = (state.single::<ClusterRecord>()?.id, self.node.join_key.node_id());
         ensure!(
             found == self.id,
-            "etcd's data is that of another cluster, {found}, and is left as it is"
+            "etcd's data belongs to another cluster, {found}, and was not changed"
         );
         let node =
             state.get::<NodeRecord>(&id).and_then(|node| Some((node.node_key, node.certificate?)));

@@ -1,4 +1,4 @@
-//! Deletes what is left of tokens that ended long ago.
+//! Deletes the tombstones of tokens that ended long ago.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
-//! Carries out the plan for the members.
+//! Takes the steps that `rules::plan` chooses for a change of members.
 //!
-//! The curator whose etcd leads is the one that acts, so there is no second election. It looks only
-//! while something is pending.
+//! Only the curator on the etcd leader acts, so there is no second election. It checks only while a change is
+//! pending.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What a curator does unasked. Each controller watches the store, runs a rule, and acts on the outcome.
+//! A curator's background work. Each controller watches the store, runs a rule, and acts on the outcome.
 //!
 //! Only [`membership`] needs a leader. The others compare revisions, so every curator can run them at once.
 //! [`bootstrap`] runs once, before there is a curator.

@@ -1,4 +1,5 @@
-//! Moves the rollouts of one kind of record on. Each step compares revisions, so curators need no leader to share this job.
+//! Advances the rollouts of one kind of record. Each step compares revisions, so curators need no leader to share
+//! this job.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -59,7 +60,7 @@ async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
             let advance = |txn: &mut Txn| Ok(rollout::advance::<R>(txn, name, is_gone));
             // Failing would take the whole curator along.
             if let Err(refusal) = store.transact_if_needed(advance).await {
-                tracing::debug!("{name} does not move on: {refusal}");
+                tracing::debug!("{name} makes no progress: {refusal}");
             }
         }
         if rolling.is_empty() { changes.changed().await } else { sleep(PAUSE).await }

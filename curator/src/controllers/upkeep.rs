@@ -59,7 +59,9 @@ async fn make_room(etcd: &Etcd, status: &EtcdStatus, quota: u64) -> Result<(), R
         return Err(Refusal::new(Reason::Conflict, message));
     }
     etcd.clear_space_alarms().await?;
-    tracing::warn!("the store had reached its quota; it is compacted, and takes writes again");
+    tracing::warn!(
+        "the store had reached its quota; the store is now compacted, and accepts writes again"
+    );
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! What a record keeps of its rollout, whatever is rolled out.
+//! The progress of a rollout, as any kind of record stores it. `rules::rollout` advances it.
 
 use hearth_model::NodeId;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! How old a record is at the least, whatever any one clock has done.
+//! The minimum age of a record, which holds even if one clock has been wrong.
 //!
 //! A rule that deletes a record for its age needs an [`Ages`], which comes from `controllers::clock`.
 

@@ -1,4 +1,4 @@
-//! Judging a node by its TPM: whether it is the one that enrolled, and in a state that is accepted.
+//! Checks a node's TPM: whether it is the TPM that enrolled, and whether a policy accepts its boot state.
 
 use std::collections::BTreeSet;
 
@@ -105,7 +105,7 @@ impl<'a> Requirements<'a> {
             .min_by_key(|(unmet, _)| unmet.len())
         {
             Some((unmet, name)) if !unmet.is_empty() => Err(Fault::State(format!(
-                "its boot state matches no policy (the nearest, {name}, differs in {}); to accept it, run \
+                "its boot state matches no policy (the nearest, {name}, differs in {}); to accept this boot state, run \
                  `ctl attestation policy add NAME --from-node {}`",
                 PcrValues::name(&unmet),
                 node.join_key.node_id()
@@ -113,7 +113,7 @@ impl<'a> Requirements<'a> {
             Some(_) => Ok(()),
             None => self.damaged_policy.as_ref().map_or(Ok(()), |name| {
                 Err(Fault::State(format!(
-                    "the policy {name} is damaged, and may be for this node; see `ctl cluster repair`"
+                    "the policy {name} is damaged, and may apply to this node; see `ctl cluster repair`"
                 )))
             }),
         }
@@ -254,8 +254,8 @@ pub(crate) fn identify(
             Ok(Hardware { attestation_key: shown.attestation_key, ..known.clone() })
         }
         (Some(known), _) => Err(Invalid::new(format!(
-            "the quote is from another TPM than the one that enrolled, {}, so its keys have been copied to another machine; \
-             if its TPM was replaced, run `ctl node forget-tpm {id}`",
+            "the quote is from another TPM than the one that enrolled, {}. So the node's keys have been copied to \
+             another machine. If the node's TPM was replaced, run `ctl node forget-tpm {id}`",
             known.ek_hash
         ))),
     }

@@ -1,5 +1,5 @@
-//! A change of labels needs the right to all that it causes. Labels choose a node's attestation policies
-//! and its services, and both are for admins to manage.
+//! A caller who changes labels needs the right to every effect of the change. Labels choose a node's attestation
+//! policies and its services, and only admins manage those.
 
 use hearth_model::service::{Fact, Service};
 use hearth_model::{Labels, NodeId, Refusal, UserRole};

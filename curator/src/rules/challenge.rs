@@ -91,7 +91,7 @@ impl Challenge {
         let quote = Quote::try_from(evidence)?;
         let challenge = challenge.ok_or_else(|| {
             Invalid::new(
-                "the quote is replayed from another connection: this one has had no challenge",
+                "the quote is replayed from another connection: this connection has had no challenge",
             )
         })?;
         let (nonce, key) = (challenge.nonce.take(), challenge.key.clone()?);

@@ -1,6 +1,6 @@
-//! The credentials that outlive the user who made them.
+//! The credentials that stay valid after the user who made them is revoked.
 //!
-//! A record names its [`Author`]. For one that an earlier release has written, the audit log does.
+//! A record names its [`Author`]. If an earlier release wrote the record, the audit log names the author.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -34,7 +34,7 @@ pub(crate) struct Applicant {
 pub(crate) fn record_to_serve(state: &State, id: NodeId) -> Result<Option<&NodeRecord>, Refusal> {
     let gone = |what: String| {
         let message = format!(
-            "this node {what}; to use the machine again, wipe it with `hearthd reset` and register it anew"
+            "this node {what}; to use the machine again, wipe it with `hearthd reset` and register it again"
         );
         Err(Refusal::new(Reason::Decommissioned, message))
     };
@@ -188,10 +188,10 @@ pub(crate) fn unknown(state: &State, id: NodeId) -> Refusal {
 /// The refusal for a node that is further along than the cluster's records have it.
 fn lost_in_restore(state: &State, what: &str) -> Refusal {
     let restored = state.single::<ClusterRecord>().ok().and_then(|cluster| cluster.restored);
-    let why = restored.map_or("if its data was put back from an older copy, find a newer one".into(), |time| {
+    let why = restored.map_or("if the cluster's data was replaced with an older copy, find a newer copy".into(), |time| {
         format!(
-            "it was restored from data of {}, before this node came up. The node keeps its data; \
-             restore a newer backup, or give the data up with `hearthd reset` and register anew",
+            "the cluster was restored from data of {}, before this node came up. The node keeps its data; \
+             restore a newer backup, or erase the node's data with `hearthd reset` and register again",
             format_time(time)
         )
     });
@@ -203,8 +203,8 @@ fn no_credential(applicant: &Applicant, ek: Option<hearth_attest::EkHash>) -> Re
         .map(|ek| format!(", list its TPM with `ctl attestation trust add --ek {ek}`"))
         .unwrap_or_default();
     let message = format!(
-        "this node has no token, and no Host has its key, {}; record one with `ctl enroll` or `ctl host apply`{listing}, \
-         or give it a file from `ctl token create --out`",
+        "this node has no token, and no Host has its key, {}; record a Host with `ctl enroll` or `ctl host apply`{listing}, \
+         or give the node a file from `ctl token create --out`",
         applicant.join_key
     );
     Refusal::new(Reason::TokenInvalid, message)

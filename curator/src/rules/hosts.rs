@@ -40,12 +40,13 @@ impl Resource for HostRecord {
             .is_err_and(|refusal| refusal.reason == Reason::Decommissioned)
         {
             return Err(conflict(format!(
-                "the key of {name} is that of a decommissioned node; stop hearthd there, run `hearthd reset`, and enrol it anew"
+                "the key of {name} belongs to a decommissioned node; stop hearthd on that machine, run \
+                 `hearthd reset`, and enrol the machine again"
             )));
         }
         match txn.get::<Self>(&id) {
             Some(old) if old.name != *name => Err(conflict(format!(
-                "the key of {name} is already that of the Host {}; to rename it, first run `ctl host delete` on that one",
+                "the key of {name} is already that of the Host {}; to rename that Host, first run `ctl host delete` on it",
                 old.name
             ))),
             _ => Ok(()),
@@ -211,7 +212,7 @@ impl<'a> HostSet<'a> {
 
 fn name_is_taken(name: &NodeName) -> Refusal {
     conflict(format!(
-        "another machine's key already has the Host name {name}; choose another name, or first run `ctl host delete` on that one"
+        "another machine's key already has the Host name {name}; choose another name, or first run `ctl host delete` on that Host"
     ))
 }
 

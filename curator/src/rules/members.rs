@@ -1,4 +1,4 @@
-//! Who is a member, what each holds, and which departures the cluster can bear.
+//! Who is a member, which keys each member holds, and which members can safely leave.
 
 use std::collections::BTreeSet;
 
@@ -65,12 +65,12 @@ pub(crate) fn check_departure(
         ([], _) => return Ok(()),
         (_, count) if up.len() > count / 2 => return Ok(()),
         (_, 0) => format!(
-            "without {} the cluster would lose its last consensus member, and itself; first add another \
-             with `ctl node role add consensus NODE`, and wait for it with `ctl cluster wait --voters N`",
+            "without {} the cluster would lose its last consensus member, and all its records; first add another \
+             member with `ctl node role add consensus NODE`, and wait with `ctl cluster wait --voters N`",
             names(state, going)
         ),
         (_, count) => format!(
-            "without {} the cluster would lose its quorum: only {} of the {count} voters left would be up; \
+            "without {} the cluster would lose its quorum: only {} of the {count} remaining voters would be up; \
              first bring back or decommission {}",
             names(state, going),
             up.len(),

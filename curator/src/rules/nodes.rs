@@ -22,7 +22,7 @@ pub(crate) fn suspend(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, R
     if txn.get::<MemberRecord>(&id).is_some() {
         let is_last = txn.unguarded().all::<MemberRecord>().count() == 1;
         let message = format!(
-            "{} is {} consensus member, and cannot be suspended, since members open without asking; \
+            "{} is {} consensus member, and cannot be suspended, because members unlock without asking a curator; \
          first run `ctl node role remove consensus {id}`",
             find(txn, id)?.name,
             if is_last { "the last" } else { "a" }
@@ -80,7 +80,7 @@ pub(crate) fn order_power(txn: &mut Txn, id: NodeId, order: PowerOrder) -> Resul
             Ok(txn.put(&id, &NodeRecord { power: Some(order), ..node.clone() }))
         }
         Some(status) if status.image => {
-            refuse("has restarted meanwhile; ask again if that is not enough")
+            refuse("has just restarted; repeat the command if you still need it")
         }
         _ => refuse("runs hearthd as a daemon; use its own operating system's commands"),
     }

@@ -43,12 +43,12 @@ impl Resource for PolicyRecord {
             Diff::Same(old) => return Ok(Change::Keep(old.clone())),
             Diff::Differs(_) => {
                 return conflict(format!(
-                    "there is already another policy {name}; choose a new name, or remove it first"
+                    "there is already another policy {name}; choose a new name, or remove that policy first"
                 ));
             }
             Diff::New if required.policies.len() >= MAX_POLICIES => {
                 return conflict(format!(
-                    "there can be {MAX_POLICIES} policies; remove some that no node needs"
+                    "there can be at most {MAX_POLICIES} policies; remove some that no node needs"
                 ));
             }
             Diff::New => required.policies.push((name, policy)),

@@ -1,8 +1,7 @@
-//! The next step from the members that there are towards those that are wanted.
+//! Chooses the next step from the current members towards the wanted members.
 //!
-//! A power cut after any step leaves voters that can open each other. A member's stage only moves
-//! forward, and etcd never reuses a member's id, so a step that a deposed leader takes late is one
-//! that the records still allow.
+//! After a power cut at any step, the voters can still unlock each other. A member's stage only moves forward, and
+//! etcd never reuses a member's id. So if a former leader takes a step late, the records still allow that step.
 
 use std::time::Duration;
 
@@ -150,13 +149,13 @@ impl Plan<'_> {
                 }
                 Stage::Voter => Step::Advance(id, Stage::Leaving),
                 _ if !is_wanted => Step::Advance(id, Stage::Leaving),
-                _ if member.rejoin => Step::Evict(id, "its etcd does not run"),
+                _ if member.rejoin => Step::Evict(id, "its etcd is not running"),
                 _ if self.view.overdue == Some(id) => {
                     Step::Evict(id, "it did not catch up in time")
                 }
                 _ => return None,
             };
-            Some((step, format!("{} is to leave", self.state.name(&id))))
+            Some((step, format!("{} will leave", self.state.name(&id))))
         })
     }
 
@@ -178,10 +177,11 @@ impl Plan<'_> {
         let others = self.view.etcd.iter().filter(|one| one.voter && one.id != member.id);
         let (up, down): (Vec<_>, Vec<_>) =
             others.filter_map(|one| one.node).partition(|id| self.view.alive.contains(id));
-        let heir = voters(self.state).find(|id| up.contains(id)).and_then(|id| self.in_etcd(id));
-        Some(match heir {
-            Some(heir) if member.leader => {
-                (Step::HandOver(heir.id), format!("{name} is handing over its leadership"))
+        let next_leader =
+            voters(self.state).find(|id| up.contains(id)).and_then(|id| self.in_etcd(id));
+        Some(match next_leader {
+            Some(next_leader) if member.leader => {
+                (Step::HandOver(next_leader.id), format!("{name} is handing over its leadership"))
             }
             Some(_) if !member.voter || up.len() > down.len() => {
                 (Step::Remove(member.id), format!("removing {name} from etcd"))
@@ -189,7 +189,7 @@ impl Plan<'_> {
             _ => (
                 Step::Wait,
                 format!(
-                    "{name} cannot leave while {} is down; bring it back, or decommission it",
+                    "{name} cannot leave while {} is down; bring that member back, or decommission it",
                     names(self.state, down)
                 ),
             ),
@@ -217,32 +217,33 @@ impl Plan<'_> {
             .filter(|(id, node)| is_wanted(node) && self.state.get::<MemberRecord>(id).is_none());
         let evictions =
             |id| self.state.get::<EvictionRecord>(id).map_or(0, |eviction| eviction.count);
-        let (id, hindrance) =
-            (waiting.map(|(id, _)| (id, self.hindrance(*id)))).min_by_key(|(id, hindrance)| {
-                (hindrance.is_some(), evictions(id), self.state.name(id))
-            })?;
+        let (id, blocker) = (waiting.map(|(id, _)| (id, self.blocker(*id))))
+            .min_by_key(|(id, blocker)| (blocker.is_some(), evictions(id), self.state.name(id)))?;
         let name = self.state.name(id);
         let down: Vec<_> = voters(self.state).filter(|id| !self.view.alive.contains(id)).collect();
-        let hindrance = hindrance
+        let blocker = blocker
             .or((self.members().count() >= MAX_MEMBERS)
                 .then(|| format!("a cluster has at most {MAX_MEMBERS} members")))
             .or((!down.is_empty()).then(|| {
-                format!("{} is down; bring it back, or decommission it", names(self.state, down))
+                format!(
+                    "{} is down; bring that member back, or decommission it",
+                    names(self.state, down)
+                )
             }));
-        Some(match hindrance {
+        Some(match blocker {
             Some(why) => (Step::Wait, format!("{name} cannot become a member yet: {why}")),
-            None => (Step::Admit(*id), format!("{name} is to become a member")),
+            None => (Step::Admit(*id), format!("{name} will become a member")),
         })
     }
 
-    fn hindrance(&self, id: NodeId) -> Option<String> {
+    fn blocker(&self, id: NodeId) -> Option<String> {
         if !self.state.is_present(id) {
             return Some("it is not connected".into());
         }
         let eviction = self.state.get::<EvictionRecord>(&id)?;
         let pause = Duration::from_secs(4u64.saturating_pow(eviction.count)).min(LONGEST_PAUSE);
         (self.view.now.duration_since(eviction.time).unsigned_abs() < pause)
-            .then(|| format!("it was evicted, as {}, and will be tried again", eviction.cause))
+            .then(|| format!("it was evicted, because {}, and will be tried again", eviction.cause))
     }
 
     fn await_confirmation(&self, needed: impl Iterator<Item = NodeId>) -> Option<(Step, String)> {

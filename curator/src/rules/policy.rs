@@ -48,7 +48,7 @@ pub(super) fn is_member(txn: &mut Txn, id: NodeId) -> bool {
 fn check_admin(is_needed: bool, by: UserRole) -> Result<(), Refusal> {
     if is_needed && by < UserRole::Admin {
         return Err(not_allowed(format!(
-            "this concerns the role consensus, so it needs the role admin, and the caller has the role {by}"
+            "this change involves the role consensus, so it needs the role admin, and the caller has the role {by}"
         )));
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Putting back records that are damaged, and nodes that only a stale member has known.
+//! Replaces damaged records, and adds the nodes that only a stale member has known.
 
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role};
 use zeroize::Zeroizing;

@@ -46,7 +46,7 @@ pub(crate) struct Position {
 
 pub(crate) struct Participant {
     pub id: NodeId,
-    /// Whether the node has the revision, and is well with it.
+    /// Whether the node has the revision, and is healthy with it.
     pub is_done: bool,
 }
 
@@ -119,7 +119,7 @@ pub(crate) fn describe<R: Rollout>(state: &State, id: &R::Id, record: &R) -> Str
     let names = |ids: &[NodeId]| short_list(ids.iter().map(|id| state.name(id)), NODES_NAMED);
     match next(state, id, record, |_| false) {
         Step::WaitFor(ids) if ids.iter().all(|id| !state.is_present(*id)) => format!(
-            "waiting for {}, lost while taking the change; to go on without, apply the same file again",
+            "waiting for {}, lost while taking the change; to continue without waiting, apply the same file again",
             names(&ids)
         ),
         Step::WaitFor(ids) | Step::Wave(ids) => format!("waiting for {}", names(&ids)),

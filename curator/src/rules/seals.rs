@@ -94,19 +94,19 @@ pub(crate) fn lock(
     now: Timestamp,
 ) -> Result<(), Refusal> {
     let refuse = |why: &dyn std::fmt::Display| {
-        let message = format!("this report of a locked node is not taken: {why}");
+        let message = format!("this report of a locked node is refused: {why}");
         Refusal::new(Reason::AttestationFailed, message)
     };
     let proof = shown.as_ref().map_err(|why| refuse(why))?;
     let record = txn.get::<AttestationRecord>(&id).filter(|record| record.hardware.is_some());
     let mut record =
-        record.cloned().ok_or_else(|| refuse(&"the cluster has no TPM on record for it"))?;
+        record.cloned().ok_or_else(|| refuse(&"the cluster has no TPM on record for the node"))?;
     attestation::identify(txn.unguarded(), id, record.hardware.as_ref(), proof)
         .map_err(|why| refuse(&why))?;
     enrolment::known(txn, id)?;
     // An earlier stream that is dead goes by itself, and two that live must not take turns.
     if txn.get::<LockRecord>(&id).is_some_and(|earlier| earlier.stream != lock.stream) {
-        let message = "an earlier report of this node still stands";
+        let message = "an earlier report of this node is still current";
         return Err(Refusal::new(Reason::Unavailable, message));
     }
     record.note_pcrs(&proof.pcrs, now);

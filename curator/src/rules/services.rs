@@ -208,7 +208,7 @@ pub(crate) fn entitlement<'a>(
     let found =
         both.and_then(|(record, node)| Some((assigned(state, name, record, id, node)?, node)));
     let (revision, node) = found.ok_or_else(|| {
-        Refusal::new(Reason::NotFound, format!("this node is to run no service {name}"))
+        Refusal::new(Reason::NotFound, format!("this node is not assigned the service {name}"))
     })?;
     match Requirements::of(state)?.lockout(state, &id, node) {
         Some(fault) => Err(Refusal::new(

@@ -1,4 +1,4 @@
-//! The plan against a simulated etcd and simulated disks, with random wishes, deaths and delays.
+//! Tests the plan against a simulated etcd and simulated disks, with random role changes, failures and delays.
 
 use std::collections::{BTreeMap, BTreeSet};
 

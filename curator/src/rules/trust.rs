@@ -63,7 +63,8 @@ pub(crate) fn spend<'a>(
         Trusted::Ek { admitted: Some(earlier), .. } => Err(Refusal::new(
             Reason::TokenSpent,
             format!(
-                "this TPM has already admitted node {earlier}; to let it in again, run `ctl attestation trust add --ek {ek}`"
+                "this TPM has already admitted node {earlier}; to admit the machine again, run \
+                 `ctl attestation trust add --ek {ek}`"
             ),
         )),
         _ => Ok(None),

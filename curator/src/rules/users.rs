@@ -62,7 +62,7 @@ pub(crate) fn unknown_key(state: &State, key: &PublicKey) -> Refusal {
         _ => Refusal::new(
             Reason::UnknownKey,
             format!(
-                "this key is no user's: it was revoked, or came after a backup that was restored; {ASK_AGAIN}"
+                "this key belongs to no user: the key was revoked, or is newer than a backup that was restored; {ASK_AGAIN}"
             ),
         ),
     }
@@ -71,7 +71,8 @@ pub(crate) fn unknown_key(state: &State, key: &PublicKey) -> Refusal {
 pub(crate) fn not_the_owner(state: &State) -> Refusal {
     let advice = match state.single::<OwnerRecord>().ok().and_then(|owner| owner.rotated) {
         Some(time) => format!(
-            ", which was replaced at {}; use the context in which that was done, or take the cluster back with `ctl owner rotate --recovery-key FILE`",
+            ", which was replaced at {}; use the context in which the key was replaced, or take the cluster back \
+             with `ctl owner rotate --recovery-key FILE`",
             format_time(time)
         ),
         None => "; use the context in which `ctl init` made the first node's file".into(),
@@ -92,7 +93,7 @@ pub(crate) fn invite(
         let longest = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
         if lifetime > longest {
             return Err(Invalid::new(format!(
-                "a user's certificates cannot outlast the cluster's, which last {}",
+                "a user's certificates cannot last longer than the cluster's certificates, which last {}",
                 format_duration(longest)
             ))
             .into());
@@ -173,7 +174,7 @@ pub(crate) fn login(
             return refuse(
                 Reason::TokenSpent,
                 format!(
-                    "this invitation is spent: someone has logged in with it, so if that was not you, have {name} revoked"
+                    "this invitation is spent: someone has logged in with it. If that was not you, have {name} revoked"
                 ),
             );
         }
@@ -185,14 +186,14 @@ pub(crate) fn login(
         _ => {}
     }
     if was_revoked(txn.unguarded(), &key) {
-        let message = "this key was revoked, and whoever has a copy would be let back in; log in with a new one";
+        let message = "this key was revoked, and using it again would admit anyone who has a copy; log in with a new key";
         return Err(Refusal::new(Reason::Revoked, message));
     }
     if let Some((other, _)) =
         txn.unguarded().user_with_key(&key).filter(|(other, _)| *other != name)
     {
         let message =
-            format!("this context's key is that of {other}; log in with another --context");
+            format!("this context's key belongs to {other}; log in with another --context");
         return Err(Refusal::new(Reason::Conflict, message));
     }
     txn.put(name, &UserRecord { key: Some(key), ..user.clone() });

@@ -1,7 +1,7 @@
-//! Telling a clone from a node that has only started again, and keeping it from the node's record.
+//! Tells a clone from a node that has only restarted, and keeps the clone from writing the node's record.
 //!
-//! The run of the daemon that last wrote the record is the incumbent. Another that is connected at the
-//! same time is a duplicate. Mostly the incumbent is only its own earlier connection, not yet found dead.
+//! The *incumbent* is the run of the daemon that last wrote the record. Another run that is connected at the same
+//! time is a duplicate. Usually the incumbent is only the node's earlier connection, which has not timed out yet.
 
 use std::time::Duration;
 

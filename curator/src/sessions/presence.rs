@@ -1,7 +1,7 @@
 //! Which nodes are connected to this curator.
 //!
-//! Comings and goings are written in batches, under the curator's lease. Between them nothing is
-//! written: HTTP/2 pings find a silent node, and end its stream.
+//! Connects and disconnects are written in batches, under the curator's lease. Nothing is written between them:
+//! HTTP/2 pings find a silent node, and end its stream.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -174,7 +174,7 @@ impl Publisher {
         }
     }
 
-    /// Giving up would cut off every node, so this waits out what etcd gets over by itself.
+    /// Giving up would disconnect every node, so this waits out what etcd gets over by itself.
     async fn persist<T>(
         &self,
         rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
@@ -230,8 +230,8 @@ impl Publisher {
         }
         // A deleted node has no status, and gets none.
         let reported = report.map(|report| &report.status);
-        let mended = reported.filter(|_| txn.unguarded().is_damaged::<StatusRecord>(&node));
-        if let Some(old) = txn.get::<StatusRecord>(&node).or(mended) {
+        let repaired = reported.filter(|_| txn.unguarded().is_damaged::<StatusRecord>(&node));
+        if let Some(old) = txn.get::<StatusRecord>(&node).or(repaired) {
             let status = reported.unwrap_or(old);
             txn.put(&node, &StatusRecord { last_seen: now, ..status.clone() });
         }

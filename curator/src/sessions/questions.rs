@@ -1,7 +1,7 @@
-//! Asking a node something, over the stream that it holds to a curator.
+//! Asks a node a question, over the stream that the node holds to a curator.
 //!
-//! Each question has one answer of bounded size, which is read at once. So whoever is slow to take it in
-//! holds up nothing on the node's connection.
+//! Each question has one answer of bounded size, which is read at once. So a slow reader blocks nothing on the node's
+//! connection.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,4 @@
-//! What a node says of itself: reading its reports, and deciding which reach the store.
+//! Reads a node's reports about itself, and decides which reports are written to the store.
 
 use std::collections::BTreeMap;
 

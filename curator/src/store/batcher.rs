@@ -1,6 +1,6 @@
-//! Sends the reads and the transactions that wait at the same moment to etcd as one.
+//! Sends the reads and the transactions that wait at the same moment to etcd as one batch.
 //!
-//! Nothing is held back to make a batch: one is whatever has come while the last was away.
+//! Nothing is delayed to make a batch. A batch is whatever arrived while etcd was handling the previous batch.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

@@ -1,4 +1,4 @@
-//! Waking only those whom a change concerns, so that a fleet's cost grows linearly.
+//! Wakes only the tasks that a change affects, so that a fleet's cost grows linearly.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

@@ -69,7 +69,7 @@ impl StoreKeys {
         let key =
             std::iter::once(&self.current).chain(&self.earlier).find(|key| key.id() == *key_id);
         let key = key.ok_or_else(|| {
-            Invalid::new("it is under a store key that this member does not have")
+            Invalid::new("it is encrypted with a store key that this member does not have")
         })?;
         key.decrypt(ciphertext, &[header, path.as_bytes()].concat())
             .map_err(|_| Invalid::new("it is damaged"))

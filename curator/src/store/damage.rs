@@ -1,7 +1,7 @@
 //! Records that are in etcd and cannot be read.
 //!
-//! A damaged record is not an absent one. A rule that reads it is refused, unless the cluster can do
-//! without what it held. All else is served as usual.
+//! A damaged record is not the same as an absent record. A rule that reads a damaged record is refused, unless the
+//! cluster can work without that record. Everything else is served as usual.
 
 use std::collections::BTreeMap;
 
@@ -46,8 +46,8 @@ pub(crate) fn refusal(path: &str) -> Refusal {
 /// For a record without which no curator answers, so that `ctl` cannot repair it.
 pub(crate) fn refusal_to_serve(path: &str) -> Refusal {
     let message = format!(
-        "the record {path} is damaged, and no curator can serve without it; on a sole member, put etcd's \
-         data back, or restore a backup with `hearthd recover --from`"
+        "the record {path} is damaged, and no curator can serve without it; on a sole member, replace etcd's data \
+         with a good copy, or restore a backup with `hearthd recover --from`"
     );
     Refusal::new(Reason::Failed, message)
 }
@@ -93,7 +93,7 @@ impl Store {
 
     /// Writes again each record that has gone bad in etcd since the cache read it. This is for a sole
     /// member: with others, the write would compare a revision that only this copy has.
-    pub async fn mend_from_cache(&self) -> Result<(), Refusal> {
+    pub async fn repair_from_cache(&self) -> Result<(), Refusal> {
         self.sync().await?;
         let revision = self.cached().revision;
         let mut scan = self.etcd().scan(revision);

@@ -1,7 +1,7 @@
-//! What a member needs in order to hold its copy of the store against the others'.
+//! What a member needs to compare its copy of the store with the other members' copies.
 //!
-//! The hash is of the live records, and not etcd's own `HashKV`. That one covers history too, so it can be
-//! compared only between members that have compacted alike and run one version of etcd.
+//! The hash covers the live records. etcd's own `HashKV` covers history too, so it is comparable only between members
+//! that have compacted to the same revision and run the same version of etcd.
 
 use etcd_client::{Client, KeyValue};
 use hearth_model::{NodeId, Reason, Refusal, RosterVersion};
@@ -70,7 +70,7 @@ impl Etcd {
                 return Ok(());
             }
         }
-        Err(Refusal::new(Reason::Unavailable, "no other member takes the leadership over"))
+        Err(Refusal::new(Reason::Unavailable, "no other member takes over as leader"))
     }
 }
 

@@ -23,7 +23,7 @@ use super::txn::{Plan, Put};
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
 /// How often a call that is held up looks for a new leader.
 const ELECTION_CHECK: Duration = Duration::from_millis(40);
-/// etcd's words for a call that a change of leader has cut off.
+/// etcd's words for a call that a change of leader has interrupted.
 const ELECTION_ERRORS: [&str; 4] =
     ["no leader", "leader changed", "proposal dropped", "request timed out"];
 /// gRPC's own limit. The peer is the local etcd, and a page or a batch of events can be large.
@@ -190,7 +190,7 @@ impl Etcd {
             pause = match in_time(self.client.lease_client().keep_alive(lease)).await {
                 Ok(Ok(_)) => interval,
                 Ok(Err(error)) if error.to_string().contains("lease not found") => {
-                    let message = "the curator's lease in etcd has run out";
+                    let message = "the curator's lease in etcd has expired";
                     return Refusal::new(Reason::Unavailable, message);
                 }
                 _ => interval / 10,

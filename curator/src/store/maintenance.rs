@@ -81,13 +81,13 @@ impl Etcd {
     pub(crate) fn check_room_to_defragment(&self, used: u64) -> Result<(), Refusal> {
         let Some(dir) = &self.data_dir else { return Ok(()) };
         let disk = rustix::fs::statvfs(&**dir).map_err(|errno| {
-            Refusal::new(Reason::Failed, format!("cannot look at {}: {errno}", dir.display()))
+            Refusal::new(Reason::Failed, format!("cannot check {}: {errno}", dir.display()))
         })?;
         let (free, needed) = (disk.f_bavail.saturating_mul(disk.f_frsize), used + used / 4 + SPARE);
         if free < needed {
             let message = format!(
-                "etcd's database is not defragmented: that needs {} MiB free in {}, and there are {} MiB; \
-                 make room there",
+                "etcd's database is not defragmented: defragmenting needs {} MiB free in {}, and only {} MiB are \
+                 free; make room on that disk",
                 needed.div_ceil(1 << 20),
                 dir.display(),
                 free >> 20

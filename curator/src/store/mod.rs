@@ -125,7 +125,7 @@ impl Store {
             }
             current = true;
         }
-        let message = "too many others are changing the same records; try again";
+        let message = "too many other callers are changing the same records; try again";
         Err(Refusal::new(Reason::Unavailable, message))
     }
 

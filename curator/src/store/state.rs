@@ -56,8 +56,7 @@ impl State {
                 return damage::refusal_to_serve(&T::path(&Only));
             }
             let message = format!(
-                "the store has no {}: etcd's data is lost or damaged, and a new cluster is never made in \
-                 its place; put the data back",
+                "the store has no {}: etcd's data is lost or damaged. A new cluster is never made in its place; restore the data",
                 T::path(&Only)
             );
             Refusal::new(Reason::Failed, message)

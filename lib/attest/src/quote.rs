@@ -84,13 +84,13 @@ struct Quoted<'a> {
 fn parse(message: &[u8]) -> Result<Quoted<'_>, Invalid> {
     let mut reader = Reader::new(message, "the quote");
     if (reader.u32()?, reader.u16()?) != (TPM_GENERATED, ATTEST_QUOTE) {
-        return Err(reader.fault("is not one that a TPM has made"));
+        return Err(reader.fault("was not made by a TPM"));
     }
     let (_signer, data, _clock_and_firmware) =
         (reader.sized()?, reader.sized()?, reader.bytes(25)?);
     // With two selections, a value could pass for that of another bank or index.
     if (reader.u32()?, reader.u16()?) != (1, SHA256) {
-        return Err(reader.fault("is not of the SHA-256 bank alone"));
+        return Err(reader.fault("does not use only the SHA-256 bank"));
     }
     let size = reader.u8()?;
     let bits = reader.bytes(size.into())?;

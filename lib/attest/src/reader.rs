@@ -17,7 +17,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn bytes(&mut self, count: usize) -> Result<&'a [u8], Invalid> {
-        self.rest.split_off(..count).ok_or_else(|| self.fault("is cut short"))
+        self.rest.split_off(..count).ok_or_else(|| self.fault("is truncated"))
     }
 
     pub fn u8(&mut self) -> Result<u8, Invalid> {

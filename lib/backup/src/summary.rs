@@ -1,4 +1,4 @@
-//! Which cluster a backup is of, from the four records that every cluster has.
+//! Finds which cluster a backup is from, by reading the four records that every cluster has.
 
 use std::path::Path;
 

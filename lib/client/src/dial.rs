@@ -112,7 +112,7 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
     }
     let reason = if agree { first.reason } else { Reason::Unavailable };
     let advice = if reason == Reason::Unavailable {
-        "; start one, or give its address with --endpoint"
+        "; start a member, or give its address with --endpoint"
     } else {
         ""
     };
@@ -145,7 +145,7 @@ pub fn describe_clocks(here: Timestamp, curator: Timestamp) -> String {
     let apart =
         Duration::from_secs(here.duration_since(curator).abs().as_secs_f64().round() as u64);
     format!(
-        "the clocks are {} apart: this machine's says {}, and the curator's says {}; correct the one that is wrong",
+        "the clocks are {} apart: this machine's says {}, and the curator's says {}; correct the wrong clock",
         format_duration(apart),
         format_time(here),
         format_time(curator),
@@ -184,8 +184,7 @@ async fn undated(target: &Target, address: &Address) -> Result<Connection, Refus
     // Not `Untrusted`: a curator that is only a moment behind the others is worth another try.
     if let Some(roster) = curator.roster.filter(|roster| *roster < target.roster) {
         return Err(unavailable(format_args!(
-            "its list of members is out of date (generation {}, and the cluster has reached {}), as when a \
-             disk is put back",
+            "its list of members is out of date (generation {}, and the cluster has reached {}); its disk may be an old copy",
             roster.generation, target.roster.generation
         )));
     }

@@ -102,8 +102,8 @@ impl Client {
         });
         proven.ok_or_else(|| {
             let message = format!(
-                "the cluster at {} does not know this claim secret: it was not made from this owner's node \
-                 file, or something stands between them",
+                "the cluster at {} does not know this claim secret: the cluster was not made from this owner's node \
+                 file, or something is intercepting the connection",
                 connection.address
             );
             Refusal::new(Reason::Untrusted, message)

@@ -1,4 +1,4 @@
-//! Reading, writing, listing and locking.
+//! Reads, writes, lists and locks files on the real disk.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};

@@ -1,4 +1,4 @@
-//! Removing trees. No link is followed, and no mount is entered: what is there is someone else's.
+//! Removes directory trees. It follows no link and enters no mount, because those files belong to someone else.
 
 use std::ffi::{OsStr, OsString};
 use std::io;

@@ -91,7 +91,7 @@ pub(crate) async fn sign(image: &[u8], key: &Path, certificate: &Path) -> anyhow
     let files = files.into_iter().flat_map(|(flag, path)| [flag.as_ref(), path.as_os_str()]);
     let flags = ["sign", "-h", "sha256", "-time", "1", "-pass", ""].map(OsStr::new);
     run("osslsigncode", "osslsigncode", flags.into_iter().chain(files)).await.context(
-        "cannot sign; --sign-key is an RSA key in PEM with no passphrase, and --sign-cert its certificate",
+        "cannot sign; --sign-key must be an RSA key in PEM with no passphrase, and --sign-cert must be its certificate",
     )?;
     read(&signed)
 }

@@ -71,7 +71,7 @@ impl Stub {
             (release.filter(|release| *release >= FIRST_TO_MEASURE)).with_context(|| {
                 format!("it is not systemd's stub, release {FIRST_TO_MEASURE} or later")
             })?;
-        ensure!(stub.section(".linux").is_none(), "it has a kernel in it already");
+        ensure!(stub.section(".linux").is_none(), "it already contains a kernel");
         Ok(stub)
     }
 

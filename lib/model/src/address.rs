@@ -44,7 +44,7 @@ impl Address {
             return Ok(SocketAddr::new(ip.into(), port).into());
         }
         if host.chars().all(|c| c.is_ascii_digit() || c == '.') && host.parse::<IpAddr>().is_err() {
-            return Err(invalid("write a host name or a whole IP address, such as 10.0.0.1"));
+            return Err(invalid("write a host name or a complete IP address, such as 10.0.0.1"));
         }
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())

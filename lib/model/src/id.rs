@@ -94,7 +94,7 @@ impl FromStr for CaPin {
         let digest = HEXLOWER_PERMISSIVE.decode(hex.as_bytes()).ok();
         digest.and_then(|digest| digest.try_into().ok()).map(Self).ok_or_else(|| {
             invalid(format!(
-                "a CA pin has 64 hex digits after \"sha256:\", and these {} characters are not that",
+                "a CA pin has 64 hex digits after \"sha256:\", and these {} characters do not match that form",
                 hex.chars().count()
             ))
         })

@@ -82,7 +82,7 @@ impl StorageMode {
                 Reason::PolicyForbids,
                 format!(
                     "the cluster has storage = \"{self}\", and this node can give only \"{offered}\"; \
-                     give it a blank --data-device, or set storage to \"{offered}\" to admit it"
+                     give the node a blank --data-device, or set storage to \"{offered}\" to admit the node"
                 ),
             ));
         }

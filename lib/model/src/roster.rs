@@ -1,4 +1,4 @@
-//! The version of the list of members, by which a client knows a curator whose disk was put back.
+//! The version of the list of members. A client uses it to detect a curator whose disk is an old copy.
 
 use serde::{Deserialize, Serialize};
 

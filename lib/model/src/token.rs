@@ -34,8 +34,8 @@ impl FromStr for Token {
         match text.split_once('.') {
             Some((id, secret)) if is_part(id, 6) && is_part(secret, 16) => Ok(Self(text)),
             _ => Err(Invalid::new(format!(
-                "a token is 6 letters or digits, a dot and 16 more, and these {} characters are not \
-                 that; copy it again, or make one with `ctl token create`",
+                "a token is 6 letters or digits, a dot and 16 more, and these {} characters do not match that form; \
+                 copy the token again, or make one with `ctl token create`",
                 text.chars().count()
             ))),
         }
@@ -115,7 +115,7 @@ impl FromStr for Jwt {
         };
         if text.len() > Self::MAX_BYTES || text.split('.').map(is_base64).ne([true; 3]) {
             return Err(Invalid::new(
-                "a JWT is three parts of base64url with dots between them; copy all of it from `ctl registration show`",
+                "a JWT is three parts of base64url with dots between them; copy the whole JWT from `ctl registration show`",
             ));
         }
         Ok(Self(text))

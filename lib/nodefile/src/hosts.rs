@@ -12,7 +12,7 @@ use crate::value::{labels, list, text};
 use crate::{Error, read};
 
 const KEYS: &[&str] = &["name", "public_key", "roles", "labels", "pod_cidrs"];
-const HINT: &str = "`ctl enroll --build-host` prints a whole record";
+const HINT: &str = "`ctl enroll --build-host` prints a complete record";
 
 /// One machine that may register with no token. A host file has one `[[host]]` table for each.
 #[derive(Clone, Debug, PartialEq, Eq)]

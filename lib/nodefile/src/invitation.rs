@@ -52,7 +52,7 @@ impl Invitation {
         Ok(Self {
             user: fields.require("user", HINT)?.parse()?,
             secret: secret.parse().map_err(|_| {
-                secret.error(format_args!("the secret is cut short or altered; {HINT}"))
+                secret.error(format_args!("the secret is truncated or altered; {HINT}"))
             })?,
             endpoints,
             ca_pins,

@@ -68,7 +68,7 @@ pub(crate) fn labels(table: &Item) -> Result<Labels, Error> {
 
 fn bootstrap(table: &Item) -> Result<Bootstrap, Error> {
     let fields = table.fields(BOOTSTRAP, home)?;
-    let hint = "`ctl init --out FILE` writes a whole file";
+    let hint = "`ctl init --out FILE` writes a complete file";
     Ok(Bootstrap {
         owner_key: fields.require("owner_key", hint)?.parse()?,
         recovery_key: fields.require("recovery_key", hint)?.parse()?,
@@ -101,7 +101,7 @@ fn cluster(table: &Item) -> Result<ClusterConfig, Error> {
 fn register(table: &Item) -> Result<Register, Error> {
     let fields = table.fields(REGISTER, home)?;
     let (endpoints, ca_pins) =
-        cluster_to_call(&fields, "`ctl token create --out FILE` writes a whole file")?;
+        cluster_to_call(&fields, "`ctl token create --out FILE` writes a complete file")?;
     let token = fields.get("token").map(Item::parse).transpose()?;
     Ok(Register {
         endpoints,
@@ -130,7 +130,7 @@ pub(crate) fn cluster_to_call(
 
 fn policy(table: &Item) -> Result<TokenTerms, Error> {
     let fields = table.fields(POLICY, home)?;
-    let ttl = fields.require("ttl", "give the token's life, such as \"24h\"")?;
+    let ttl = fields.require("ttl", "give the token's lifetime, such as \"24h\"")?;
     let ttl = parse_duration(ttl.scalar()?).map_err(|cause| ttl.invalid(cause))?;
     let description = fields.get("description").map_or(Ok(""), Item::scalar)?;
     let mut terms = TokenTerms::new(ttl, Default::default(), description.into());

@@ -118,7 +118,7 @@ impl Register {
         let unfit = || Error {
             path: None,
             line: None,
-            message: "it is no node file with a [register] table".into(),
+            message: "it is not a node file with a [register] table".into(),
         };
         let mut document: DocumentMut = document::decode(file)?.parse().map_err(|_| unfit())?;
         let table =

@@ -113,7 +113,7 @@ impl FromStr for RecoveryPublicKey {
             Invalid::new(if text.starts_with("AGE-SECRET-KEY") {
                 "this is the private recovery key, which must stay offline; give its public half, age1…"
             } else {
-                "not an age X25519 public key; copy the whole of it, age1…"
+                "not an age X25519 public key; copy the whole key, age1…"
             })
         })
     }

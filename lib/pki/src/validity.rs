@@ -1,4 +1,4 @@
-//! A certificate's dates, which both issuing and checking go by.
+//! A certificate's dates. Issuing and checking both use them.
 
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! The delays between retries. The tree uses them to restart runnables, and other crates to repeat calls.
+
 use std::time::Duration;
 
 /// Delays that double up to a limit, each drawn from the upper half of its range so that a fleet that

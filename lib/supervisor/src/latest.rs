@@ -1,3 +1,5 @@
+//! How runnables share a value. The value is withdrawn when its provider stops, so no new reader gets a stale one.
+
 use tokio::sync::watch;
 
 /// A value that one runnable provides while it runs, and that others wait for.

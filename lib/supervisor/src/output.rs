@@ -1,8 +1,8 @@
-//! Reading a child's output as lines, at a bounded cost however much it writes.
+//! Reads a child's output as lines, at a bounded cost however much the child writes.
 //!
-//! Each second, a pipe has an allowance of lines and bytes. What comes after that is dropped unread, but for
-//! its end, which may say why the program has failed. Dropping keeps a talkative program from waiting for
-//! its log. Even that has a cost, so a program that writes megabytes a second waits on its pipe.
+//! Each second, a pipe has an allowance of lines and bytes. Output past the allowance is dropped unread, except for
+//! its end, which may say why the program failed. So a program that writes a lot does not wait for its log. Dropping
+//! has a cost too, so a program that writes megabytes a second does wait on its pipe.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;

@@ -114,9 +114,9 @@ impl Process {
         let exit = async {
             tokio::select! {
                 _ = child.wait() => {}
-                (signal, patience) = stop => {
+                (signal, time_limit) = stop => {
                     signal.into_iter().for_each(|signal| group.signal(signal));
-                    let _ = tokio::time::timeout(patience, child.wait()).await;
+                    let _ = tokio::time::timeout(time_limit, child.wait()).await;
                     drop(group);
                     return None;
                 }
@@ -163,7 +163,7 @@ async fn relay(
             Piece::Line(line) => parse(String::from_utf8_lossy(line).trim_end()),
             Piece::Dropped(bytes) => {
                 return tracing::warn!(
-                    "{bytes} bytes of output are missing here, since it comes too fast"
+                    "{bytes} bytes of output are missing here, because the program writes too fast"
                 );
             }
         };
@@ -222,7 +222,7 @@ async fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, Process
         let _entered = runtime.enter();
         let _ = reply.send(command.spawn());
     });
-    let no_thread = || io::Error::other("no thread could be had to start it from");
+    let no_thread = || io::Error::other("no thread is available to start the process");
     FORKER.send(job).map_err(|_| no_thread())?;
     let child = child.await.map_err(|_| no_thread())??;
     let pid =

@@ -33,7 +33,7 @@ pub struct Terminal {
     )]
     output: Format,
 
-    /// Do not ask before what cannot be undone
+    /// Do not ask before an action that cannot be undone
     #[arg(short, long, global = true, env = "HEARTH_YES")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     yes: bool,
@@ -129,7 +129,7 @@ impl Terminal {
         }
         if !self.is_attended() {
             return Err(Failure::invalid(format_args!(
-                "{what} There is no terminal to ask on; add --yes"
+                "{what} There is no terminal to ask for confirmation; add --yes"
             )));
         }
         let _ = write!(io::stderr(), "{} Go on? [y/N] ", safe(&what));

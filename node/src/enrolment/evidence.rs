@@ -1,4 +1,4 @@
-//! Answering a challenge with the TPM.
+//! Answers a curator's attestation challenge with the TPM.
 
 use std::time::Duration;
 

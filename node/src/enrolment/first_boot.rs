@@ -21,19 +21,19 @@ impl Enrolment {
         }
         let file = self.node_file().await.map_err(|error| match self.node.options.node_file {
             _ if self.node.options.is_image && !self.node_file_path().exists() => unusable(
-                "this machine is blank, and has no node file; put one on its EFI partition as node.toml, or \
-                 write it a new image with `ctl image build --config`",
+                "this machine is blank, and has no node file; put one on its EFI partition as node.toml, or write a \
+                 new image with `ctl image build --config`",
             ),
             None if !self.node.disk.layout().node_file().exists() => unusable(format_args!(
-                "this machine is blank, and {error}; give one with --config, from `ctl init --out` for a \
-                 cluster's first node or from `ctl token create --out` for the others"
+                "this machine is blank, and {error}; give a node file with --config. `ctl init --out` makes the file \
+                 for a cluster's first node, and `ctl token create --out` for other nodes"
             )),
             _ => unusable(error),
         })?;
         if file.network.is_some() && !self.node.options.is_image {
             static WARNING: std::sync::Once = std::sync::Once::new();
             WARNING.call_once(|| {
-                tracing::warn!("[network] is for images; here the system sets up the network")
+                tracing::warn!("[network] is for images; on this machine the operating system sets up the network")
             });
         }
         let labels = file.labels.overlaid(&self.node.options.labels).map_err(unusable)?;

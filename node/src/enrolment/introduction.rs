@@ -1,4 +1,4 @@
-//! `hearthd join-key`: who this machine is, or will be.
+//! `hearthd join-key`: gives this machine's identity, and makes the identity first on a blank machine.
 
 use std::path::Path;
 

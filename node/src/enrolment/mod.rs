@@ -228,13 +228,13 @@ impl Enrolment {
         let sealed = opened.map_err(EnrolmentError::stuck(Phase::Locked))?;
         if node.disk.device.is_some() && sealed.configuration.storage == StorageMode::Secrets {
             tracing::warn!(
-                "this node enrolled with storage \"secrets\", and does not use --data-device; to change that, \
-                 decommission it and enrol it anew"
+                "this node enrolled with storage \"secrets\", and does not use --data-device; to change its storage, \
+                 decommission the node and enrol it again"
             );
         }
         if node.options.node_file.is_some() && !node.options.is_image {
             tracing::info!(
-                "this node already has a cluster, {}; no node file changes that",
+                "this node already has a cluster, {}; a node file cannot change its cluster",
                 sealed.configuration.identity.cluster_id
             );
         }
@@ -257,7 +257,7 @@ impl Enrolment {
         })
     }
 
-    /// Reads the node file, afresh if it can, so that a mended one takes effect with no restart.
+    /// Reads the node file, afresh if it can, so that a corrected file takes effect with no restart.
     async fn node_file(&mut self) -> Result<NodeFile, hearth_nodefile::Error> {
         let path = self.node_file_path();
         match &self.file {

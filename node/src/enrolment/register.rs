@@ -1,4 +1,4 @@
-//! Register, wait for approval, commit.
+//! How a later node gets into the cluster: it registers, waits for approval, and commits its unlock key.
 
 use hearth_client::Client;
 use hearth_model::{NodeId, NodeState, Phase, Reason, Refusal, Ticket};

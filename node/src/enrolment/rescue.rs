@@ -1,7 +1,7 @@
-//! A node that its TPM will not unseal asks for its secrets back: through a curator, and on its own port.
+//! When the TPM will not unseal, the node asks for its secrets: through a curator, and on its own port.
 //!
-//! They come as a parcel that only this TPM opens. Nothing is written here; enrolment seals the node again
-//! once the secrets have opened its storage.
+//! The secrets come in a parcel that only this TPM opens. Nothing is written here. Enrolment seals the node again
+//! after the secrets have opened its storage.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -148,7 +148,7 @@ impl UnsealFailure {
         sealed.provisional = Some(Provisional::Rescued);
         hearth_faults::point(format_args!("rescue: parcel opened"));
         tracing::warn!(
-            "the owner has unlocked this node, which seals itself again once its storage opens"
+            "the owner has unlocked this node. The node seals itself again once its storage opens"
         );
         // The first parcel is enough.
         drop(self.rescued.try_send(sealed));
@@ -198,7 +198,7 @@ impl Service {
             to_status(match (self.rescue.seal.get(), self.rescue.status.current().phase) {
                 (_, Phase::Locked) => Refusal::new(
                     Reason::Conflict,
-                    "it is locked for a reason that this does not mend; see `hearthd status` there",
+                    "it is locked for a reason that unlocking does not fix; run `hearthd status` on the node",
                 ),
                 (None, Phase::Starting) => {
                     Refusal::new(Reason::Unavailable, "it is still starting")

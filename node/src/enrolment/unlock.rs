@@ -1,4 +1,5 @@
-//! From an open configuration to open storage, by whichever way the configuration calls for.
+//! Opens the node's storage after its configuration is unsealed. The configuration decides how the node gets its
+//! unlock key.
 
 use std::sync::Arc;
 
@@ -97,7 +98,7 @@ impl Enrolment {
             .ok()?;
         if configuration.identity.is_foreign(&file) {
             tracing::warn!(
-                "ignoring the node file, which is for another cluster; `hearthd reset` frees this machine to use it"
+                "ignoring the node file, which is for another cluster; `hearthd reset` frees this machine to use the file"
             );
             return None;
         }
@@ -119,7 +120,7 @@ impl Enrolment {
         Ok(storage)
     }
 
-    /// Asks the curators for the unlock key. A member goes on asking, while it also asks its fellows.
+    /// Asks the curators for the unlock key. A member goes on asking, while it also asks the other members.
     async fn join(
         &mut self,
         configuration: &Configuration,
@@ -139,14 +140,15 @@ impl Enrolment {
             let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
             let Some(roster) = self.node.cluster.roster().filter(|_| is_silence) else {
                 if is_silence {
-                    refusal.message += ". A cluster that is restored from a backup older than this node does not call it";
+                    refusal.message += ". If the cluster was restored from a backup older than this node, the \
+                        cluster does not call this node";
                 }
                 return Err(EnrolmentError::refused(Phase::Joining)(refusal));
             };
             let others: Vec<_> =
                 roster.others(configuration.identity.node_id).map(ToString::to_string).collect();
             let reason = format!(
-                "this member cannot open alone, and waits for {}; start one, or give its new address with \
+                "this member cannot open alone, and waits for {}; start one of those members, or give its new address with \
                  --endpoint. The last try: {refusal}",
                 others.join(" or ")
             );

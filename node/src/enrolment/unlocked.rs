@@ -31,9 +31,9 @@ pub(crate) struct Unlocked {
 impl Unlocked {
     /// Clears up once the node is up: its own node file, a join key that was made ahead, and what crashes have left.
     /// A node file that was `given` in the options stays.
-    pub async fn tidy(&self, given: Option<PathBuf>) -> anyhow::Result<()> {
+    pub async fn clean_up(&self, given: Option<PathBuf>) -> anyhow::Result<()> {
         let storage = self.storage.clone();
-        let tidy = move |layout: &Layout| {
+        let clean_up = move |layout: &Layout| {
             let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
             let identity = storage.configuration().identity;
             let is_unused = layout
@@ -45,6 +45,6 @@ impl Unlocked {
             layout.files.remove(&layout.join_key())?;
             Ok(layout.sweep()?)
         };
-        self.storage.disk().with(tidy).await
+        self.storage.disk().with(clean_up).await
     }
 }

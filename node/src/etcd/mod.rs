@@ -32,10 +32,10 @@ pub(crate) const CLEAN_EXIT: &str = "(exit status: 0)";
 
 const INSTALL: &str = "install it (in Debian, etcd-server), or name it in HEARTH_ETCD";
 
-/// What a member that has no fellow to copy from says of its data.
+/// What a member that has no other member to copy from says of its data.
 pub(crate) fn lost_store(layout: &Layout, fault: &str) -> String {
     format!(
-        "etcd's data in {} {fault}, and a new cluster is never made in its place; put the data back, or \
+        "etcd's data in {} {fault}. A new cluster is never made in its place; replace the data with a good copy, or \
          restore a backup with `hearthd recover --from`",
         layout.etcd().display()
     )
@@ -68,7 +68,7 @@ pub(crate) fn find(named: Option<&Path>) -> anyhow::Result<PathBuf> {
             1 => format!("there is no {} on PATH", name.display()),
             _ => format!("there is no etcd at {}", name.display()),
         };
-        anyhow!("{absence}, and a consensus member needs it; {INSTALL}")
+        anyhow!("{absence}, and a consensus member needs etcd; {INSTALL}")
     })
 }
 

@@ -74,7 +74,7 @@ pub(crate) async fn with_etcd<T>(
         let etcd = Etcd::at(&socket.path()).await?;
         tokio::time::timeout(START_DEADLINE, etcd.serving())
             .await
-            .context("etcd does not come up")?;
+            .context("etcd does not start")?;
         check_version(&etcd.status().await?.version)?;
         Box::pin(work(etcd)).await
     });

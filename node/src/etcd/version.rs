@@ -59,12 +59,12 @@ pub(crate) fn check_step_to_3_6(
     let behind = members.iter().filter_map(|(name, ran)| match ran {
         Some(ran) if numbers(ran) >= BEFORE_3_6 => None,
         Some(ran) => Some(format!("{name} has last run {ran}")),
-        None => Some(format!("{name} has not said which it has run")),
+        None => Some(format!("{name} has not reported its etcd version")),
     });
     let behind: Vec<_> = behind.collect();
     if !behind.is_empty() {
         bail!(
-            "etcd {version} is not started, and the data is as it was: first run etcd 3.5.26 or a later 3.5 on \
+            "etcd {version} is not started, and the data is unchanged: first run etcd 3.5.26 or a later 3.5 on \
              every member ({})",
             behind.join("; ")
         );

@@ -1,5 +1,5 @@
-//! Looks at the machine every few seconds, for the faults of which nothing tells the daemon: a disk
-//! that has become read-only, and a clock that has been stepped. It writes nothing to the disk.
+//! Checks the machine every few seconds, for two faults that raise no event: a disk that has become read-only, and a
+//! clock that has been stepped. It writes nothing to the disk.
 
 use std::fs::File;
 use std::io::ErrorKind;

@@ -52,7 +52,8 @@ async fn show((platform, name): (Platform, String), context: Context) -> anyhow:
     let (stop, path) = (context.stop_signal(), format!("/dev/{name}"));
     let flags = OFlags::NOCTTY.bits().cast_signed();
     let open = move || File::options().write(true).custom_flags(flags).open(path);
-    let mut terminal = tokio::task::spawn_blocking(open).await?.context("cannot open it")?;
+    let mut terminal =
+        tokio::task::spawn_blocking(open).await?.context("cannot open the console")?;
     let is_screen = name.strip_prefix("tty").is_some_and(|rest| rest.parse::<u8>().is_ok());
     let (mut logs, mut addresses) =
         (platform.console.0.subscribe(), platform.addresses.subscribe());

@@ -37,10 +37,10 @@ pub(super) async fn run(platform: Platform, _: Context) -> anyhow::Result<()> {
             [] if timeout_at(deadline, searches.changed()).await.is_ok() => {}
             [] => bail!(
                 "the disk with this image is not found; if its controller needs a module that the image \
-                 lacks, add it with `ctl image build --module`"
+                 lacks, add the module with `ctl image build --module`"
             ),
             [one, other, ..] => bail!(
-                "{} and {} both have this image, so either may be this node's; take one out",
+                "{} and {} both have this image, so either disk may be this node's; remove one disk",
                 device(one).display(),
                 device(other).display()
             ),

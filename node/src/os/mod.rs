@@ -41,7 +41,7 @@ use crate::status::StatusBoard;
 /// The boot loader, the system, and a command line from outside it.
 const WITHOUT_SECURE_BOOT: &[u8] = &[4, 11, 12];
 /// How long the node's start waits for a lease and then for NTP, if it can do without them.
-const PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The machine, as the rest of the node sees it.
 #[derive(Clone)]
@@ -116,12 +116,13 @@ impl Platform {
 
         let has_addresses = || !self.addresses.borrow().is_empty();
         let is_set_up = || !disk.network.addresses.is_empty() || !self.leases.borrow().is_empty();
-        let _ = timeout(PATIENCE, self.addresses_until(|| has_addresses() && is_set_up())).await;
+        let _ =
+            timeout(START_TIMEOUT, self.addresses_until(|| has_addresses() && is_set_up())).await;
         // A new node enrols under the name and the address that the network gives it.
         if !self.layout.sealed().exists() {
             self.addresses_until(has_addresses).await;
         }
-        let _ = timeout(PATIENCE, self.time_tried.wait()).await;
+        let _ = timeout(START_TIMEOUT, self.time_tried.wait()).await;
         options
     }
 

@@ -60,12 +60,12 @@ pub(super) async fn erase(platform: Platform, _: Context) -> anyhow::Result<()> 
                 false
             }
             Ok(file) => !configuration.identity.is_foreign(&file),
-            // Zeros are an erasure that was cut off. Anything else its author will want to mend.
+            // Zeros are an erasure that was interrupted. Anything else is a file that its author will want to fix.
             Err(_) => contents.first().is_none_or(|byte| *byte == 0),
         };
         if !is_ours {
             tracing::warn!(
-                "the node file is not used, and stays: this machine already has a cluster"
+                "the node file is not used, and is not erased: this machine already has a cluster"
             );
             return Ok(false);
         }

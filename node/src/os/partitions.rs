@@ -1,7 +1,7 @@
 //! Makes the state and data partitions from the rest of an image's disk.
 //!
 //! Their contents are made first, in space that the table gives to no one, and the table is written last.
-//! So a first boot that is cut off begins again, and a partition that exists is never formatted here.
+//! So a first boot that is interrupted begins again, and a partition that exists is never formatted here.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -60,7 +60,7 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
             .filter(|(_, entry)| entry.is_used())
             .all(|(number, entry)| number <= SYSTEM_B.number
                 && entry.ending_lba < IMAGE_BYTES / SECTOR),
-        "it has other partitions than the image's, and they are left as they are"
+        "it has other partitions than the image's, and they were not changed"
     );
     let size = disk.seek(SeekFrom::End(0))?;
     ensure!(
@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_torn_table_is_mended_and_a_small_disk_refused() {
+    async fn a_torn_table_is_repaired_and_a_small_disk_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let small = fill(write_image(file.path(), IMAGE_BYTES), file.path()).await;
         assert_eq!(small.unwrap_err().to_string(), "it has 514 MiB, and needs 1024");

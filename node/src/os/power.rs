@@ -1,4 +1,4 @@
-//! The power button.
+//! Watches the power button, so that a press shuts the node down cleanly.
 
 use std::collections::BTreeSet;
 use std::fs::File;

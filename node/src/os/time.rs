@@ -54,7 +54,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             leases.borrow().values().flat_map(|lease| lease.ntp.clone()).map(offered).collect();
         let (node, phase) = (platform.node.get(), platform.status.current().phase);
         let mut answer = from_ntp(if listed.is_empty() { &offered } else { listed }).await;
-        // A node that is well agrees with its curator. That is a second source, unless it is its own.
+        // A node that is healthy agrees with its curator. That is a second source, unless it is its own.
         let mut is_confirmed = answer.is_some()
             && node
                 .as_ref()
@@ -63,7 +63,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         // Curators judge by their own clocks, and must not pull each other about.
         let follows = node.filter(|node| is_wrong || node.curator.get().is_none());
         if let (None, Some(node)) = (&answer, follows) {
-            // After a power cut, a fellow member with a dead battery is behind by as long as that has lasted.
+            // After a power cut, another member with a dead battery is behind by as long as that has lasted.
             let is_member = node.cluster.roster().is_some();
             let mut answers = from_cluster(node, platform.status.current()).await;
             let offsets: Vec<_> = answers.iter().map(|(offset, _)| *offset).collect();
@@ -82,13 +82,13 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
             let time = Timestamp::now().checked_add(offset)?;
             if time < floor - TOLERANCE {
                 problem = Some(format!(
-                    "a time source is ignored: {source} is behind {}, which this node has saved; if it is \
+                    "a time source is ignored: {source} is behind {}, which this node has saved; if the source is \
                      right, remove boot/clock from the state partition",
                     format_time(floor)
                 ));
             } else if offset.abs() > TOLERANCE {
                 set(time, &source)?;
-            } else if is_well(&platform) {
+            } else if is_healthy(&platform) {
                 // One wrong source must not leave a floor that keeps the right time out for good.
                 floor = if is_confirmed { time } else { floor };
                 (is_wrong, is_settled) = (false, true);
@@ -97,7 +97,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         }
         let seen = Timestamp::now();
         let is_due = seen.duration_since(saved_at).unsigned_abs() >= INTERVAL || is_settled;
-        if let Some(node) = node.filter(|_| is_due && seen >= EARLIEST && is_well(&platform)) {
+        if let Some(node) = node.filter(|_| is_due && seen >= EARLIEST && is_healthy(&platform)) {
             node.disk
                 .with(move |layout| SavedTime { confirmed: floor, seen }.write(layout))
                 .await?;
@@ -144,7 +144,7 @@ fn choose(offsets: &[SignedDuration], has_a_vote: bool) -> Option<Choice> {
 }
 
 /// A time is saved only while the cluster agrees with it, so that one false answer does no lasting harm.
-fn is_well(platform: &Platform) -> bool {
+fn is_healthy(platform: &Platform) -> bool {
     let status = &platform.status;
     status.current().phase == Phase::Running
         && !status.has(Topic::Presence)
@@ -198,11 +198,11 @@ async fn from_cluster(node: &StartedNode, status: Status) -> Vec<(SignedDuration
     let addresses: BTreeSet<_> = target.endpoints.iter().cloned().collect();
     let mut asking: FuturesUnordered<_> = addresses.into_iter().map(ask).collect();
     // By node, since a curator may have two addresses.
-    let (mut answers, mut patience) = (BTreeMap::new(), Duration::MAX);
-    while let Ok(Some(answer)) = timeout(patience, asking.next()).await {
+    let (mut answers, mut time_limit) = (BTreeMap::new(), Duration::MAX);
+    while let Ok(Some(answer)) = timeout(time_limit, asking.next()).await {
         answers.extend(answer);
         if !answers.is_empty() {
-            patience = LATE_ANSWER;
+            time_limit = LATE_ANSWER;
         }
     }
     answers.into_values().collect()

@@ -87,8 +87,7 @@ impl Recovery {
         if !marker.exists() {
             layout.check_no_restore()?;
         }
-        let not_a_member =
-            "this node is no consensus member; run this on one, or restore a backup with --from";
+        let not_a_member = "this node is no consensus member; run this command on a member, or restore a backup with --from";
         let roster =
             Envelope::read(layout, &self.key)?.configuration.roster.context(not_a_member)?;
         self.with_storage(async |storage, own_key| {
@@ -115,12 +114,12 @@ impl Recovery {
         ensure!(
             is_resumed || seen == roster.epoch || epoch.number.is_some(),
             "this member's data is from epoch {}, and the cluster has since been restored to epoch {seen}; \
-             start it as it is, or give a higher --epoch to go back to this data",
+             start the member normally, or give a higher --epoch to go back to this data",
             roster.epoch
         );
         ensure!(
             is_resumed || epoch.force || EtcdNote::read(layout)?.fault.is_none(),
-            "this member's copy of the store was found to be stale, or to differ from the others'; recover \
+            "this member's copy of the store was found to be stale, or to differ from the other members' copies; recover \
              another member, or a backup with --from. If this copy is the best that is left, add --force"
         );
         let backup = if is_resumed {
@@ -128,19 +127,19 @@ impl Recovery {
         } else {
             let dumped = offline::dump(&self.options, &storage).await;
             dumped.context(
-                "cannot read this member's records; recover another, or a backup with --from",
+                "cannot read this member's records; recover another member, or a backup with --from",
             )?
         };
         if let Some(path) = backup.summary().damaged_records.first().filter(|_| !is_resumed) {
             ensure!(
                 epoch.force,
                 "the record {} is damaged in this member's data, and would be lost; recover another member, \
-                 or a backup with --from. To go on without the damaged records, add --force",
+                 or a backup with --from. To continue without the damaged records, add --force",
                 hearth_model::printable(path)
             );
         }
         let member = SoleMember::Survivor(storage.configuration().identity.node_id);
-        // A try that was cut off may have written its own epoch, which no one else has seen.
+        // A try that was interrupted may have written its own epoch, which no one else has seen.
         let seen = if is_resumed { seen.saturating_sub(1) } else { seen };
         let epoch = survey::choose_epoch(&backup, seen, epoch).await?;
         Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
@@ -159,8 +158,8 @@ impl Recovery {
                 layout.sign_of_life()?.or(Some(layout.sealed()).filter(|path| path.exists()))
         {
             anyhow::bail!(
-                "a backup is restored only into an empty state directory, and {} is there; choose another \
-                 --state-dir, or wipe this one with `hearthd reset`",
+                "a backup is restored only into an empty state directory, and {} exists; choose another --state-dir, \
+                 or wipe this directory with `hearthd reset`",
                 sign.display()
             );
         }
@@ -219,9 +218,7 @@ impl Recovery {
             sealed.bind(sealed.rebind(tpm, &pcrs, true).await?);
             let expires = Timestamp::now().checked_add(NEXT_BOOT)?;
             sealed.configuration.permit = Some(Permit { id: Permit::RECOVERY, expires });
-            tracing::info!(
-                "boot the image within 24h; it seals itself to the state that it boots in"
-            );
+            tracing::info!("boot the image within 24h; the node seals itself to that boot state");
         }
         Ok(Seal::new(&self.disk, sealed))
     }

@@ -1,7 +1,7 @@
-//! Putting a backup in the place of a node's store.
+//! Replaces a node's store with a backup.
 //!
-//! That takes several files. While they may disagree, the backup itself lies in `data/` as a marker:
-//! `hearthd run` then refuses to start, and `hearthd recover` begins again from it.
+//! A restore changes several files. While those files may disagree, the backup stays in `data/` as a marker. `hearthd
+//! run` then refuses to start, and `hearthd recover` starts again from that backup.
 
 use std::path::PathBuf;
 

@@ -1,7 +1,7 @@
-//! Asking what is left of a cluster, before a restore takes its place.
+//! Checks whether a cluster is still serving, before a restore replaces it.
 //!
-//! The members may all have changed since the backup, so every node in it is asked: whether it is a curator
-//! now, and whether it is connected to one.
+//! The members may all have changed since the backup. So every node in the backup is asked whether it is a curator
+//! now, and whether it is connected to a curator.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::NewEpoch;
 use crate::net::peers::ask_for_curators;
 
 /// One that has not answered by then is taken for lost.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Within the usual limit of 1,024 open files.
 const AT_ONCE: usize = 256;
 
@@ -54,8 +54,8 @@ pub(super) async fn choose_epoch(
     while let Some(finding) = findings.next().await {
         if let Some(sign) = finding.sign_of_life.filter(|_| !wish.force) {
             bail!(
-                "the cluster is still serving: {sign}. A restore would take all of its nodes over, and undo \
-                 every change since this data; if that is what you want, add --force"
+                "the cluster is still serving: {sign}. A restore would take over all of its nodes, and undo every \
+                 change that is newer than this data; to restore anyway, add --force"
             );
         }
         seen = seen.max(finding.epoch);
@@ -63,7 +63,7 @@ pub(super) async fn choose_epoch(
     let epoch = wish.number.unwrap_or(seen.saturating_add(1));
     ensure!(
         epoch > seen,
-        "the cluster has already had epoch {seen}; give a higher --epoch, or none"
+        "the cluster has already had epoch {seen}; give a higher --epoch, or leave out --epoch"
     );
     Ok(epoch)
 }
@@ -72,7 +72,7 @@ impl Survey<'_> {
     async fn ask_curators(&self, addresses: Vec<Address>) -> Finding {
         let trust = Trust::Bundle(self.backup.summary().ca_bundle.clone());
         let mut target = Target::new(addresses, trust);
-        (target.timeout, target.epoch) = (PATIENCE, self.least_epoch);
+        (target.timeout, target.epoch) = (ANSWER_TIMEOUT, self.least_epoch);
         let client = Client::new(target);
         let serving = client.call("GetInfo", async |curator| {
             Ok(curator
@@ -110,7 +110,7 @@ impl Survey<'_> {
             let again = ask_for_curators(&node, &self.credential).await.unwrap_or_default();
             finding.sign_of_life = (!again.curators.is_empty()).then(|| {
                 format!(
-                    "the node at {} is connected to a curator, and knows of these: {}",
+                    "the node at {} is connected to a curator, and knows these curators: {}",
                     node.address,
                     hearth_model::one_line(&again.curators.join(", "))
                 )

@@ -1,4 +1,4 @@
-//! From open storage to a client that calls as the node.
+//! Makes a client that calls the curators as this node, after storage has opened.
 
 use hearth_client::{Client, Target};
 use hearth_model::{Address, Refusal};
@@ -13,7 +13,7 @@ use crate::enrolment::evidence::Attester;
 pub(super) struct Progress {
     /// Whether a curator has checked the TPM since storage opened.
     pub is_attested: bool,
-    pub is_tidy: bool,
+    pub is_cleaned_up: bool,
 }
 
 impl Session {
@@ -36,9 +36,10 @@ impl Session {
         own: Option<Address>,
         progress: &mut Progress,
     ) -> Result<Client, Refusal> {
-        if !progress.is_tidy {
-            let tidied = self.unlocked.tidy(self.options.node_file.clone()).await;
-            progress.is_tidy = tidied.inspect_err(|error| tracing::warn!("{error:#}")).is_ok();
+        if !progress.is_cleaned_up {
+            let cleaned = self.unlocked.clean_up(self.options.node_file.clone()).await;
+            progress.is_cleaned_up =
+                cleaned.inspect_err(|error| tracing::warn!("{error:#}")).is_ok();
         }
         let configuration = self.unlocked.storage.configuration();
         self.status.trust(configuration.identity.ca_bundle.pins().first().copied());

@@ -67,7 +67,7 @@ pub(crate) async fn run(session: Arc<Session>, context: Context) -> anyhow::Resu
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
     // Enrolment gets a certificate only with a check of the TPM.
     let mut progress =
-        Progress { is_attested: session.unlocked.certificate.is_some(), is_tidy: false };
+        Progress { is_attested: session.unlocked.certificate.is_some(), is_cleaned_up: false };
     loop {
         let had_certificate = session.certificate.get().is_some();
         let mut curators = session.curator.subscribe();
@@ -132,8 +132,9 @@ impl Session {
         loop {
             let problem = self.status.problem();
             let news = self.write(&mut report, &address, &problem);
-            reports
-                .send_if_modified(|old| gist(std::mem::replace(old, news.clone())) != gist(news));
+            reports.send_if_modified(|old| {
+                stable_part(std::mem::replace(old, news.clone())) != stable_part(news)
+            });
             let last = self.assignments.get().map(|(_, assignment)| assignment);
             // Such a curator may be stale, and cannot show it.
             let is_earlier_release = last.as_ref().is_some_and(|last| last.message.generation == 0);
@@ -237,7 +238,7 @@ impl Session {
 }
 
 /// A reason with a time in it differs each time, and a heartbeat must write nothing.
-fn gist(report: v1::Report) -> v1::Report {
+fn stable_part(report: v1::Report) -> v1::Report {
     v1::Report { reason: report.reason.split(':').take(1).collect(), ..report }
 }
 

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::{Assignment, Assignments, Connection, Inbox};
 
 /// It only keeps a broken test from hanging.
-const PATIENCE: Duration = Duration::from_mins(2);
+const TEST_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
 pub(crate) struct TestSession {
@@ -53,7 +53,7 @@ impl TestSession {
 /// Runs a worker as the root of a tree, until the test is done.
 pub(crate) async fn run_worker(worker: impl Runnable, test: impl AsyncFnOnce(Tree)) {
     let supervisor = Supervisor::new();
-    let test = tokio::time::timeout(PATIENCE, test(supervisor.tree()));
+    let test = tokio::time::timeout(TEST_TIMEOUT, test(supervisor.tree()));
     supervisor.run(worker, test).await.expect("the worker never did it");
 }
 

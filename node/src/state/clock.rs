@@ -1,3 +1,5 @@
+//! The time that an image saves on disk. `os::time` uses it as a lower limit when it sets the clock.
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! What this node knows of its cluster without a curator: its own roster, judged by its directory.
+//! What this node knows about its cluster without a curator: its own roster, checked against its directory.
 
 use hearth_supervisor::Latest;
 

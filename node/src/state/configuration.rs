@@ -64,7 +64,7 @@ impl Configuration {
         }
     }
 
-    /// What a bootstrap that a crash has cut off was making. The stored format spreads it over several fields.
+    /// What a bootstrap that a crash has interrupted was making. The stored format spreads it over several fields.
     pub fn unfinished_bootstrap(&self) -> Option<BootstrapData> {
         let intent = self.intent.clone()?;
         let Way::Bootstrap(cluster) = intent.way else { return None };

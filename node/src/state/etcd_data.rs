@@ -89,7 +89,7 @@ impl Layout {
     pub fn check_etcd_disk(&self) -> anyhow::Result<()> {
         match self.etcd().read_link() {
             Ok(target) if !self.etcd().is_dir() => anyhow::bail!(
-                "{} is a link to {}, which is not there; mount that disk",
+                "{} is a link to {}, which does not exist; mount that disk",
                 self.etcd().display(),
                 target.display()
             ),
@@ -109,7 +109,7 @@ impl Layout {
     }
 
     /// Makes way for new data. What etcd has ever served from replaces what was moved aside before; the
-    /// rest is from a first start that was cut off.
+    /// rest is from a first start that was interrupted.
     pub fn move_etcd_aside(&self, has_served: bool) -> Result<(), Error> {
         hearth_files::remove(&self.staged_etcd())?;
         self.make_way_for_staged_etcd(has_served)

@@ -1,4 +1,4 @@
-//! The frame round every stored file: a line `hearth KIND VERSION SHA256`, then JSON with that hash.
+//! The frame around every stored file: a line `hearth KIND VERSION SHA256`, then JSON with that hash.
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,7 @@ pub(super) trait Format: Serialize + DeserializeOwned {
 pub(crate) enum FileError {
     #[error(transparent)]
     Unavailable(#[from] hearth_files::Error),
-    #[error("{} is damaged ({why}); put back a good copy", path.display())]
+    #[error("{} is damaged ({why}); replace the file with a good copy", path.display())]
     Damaged { path: PathBuf, why: &'static str },
     #[error("{} has format version {version}, which is newer than this release; upgrade hearthd", path.display())]
     Newer { path: PathBuf, version: u32 },

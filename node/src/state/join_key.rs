@@ -55,7 +55,7 @@ impl JoinKeyFile {
         };
         open.await.with_context(|| {
             format!(
-                "cannot open {}, which guards nothing yet (`hearthd reset` removes it, and the machine then needs a new Host)",
+                "cannot open {}, which protects nothing yet (`hearthd reset` removes it, and the machine then needs a new Host)",
                 layout.join_key().display()
             )
         })

@@ -1,4 +1,4 @@
-//! Erasing what a node has had as a consensus member.
+//! Erases a node's member data when the node stops being a consensus member.
 
 use super::{Layout, Seal, Storage};
 
@@ -22,9 +22,7 @@ impl Seal {
     ) -> anyhow::Result<()> {
         if let Some(roster) = self.configuration().roster {
             self.change(None, |sealed| sealed.configuration.roster = None).await?;
-            tracing::info!(
-                "this node is no longer a consensus member, and erases what it had as one"
-            );
+            tracing::info!("this node is no longer a consensus member, and erases its member data");
             hearth_faults::point(format_args!("membership {}: roster erased", roster.generation));
         }
         let store = storage.and_then(|storage| storage.vault().store);

@@ -52,7 +52,7 @@ use volume::Device;
 use crate::config::Options;
 
 /// A daemon that was just killed, or a child that it had forked, may hold the lock a moment longer.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a node ends by itself. For anything else it stays alive, keeps trying, and says why.
 #[derive(Debug, thiserror::Error)]
@@ -258,7 +258,7 @@ impl Disk {
 }
 
 fn lock(state_dir: &Path) -> Result<File, Error> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match hearth_files::try_lock(state_dir)? {
             Some(lock) => return Ok(lock),

@@ -64,7 +64,7 @@ fn exists(state_dir: &Path) -> Result<bool, hearth_files::Error> {
 }
 
 fn wipe_files(layout: &Layout) -> Result<Wiped, Error> {
-    // The sealed file goes last: a reset that is cut off leaves a locked node, and can be repeated.
+    // The sealed file goes last: a reset that is interrupted leaves a locked node, and can be repeated.
     let own = [
         layout.join_key(),
         layout.vault(),

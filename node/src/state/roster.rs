@@ -1,3 +1,7 @@
+//! The roster: every member's join key and unlock key, as a member keeps them in its sealed configuration.
+//!
+//! `workers::consensus` saves each new roster. `net::peers` uses it to recognize and unlock the other members.
+
 use hearth_model::{Address, Invalid, NodeId, RosterVersion};
 use hearth_pki::{ClusterUnlockKey, PublicKey};
 use hearth_proto::v1;

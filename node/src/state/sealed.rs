@@ -87,9 +87,9 @@ impl SealedFile {
         layout.check_no_restore()?;
         match Self::read(layout)? {
             None if let Some(sign) = layout.sign_of_life()? => anyhow::bail!(
-                "the sealed configuration {} is missing, yet {} is there, so this is no first boot; put the \
-             file back, or make it again with `hearthd recover`, or wipe the node with `hearthd reset`; \
-             if that is not Hearth's, move it away",
+                "the sealed configuration {} is missing, but {} exists, so this is not a first boot; restore the \
+                 missing file, or make it again with `hearthd recover`, or wipe the node with `hearthd reset`. If \
+                 what exists is not Hearth's, move it away",
                 layout.sealed().display(),
                 sign.display()
             ),
@@ -121,7 +121,7 @@ impl SealedFile {
         };
         let to = self.header.tpm.clone().ok_or_else(|| damaged("its header names no TPM"))?;
         let tpm = source.find().ok_or_else(|| {
-        anyhow!("this node is sealed to a TPM, and its TPM is missing (--tpm is {source}); give it its TPM back")
+        anyhow!("this node is sealed to a TPM, and its TPM is missing (--tpm is {source}); make the same TPM available again")
     })?;
         let (key, change) = match (tpm.unseal(&to, &sealed_key).await, &spare) {
             (Err(change @ TpmError::PcrsChanged(_)), Some(spare)) => {
@@ -294,9 +294,9 @@ async fn seal(
     // Found out now, this costs nothing; found out at the next boot, it costs the node.
     if can_check {
         let unsealed = tpm.unseal(&to, &sealed_key).await.map_err(|error| {
-            anyhow!("the TPM does not give back what it has just sealed: {error}")
+            anyhow!("the TPM cannot unseal the key that it has just sealed: {error}")
         })?;
-        ensure!(unsealed == *key, "the TPM gave back another key than the one that it sealed");
+        ensure!(unsealed == *key, "the TPM unsealed a different key from the key that it sealed");
     }
     Ok((to, sealed_key))
 }

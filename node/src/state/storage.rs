@@ -97,7 +97,7 @@ impl Storage {
             (Some(file), _) => {
                 let Ok(json) = own_key.decrypt(&file.ciphertext.0, BOUND_TO) else {
                     bail!(
-                        "{} does not open with this node's keys; is it another node's?",
+                        "{} does not open with this node's keys; it may belong to another node",
                         layout.vault().display()
                     );
                 };
@@ -229,7 +229,7 @@ fn write_vault(layout: &Layout, key: &SecretKey, vault: &Vault) -> Result<(), he
 
 fn missing_vault(layout: &Layout) -> anyhow::Error {
     anyhow::anyhow!(
-        "{} is missing; mount the data disk, or put the file back",
+        "{} is missing; mount the data disk, or restore the file",
         layout.vault().display()
     )
 }

@@ -1,4 +1,4 @@
-//! The system's programs that a node runs to their end.
+//! Runs the system's programs that a node needs, and waits for each program to exit.
 
 use std::ffi::OsStr;
 use std::path::Path;

@@ -49,7 +49,7 @@ pub(crate) struct Tpm {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TpmError {
     #[error(
-        "the TPM at {tpm} is unavailable ({cause}); check that it is there and that this user may open it"
+        "the TPM at {tpm} is unavailable ({cause}); check that the TPM exists and that this user may open it"
     )]
     Unavailable { tpm: String, cause: String },
     #[error("the TPM could not {operation}: {cause}")]
@@ -62,7 +62,8 @@ pub(crate) enum TpmError {
     )]
     Different,
     #[error(
-        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings, or accept it with `ctl node unlock`"
+        "the boot state has changed since this node was sealed: {0}; undo the change of firmware or boot settings, \
+         or accept the change with `ctl node unlock`"
     )]
     PcrsChanged(String),
 }

@@ -49,7 +49,7 @@ async fn repair(
         for ((dir, now), (_, before)) in disks(layout).into_iter().zip(opened) {
             ensure!(
                 now.is_some() && now == before,
-                "{} is no longer on the disk that it was on; mount that disk again",
+                "{} is no longer on its original disk; mount that disk again",
                 dir.display()
             );
         }

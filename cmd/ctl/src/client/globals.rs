@@ -17,7 +17,7 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "ADDR", value_delimiter = ',')]
     pub endpoint: Vec<Address>,
 
-    /// Bounds each call or wait, never a stream
+    /// The time limit for each call or wait; a stream has no limit
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s")]
     #[arg(value_parser = parse_timeout)]
     pub timeout: Duration,

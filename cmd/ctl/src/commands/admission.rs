@@ -19,7 +19,7 @@ pub struct Grants {
     /// Let its nodes in without `ctl node approve`
     #[arg(long)]
     auto_approve: bool,
-    /// A label for its nodes; it wins over their own
+    /// A label for its nodes; overrides the same label in a node's own settings
     #[arg(long, value_name = "K=V")]
     label: Vec<String>,
     /// A role that its nodes get when they come up
@@ -32,7 +32,7 @@ pub struct Grants {
 
 #[derive(clap::Args)]
 pub struct NodeFileOut {
-    /// Write a whole node file for `hearthd run --config`
+    /// Write a complete node file for `hearthd run --config`
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
     /// Replace FILE if it exists

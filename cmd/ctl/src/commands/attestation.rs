@@ -27,7 +27,7 @@ pub enum Command {
 pub enum TrustCommand {
     /// Trust a vendor's CA, or one TPM
     Add(AddTrust),
-    /// List what is trusted
+    /// List the trusted CAs and TPMs
     List,
     /// Remove an entry; nodes whose TPMs are on record stay
     Remove { id: String },
@@ -78,7 +78,7 @@ pub struct AddPolicy {
     /// A PCR's value in the SHA-256 bank
     #[arg(long, value_name = "N=HEX", num_args = 1..)]
     pcr: Vec<String>,
-    /// The nodes that it is for [default: all]
+    /// The nodes that the policy applies to [default: all]
     #[arg(short = 'l', long)]
     selector: Option<Selector>,
 }

@@ -29,7 +29,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Open a backup and check that it is whole; this needs no cluster
+    /// Open a backup and check that it is complete; this needs no cluster
     Verify {
         file: PathBuf,
 
@@ -128,7 +128,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
     let summary = backup.summary();
     warn_of_damage(&summary.damaged_records);
     if let Some(own) = own.filter(|own| *own != summary.cluster_id) {
-        warn(format_args!("this backup is not of the context's cluster, {own}"));
+        warn(format_args!("this backup is not from the context's cluster, {own}"));
     }
     let json = json!({
         "cluster_id": summary.cluster_id,
@@ -147,6 +147,6 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         ("Nodes", summary.nodes.to_string()),
         ("CA pin", hearth_proto::convert::list_to_wire(summary.ca_bundle.pins()).join(", ")),
     ]);
-    globals.terminal.result(json, format_args!("The backup is whole.\n\n{fields}"));
+    globals.terminal.result(json, format_args!("The backup is complete.\n\n{fields}"));
     Ok(())
 }

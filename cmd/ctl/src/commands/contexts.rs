@@ -12,7 +12,7 @@ use crate::output;
 pub enum Command {
     /// List the contexts
     List,
-    /// Make one the current context
+    /// Choose the current context
     Use { name: ContextName },
 }
 

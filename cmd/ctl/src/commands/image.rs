@@ -63,7 +63,7 @@ pub struct Build {
     #[arg(long, value_name = "C", requires = "sign_key")]
     sign_cert: Option<PathBuf>,
 
-    /// A module to take besides those for common disks and network cards; may be repeated
+    /// A module to include, in addition to the modules for common disks and network cards; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     module: Vec<String>,
 

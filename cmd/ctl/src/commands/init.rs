@@ -39,7 +39,7 @@ pub struct NewCluster {
     /// required, best-effort or disabled [default: best-effort]
     #[arg(long, value_name = "MODE")]
     tpm_mode: Option<TpmMode>,
-    /// The least that a node's storage must give: secrets, encrypted or authenticated [default: secrets]
+    /// The minimum protection for a node's storage: secrets, encrypted or authenticated [default: secrets]
     #[arg(long, value_name = "MODE")]
     storage: Option<StorageMode>,
     /// off, report or enforce [default: report]

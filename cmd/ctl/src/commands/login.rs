@@ -1,5 +1,5 @@
 //! `ctl login`. The key is on disk before the invitation is spent on it, and the certificate before the
-//! invitation is removed, so a login that is cut off can be repeated.
+//! invitation is removed, so a login that is interrupted can be repeated.
 
 use std::path::PathBuf;
 

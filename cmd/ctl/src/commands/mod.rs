@@ -37,9 +37,9 @@ pub enum Command {
     Dev(dev::Command),
     /// Make the owner's keys, and the node file for a cluster's first node
     Init(init::Init),
-    /// Claim the cluster that was made from that file
+    /// Claim the cluster that was made from the file that `ctl init` wrote
     Takeownership(ownership::TakeOwnership),
-    /// Swap an invitation for a certificate, and remove its file
+    /// Exchange an invitation for a certificate, and remove the invitation file
     Login(login::Login),
     /// Choose among the clusters that you have keys for
     #[command(subcommand)]
@@ -86,7 +86,7 @@ pub enum Command {
     Service(service::Command),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
-    /// Watch nodes, members and events; q ends it
+    /// Watch nodes, members and events; press q to quit
     Top(top::Top),
     #[command(flatten)]
     Manual(hearth_terminal::Manual),

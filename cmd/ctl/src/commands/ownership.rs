@@ -124,7 +124,7 @@ fn second_cluster(context: &Context, found: &Failure) -> Refusal {
         "{found}. The first node's [bootstrap] file has been used again on a blank machine, which \
          made a second, empty cluster; context {} stays with the first. To add that machine to the \
          first cluster, stop its hearthd, run `hearthd reset`, and give the machine a file from `ctl token create --out`. If \
-         the machine is the first node itself, its state directory is missing: put the directory back. To keep the new \
+         the machine is the first node itself, its state directory is missing: restore the directory. To keep the new \
          cluster, copy {OWNER_KEY} and {CLAIM_SECRET} to a new context",
         context.name
     );

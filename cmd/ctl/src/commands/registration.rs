@@ -14,7 +14,7 @@ use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make a registration, unless there is one of that name
+    /// Make a registration, unless one with that name exists
     Create {
         #[command(flatten)]
         subject: Subject,
@@ -29,9 +29,9 @@ pub enum Command {
     },
     /// List the registrations, without their JWTs
     List,
-    /// Show one, with its JWT and a curl command that fetches its node file
+    /// Show a registration, with its JWT and a curl command that fetches its node file
     Show(Subject),
-    /// Sign a new JWT with the same key; earlier ones live out their time
+    /// Sign a new JWT with the same key; earlier JWTs stay valid until they expire
     Renew(Reissue),
     /// Replace the key, which ends every JWT issued
     Rotate(Reissue),

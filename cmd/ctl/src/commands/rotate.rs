@@ -1,5 +1,5 @@
 //! Replacing the owner key and the recovery key. The new key is on disk before the cluster hears of it,
-//! so a rotation that is cut off is finished by running it again.
+//! so a rotation that is interrupted is finished by running it again.
 
 use std::path::PathBuf;
 
@@ -22,7 +22,7 @@ use crate::client::{Globals, Session, Wait, nodes};
 
 #[derive(clap::Subcommand)]
 pub enum Owner {
-    /// Make a new owner key, and end the old one and every certificate that it got
+    /// Make a new owner key, and end the old key and every certificate that was issued with it
     Rotate {
         /// Prove the recovery key, when the owner key is lost or has been replaced by someone else
         #[arg(long, value_name = "FILE")]
@@ -127,7 +127,7 @@ impl Recovery {
             .terminal
             .confirm("This replaces the key that opens every node and every later backup.")?;
 
-        // This key has already been replaced from here, by a run that may have been cut off while it waited.
+        // This key has already been replaced from here, by a run that may have been interrupted while it waited.
         let done = notes
             .recovery_recipient
             .clone()
@@ -162,7 +162,7 @@ impl Recovery {
             Some(_) => None,
         };
 
-        // This comes before the wait, which an impatient owner may cut off.
+        // This comes before the wait, which an impatient owner may interrupt.
         if context.recovery_key()?.is_some() {
             note(format_args!(
                 "The new recovery key is {}. Move it offline.",

@@ -18,7 +18,7 @@ use crate::output;
 pub enum Command {
     /// Make a token; its secret is shown only this once
     Create(Create),
-    /// Give a node file a new token once its own is past half its life, expired or spent; safe to run from a timer
+    /// Replace a node file's token if the token is past half its lifetime, expired or used up; safe to run from a timer
     Refresh { file: PathBuf },
     /// List the tokens that can still admit a node
     List,
@@ -83,7 +83,7 @@ impl Create {
             ),
             None => {
                 note(format_args!(
-                    "Made token {}. With --out FILE you get a whole node file.",
+                    "Made token {}. With --out FILE you get a complete node file.",
                     summary(&info)
                 ));
                 globals.terminal.result(json, token.expose());

@@ -25,7 +25,7 @@ pub enum Command {
     /// List the credentials that a user has made or seen, which revoking the user does not end
     Credentials {
         name: UserName,
-        /// Accept those from before the user was revoked, so that `ctl doctor` stops listing them
+        /// Accept the credentials from before the user was revoked, so that `ctl doctor` stops listing them
         #[arg(long)]
         keep: bool,
     },
@@ -45,7 +45,7 @@ pub struct Invite {
     /// How long the invitation lasts
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
     ttl: Duration,
-    /// A shorter life for the user's certificates than the cluster's
+    /// A lifetime for the user's certificates that is shorter than the cluster's setting
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     certificate_lifetime: Option<Duration>,
 }
@@ -90,7 +90,7 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
     let mut text = format!("{name} is {}revoked.", if changed { "" } else { "already " });
     if let Some(made) = made.as_deref().ok().filter(|made| !made.is_empty()) {
         text += &format!(
-            " These credentials, which {name} made or saw, stay good:\n\n{}",
+            " These credentials, which {name} made or saw, stay valid:\n\n{}",
             credentials::table(made)
         );
     }
@@ -103,7 +103,8 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
         )),
         // The user is revoked all the same. A curator of an earlier release has no such list.
         Err(failure) => warn(format_args!(
-            "credentials that {name} made or saw stay good, and cannot be listed ({failure}); `ctl audit` shows which to revoke or rotate"
+            "credentials that {name} made or saw stay valid, and cannot be listed ({failure}); `ctl audit` shows \
+             which to revoke or rotate"
         )),
     }
     Ok(())

@@ -31,7 +31,7 @@ pub fn table_sparing<const N: usize>(
     spare: &[&str],
 ) -> String {
     let (table, is_lossy) = table_within(hearth_terminal::width(), header, rows, spare);
-    if is_lossy { table + "\n(Cut to fit. A pipe or -o json gets it all.)" } else { table }
+    if is_lossy { table + "\n(Cut to fit. A pipe or -o json shows everything.)" } else { table }
 }
 
 /// With whether anything is lost.

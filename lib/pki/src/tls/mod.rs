@@ -40,7 +40,7 @@ impl Credential {
             .and_then(|certified| certified.keys_match().map(|()| certified))
             .map(|certified| Self(Arc::new(certified)))
             .map_err(|error| {
-                Invalid::new(format!("the certificate does not go with its key: {error}"))
+                Invalid::new(format!("the certificate does not match its key: {error}"))
             })
     }
 

@@ -1,7 +1,8 @@
-//! Who may hold a connection, and how many. `docs/performance.md` has these numbers.
+//! Who may hold connections, and how many. `docs/performance.md` has these numbers.
 //!
-//! A connection waits in the queue, then is a handshake, and then a stranger's or a known caller's. Each kind has its own
-//! share of the process's files, so that no flood of one kind keeps out another, etcd or the disk.
+//! A connection first waits in the queue, and then does its handshake. After that it belongs to an unknown caller or
+//! a known caller. Each kind has its own share of the process's open files. So a flood of one kind cannot block
+//! another kind, etcd or the disk.
 
 use std::collections::HashMap;
 use std::net::IpAddr;

@@ -58,16 +58,16 @@ pub(super) async fn serve(
     slot: ConnectionSlot,
 ) -> anyhow::Result<()> {
     // Each stage is boxed, or a connection would keep room for all of them for as long as it lives.
-    let shaken = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake(&server, tcp, address, slot)));
-    let Some((tls, slot)) = shaken.await?? else { return Ok(()) };
+    let handshaking = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake(&server, tcp, address, slot)));
+    let Some((tls, slot)) = handshaking.await?? else { return Ok(()) };
     let session = tls.get_ref().1;
     let is_http2 = session.alpn_protocol() == Some(b"h2");
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let binding = ChannelBinding::of(session)?;
     let peer = server.api.peer(address, binding, certificate.map(|der| der.as_ref()));
     let admission = server.acceptor.admit(slot, address.ip(), server.api.known_as(&peer).as_ref());
-    let admission = admission.context("there is no room for it")?;
-    let patience = match admission {
+    let admission = admission.context("there is no room for the connection")?;
+    let time_limit = match admission {
         Admission::Refused { .. } => REFUSAL_TIMEOUT,
         _ if is_http2 => Duration::MAX,
         _ => HTTP1_TIMEOUT,
@@ -85,7 +85,7 @@ pub(super) async fn serve(
             .keep_alive(false)
             .max_buf_size(BUFFER_BYTES)
             .serve_connection(io, service);
-        return Ok(timeout(patience, Box::pin(served)).await??);
+        return Ok(timeout(time_limit, Box::pin(served)).await??);
     }
     let served = hyper::server::conn::http2::Builder::new(executor)
         .timer(TokioTimer::new())
@@ -95,7 +95,7 @@ pub(super) async fn serve(
         .max_concurrent_streams(2 * MAX_CALLS as u32)
         .max_send_buf_size(BUFFER_BYTES)
         .serve_connection(io, service);
-    Ok(timeout(patience, Box::pin(served)).await??)
+    Ok(timeout(time_limit, Box::pin(served)).await??)
 }
 
 /// `None` if it is a peer's, and has gone to the peers' thread.
@@ -107,7 +107,10 @@ async fn handshake(
 ) -> anyhow::Result<Option<(Box<TlsStream<TcpStream>>, ConnectionSlot)>> {
     tcp.set_nodelay(true)?;
     // One that has given up in the kernel's queue must cost nothing, or a long queue would never clear.
-    ensure!(!tcp.ready(Interest::READABLE).await?.is_read_closed(), "it has hung up");
+    ensure!(
+        !tcp.ready(Interest::READABLE).await?.is_read_closed(),
+        "the caller closed the connection"
+    );
     let slot = server.acceptor.handshakes.take_over(slot, address.ip()).await;
     let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
     if start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == PEER_PROTOCOL))

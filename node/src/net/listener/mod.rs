@@ -62,7 +62,7 @@ pub(crate) async fn run(node: Listener, context: Context) -> anyhow::Result<()> 
     let listener = bind(address).map_err(|error| {
         let advice = match error.kind() {
             io::ErrorKind::AddrInUse => {
-                "stop whatever has the port, or choose another with --listen"
+                "stop the program that uses the port, or choose another port with --listen"
             }
             _ => "choose another address with --listen",
         };
@@ -149,7 +149,9 @@ async fn accept(listener: &TcpListener, server: Arc<Server>) -> Infallible {
             match eviction.cuts_short(served).await {
                 Some(Ok(())) => {}
                 Some(Err(error)) => tracing::debug!("the connection from {peer} ended: {error:#}"),
-                None => tracing::debug!("the connection from {peer} has made room for another"),
+                None => tracing::debug!(
+                    "the connection from {peer} was closed to make room for another"
+                ),
             }
         }));
     }

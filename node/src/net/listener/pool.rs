@@ -1,4 +1,4 @@
-//! A bounded number of connections that no one has vouched for, shared fairly between addresses.
+//! A bounded number of connections from unknown callers, shared fairly between addresses.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;

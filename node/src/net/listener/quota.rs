@@ -66,8 +66,9 @@ impl Quota {
     pub fn open(self: &Arc<Self>) -> Result<Arc<Call>, Refusal> {
         let limit = self.limits.calls;
         if !take(&self.calls, 1, limit) {
-            let message =
-                format!("this caller is at its limit of {limit} open calls and streams; end some");
+            let message = format!(
+                "this caller is at its limit of {limit} open calls and streams; close some of them"
+            );
             return Err(Refusal::new(Reason::LimitReached, message));
         }
         Ok(Arc::new(Call { quota: self.clone(), bytes: AtomicUsize::new(0) }))

@@ -1,4 +1,4 @@
-//! Answering a fellow member, or a curator that has come to say where it is.
+//! Answers another member, or a curator that calls to give its address.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use tokio_rustls::server::TlsStream;
 use super::{Arrival, LocalPeer, member_statement, questions, tunnel, wire};
 
 /// What a connection is for after the two messages.
-enum Sequel {
+enum FollowUp {
     Tunnel(NodeId),
     Digest,
 }
@@ -40,8 +40,8 @@ pub(super) async fn run(
                 }));
             }
             Some(answered) = strangers.join_next() => match answered? {
-                Some(Ok(Ok(Some((Sequel::Tunnel(id), stream))))) => drop(tunnels.spawn(tunnel::inbound(local.clone(), id, stream))),
-                Some(Ok(Ok(Some((Sequel::Digest, stream))))) => drop(tunnels.spawn(questions::give_digest(local.clone(), stream))),
+                Some(Ok(Ok(Some((FollowUp::Tunnel(id), stream))))) => drop(tunnels.spawn(tunnel::inbound(local.clone(), id, stream))),
+                Some(Ok(Ok(Some((FollowUp::Digest, stream))))) => drop(tunnels.spawn(questions::give_digest(local.clone(), stream))),
                 Some(Ok(Err(error))) => tracing::debug!("cannot answer a peer: {error:#}"),
                 _ => {}
             },
@@ -57,7 +57,7 @@ async fn answer(
     config: Arc<ServerConfig>,
     accepted: Accepted,
     tcp: std::net::TcpStream,
-) -> anyhow::Result<Option<(Sequel, TlsStream<TcpStream>)>> {
+) -> anyhow::Result<Option<(FollowUp, TlsStream<TcpStream>)>> {
     let mut stream =
         StartHandshake::from_parts(accepted, TcpStream::from_std(tcp)?).into_stream(config).await?;
     let hello: PeerHello = wire::receive(&mut stream).await?;
@@ -66,7 +66,7 @@ async fn answer(
     let mut reply =
         PeerReply { epoch, generation: local.generation_in(epoch), ..Default::default() };
     let theirs = RosterVersion { epoch: hello.epoch, generation: hello.generation };
-    let mut sequel = None;
+    let mut follow_up = None;
     if hello.wants_curators && local.server.connected.get().is_some() {
         reply.curators = list_to_wire(local.directory.get().curators);
     }
@@ -84,9 +84,9 @@ async fn answer(
         }
         reply.fellow = hello.epoch == roster.epoch && member.node_id != local.id;
         if reply.fellow && hello.wants_tunnel {
-            sequel = Some(Sequel::Tunnel(member.node_id));
+            follow_up = Some(FollowUp::Tunnel(member.node_id));
         } else if reply.fellow && hello.wants_digest {
-            (sequel, reply.gives_digests) = (Some(Sequel::Digest), true);
+            (follow_up, reply.gives_digests) = (Some(FollowUp::Digest), true);
         } else if reply.fellow {
             reply.etcd_version = local.peers.etcd_version.borrow().clone().unwrap_or_default();
             reply.addresses = local.addresses_to_tell();
@@ -117,5 +117,5 @@ async fn answer(
         local.hear_of(theirs, &members).await;
     }
     wire::send(&mut stream, &reply).await?;
-    Ok(sequel.map(|sequel| (sequel, stream)))
+    Ok(follow_up.map(|follow_up| (follow_up, stream)))
 }

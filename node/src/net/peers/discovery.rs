@@ -1,4 +1,5 @@
-//! Looking for fellow members: while any is not found, or this one needs its key. Otherwise it is idle.
+//! Looks for the other members while one of them is not found, or while this member needs its unlock key. Otherwise
+//! it is idle.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -46,7 +47,7 @@ pub(super) async fn run(local: &LocalPeer) -> anyhow::Result<()> {
                 changed?;
                 let is_member = |id: &_| local.roster().is_some_and(|roster| roster.members.iter().any(|member| member.node_id == *id));
                 peers.book.send_modify(|book| {
-                    for list in [&mut book.found, &mut book.claimed, &mut book.rumoured] {
+                    for list in [&mut book.found, &mut book.claimed, &mut book.second_hand] {
                         list.retain(|id, _| is_member(id));
                     }
                 });
@@ -74,7 +75,7 @@ fn candidates(local: &LocalPeer, roster: &Roster) -> BTreeSet<Address> {
     let all = saved
         .chain(book.found.values())
         .chain(book.claimed.values())
-        .chain(book.rumoured.values())
+        .chain(book.second_hand.values())
         .chain(&known);
     let own = peers.port.address_now();
     let is_settled =
@@ -94,8 +95,8 @@ async fn greet(local: &LocalPeer, roster: Arc<Roster>, address: Address) -> Addr
         wants_key: wanted.is_some(),
         ..Default::default()
     };
-    let is_fellow = |key: &_| roster.others(local.id).any(|member| member.join_key == *key);
-    let answer = wire::call(&address, &local.credential, is_fellow, &hello).await;
+    let is_other_member = |key: &_| roster.others(local.id).any(|member| member.join_key == *key);
+    let answer = wire::call(&address, &local.credential, is_other_member, &hello).await;
     let Ok(wire::Answer { key, reply, .. }) =
         answer.inspect_err(|error| tracing::trace!("no member at {address}: {error:#}"))
     else {

@@ -60,7 +60,7 @@ struct AddressBook {
     /// What each member has said of itself.
     claimed: BTreeMap<NodeId, Address>,
     /// What other members have said of each.
-    rumoured: BTreeMap<NodeId, Address>,
+    second_hand: BTreeMap<NodeId, Address>,
 }
 
 impl Peers {
@@ -106,7 +106,7 @@ impl Peers {
         self.is_alone.send_replace(true);
     }
 
-    /// Once no curator answers, asks the fellow members until one gives this node its key. On a worker it
+    /// Once no curator answers, asks the other members until one gives this node its key. On a worker it
     /// never resolves.
     pub async fn unlock_key(&self) -> ClusterUnlockKey {
         // The sender is in `self`, so the channel is open.
@@ -121,7 +121,7 @@ impl Peers {
         self.links.is_live(id)
     }
 
-    /// Where fellow members have answered.
+    /// Where other members have answered.
     pub fn addresses(&self) -> Vec<Address> {
         self.book.borrow().found.values().cloned().collect()
     }
@@ -217,7 +217,7 @@ impl LocalPeer {
 
     fn note_addresses(
         &self,
-        teller: &RosterEntry,
+        reporter: &RosterEntry,
         roster: &Roster,
         told: &BTreeMap<String, String>,
     ) {
@@ -227,8 +227,11 @@ impl LocalPeer {
                 if let Some(address) =
                     told.get(id.as_str()).and_then(|address| address.parse::<Address>().ok())
                 {
-                    let list =
-                        if id == teller.node_id { &mut book.claimed } else { &mut book.rumoured };
+                    let list = if id == reporter.node_id {
+                        &mut book.claimed
+                    } else {
+                        &mut book.second_hand
+                    };
                     is_news |= list.insert(id, address.clone()) != Some(address);
                 }
             }

@@ -1,4 +1,4 @@
-//! What one member asks of another, beyond a greeting.
+//! The requests that one member makes of another after the greeting, such as for a digest of the store.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use super::{LocalPeer, Peers, wire};
 /// A hash is of the whole store.
 const DIGEST_DEADLINE: Duration = Duration::from_mins(2);
 
-/// A fellow member's request, and the way back to it.
+/// Another member's request, and the way back to it.
 pub(crate) type DigestJob = (DigestRequest, oneshot::Sender<DigestReply>);
 
 impl Peers {
@@ -48,8 +48,8 @@ impl Peers {
             .filter(|version| !version.is_empty())
     }
 
-    /// Whether so many in this member's roster say that it is no fellow of theirs, that no one stale disk explains it.
-    pub async fn is_disowned(&self) -> bool {
+    /// Whether so many members of the roster reject this member that one stale disk cannot explain it.
+    pub async fn is_rejected_by_members(&self) -> bool {
         let (Some(roster), Some(seal)) = (self.cluster.roster(), self.cluster.seal.get()) else {
             return true;
         };
@@ -74,15 +74,19 @@ impl Peers {
     }
 
     async fn call(&self, id: NodeId, hello: PeerHello) -> anyhow::Result<wire::Answer> {
-        let roster = self.cluster.roster().context("this is no member")?;
-        let address = self.book.borrow().found.get(&id).cloned().context("it is not found")?;
+        let roster = self.cluster.roster().context("this node is not a member")?;
+        let address =
+            self.book.borrow().found.get(&id).cloned().context("the other member is not found")?;
         let join_key =
             self.cluster.seal.get().context("this node has no key")?.configuration().join_key;
         let is_it = |key: &_| roster.with_join_key(key).is_some_and(|member| member.node_id == id);
         let hello = PeerHello { epoch: roster.epoch, ..hello };
         let answer =
             wire::call(&address, &Credential::self_signed(&join_key)?, is_it, &hello).await?;
-        anyhow::ensure!(answer.reply.fellow, "it does not count this node as a fellow member");
+        anyhow::ensure!(
+            answer.reply.fellow,
+            "the other member does not count this node as a member"
+        );
         Ok(answer)
     }
 }
@@ -102,7 +106,7 @@ pub(super) async fn give_digest(local: LocalPeer, mut stream: impl AsyncRead + A
     let exchange = async {
         let (request, (sender, reply)) = (wire::receive(&mut stream).await?, oneshot::channel());
         let jobs = local.peers.digest_jobs.get().context("etcd is not running")?;
-        jobs.try_send((request, sender)).ok().context("too many are asking")?;
+        jobs.try_send((request, sender)).ok().context("too many members are asking")?;
         wire::send(&mut stream, &reply.await?).await
     };
     if let Ok(Err(error)) = timeout(DIGEST_DEADLINE, exchange).await {

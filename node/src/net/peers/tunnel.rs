@@ -23,7 +23,7 @@ const SILENCE: Duration = Duration::from_secs(4);
 const IDLE: Duration = Duration::from_mins(10);
 /// How long a connection waits for a member to be found, or for etcd to start. etcd tries again at
 /// once, so refusing at once would only spin.
-const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
 /// For each member: how many tunnels have brought something and are open, and when the last did.
 #[derive(Default)]
@@ -100,7 +100,7 @@ async fn listen(local: LocalPeer, id: NodeId) -> anyhow::Result<()> {
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => drop(tunnels.spawn(local.context.attribute(outbound(local.clone(), id, socket)))),
                 // There are no file descriptors left, and the tunnels that are open must not suffer.
-                Err(_) => sleep(PATIENCE).await,
+                Err(_) => sleep(MAX_WAIT).await,
             },
             Some(ended) = tunnels.join_next() => {
                 ended?.unwrap_or_else(|error| tracing::trace!("no tunnel to {id}: {error:#}"));
@@ -110,15 +110,15 @@ async fn listen(local: LocalPeer, id: NodeId) -> anyhow::Result<()> {
 }
 
 async fn outbound(local: LocalPeer, id: NodeId, socket: UnixStream) -> anyhow::Result<()> {
-    let (book, roster) = (&local.peers.book, local.roster().context("this is no member")?);
+    let (book, roster) = (&local.peers.book, local.roster().context("this node is not a member")?);
     let mut books = book.subscribe();
     let address =
-        timeout(PATIENCE, books.wait_for(|book| book.found.contains_key(&id))).await??.found[&id]
+        timeout(MAX_WAIT, books.wait_for(|book| book.found.contains_key(&id))).await??.found[&id]
             .clone();
     let hello = PeerHello { epoch: roster.epoch, wants_tunnel: true, ..Default::default() };
     let is_it = |key: &_| roster.with_join_key(key).is_some_and(|member| member.node_id == id);
     let answer = wire::call(&address, &local.credential, is_it, &hello).await.and_then(|answer| {
-        ensure!(answer.reply.fellow, "it does not count this node as a fellow member");
+        ensure!(answer.reply.fellow, "the other member does not count this node as a member");
         Ok(answer)
     });
     if answer.is_err() {
@@ -139,10 +139,10 @@ pub(super) async fn inbound(local: LocalPeer, id: NodeId, remote: impl AsyncRead
             {
                 return stream;
             }
-            sleep(PATIENCE / 20).await;
+            sleep(MAX_WAIT / 20).await;
         }
     };
-    if let Ok(socket) = timeout(PATIENCE, connect).await {
+    if let Ok(socket) = timeout(MAX_WAIT, connect).await {
         // etcd notices a broken connection by itself.
         let _ = carry(&local, id, socket, remote).await;
     }

@@ -37,8 +37,9 @@ pub(crate) async fn call(
         let name = tcp.peer_addr()?.ip().into();
         let mut stream =
             TlsConnector::from(peer_client_config(credential)).connect(name, tcp).await?;
-        let key =
-            proven_key(stream.get_ref().1).filter(is_expected).context("another node is there")?;
+        let key = proven_key(stream.get_ref().1)
+            .filter(is_expected)
+            .context("a different node is at that address")?;
         send(&mut stream, hello).await?;
         Ok(Answer { key, reply: receive(&mut stream).await?, stream })
     };

@@ -39,7 +39,7 @@ impl Scrape {
         let failing = runnables.iter().map(|one| (&one.path, flag(one.failing)));
         self.by(
             "hearth_runnable_failing",
-            "1 from a failure until it is well again.",
+            "1 from a failure until the runnable is healthy again.",
             "path",
             failing,
         )?;
@@ -71,7 +71,7 @@ impl Scrape {
             certificates.iter().map(|(subject, one)| (subject, one.expires.as_second() as f64));
         self.by(
             "hearth_certificate_expiry_timestamp_seconds",
-            "When it expires.",
+            "When the certificate expires.",
             "subject",
             ends,
         )?;
@@ -79,7 +79,7 @@ impl Scrape {
             certificates.iter().map(|(subject, one)| (subject, one.lifetime().as_secs_f64()));
         self.by(
             "hearth_certificate_lifetime_seconds",
-            "How long it lasts from its issue.",
+            "The certificate's whole lifetime.",
             "subject",
             lives,
         )
@@ -113,7 +113,7 @@ impl Scrape {
         let known = ages.into_iter().take(1 + usize::from(metrics.is_some()));
         self.by(
             "hearth_backup_age_seconds",
-            "Since the last backup; +Inf if there is none.",
+            "Time since the last backup; +Inf if there is none.",
             "kind",
             known,
         )?;
@@ -126,7 +126,7 @@ impl Scrape {
         let interval = config.backup_interval.as_secs_f64();
         self.one(
             "hearth_backup_interval_seconds",
-            "Between scheduled backups; 0 if there are none.",
+            "Time between scheduled backups; 0 if there are none.",
             interval,
         )?;
         let nodes = metrics.nodes.into_iter().map(|(health, count)| (health, count as f64));
@@ -134,7 +134,7 @@ impl Scrape {
         let halted = metrics.halted.into_iter().map(|(name, is_halted)| (name, flag(is_halted)));
         self.by(
             "hearth_rollout_halted",
-            "1 while a failure holds a service's change back.",
+            "1 while a failure halts a service's rollout.",
             "service",
             halted,
         )

@@ -36,17 +36,17 @@ pub(super) async fn run(
     config.set_iface_index(link.index).set_iface_mac(&link.mac)?.use_mac_as_client_id();
     let (mut client, mut held) = (DhcpV4Client::init(config, None).await?, None);
     context.healthy();
-    let mut patience = Duration::MAX;
+    let mut time_limit = Duration::MAX;
     loop {
-        let state = tokio::time::timeout(patience, client.run()).await.unwrap_or_else(|_| {
+        let state = tokio::time::timeout(time_limit, client.run()).await.unwrap_or_else(|_| {
             tracing::warn!(
-                "a DHCP server has offered {} an address, and does not grant it",
+                "a DHCP server has offered {} an address, but does not grant it",
                 link.name
             );
             client.clean_up();
             Ok(DhcpV4State::InitReboot)
         })?;
-        patience = if state == DhcpV4State::Selecting { REQUESTING } else { Duration::MAX };
+        time_limit = if state == DhcpV4State::Selecting { REQUESTING } else { Duration::MAX };
         match state {
             DhcpV4State::Done(lease) => {
                 let address = IpNet::new(lease.yiaddr.into(), lease.prefix_length())?;

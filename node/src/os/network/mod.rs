@@ -160,10 +160,10 @@ fn describe(settings: &Network, links: &[Link], active: &BTreeSet<Link>) -> Stri
             format!("there is no link on {}; check the cable", names(links.iter().collect()))
         }
         _ if settings.addresses.is_empty() => format!(
-            "no DHCP server answers on {}; start one, or put addresses under [network] in the node file",
+            "no DHCP server answers on {}; start a DHCP server, or put addresses under [network] in the node file",
             names(active.iter().collect())
         ),
-        _ => "those in [network] cannot be set, or another machine has them".into(),
+        _ => "the addresses in [network] cannot be set, or another machine has them".into(),
     };
     format!("this machine has no address: {cause}")
 }

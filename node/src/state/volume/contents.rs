@@ -28,7 +28,7 @@ const FIELD_BYTES: usize = 48;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Contents {
     Blank,
-    /// Its making or its wiping was cut off. It holds no data.
+    /// Its making or its wiping was interrupted. It holds no data.
     Unfinished(NodeId),
     Volume(NodeId),
     /// A volume of a later release.
@@ -91,7 +91,7 @@ pub(super) fn release(device: &File) -> io::Result<()> {
     claimant(&sector).map_or(Ok(()), |_| write_at_end(device, &[0; SECTOR]))
 }
 
-/// Makes a device of this node's blank. If that is cut off, it can be repeated.
+/// Makes a device of this node's blank. If that is interrupted, it can be repeated.
 pub(super) fn wipe(device: &File, node: NodeId) -> io::Result<()> {
     claim(device, node)?;
     let start = size(device)?.saturating_sub(MARGIN);

@@ -70,10 +70,10 @@ impl Device {
         };
         if node.map_or(contents == Contents::Volume(owner), |node| node != owner) {
             let state =
-                node.map_or("names no node".into(), |node| format!("is that of node {node}"));
+                node.map_or("names no node".into(), |node| format!("belongs to node {node}"));
             bail!(
                 "{} holds the volume of node {owner}, and the state directory {state}, so nothing is wiped; \
-                 check --state-dir and --data-device, or insist with --volume-of {owner}",
+                 check --state-dir and --data-device, or confirm with --volume-of {owner}",
                 self.0.display()
             );
         }
@@ -88,7 +88,7 @@ impl Device {
         while let Some(name) = topmost_mapping(format!("/sys/dev/block/{major}:{minor}").as_ref()) {
             ensure!(
                 name.starts_with("hearth-") || name.starts_with("temporary-cryptsetup-"),
-                "{} is open as /dev/mapper/{name}; close that",
+                "{} is open as /dev/mapper/{name}; close that mapping",
                 self.0.display()
             );
             let at = mount_point.to_owned();
@@ -106,18 +106,18 @@ impl Device {
         let path = self.0.display();
         match contents {
             Contents::Blank => anyhow!(
-                "{path} is blank, and this node's volume is never made again; give it its own disk back, \
+                "{path} is blank, and this node's volume is never made again; attach the node's own disk again, \
                  or wipe the node with `hearthd reset`"
             ),
             Contents::Volume(node) | Contents::Unfinished(node) => anyhow!(
-                "{path} holds the volume of node {node}, and is left as it is; put it with that node's state \
+                "{path} holds the volume of node {node}, and was not changed; use the device with that node's state \
                  directory, or wipe it with `hearthd reset --data-device {path} --volume-of {node}`"
             ),
             Contents::Newer => {
                 anyhow!("{path} holds a volume that is newer than this release; upgrade hearthd")
             }
             Contents::Other => anyhow!(
-                "{path} holds something other than a volume of Hearth's, and is never formatted; check \
+                "{path} holds something other than a Hearth volume, and is never formatted; check \
                  --data-device. A device is blank once its first and last MiB are zeros"
             ),
         }
@@ -162,7 +162,7 @@ impl Volume {
         }
     }
 
-    /// Makes it unless it is there. What was cut off is begun again.
+    /// Makes it unless it is there. What was interrupted is begun again.
     pub async fn make(&self, key: &SecretKey) -> anyhow::Result<()> {
         match self.device.contents().await? {
             Contents::Blank => {}
@@ -178,18 +178,18 @@ impl Volume {
         format = format.with(["--type=luks2", "--pbkdf=pbkdf2", "--pbkdf-force-iterations=1000"]);
         format = format.with(["--cipher", CIPHER, "--key-size=512"]);
         if self.mode == StorageMode::Authenticated {
-            tracing::info!("that writes all of its {} MiB once", size >> 20);
+            tracing::info!("this writes all of the device's {} MiB once", size >> 20);
             format = format.with(["--integrity=hmac-sha256"]);
             format = format.with(size.is_multiple_of(4096).then_some("--sector-size=4096"));
         }
-        let patience = Duration::from_secs(size / SLOWEST_BYTES_A_SECOND);
-        format.allow(patience).run().await?;
+        let time_limit = Duration::from_secs(size / SLOWEST_BYTES_A_SECOND);
+        format.allow(time_limit).run().await?;
         hearth_faults::point(format_args!("volume: formatted"));
         self.device.write(contents::release).await?;
 
         self.map(key).await?;
         hearth_faults::point(format_args!("volume: mapped"));
-        tools::make_ext4(&self.mapped(), 0, "hearth-data").allow(patience).run().await?;
+        tools::make_ext4(&self.mapped(), 0, "hearth-data").allow(time_limit).run().await?;
         self.close().await?;
         hearth_faults::point(format_args!("volume: file system made"));
         self.labelled("config", contents::FINISHED).run().await?;
@@ -210,7 +210,7 @@ impl Volume {
         };
         tokio::task::spawn_blocking(mount).await?.with_context(|| {
             format!(
-                "the volume on {} opens, and cannot be mounted; the kernel's log says why",
+                "the volume on {} opens, but cannot be mounted; the kernel's log says why",
                 self.device.0.display()
             )
         })
@@ -240,7 +240,7 @@ impl Volume {
         let path = self.device.0.display();
         let open = self.cryptsetup("open").with([self.name()]).with_key(key).run().await;
         if open.as_ref().is_err_and(|error| error.code == Some(WRONG_KEY)) {
-            bail!("the volume on {path} does not open with this node's keys, and is left as it is");
+            bail!("the volume on {path} does not open with this node's keys, and was not changed");
         }
         open?;
         // LUKS2 does not authenticate its header, so whoever had the disk could have weakened the cipher.

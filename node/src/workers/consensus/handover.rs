@@ -28,7 +28,9 @@ pub(super) async fn hand_over_nodes(
                 return Err(refusal);
             }
             // Such as a curator of an earlier release. The backup has them.
-            Err(refusal) => tracing::warn!("cannot hand this member's nodes over: {refusal}"),
+            Err(refusal) => {
+                tracing::warn!("cannot hand this member's nodes to the cluster: {refusal}")
+            }
         }
     }
     Ok(())

@@ -304,9 +304,9 @@ impl Member {
                 Err(refusal) => refusal,
             };
             // Before it has a quorum, a starting etcd answers nothing, and is not to blame for that.
-            let is_to_blame =
+            let is_at_fault =
                 published.is_some() || self.store()?.created && self.connected.get().is_some();
-            if refusal.reason != Reason::TimedOut || !is_to_blame {
+            if refusal.reason != Reason::TimedOut || !is_at_fault {
                 answered = Instant::now();
             }
             if answered.elapsed() > if published.is_some() { HUNG } else { HUNG_AT_START } {
@@ -344,7 +344,7 @@ impl Member {
     fn describe_silence(&self, refusal: &Refusal) -> String {
         let Some(roster) = self.cluster.roster().filter(|roster| !roster.is_sole()) else {
             return format!(
-                "etcd does not answer; see whether the disk of {} is full, slow or failing",
+                "etcd does not answer; check whether the disk of {} is full, slow or failing",
                 self.storage.disk().layout().etcd().display()
             );
         };
@@ -357,7 +357,7 @@ impl Member {
             return refusal.to_string();
         }
         format!(
-            "this member has no quorum, and waits for {}; start them, mend the network, or give a new \
+            "this member has no quorum, and waits for {}; start those members, fix the network, or give a new \
              address with --endpoint",
             silent.join(", ")
         )
@@ -369,8 +369,8 @@ impl Member {
             return etcd::lost_store(layout, fault);
         }
         format!(
-            "etcd's data in {} {fault}, so this member asks to be added again as a learner. That needs a \
-             quorum of the others",
+            "etcd's data in {} {fault}, so this member asks to be added again as a learner. The other members need a \
+             quorum to add it",
             layout.etcd().display()
         )
     }

@@ -1,7 +1,7 @@
-//! Keeps this node's part in the consensus as the cluster wants it: none, on most nodes.
+//! Keeps this node's part in the consensus as the cluster wants it. Most nodes have no part.
 //!
-//! It saves a roster before it confirms it. It gives its data up only on the word of a curator that knows of
-//! its leaving, and erases it only when it is to be a member no more.
+//! The node saves a roster before it confirms the roster. It gives up its data only when a curator knows that the
+//! node has left. It erases the data only when it will no longer be a member.
 
 mod backups;
 mod bootstrap;
@@ -256,8 +256,8 @@ impl Controller {
         {
             ensure!(
                 offer.membership.as_ref().is_some_and(|new| new.since > store.since)
-                    || peers.is_disowned().await,
-                "a curator of an earlier release says that this node is no member, and too few members \
+                    || peers.is_rejected_by_members().await,
+                "a curator of an earlier release says that this node is not a member, and too few members \
                  confirm that; this member keeps its data. Upgrade the other members"
             );
         }

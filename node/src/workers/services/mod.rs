@@ -108,7 +108,7 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
         }
         tokio::select! {
             Some(name) = stops.next() => {
-                tracing::info!("{name} is no longer for this node, and has stopped");
+                tracing::info!("{name} is no longer assigned to this node, and has stopped");
                 children.remove(&name);
             }
             () = inbox.changed() => if let Some((_, assigned)) = inbox.current() {

@@ -1,4 +1,4 @@
-//! Gets from the cluster what a service needs, and makes that into what its shim takes.
+//! Fetches what a service needs from the cluster, and turns it into the input for the service's shim.
 
 use std::time::Duration;
 

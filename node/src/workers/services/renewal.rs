@@ -1,8 +1,9 @@
-//! When a service's certificate is to be replaced.
+//! Decides when to replace a service's certificate.
 //!
-//! That is at half of its life, on the monotonic clock. But its dates come from a curator's wall clock, and its peers
-//! judge them by theirs. So while the dates do not fit this node's wall clock, the node keeps asking. It cannot tell
-//! whose clock is wrong, and an answer shows whether the curator's has been corrected.
+//! The usual time is half of the certificate's life, on the monotonic clock. But the certificate's dates come from a
+//! curator's wall clock, and the service's peers check the dates by their own clocks. So while the dates do not fit
+//! this node's wall clock, the node keeps asking. The node cannot tell whose clock is wrong. Each answer shows
+//! whether the curator's clock has been corrected.
 
 use std::time::Duration;
 

@@ -18,7 +18,7 @@ use super::shim::{self, Files, Order, Plan, Update};
 use super::{AssignedServices, ServiceStatus, ServiceStatuses, Services};
 
 /// For the shim's own part in an order.
-const SHIM_PATIENCE: Duration = Duration::from_secs(8);
+const SHIM_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long a restart waits for a new revision or certificate.
 const CATCH_UP: Duration = Duration::from_secs(5);
 
@@ -39,7 +39,7 @@ pub(super) struct Runner {
 
 pub(super) async fn run(runner: Arc<Mutex<Runner>>, context: Context) -> anyhow::Result<()> {
     let mut runner = runner.lock().await;
-    // A process that ends at once would cut off the fetching of its successor, time after time.
+    // A process that ends at once would interrupt the fetching of its successor, time after time.
     let _ = timeout(CATCH_UP, runner.fetch_while(Provision::can_catch_up)).await;
     runner.fetch_while(|provision| provision.held().is_none()).await;
     let mut next = runner.provision.held().cloned();
@@ -71,7 +71,7 @@ impl Runner {
     async fn run_once(&mut self, held: Held, context: &Context) -> anyhow::Result<Option<Held>> {
         self.take_up(&held.service);
         let (plan, mut files) = self.provision.render(&held)?;
-        let patience = plan.stop_timeout + SHIM_PATIENCE;
+        let time_limit = plan.stop_timeout + SHIM_TIMEOUT;
         let stop = context.stop_signal_with(plan.stop_timeout);
         self.publish();
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
@@ -94,8 +94,8 @@ impl Runner {
                 tokio::select! {
                     biased;
                     () = stop.raised() => break,
-                    pulse = orders.read_u8(), if !has_ended => {
-                        has_ended = pulse.is_err();
+                    confirmation = orders.read_u8(), if !has_ended => {
+                        has_ended = confirmation.is_err();
                         unconfirmed = unconfirmed.saturating_sub(1);
                         unsettled_since = (!has_ended && unconfirmed == 0).then(Instant::now);
                     }
@@ -121,7 +121,7 @@ impl Runner {
                 };
                 let is_new_revision = self.take_up(&latest.service);
                 if is_new_revision {
-                    tracing::info!("reloading {}, since its files have changed", plan.command[0]);
+                    tracing::info!("reloading {}, because its files have changed", plan.command[0]);
                     (unconfirmed, unsettled_since) = (unconfirmed + 1, None);
                 }
                 self.publish();
@@ -132,11 +132,11 @@ impl Runner {
             }
             if !is_heard {
                 // The shim is ending, and its exit says why; or it is stuck, and is replaced.
-                tokio::time::sleep(patience).await;
+                tokio::time::sleep(time_limit).await;
                 next = self.provision.held().cloned();
             }
             send(&mut orders, &Order::Stop).await;
-            patience
+            time_limit
         };
         process.run_until(attend).await?;
         // The runnable may have been stopped meanwhile.
@@ -245,5 +245,5 @@ fn difference(old: &Files, new: &Files, is_new_revision: bool) -> Option<Update>
 async fn send(orders: &mut UnixStream, order: &Order) -> bool {
     let mut line = Zeroizing::new(serde_json::to_vec(order).unwrap_or_default());
     line.push(b'\n');
-    matches!(timeout(SHIM_PATIENCE, orders.write_all(&line)).await, Ok(Ok(())))
+    matches!(timeout(SHIM_TIMEOUT, orders.write_all(&line)).await, Ok(Ok(())))
 }

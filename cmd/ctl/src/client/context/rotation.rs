@@ -20,7 +20,7 @@ impl Context {
         hearth_files::try_lock(&self.dir)?.ok_or_else(busy)
     }
 
-    /// The owner key's successor. It is made once, so a rotation that is cut off can be finished.
+    /// The owner key's successor. It is made once, so a rotation that is interrupted can be finished.
     pub fn next_owner_key(&self) -> Result<PrivateKey, Failure> {
         self.keep(
             &next(OWNER_KEY),

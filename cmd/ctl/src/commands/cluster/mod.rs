@@ -20,7 +20,7 @@ pub enum Command {
     Status,
     /// Show the cluster's settings
     Config,
-    /// Change settings: all of those given, or none
+    /// Change settings; if one value is refused, nothing changes
     Configure {
         /// A key that `ctl cluster config` shows, and its value; a list is a,b
         #[arg(long, value_name = "KEY=VALUE", required = true, num_args = 1..)]

@@ -15,7 +15,7 @@ pub struct Repair {
     #[arg(long, value_name = "BACKUP")]
     from: Option<PathBuf>,
 
-    /// What opens that backup [default: the context's recovery.key]
+    /// The key that opens the backup [default: the context's recovery.key]
     #[arg(long, value_name = "FILE", requires = "from")]
     recovery_key: Option<PathBuf>,
 
@@ -33,7 +33,7 @@ impl Repair {
             .as_ref()
             .is_some_and(|one| one.summary().cluster_id.to_string() != status.cluster_id)
         {
-            return Err(Failure::invalid("the backup is of another cluster"));
+            return Err(Failure::invalid("the backup is from another cluster"));
         }
         let copy = |path: &String| backup.as_ref()?.record(path);
         let (replaced, rest): (Vec<_>, Vec<_>) =

@@ -1,4 +1,4 @@
-//! Where the demo cluster is kept, and what is known of it between runs.
+//! Where the demo cluster is kept, and what `ctl dev` remembers about the cluster between runs.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -89,7 +89,7 @@ impl Demo {
         let has_plan = self.plan()?.is_some();
         if self.is_paired && !has_plan && self.context.cas()?.is_some() {
             return Err(conflict(format!(
-                "the demo cluster in {dir} has gone; put the directory back, or remove the context with `ctl dev down --purge`"
+                "the demo cluster in {dir} has gone; restore the directory, or remove the context with `ctl dev down --purge`"
             )));
         }
         if !self.is_paired {

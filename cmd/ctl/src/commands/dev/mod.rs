@@ -34,7 +34,7 @@ pub enum Command {
         #[command(flatten)]
         place: Place,
     },
-    /// Stop all that `up` started, and keep its state
+    /// Stop everything that `up` started, and keep the state
     Down {
         /// Also remove the state, and the context dev
         #[arg(long)]

@@ -80,7 +80,7 @@ fn text(findings: &[Finding]) -> String {
         textwrap::fill(&printable(&finding.problem), &layout) + &commands.collect::<String>()
     };
     match findings {
-        [] => "Nothing needs mending.".into(),
+        [] => "Nothing needs fixing.".into(),
         _ => findings.iter().map(paragraph).collect::<Vec<_>>().join("\n\n"),
     }
 }

@@ -25,7 +25,7 @@ pub struct Enroll {
     /// A label for the nodes
     #[arg(long, value_name = "K=V")]
     pub(super) label: Vec<String>,
-    /// A range for one machine's workloads; it may overlap no other Host's
+    /// A range for one machine's workloads; it must not overlap another Host's range
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub(super) pod_cidr: Vec<PodCidr>,
     /// One machine's name [default: its host name]

@@ -1,7 +1,7 @@
-//! What a machine already has of Hearth, and which of that `enroll` may replace.
+//! Which parts of Hearth a machine already has, and which of those parts `enroll` may replace.
 //!
-//! The program and the unit are `enroll`'s only where it would put them itself, and only if no package,
-//! link or edit says that they are someone else's. All else is used as it is.
+//! `enroll` owns the program and the unit only at the paths where it would put them itself. A package, a link or an
+//! edit shows that they belong to someone else. Everything else is used unchanged.
 
 use std::collections::BTreeMap;
 

@@ -126,7 +126,7 @@ impl<'a> Job<'a> {
         let machine = self.machine(destination).await?;
         let facts =
             machine.check(Requirements { etcd: true, ..self.requirements(config.tpm) }).await?;
-        // With keys and no CA, an earlier run may have been cut off. Taking ownership will tell.
+        // With keys and no CA, an earlier run may have been interrupted. Taking ownership will tell.
         let expected = match context.cas()?.and_then(|cas| cas.pins().first().copied()) {
             Some(pin) => ExpectedCluster::Pinned(pin.to_string()),
             None if context.owner_key()?.is_some() => ExpectedCluster::Any,

@@ -1,4 +1,4 @@
-//! The `hearthd` that is to be uploaded, and what it needs of a machine.
+//! The `hearthd` that `enroll` uploads, and what that program needs on a machine.
 
 use std::path::Path;
 

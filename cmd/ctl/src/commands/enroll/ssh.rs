@@ -161,7 +161,7 @@ impl<'a> Ssh<'a> {
         ssh
     }
 
-    /// The deadline is for each piece of the input and for the end, so a slow transfer is never cut off.
+    /// The deadline is for each piece of the input and for the end, so a slow transfer is never interrupted.
     async fn exchange(
         &self,
         mut ssh: Command,

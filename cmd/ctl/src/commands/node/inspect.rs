@@ -24,7 +24,7 @@ pub struct Logs {
     #[arg(long, default_value = "root")]
     path: String,
 
-    /// Only lines of this level and graver ones
+    /// Only lines of this level or a more severe level
     #[arg(long, value_name = "L", ignore_case = true)]
     #[arg(value_parser = ["error", "warn", "info", "debug", "trace"])]
     level: Option<String>,

@@ -21,7 +21,7 @@ use crate::output::node::{describe_changes, show_changes};
 pub enum Command {
     /// List the nodes
     List {
-        /// Only those that match, such as zone=a,tier!=edge
+        /// Only the nodes that match, such as zone=a,tier!=edge
         #[arg(short = 'l', long)]
         selector: Option<Selector>,
 
@@ -29,7 +29,7 @@ pub enum Command {
         #[arg(short, long)]
         watch: bool,
     },
-    /// Show all that the cluster knows of a node
+    /// Show everything that the cluster knows about a node
     Describe {
         /// An id, a name, or a unique prefix of an id
         node: String,
@@ -83,11 +83,11 @@ pub enum Command {
     },
     /// Let nodes come up once under changed PCRs, before a firmware update
     Reseal(reseal::Reseal),
-    /// Give nodes whose PCRs have changed their secrets back, with the recovery key
+    /// Unlock nodes whose PCRs have changed, with the recovery key
     Unlock(unlock::Unlock),
-    /// Forget which TPM nodes have, after it was replaced; the next that each proves is recorded
+    /// Forget nodes' TPMs after a replacement; the cluster records the next TPM that each node proves
     ForgetTpm(Nodes),
-    /// Destroy the cluster's half of nodes' disk keys, for good
+    /// Permanently destroy the cluster's half of nodes' disk keys
     Decommission(Nodes),
     /// Remove the records of new or decommissioned nodes
     Delete(Nodes),

@@ -22,10 +22,10 @@ pub struct Reseal {
     /// Let them come up once under changed PCRs, and seal to the new values
     #[arg(long)]
     next_boot: bool,
-    /// How long they may
+    /// How long the permit lasts
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration, conflicts_with = "cancel")]
     ttl: Duration,
-    /// Take that back
+    /// Cancel the permit
     #[arg(long)]
     cancel: bool,
 }
@@ -102,7 +102,7 @@ impl Reseal {
             .filter(|node| self.cancel && node.tpm.as_ref().is_some_and(|tpm| tpm.reseal_armed))
         {
             warn(format_args!(
-                "{} is away, and keeps the permit on its disk until the node is back; no curator accepts that permit",
+                "{} is not connected, and keeps the permit on its disk until the node is back; no curator accepts that permit",
                 node.name
             ));
         }

@@ -1,4 +1,4 @@
-//! `ctl node list --watch`.
+//! `ctl node list --watch`: follows the curator's stream of nodes, and prints each change.
 
 use std::collections::BTreeMap;
 

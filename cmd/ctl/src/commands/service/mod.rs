@@ -16,18 +16,18 @@ use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Declare a service, or change it; the same file again lets a halted rollout go on
+    /// Declare a service, or change it; apply the same file again to continue a halted rollout
     Apply {
         /// The service file; - is standard input
         file: PathBuf,
 
-        /// Wait until every connected node that matches runs it, and fail if the rollout halts; --timeout, if given, is for each batch
+        /// Wait until every connected node that matches runs the service, and fail if the rollout halts; --timeout, if given, is for each batch
         #[arg(long)]
         wait: bool,
     },
     /// Show each service's state and last error on each node
     List {
-        /// Only this one
+        /// Only this service
         name: Option<ServiceName>,
     },
     /// Stop a service everywhere, and forget its secrets; its data stays on the nodes

@@ -1,4 +1,4 @@
-//! `ctl service apply --wait`.
+//! `ctl service apply --wait`: follows a rollout until it finishes, halts or times out.
 
 use std::time::Duration;
 
@@ -107,7 +107,7 @@ impl Progress {
             return give_up(self.failure_limit, &format!(": {}", node.last_error));
         }
         if now - self.last_advance >= self.limit {
-            return give_up(self.limit, "; the rollout goes on by itself");
+            return give_up(self.limit, "; the rollout continues by itself");
         }
         Ok(Some(missing))
     }

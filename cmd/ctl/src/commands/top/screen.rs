@@ -1,4 +1,4 @@
-//! What `ctl top` knows, and how that is drawn.
+//! The state that `ctl top` has collected, and how that state is drawn.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 

@@ -76,7 +76,7 @@ impl Schedule {
         // It would push out those that have the record.
         if let Some(path) = backup.iter().flat_map(|(summary, _)| &summary.damaged_records).next() {
             anyhow::bail!(
-                "{path} is damaged, so the earlier backups are kept, and no new one is taken"
+                "{path} is damaged, so the earlier backups are kept, and no new backup is taken"
             );
         }
         let save = move |layout: &Layout| {

@@ -43,8 +43,8 @@ impl Checker {
             return;
         };
         self.member.note(|condition| condition.learner = copy);
-        let words = "this learner's copy of the store differs from the voters', so it is not promoted; a \
-                     voter's disk has changed a record. See the runbook \"Members disagree\"";
+        let words = "this learner's copy of the store differs from the voters' copies, so the learner is not \
+            promoted. A voter's disk has changed a record. See the runbook \"Members disagree\"";
         let problem = (copy == LearnerCopy::Differs).then(|| words.into());
         self.member.status.note(Topic::Store, problem);
     }

@@ -1,8 +1,9 @@
-//! Whether this member's copy of the store may be served. The curator runs only while it may.
+//! Decides whether this member's copy of the store may be served. The curator runs only while the copy may be served.
 //!
-//! Raft notices neither a disk that is put back far enough to make a quorum of its own, nor a record that
-//! has changed on disk: each member judges a transaction by its own copy. So the first is looked for by the
-//! roster's generation, and the second by comparing hashes, before the curator starts and from then on.
+//! Raft misses two faults. The first is a disk that is rolled back far enough to form its own quorum. The roster's
+//! generation shows that fault. The second is a record that has changed on disk, since each member judges a
+//! transaction by its own copy. Comparing hashes shows that fault. The checks run before the curator starts, and
+//! repeat while it runs.
 
 mod learner;
 mod verdict;
@@ -124,10 +125,10 @@ impl Checker {
                     if yields {
                         self.step_down(others.clone()).await;
                     }
-                    Some(self.describe_dispute(&others, "does not serve meanwhile"))
+                    Some(self.describe_dispute(&others, "does not serve for now"))
                 }
                 Ok(Some(Verdict::Unheard)) => Some(
-                    "this member waits for others to compare their copies of the store with its own".into(),
+                    "this member waits to compare its copy of the store with the other members' copies".into(),
                 ),
                 // That etcd does not serve is for its own runnable to say.
                 Err(_) => {
@@ -256,7 +257,7 @@ impl Checker {
             .map(ToString::to_string)
             .collect();
         format!(
-            "this member's copy of the store differs from that of {}. No majority shows which is right, and \
+            "this member's copy of the store differs from the copy on {}. No majority shows which copy is right, and \
              this member {effect}; start or upgrade the other members. If there are none, see the runbook \
              \"Members disagree\"",
             names.join(" and ")
@@ -290,12 +291,13 @@ fn pause_since(start: Instant) -> Duration {
 impl StoreFault {
     pub(super) fn describe(self) -> String {
         let what = match self {
-            Self::Stale => "is from before a change of members, as when a disk is put back",
-            Self::Diverged => "differs from the other members'",
+            Self::Stale => "is from before a change of members, so its disk may be an old copy",
+            Self::Diverged => "differs from the other members' copies",
         };
         format!(
-            "this member's copy of the store {what}. It has stopped serving, and asks to be added again as a \
-             learner; that needs a quorum of the others. If there is none, see the runbook \"Members disagree\""
+            "this member's copy of the store {what}. This member has stopped serving, and asks to be added again as \
+             a learner. The other members need a quorum to add it. If they have no quorum, see the runbook \
+             \"Members disagree\""
         )
     }
 }

@@ -1,4 +1,4 @@
-//! Whom a service runs as.
+//! Finds the user and the group that a service runs as, and switches to them.
 
 use std::ffi::CString;
 use std::fs::Metadata;
@@ -31,13 +31,13 @@ impl Identity {
         let listed = listed.ok().flatten();
         let uid = (listed.as_ref().map(|user| user.uid.as_raw()).or_else(|| number(name)))
             .with_context(|| {
-                format!("this machine has no user {name}; add one, or give a number")
+                format!("this machine has no user {name}; add the user, or give a numeric id")
             })?;
         let mut gid = listed.as_ref().map_or(Gid::from_raw(uid), |user| user.gid);
         if let Some(name) = account.and_then(Account::group) {
             let listed = Group::from_name(name).ok().flatten().map(|group| group.gid);
             gid = (listed.or_else(|| number(name).map(Gid::from_raw))).with_context(|| {
-                format!("this machine has no group {name}; add one, or give a number")
+                format!("this machine has no group {name}; add the group, or give a numeric id")
             })?;
         }
         if !own.is_root() {

@@ -1,9 +1,11 @@
-//! The shim: the process that stands between the daemon and one service.
+//! The shim: the process between the daemon and one service.
 //!
-//! It is this program started again. It gives the service its view of the machine and its user, and then
-//! adopts every orphan of it, so that none outlives it. Its standard input is a socket that brings [`Order`]s.
-//! It kills the service when that closes, as it does however the daemon ends. The other way, it sends a byte when
-//! the program has started and for each new revision that it has signalled, and closes when the program has ended.
+//! The shim is this program, started again. It sets up the service's view of the machine and the service's user. It
+//! then adopts the service's orphans, so that no orphan outlives the service.
+//!
+//! The shim's standard input is a socket that brings [`Order`]s. The socket closes however the daemon ends, and the
+//! shim then kills the service. In the other direction, the shim sends a byte when the program has started, and a
+//! byte for each new revision that it has signalled. It closes that direction when the program has ended.
 
 mod identity;
 mod ownership;
@@ -95,7 +97,7 @@ pub fn enable_services() {
 pub(crate) fn command(service: &str) -> anyhow::Result<Command> {
     ensure!(
         IS_AVAILABLE.load(Ordering::Relaxed),
-        "this node's program runs no services, since it does not call hearth_node::enable_services"
+        "this node's program runs no services, because it does not call hearth_node::enable_services"
     );
     // This is the running program even after an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
@@ -112,7 +114,7 @@ async fn keep() -> anyhow::Result<i32> {
     rustix::thread::set_name(c"hearth-keeper")?;
     let input = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     input.set_nonblocking(true)?;
-    let (input, mut pulse) = UnixStream::from_std(input)?.into_split();
+    let (input, mut confirmations) = UnixStream::from_std(input)?.into_split();
     let mut orders = BufReader::new(input).lines();
     let Some(Order::Start(plan, files)) = next(&mut orders).await else {
         bail!("only hearthd starts a shim");
@@ -120,7 +122,7 @@ async fn keep() -> anyhow::Result<i32> {
     let identity = Identity::find(plan.user.as_ref())?;
     ensure!(
         plan.may_be_root || !identity.is_root(),
-        "this node runs no service as root; give the service another user, or the node --root-services true"
+        "this node runs no service as root; give the service another user, or start the node with --root-services true"
     );
     let view = View::enter(&plan, &identity)?;
     identity.assume()?;
@@ -140,7 +142,7 @@ async fn keep() -> anyhow::Result<i32> {
         drop(signal(kind())?);
     }
     let mut processes = ProcessTree::start(program(&plan, &identity)?)?;
-    let _ = pulse.write_u8(1).await;
+    let _ = confirmations.write_u8(1).await;
     // When whatever is left is killed. It is set once the service is to stop, or has ended.
     let (mut deadline, mut is_connected) = (None::<Instant>, true);
     let stopping = |deadline: Option<_>| deadline.or(Some(Instant::now() + plan.stop_timeout));
@@ -149,9 +151,10 @@ async fn keep() -> anyhow::Result<i32> {
         reload.take_if(|signal| processes.reload(*signal, plan.healthy_after));
         if processes.has_ended() {
             deadline = stopping(deadline);
-            let _ = pulse.shutdown().await;
+            let _ = confirmations.shutdown().await;
         } else if reload.is_none() {
-            let _ = pulse.write_all(&vec![1; std::mem::take(&mut revisions_to_confirm)]).await;
+            let _ =
+                confirmations.write_all(&vec![1; std::mem::take(&mut revisions_to_confirm)]).await;
         }
         let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
         if deadline.is_some() {

@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 
 use super::identity::Identity;
 
-/// The top comes last, so that one that is cut off is done again. It follows no link, and enters no mount below.
+/// The top comes last, so that one that is interrupted is done again. It follows no link, and enters no mount below.
 pub(super) fn hand_over(path: &Path, to: &Identity) -> io::Result<()> {
     let found = path.symlink_metadata()?;
     if found.is_dir() {

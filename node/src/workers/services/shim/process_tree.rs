@@ -1,5 +1,5 @@
-//! A service's processes. Only the shim's own children are signalled: their ids cannot be another's
-//! until it has reaped them, and their children become its own when they end.
+//! A service's processes. The shim signals only its own children, because their ids cannot be reused until the shim
+//! has reaped them. When a child ends, the child's children become the shim's.
 
 use std::collections::HashSet;
 use std::process::Command;

@@ -1,7 +1,7 @@
 //! What a service sees of the node's state directory: its own data, and its files in memory.
 //!
-//! A service that is not root gets a mount namespace in which there is nothing else of that directory. Root
-//! could undo that, and a kubelet must mount for the whole machine, so root's stays as it is.
+//! A service that is not root gets a mount namespace that hides the rest of that directory. Root could undo the
+//! hiding, and a kubelet must mount for the whole machine. So a root service keeps the machine's namespace.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -47,8 +47,7 @@ impl View {
         rustix::process::umask(Mode::from_raw_mode(0o022));
         if !identity.is_root() {
             hide(plan, identity).context(
-                "cannot hide the node's keys from the service; hearthd needs CAP_SYS_ADMIN for that, or else \
-                 the right to make user namespaces",
+                "cannot hide the node's keys from the service; hearthd needs CAP_SYS_ADMIN, or permission to make user namespaces",
             )?;
         }
         let options =

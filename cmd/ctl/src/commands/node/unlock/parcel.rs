@@ -39,7 +39,7 @@ impl Secrets {
             .filter(Value::is_object);
         let mut envelope = envelope
             .ok_or_else(|| unusable(&"the file is not an envelope, or is from a newer release"))?;
-        // A member's own unlock key is for its fellows or a curator to give, by their own rules.
+        // A member's own unlock key is for the other members or a curator to give, by their own rules.
         envelope["cluster_unlock_key"] = Value::Null;
         let configuration = &envelope["configuration"];
         if configuration["node_id"] != lock.node_id
