@@ -52,5 +52,13 @@ pub async fn cpu_percent<const N: usize>(
 
 /// By all programs in this network namespace, so far.
 pub fn connections_accepted() -> anyhow::Result<f64> {
-    Ok(procfs::net::snmp()?.tcp_passive_opens as f64)
+    // procfs refuses this file unless it has UDP-Lite's counters, which newer kernels lack.
+    let counters = std::fs::read_to_string("/proc/net/snmp")?;
+    let mut tcp =
+        counters.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
+    let found = tcp
+        .next()
+        .zip(tcp.next())
+        .and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == "PassiveOpens"));
+    Ok(found.context("the kernel does not count connections")?.1.parse()?)
 }

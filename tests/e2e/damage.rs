@@ -57,8 +57,11 @@ fn a_sole_member_serves_what_is_whole_and_names_the_rest() {
     assert!(!lab.ctl("backup create --out mended.age").succeeds().stderr.contains("lacks"));
     lab.ctl("backup verify mended.age").succeeds();
 
+    // A later entry is not in the backup.
+    let oldest = first.etcdctl("get --prefix /hearth/audit/ --keys-only --limit 1");
+    let oldest = String::from_utf8(bytes(&oldest["kvs"][0]["key"])).unwrap();
     first.shut_down();
-    let entry = first.flip_bit("/hearth/audit/", Part::Value);
+    let entry = first.flip_bit(&oldest, Part::Value);
     let service = first.flip_bit("/hearth/services/idle", Part::Value);
     first.flip_bit("/hearth/last-backup", Part::Path);
     first.start();

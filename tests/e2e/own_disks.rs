@@ -128,8 +128,13 @@ fn etcd_is_not_defragmented_without_the_room() {
         let revision = host.etcdctl("del ballast")["header"]["revision"].clone();
         // It fails if the member has compacted first.
         run(&mut host.etcdctl_command(&format!("compact --physical {revision}")));
-        // etcd counts what is free only at a write.
-        lab.json("node label node-1 written=before");
+        // etcd counts what is free only at a write, and not always at the first.
+        let mut counts = 0..;
+        let write = || {
+            lab.json(&format!("node label node-1 written={}", counts.next().unwrap()));
+            host.status()
+        };
+        eventually(write, |status| text(&status["reason"]).contains("is not defragmented"));
         host.wait_reason(&["is not defragmented", "MiB free in", "make room"]);
         lab.json("node label node-1 written=yes");
         fs::remove_file(disk.join("filler")).unwrap();

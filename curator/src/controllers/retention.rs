@@ -50,6 +50,7 @@ pub(crate) async fn run(store: &Store, clocks: &ClockMonitor) -> anyhow::Result<
         (store.changes().subscribe(None), store.changes().audit_feed());
     // Short at first, while the machines that can confirm the time are coming up.
     let mut backoff = Backoff::new(PAUSE, LONGEST_WAIT);
+    let mut delay = backoff.next_delay();
     loop {
         let limits = Limits::of(&store.cached())?;
         let excess = in_excess(&store.cached(), limits.count);
@@ -60,7 +61,7 @@ pub(crate) async fn run(store: &Store, clocks: &ClockMonitor) -> anyhow::Result<
             delete(store, &expired, limits).await;
         }
         tokio::select! {
-            () = sleep(backoff.next_delay().min(limits.retention / 100)) => {}
+            () = sleep(delay.min(limits.retention / 100)) => delay = backoff.next_delay(),
             () = settings.changed() => {}
             _ = written.recv() => {}
         }

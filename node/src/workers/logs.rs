@@ -18,7 +18,7 @@ const LINES_PER_PAGE: usize = 128;
 /// How long a follower's question waits for a line.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// For a service that has only just been applied.
-const START_WAIT: Duration = Duration::from_secs(2);
+const START_WAIT: Duration = Duration::from_secs(5);
 /// Lets a burst of lines go as one page.
 const GATHER: Duration = Duration::from_millis(20);
 /// Questions past this many go unanswered. A curator has fewer open, but some of these may be abandoned.

@@ -33,7 +33,8 @@ use crate::status::Topic;
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Hashes are compared again after this many times as long as one took to make, within the longest pause.
 const HASH_SHARE: u32 = 500;
-const LONGEST_PAUSE: Duration = Duration::from_mins(10);
+/// A debug build hashes so slowly that its pause would always be minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(if cfg!(debug_assertions) { 15 } else { 600 });
 /// A wait for the others is not worth a word until then.
 const QUIET: Duration = Duration::from_secs(3);
 /// One for each of the other members, and as many that wait.
