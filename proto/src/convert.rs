@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use hearth_attest::{Credential, Parcel, PcrValues, Quote};
+use hearth_model::artifact::SystemHashes;
 use hearth_model::{AdmissionPolicy, ClusterConfig, Invalid};
 use hearth_pki::{CaBundle, Certificate};
 use jiff::Timestamp;
@@ -80,6 +81,22 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             audit_count: config.audit_count,
             attestation: config.attestation.to_string(),
         }
+    }
+}
+
+impl From<SystemHashes> for v1::SystemHashes {
+    fn from(SystemHashes { image, kernel, pcr11 }: SystemHashes) -> Self {
+        Self { image: image.to_string(), kernel: kernel.to_string(), pcr11: pcr11.to_string() }
+    }
+}
+
+impl TryFrom<v1::SystemHashes> for SystemHashes {
+    type Error = Invalid;
+
+    fn try_from(
+        v1::SystemHashes { image, kernel, pcr11 }: v1::SystemHashes,
+    ) -> Result<Self, Invalid> {
+        Ok(Self { image: image.parse()?, kernel: kernel.parse()?, pcr11: pcr11.parse()? })
     }
 }
 

@@ -4,24 +4,29 @@
 //! libraries that they need. No time, owner or random number goes in, so the same files give the same bytes.
 
 mod disk;
+mod extract;
 mod input;
 mod modules;
 mod programs;
 mod root;
+mod slot;
 mod uki;
 
 use std::path::PathBuf;
 
 use anyhow::{Context as _, ensure};
 pub use disk::{check_image, put_node_file};
+pub use extract::read_system;
 use hearth_model::image::{MIB, SLOT_BYTES};
 use input::read;
 use root::Root;
-pub use uki::System;
+pub use slot::{SYSTEM_PATH, Slot};
+pub use uki::{System, measure};
 
 /// systemd's boot stub, which measures the image's parts into PCR 11.
 pub const DEFAULT_STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
-const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10";
+/// A kernel that locks up must reboot, and a watchdog must outlast the reboot into an update.
+const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10 softlockup_panic=1 nmi_watchdog=panic watchdog.stop_on_reboot=0";
 /// The kernel's limit is 2,048 bytes, with the part above.
 const MAX_COMMAND_LINE: usize = 1900;
 /// The rest of the slot is for the file system and the node file.
@@ -98,10 +103,11 @@ impl Recipe {
         programs::add(&mut root, &self.hearthd, &self.etcd).await?;
         let initrd = root.pack(|done, all| progress("Compressing", done, all))?;
 
+        let os_release = root::os_release();
         let command_line = format!("{COMMAND_LINE} {extra}");
         let parts = uki::Parts {
             kernel: &kernel,
-            os_release: root::OS_RELEASE.as_bytes(),
+            os_release: os_release.as_bytes(),
             command_line: command_line.trim_end().as_bytes(),
             initrd: &initrd,
         };
@@ -117,6 +123,10 @@ impl Recipe {
             progress("Signing", 0, 1);
             bytes = programs::sign(&bytes, key, certificate).await?;
         }
-        Ok(System { bytes, pcr11: stub.pcr11(&parts), kernel_version })
+        Ok(System {
+            bytes,
+            pcr11: data_encoding::HEXLOWER.encode(&stub.pcr11(&parts).0),
+            kernel_version,
+        })
     }
 }

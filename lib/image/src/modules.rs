@@ -11,7 +11,7 @@ use crate::input::read;
 use crate::programs;
 use crate::root::Root;
 
-/// The beginnings of their paths: disks, network cards, TPMs, clocks and ciphers.
+/// The beginnings of their paths: disks, network cards, TPMs, watchdogs and ciphers.
 const DIRECTORIES: &[&str] = &[
     "arch/x86/crypto/",
     "crypto/",
@@ -30,9 +30,10 @@ const DIRECTORIES: &[&str] = &[
     "drivers/scsi/smartpqi/",
     "drivers/usb/host/",
     "drivers/virtio/",
+    "drivers/watchdog/",
 ];
 /// These are taken if the kernel has them as modules.
-const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc nls_ascii nls_cp437 nls_iso8859_1 \
+const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc lpc_ich i2c_i801 nls_ascii nls_cp437 nls_iso8859_1 \
                      nls_utf8 sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
                      xen_blkfront xen_netfront";
 /// No node runs without these.

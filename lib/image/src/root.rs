@@ -6,15 +6,18 @@ use std::path::Path;
 
 use cpio::NewcBuilder;
 
-pub(crate) const OS_RELEASE: &str =
-    concat!("ID=hearth\nNAME=Hearth\nVERSION_ID=", env!("CARGO_PKG_VERSION"), "\n");
+/// The last line of `os-release` in a system that can commit a trial of itself.
+pub(crate) const TAKES_UPDATES: &str = "HEARTH_UPDATES=1\n";
 const LEVEL: i32 = 9;
-const CHUNK: usize = 1 << 20;
 
 const DIRECTORY: u32 = 0o040_755;
 const FILE: u32 = 0o100_644;
 const PROGRAM: u32 = 0o100_755;
 const LINK: u32 = 0o120_777;
+
+pub(crate) fn os_release() -> String {
+    format!("ID=hearth\nNAME=Hearth\nVERSION_ID={}\n{TAKES_UPDATES}", env!("CARGO_PKG_VERSION"))
+}
 
 /// By path, without the leading slash. A directory sorts before what is in it.
 pub(crate) struct Root(BTreeMap<String, (u32, Vec<u8>)>);
@@ -26,7 +29,7 @@ impl Root {
             root.add(dir, DIRECTORY, Vec::new());
         }
         root.link("init", "usr/bin/hearthd");
-        root.file("etc/os-release", OS_RELEASE.into());
+        root.file("etc/os-release", os_release().into());
         root.file("etc/nsswitch.conf", "hosts: files dns\n".into());
         root
     }
@@ -43,22 +46,24 @@ impl Root {
         self.add(path, LINK, target.into());
     }
 
-    /// A cpio archive in zstd. `progress` gets the bytes that are done, and all of them.
+    /// A cpio archive, with each entry compressed by itself. So a file that has not changed gives the same bytes,
+    /// and an update need not fetch them. `progress` gets the bytes that are done, and all of them.
     pub fn pack(&self, progress: impl Fn(u64, u64)) -> anyhow::Result<Vec<u8>> {
         let all = self.0.values().map(|(_, contents)| contents.len() as u64).sum();
-        let (mut packer, mut done) = (zstd::Encoder::new(Vec::new(), LEVEL)?, 0);
+        let (mut packer, mut packed, mut done) =
+            (zstd::bulk::Compressor::new(LEVEL)?, Vec::new(), 0);
         packer.include_checksum(true)?;
-        for ((path, (mode, contents)), inode) in self.0.iter().zip(1..) {
-            let header = NewcBuilder::new(path).ino(inode).mode(*mode);
-            let mut entry = header.write(&mut packer, contents.len().try_into()?);
-            for chunk in contents.chunks(CHUNK) {
-                entry.write_all(chunk)?;
-                done += chunk.len() as u64;
-                progress(done, all);
-            }
-            entry.finish()?;
+        for (path, (mode, contents)) in &self.0 {
+            // With one link, the kernel ignores the inode's number.
+            let header = NewcBuilder::new(path).nlink(1).mode(*mode);
+            let mut entry = header.write(Vec::new(), contents.len().try_into()?);
+            entry.write_all(contents)?;
+            packed.extend(packer.compress(&entry.finish()?)?);
+            done += contents.len() as u64;
+            progress(done, all);
         }
-        Ok(cpio::newc::trailer(packer)?.finish()?)
+        packed.extend(packer.compress(&cpio::newc::trailer(Vec::new())?)?);
+        Ok(packed)
     }
 
     fn add(&mut self, path: &str, mode: u32, contents: Vec<u8>) {

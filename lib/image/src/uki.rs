@@ -4,6 +4,7 @@
 //! the stub's own bytes must stay where they are. No crate reads the version from a kernel's own header.
 
 use anyhow::{Context as _, ensure};
+use hearth_model::artifact::{Digest, SystemHashes};
 use object::pe::{
     IMAGE_DIRECTORY_ENTRY_SECURITY, IMAGE_FILE_MACHINE_AMD64, IMAGE_SCN_CNT_INITIALIZED_DATA,
     IMAGE_SCN_MEM_READ, ImageDataDirectory, ImageDosHeader, ImageNtHeaders64, ImageSectionHeader,
@@ -12,11 +13,14 @@ use object::pod::bytes_of;
 use object::read::pe::ImageNtHeaders;
 use object::{LittleEndian as LE, U32};
 
+use crate::root::TAKES_UPDATES;
+
 const DIRECTORY_BYTES: usize = size_of::<ImageDataDirectory>();
 const SECTION_HEADER_BYTES: usize = size_of::<ImageSectionHeader>();
 /// Where the entry for signatures is, from the start of the PE headers.
 const SIGNATURES: usize =
     size_of::<ImageNtHeaders64>() + IMAGE_DIRECTORY_ENTRY_SECURITY * DIRECTORY_BYTES;
+const CHECKSUM: usize = 88;
 /// From this release on, the stub measures its own `.sbat` section too.
 const MEASURES_SBAT: u32 = 254;
 const FIRST_TO_MEASURE: u32 = 252;
@@ -63,16 +67,21 @@ pub(crate) struct Stub {
 impl Stub {
     pub fn parse(bytes: Vec<u8>) -> anyhow::Result<Self> {
         let mut stub = Self::parse_headers(bytes).context("it is no x86-64 UEFI program")?;
-        let magic = String::from_utf8_lossy(stub.section(".sdmagic").unwrap_or_default());
+        stub.read_release()?;
+        ensure!(stub.section(".linux").is_none(), "it already contains a kernel");
+        Ok(stub)
+    }
+
+    fn read_release(&mut self) -> anyhow::Result<()> {
+        let magic = String::from_utf8_lossy(self.section(".sdmagic").unwrap_or_default());
         let release = magic
             .split_once("systemd-stub ")
             .and_then(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok());
-        stub.release =
+        self.release =
             (release.filter(|release| *release >= FIRST_TO_MEASURE)).with_context(|| {
                 format!("it is not systemd's stub, release {FIRST_TO_MEASURE} or later")
             })?;
-        ensure!(stub.section(".linux").is_none(), "it already contains a kernel");
-        Ok(stub)
+        Ok(())
     }
 
     fn parse_headers(bytes: Vec<u8>) -> Option<Self> {
@@ -137,21 +146,77 @@ impl Stub {
     }
 
     /// For each section the stub extends by the hash of its name, and then by that of its contents.
-    pub fn pcr11(&self, parts: &Parts) -> String {
+    pub fn pcr11(&self, parts: &Parts) -> Digest {
         let own = self.section(".sbat").filter(|_| self.release >= MEASURES_SBAT);
-        let mut pcr = vec![0; 32];
+        let mut pcr = [0; 32];
         for (name, contents) in parts.sections().into_iter().chain(own.map(|own| (".sbat", own))) {
             for event in [sha256(&[name.as_bytes(), b"\0"]), sha256(&[contents])] {
                 pcr = sha256(&[&pcr, &event]);
             }
         }
-        data_encoding::HEXLOWER.encode(&pcr)
+        Digest(pcr)
+    }
+
+    /// The hash that firmware measures and a signature covers: all but the checksum and the signatures.
+    fn authenticode(&self) -> Option<Digest> {
+        let (bytes, entry) = (self.bytes.as_slice(), self.pe + SIGNATURES);
+        let (signatures, _) =
+            object::pod::from_bytes::<ImageDataDirectory>(bytes.get(entry..)?).ok()?;
+        let mut hashed = get(self.headers.optional_header.size_of_headers);
+        let mut parts = vec![
+            bytes.get(..self.pe + CHECKSUM)?,
+            bytes.get(self.pe + CHECKSUM + 4..entry)?,
+            bytes.get(entry + DIRECTORY_BYTES..hashed)?,
+        ];
+        let mut sections = self.sections.clone();
+        sections.sort_by_key(|section| get(section.pointer_to_raw_data));
+        for section in sections {
+            parts.push(bytes.get(get(section.pointer_to_raw_data)..end_in_file(&section))?);
+            hashed += get(section.size_of_raw_data);
+        }
+        parts.extend(bytes.get(hashed..bytes.len().checked_sub(get(signatures.size))?));
+        Some(Digest(sha256(&parts)))
     }
 
     fn section(&self, name: &str) -> Option<&[u8]> {
         let section = self.sections.iter().find(|section| section.raw_name() == name.as_bytes())?;
         self.bytes.get(get(section.pointer_to_raw_data)..)?.get(..get(section.virtual_size))
     }
+}
+
+/// What a boot of this system measures. `None` if the bytes are no system of Hearth's, and an error if they are
+/// one that no node should try.
+pub fn measure(system: &[u8]) -> anyhow::Result<Option<SystemHashes>> {
+    // The stub's name is near the start, so it is there even in a file that is cut short.
+    let start = &system[..system.len().min(1 << 20)];
+    let has = |text: &str| start.windows(text.len()).any(|window| window == text.as_bytes());
+    let stub = Stub::parse_headers(system.into());
+    let os_release = stub.as_ref().and_then(|stub| stub.section(".osrel")).unwrap_or_default();
+    if !os_release.starts_with(b"ID=hearth\n") {
+        ensure!(stub.is_some() || !has("systemd-stub "), "the system is truncated or damaged");
+        return Ok(None);
+    }
+    ensure!(
+        os_release.ends_with(TAKES_UPDATES.as_bytes()),
+        "this system is from a release that cannot commit an update; build it again with this ctl and hearthd"
+    );
+    let hashes = stub.and_then(|mut stub| {
+        stub.read_release().ok()?;
+        let [kernel, os_release, command_line, initrd] =
+            [".linux", ".osrel", ".cmdline", ".initrd"].map(|name| stub.section(name));
+        let parts = Parts {
+            kernel: kernel?,
+            os_release: os_release?,
+            command_line: command_line?,
+            initrd: initrd?,
+        };
+        Some(SystemHashes {
+            image: stub.authenticode()?,
+            kernel: Stub::parse_headers(parts.kernel.into())?.authenticode()?,
+            pcr11: stub.pcr11(&parts),
+        })
+    });
+    hashes.map(Some).context("the system is truncated or damaged")
 }
 
 /// The release, such as `6.1.0-18-amd64`, from the header of a bzImage that has an EFI entry point.
@@ -165,10 +230,13 @@ pub(crate) fn kernel_version(kernel: &[u8]) -> Option<String> {
     (is_kernel && version.starts_with(|c: char| c.is_ascii_digit())).then_some(version)
 }
 
-pub(crate) fn sha256(parts: &[&[u8]]) -> Vec<u8> {
+pub(crate) fn sha256(parts: &[&[u8]]) -> [u8; 32] {
     let mut hash = aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256);
     parts.iter().for_each(|part| hash.update(part));
-    hash.finish().as_ref().into()
+    std::array::from_fn({
+        let hash = hash.finish();
+        move |at| hash.as_ref()[at]
+    })
 }
 
 fn end_in_file(section: &ImageSectionHeader) -> usize {
@@ -250,6 +318,7 @@ mod tests {
     fn fuzz_stubs_and_kernels() {
         hearth_fuzz::fuzz(&[stub(252)], |bytes| {
             kernel_version(bytes);
+            drop(measure(bytes));
             Stub::parse(bytes.into()).and_then(|stub| stub.with(&PARTS)).is_ok()
         });
     }

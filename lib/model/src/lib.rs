@@ -3,6 +3,7 @@
 //! Input is parsed into types that cannot be invalid, so the crates above never validate twice.
 
 mod address;
+pub mod artifact;
 mod config;
 mod duration;
 mod id;

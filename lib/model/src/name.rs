@@ -96,6 +96,15 @@ name!(
     "a file's name: use up to 128 letters, digits, '.', '_' and '-', and no dot at the start"
 );
 
+name!(
+    /// Names an artifact. By custom, a version follows a colon.
+    ArtifactName,
+    |text: &str| text.len() <= 128
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"._-+:".contains(&c)),
+    "an artifact's name: use up to 128 letters, digits and . _ - + : such as till:1.4"
+);
+
 impl ServiceName {
     /// The DNS name in its certificates. It need not resolve.
     pub fn dns_name(&self, domain: &Domain) -> String {
