@@ -31,7 +31,14 @@ const SECRET: &[&str] = &[
     "ServiceSpec",
     "ApplyServiceRequest",
     "FetchServiceResponse",
+    "DescribeMachineRequest",
+    "ProveMachineTpmRequest",
+    "StartRecoveryRequest",
+    "RecoveryOrder",
 ];
+
+/// The services that a node serves itself, and no curator does.
+const NODES_OWN: &[&str] = &["RecoveryService", "RescueService"];
 
 /// The services whose names take no plural.
 const UNCOUNTED: &[&str] = &[
@@ -61,8 +68,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .compile_protos(&files, &[PathBuf::from(".")])?;
     let files = Config::new().load_fds(&files, &["."])?.file;
     let names = files.iter().flat_map(|file| &file.service).map(|service| service.name());
-    // A locked node serves that one, and no curator does.
-    let rows: String = names.filter(|name| *name != "RescueService").map(row).collect();
+    let rows: String = names.filter(|name| !NODES_OWN.contains(name)).map(row).collect();
     let list = format!("($each:ident) => {{ $each! {{ {rows} }} }};");
     let doc =
         "Gives a macro `(method: module::Client, module::Server;)` for each service of a curator.";

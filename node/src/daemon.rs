@@ -16,6 +16,7 @@ use crate::net::{Calls, Peers, Port};
 use crate::observe::checks::{self, Checks};
 use crate::observe::metrics::{self, Metrics};
 use crate::os::{self, Console, Platform, StartedNode};
+use crate::recover::remote::{self, RemoteRecovery};
 use crate::state::{Disk, Error, KnownCluster, Layout, SharedDirectory};
 use crate::status::StatusBoard;
 use crate::workers::{self, Outputs};
@@ -167,6 +168,15 @@ impl Core {
         let Outputs { storage, connected, credential, curator, services } = self.outputs.clone();
         let layout = disk.layout().clone();
         let calls = options.metrics_listen.and_then(|_| Calls::new().ok());
+        let recovery = self.platform.clone().map(|platform| RemoteRecovery {
+            options: options.clone(),
+            disk: disk.clone(),
+            status: status.clone(),
+            seal: cluster.seal.clone(),
+            port: port.clone(),
+            platform,
+            job: Arc::default(),
+        });
         let rescue = Rescue {
             options: options.clone(),
             disk,
@@ -184,15 +194,16 @@ impl Core {
             clock_steps: self.clock_steps.clone(),
         };
         context.spawn("checks", runnable(&checks, checks::run))?;
-        let listener = Listener {
+        let mut listener = Listener {
             address: options.listen,
             port,
             curator: curator.clone(),
             credential,
             peers: peers.clone(),
-            service: rescue.clone().service(),
+            services: vec![rescue.clone().service()],
             calls: calls.clone(),
         };
+        listener.services.extend(recovery.clone().map(RemoteRecovery::service));
         context.spawn("listener", runnable(&listener, listener::run))?;
         let server = PeerServer { peers, layout, curator, storage, connected };
         if let Some(address) = options.metrics_listen {
@@ -214,7 +225,11 @@ impl Core {
         context.spawn("peers", runnable(&server, peers::run))?;
         context.spawn("enrolment", runnable(&self.enrolment, enrolment::run))?;
         context.spawn("rescue", runnable(&rescue, rescue::report))?;
-        Ok(context.spawn("roles", self.workers(true))?)
+        context.spawn("roles", self.workers(true))?;
+        if let Some(recovery) = recovery {
+            context.spawn("recovery", runnable(&(recovery, context.clone()), remote::run))?;
+        }
+        Ok(())
     }
 
     pub fn workers(&self, checks_files: bool) -> impl Runnable + use<> {

@@ -9,6 +9,7 @@
 //! root.peers                    traffic between members, on a thread of its own
 //! root.enrolment                bootstraps, registers or joins, and opens storage
 //! root.rescue                   while the TPM will not unseal, tells a curator so
+//! root.recovery                 on an image, carries out `ctl node recover` and `ctl node reset`
 //! root.roles                    runs the session and the workers while storage is open
 //! root.roles.presence           the session: the node's one connection to a curator
 //! root.roles.certificate        renews the node's certificate

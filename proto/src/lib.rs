@@ -5,6 +5,7 @@
 mod access;
 mod codec;
 pub mod convert;
+pub mod recovery;
 mod service;
 mod status;
 

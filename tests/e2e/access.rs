@@ -33,6 +33,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("GetChallenge", &["new key", "join key", "node", "revoked user's key"]),
     ("ReportLock", &["new key", "revoked user's key"]),
     ("DescribeLock ProveTpm Deliver", &["anyone"]),
+    ("GetRecoveryQuestion DescribeMachine ProveMachineTpm", &["anyone"]),
+    ("StartRecovery GetRecoveryOutcome", &["anyone"]),
     ("ListTrust ListPolicies", VIEWERS),
     ("Reseal GetLock Unlock", OPERATORS),
     ("AddTrust RemoveTrust AddPolicy RemovePolicy ForgetTpm", ADMINS),

@@ -10,6 +10,7 @@ mod shell;
 mod boot_states;
 mod building;
 mod init;
+mod recovery;
 mod rescue;
 mod story;
 mod volumes;

@@ -81,6 +81,16 @@ impl Backup {
         Contents::load(path, key, Self::check)
     }
 
+    /// Reads what is inside a backup that someone else has opened.
+    pub fn parse(plain: &[u8]) -> Result<Self, Invalid> {
+        Contents::parse(plain).and_then(Self::check)
+    }
+
+    /// The file, which `second` opens as well as the cluster's recovery key.
+    pub fn to_file_also_for(&self, second: &RecoveryPublicKey) -> Result<Vec<u8>, Invalid> {
+        self.summary.recovery_key.encrypt_also_to(second, &self.contents.to_plain())
+    }
+
     /// The file, encrypted to the cluster's recovery key.
     pub fn to_file(&self) -> Result<Vec<u8>, Invalid> {
         self.contents.to_file(&self.summary.recovery_key)

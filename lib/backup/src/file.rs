@@ -63,9 +63,14 @@ impl Contents {
     }
 
     pub fn to_file(&self, key: &RecoveryPublicKey) -> Result<Vec<u8>, Invalid> {
+        key.encrypt(&self.to_plain())
+    }
+
+    /// What goes inside age.
+    pub fn to_plain(&self) -> Zeroizing<Vec<u8>> {
         let mut plain = Zeroizing::new(format!("{FIRST_WORDS}{VERSION}\n").into_bytes());
         serde_json::to_writer(&mut *plain, self).expect("records have only string keys");
-        key.encrypt(&plain)
+        plain
     }
 
     /// The record at a path, as JSON.

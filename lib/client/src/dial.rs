@@ -56,16 +56,19 @@ hearth_proto::curator_services!(clients);
 pub async fn dial_locked(
     address: &Address,
 ) -> Result<(ChannelBinding, RescueServiceClient<Channel>), Refusal> {
+    let (binding, channel) = dial_unverified(address).await?;
+    Ok((binding, RescueServiceClient::new(channel)))
+}
+
+/// A connection to whatever is at an address. It is never made again, so a proof on it stays true.
+pub async fn dial_unverified(address: &Address) -> Result<(ChannelBinding, Channel), Refusal> {
     let dial = async {
         let (tcp, name) = connect(address).await?;
         let tls = TlsConnector::from(unverified_client_config()).connect(name, tcp).await;
         open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
             .await
     };
-    let (binding, channel) = tokio::time::timeout(DIAL_TIMEOUT, dial)
-        .await
-        .map_err(|_| unavailable("it does not answer"))??;
-    Ok((binding, RescueServiceClient::new(channel)))
+    tokio::time::timeout(DIAL_TIMEOUT, dial).await.map_err(|_| unavailable("it does not answer"))?
 }
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.

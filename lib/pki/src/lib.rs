@@ -18,7 +18,7 @@ pub use authority::Authority;
 pub use bytes::{Bytes, sha256, sha256_hex};
 pub use certificate::{CaBundle, Certificate, Claims, Subject};
 pub use keys::{PrivateKey, PublicKey};
-pub use proof::{ChannelBinding, ClaimSecret, TokenHash, generate_token};
+pub use proof::{ChannelBinding, ClaimSecret, TokenHash, fingerprint, generate_token};
 pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
 pub use secret::{ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id};
 pub use validity::Validity;

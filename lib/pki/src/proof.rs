@@ -31,6 +31,15 @@ impl ChannelBinding {
         key.verifies(&self.key_statement(), proof)
     }
 
+    /// Shows that this connection's server holds `key`. The caller cannot pass it off as a proof of its own.
+    pub fn prove_server_key(&self, key: &PrivateKey) -> Vec<u8> {
+        key.signature(&self.server_key_statement())
+    }
+
+    pub fn verify_server_key(&self, key: &PublicKey, proof: &[u8]) -> bool {
+        key.verifies(&self.server_key_statement(), proof)
+    }
+
     /// SHA-256 of the purpose, a zero byte, this value and the data.
     pub fn digest(&self, purpose: &str, data: &[u8]) -> [u8; 32] {
         sha256(&Zeroizing::new([purpose.as_bytes(), &[0], &self.0, data].concat()))
@@ -39,6 +48,15 @@ impl ChannelBinding {
     fn key_statement(&self) -> Vec<u8> {
         [b"hearth key proof\0", &self.0[..]].concat()
     }
+
+    fn server_key_statement(&self) -> Vec<u8> {
+        [b"hearth server key proof\0", &self.0[..]].concat()
+    }
+}
+
+/// A name for a public key that a person can read from a screen: the first half of its SHA-256, in hex.
+pub fn fingerprint(public_key: &[u8]) -> String {
+    HEXLOWER.encode(&sha256(public_key)[..16])
 }
 
 /// Known only to the owner and to the cluster made from the owner's node file.
@@ -137,6 +155,15 @@ mod tests {
         assert!(!secret.verify(&here, &bundle(), &proof));
         assert!(!ClaimSecret::generate().verify(&here, &cas, &proof));
         assert!(!secret.verify(&here, &cas, &[]));
+    }
+
+    #[test]
+    fn a_servers_proof_holds_for_one_connection_and_is_not_a_clients() {
+        let (key, here) = (PrivateKey::generate(), ChannelBinding([1; 32]));
+        let proof = here.prove_server_key(&key);
+        assert!(here.verify_server_key(&key.public(), &proof));
+        assert!(!ChannelBinding([2; 32]).verify_server_key(&key.public(), &proof));
+        assert!(!here.verify_key(&key.public(), &proof));
     }
 
     #[test]

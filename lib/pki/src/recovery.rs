@@ -5,6 +5,7 @@
 )]
 
 use std::fmt;
+use std::io::Write;
 use std::str::FromStr;
 
 use age::secrecy::ExposeSecret;
@@ -19,6 +20,14 @@ pub struct RecoveryKey(Identity);
 impl RecoveryKey {
     pub fn generate() -> Self {
         Self(Identity::generate())
+    }
+
+    /// The age key that has these 32 bytes. age reads a key only as text.
+    pub fn from_secret(secret: &SecretKey) -> Self {
+        let prefix = bech32::Hrp::parse_unchecked("AGE-SECRET-KEY-");
+        let text = bech32::encode_upper::<bech32::Bech32>(prefix, secret.expose());
+        let text = Zeroizing::new(text.expect("32 bytes are not too long"));
+        Self(text.parse().expect("any 32 bytes are an X25519 key"))
     }
 
     pub fn public(&self) -> RecoveryPublicKey {
@@ -64,6 +73,11 @@ impl RecoveryChallenge {
         Self(SecretKey::generate())
     }
 
+    /// For a server that keeps nothing for each connection. An answer counts only on this one.
+    pub fn for_connection(secret: &SecretKey, binding: &ChannelBinding) -> Self {
+        Self(binding.digest("hearth recovery challenge", secret.expose()).into())
+    }
+
     pub fn ask(
         &self,
         key: &RecoveryPublicKey,
@@ -102,6 +116,19 @@ impl RecoveryPublicKey {
         age::encrypt(&self.0, plaintext)
             .map_err(|error| Invalid::new(format!("cannot encrypt to the recovery key: {error}")))
     }
+
+    /// A file that either of two keys opens.
+    pub fn encrypt_also_to(&self, other: &Self, plaintext: &[u8]) -> Result<Vec<u8>, Invalid> {
+        let encrypt = || {
+            let recipients: [&dyn age::Recipient; 2] = [&self.0, &other.0];
+            let encryptor = age::Encryptor::with_recipients(recipients.into_iter());
+            let mut writer = encryptor.map_err(std::io::Error::other)?.wrap_output(Vec::new())?;
+            writer.write_all(plaintext)?;
+            writer.finish()
+        };
+        encrypt()
+            .map_err(|error| Invalid::new(format!("cannot encrypt to the recovery key: {error}")))
+    }
 }
 
 impl FromStr for RecoveryPublicKey {
@@ -130,6 +157,17 @@ serde_as_text!(RecoveryPublicKey);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_for_two_keys_opens_with_each_and_with_no_other() {
+        let (owner, secret) = (RecoveryKey::generate(), SecretKey::generate());
+        let second = RecoveryKey::from_secret(&secret).public();
+        let file = owner.public().encrypt_also_to(&second, b"records").unwrap();
+        for key in [owner, RecoveryKey::from_secret(&secret)] {
+            assert_eq!(*key.decrypt(&file).unwrap(), b"records");
+        }
+        assert!(RecoveryKey::from_secret(&SecretKey::generate()).decrypt(&file).is_err());
+    }
 
     #[test]
     fn a_challenge_is_answered_only_by_its_key_on_its_connection() {

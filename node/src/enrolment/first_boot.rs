@@ -22,7 +22,8 @@ impl Enrolment {
         let file = self.node_file().await.map_err(|error| match self.node.options.node_file {
             _ if self.node.options.is_image && !self.node_file_path().exists() => unusable(
                 "this machine is blank, and has no node file; put one on its EFI partition as node.toml, or write a \
-                 new image with `ctl image build --config`",
+                 new image with `ctl image build --config`. After `ctl node reset`, repeat that command with \
+                 --config, or restore a backup with `ctl node recover --from`",
             ),
             None if !self.node.disk.layout().node_file().exists() => unusable(format_args!(
                 "this machine is blank, and {error}; give a node file with --config. `ctl init --out` makes the file \

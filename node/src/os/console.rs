@@ -57,6 +57,7 @@ async fn show((platform, name): (Platform, String), context: Context) -> anyhow:
     let is_screen = name.strip_prefix("tty").is_some_and(|rest| rest.parse::<u8>().is_ok());
     let (mut logs, mut addresses) =
         (platform.console.0.subscribe(), platform.addresses.subscribe());
+    let mut fingerprints = platform.fingerprint.subscribe();
     let (mut shown, mut lines_shown, mut is_last) = (Vec::new(), 0, false);
     context.healthy();
     loop {
@@ -83,6 +84,7 @@ async fn show((platform, name): (Platform, String), context: Context) -> anyhow:
         tokio::select! {
             _ = logs.changed() => {}
             _ = addresses.changed() => {}
+            _ = fingerprints.changed() => {}
             _ = platform.status.wait_for(|now| *now != status) => {}
             () = stop.raised() => is_last = true,
         }
@@ -102,6 +104,10 @@ fn fields(platform: &Platform) -> Vec<String> {
         ("Phase:", Some(status.phase.to_string())),
         ("Reason:", status.reason),
         ("CA pin:", status.ca_pin.map(|pin| pin.to_string())),
+        (
+            "Machine:",
+            platform.fingerprint.borrow().as_ref().map(|hex| format!("fingerprint {hex}")),
+        ),
     ];
     let line = |(label, value): (&str, Option<String>)| {
         format!("{label:LABEL_WIDTH$}{}", printable(value.as_deref().unwrap_or("-")))

@@ -64,6 +64,8 @@ pub(crate) struct Machine {
     time_tried: SetOnce<()>,
     /// `root`, once the node has started.
     pub node: SetOnce<StartedNode>,
+    /// `root.recovery`: what `ctl node recover` knows this machine by.
+    pub fingerprint: watch::Sender<Option<String>>,
     /// Whoever is first.
     pub power: SetOnce<Power>,
 }
@@ -99,6 +101,7 @@ impl Platform {
             leases: Default::default(),
             time_tried: SetOnce::new(),
             node: SetOnce::new(),
+            fingerprint: Default::default(),
             power: SetOnce::new(),
         }))
     }
@@ -107,7 +110,8 @@ impl Platform {
     pub async fn ready(&self, mut options: Options) -> Options {
         let disk = self.disk.wait().await;
         options.data_device = Some(disk.data.clone());
-        options.node_file = Some(node_file::path());
+        // With none, enrolment takes the one that a reset has left, and removes it afterwards.
+        options.node_file = (!self.layout.node_file().exists()).then(node_file::path);
         options.name = options.name.or(disk.network.hostname.clone());
         options.advertise = options.advertise.or(disk.network.advertise.clone());
         options.is_image = true;

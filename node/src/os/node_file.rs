@@ -20,6 +20,11 @@ pub(super) fn path() -> PathBuf {
     Path::new(DIR).join(NODE_FILE)
 }
 
+/// A node file from `ctl node reset` is on the state partition, and wins over the EFI partition's.
+pub(super) fn load(layout: &Layout) -> Option<NodeFile> {
+    NodeFile::load(&Some(layout.node_file()).filter(|sent| sent.exists()).unwrap_or_else(path)).ok()
+}
+
 /// The network's settings. A node file that is meant for this node replaces those that were kept.
 /// Enrolment tells of a bad one.
 pub(super) fn network(layout: &Layout) -> Network {
@@ -28,9 +33,7 @@ pub(super) fn network(layout: &Layout) -> Network {
         (Ok(Some(sealed)), Way::Register(_)) => !sealed.header().0.is_foreign(file),
         _ => false,
     };
-    if let Some(network) =
-        NodeFile::load(&path()).ok().filter(is_meant).and_then(|file| file.network)
-    {
+    if let Some(network) = load(layout).filter(is_meant).and_then(|file| file.network) {
         let text = format!("version = 1\n\n{}", network.to_toml());
         let kept = hearth_files::create_dir(&layout.boot())
             .and_then(|()| hearth_files::replace(&layout.network(), text.as_bytes()));

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_client::Target;
 use hearth_model::{Address, Phase, format_time};
-use hearth_nodefile::{NodeFile, Way};
+use hearth_nodefile::Way;
 use hearth_pki::tls::Trust;
 use hearth_supervisor::{Backoff, Context};
 use jiff::{SignedDuration, Timestamp};
@@ -219,7 +219,7 @@ fn cluster(node: &StartedNode, is_locked: bool) -> Option<Target> {
     };
     let (trust, given) = match open.map(|open| (open.identity, open.endpoints)).or_else(header) {
         Some((identity, given)) => (Trust::Bundle(identity.ca_bundle), given),
-        None => match NodeFile::load(&node_file::path()).ok()?.way {
+        None => match node_file::load(layout)?.way {
             Way::Register(table) => (Trust::Pins(table.ca_pins), table.endpoints),
             Way::Bootstrap(_) => return None,
         },

@@ -2,6 +2,7 @@
 //!
 //! All that can be checked is checked before the first write.
 
+pub(crate) mod remote;
 mod restore;
 mod survey;
 
@@ -16,6 +17,7 @@ use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
 use jiff::Timestamp;
 use restore::Restore;
+use zeroize::Zeroizing;
 
 use crate::config::{BootstrapNode, Options};
 use crate::enrolment::evidence::{self, Attester};
@@ -33,7 +35,15 @@ const NEXT_BOOT: Duration = Duration::from_hours(24);
 pub struct Recovery {
     options: Options,
     disk: Disk,
-    key: RecoveryKey,
+    secrets: Secrets,
+}
+
+enum Secrets {
+    RecoveryKey(RecoveryKey),
+    /// What is inside the envelope, which `ctl` has opened.
+    Envelope(Zeroizing<Vec<u8>>),
+    /// For a backup that is already open.
+    None,
 }
 
 /// How to begin a restored cluster.
@@ -65,7 +75,7 @@ pub struct Restored {
 impl Recovery {
     /// Of the options, those for the state directory, the data device, the TPM, etcd, the name and the endpoints count.
     pub fn new(options: Options, key: RecoveryKey) -> Result<Self, Error> {
-        Ok(Self { disk: Disk::open(&options)?, options, key })
+        Ok(Self { disk: Disk::open(&options)?, options, secrets: Secrets::RecoveryKey(key) })
     }
 
     /// Seals the envelope's secrets to this machine's TPM as it is now. A worker needs a curator for
@@ -88,8 +98,7 @@ impl Recovery {
             layout.check_no_restore()?;
         }
         let not_a_member = "this node is no consensus member; run this command on a member, or restore a backup with --from";
-        let roster =
-            Envelope::read(layout, &self.key)?.configuration.roster.context(not_a_member)?;
+        let roster = self.envelope()?.configuration.roster.context(not_a_member)?;
         self.with_storage(async |storage, own_key| {
             Box::pin(self.become_sole_member(storage, own_key, &roster, epoch)).await
         })
@@ -123,7 +132,7 @@ impl Recovery {
              another member, or a backup with --from. If this copy is the best that is left, add --force"
         );
         let backup = if is_resumed {
-            Backup::load(&marker, &self.key)?
+            Backup::load(&marker, self.key().unwrap_or(&storage.marker_key()))?
         } else {
             let dumped = offline::dump(&self.options, &storage).await;
             dumped.context(
@@ -163,7 +172,13 @@ impl Recovery {
                 sign.display()
             );
         }
-        let backup = Backup::load(file, &self.key)?;
+        self.restore(Backup::load(file, self.key()?)?, epoch).await
+    }
+
+    /// The machine must be blank.
+    async fn restore(&self, backup: Backup, epoch: NewEpoch) -> anyhow::Result<Recovered> {
+        let layout = self.disk.layout();
+        let [(marker, _), _] = layout.restore_markers();
         if let Some(device) = &self.disk.device {
             device.check_fit().await?;
         }
@@ -208,12 +223,28 @@ impl Recovery {
         closing(&seal, outcome).await
     }
 
-    /// Seals to the TPM as it is now. An image is recovered from a rescue system, whose boot state is
-    /// not its own, so it may come up once under another.
+    fn key(&self) -> anyhow::Result<&RecoveryKey> {
+        match &self.secrets {
+            Secrets::RecoveryKey(key) => Ok(key),
+            _ => anyhow::bail!("the recovery key is not on this machine"),
+        }
+    }
+
+    fn envelope(&self) -> anyhow::Result<Envelope> {
+        match &self.secrets {
+            Secrets::Envelope(plain) => Ok(Envelope::parse(self.disk.layout(), plain)?),
+            _ => Envelope::read(self.disk.layout(), self.key()?),
+        }
+    }
+
+    /// Seals to the TPM as it is now. A rescue system's boot state is not the image's, so an image that is
+    /// recovered from there may come up once under another.
     async fn seal(&self, configuration: Configuration, pcrs: &Pcrs) -> anyhow::Result<Seal> {
-        let mut sealed = Sealed::protect(configuration, &self.options.tpm, pcrs).await?;
+        let pcrs = self.options.pcrs(pcrs);
+        let mut sealed = Sealed::protect(configuration, &self.options.tpm, &pcrs).await?;
         if let Some((tpm, pcrs)) = self.options.tpm.find().zip(sealed.pcrs())
             && self.disk.layout().image_mark().exists()
+            && !self.options.is_image
         {
             sealed.bind(sealed.rebind(tpm, &pcrs, true).await?);
             let expires = Timestamp::now().checked_add(NEXT_BOOT)?;
@@ -229,8 +260,7 @@ impl Recovery {
         work: impl AsyncFnOnce(Storage, ClusterUnlockKey) -> anyhow::Result<Recovered>,
     ) -> anyhow::Result<Recovered> {
         let layout = self.disk.layout();
-        let Envelope { configuration, cluster_unlock_key, pcrs } =
-            Envelope::read(layout, &self.key)?;
+        let Envelope { configuration, cluster_unlock_key, pcrs } = self.envelope()?;
         Storage::check(&self.disk, &configuration).await?;
         let key = match cluster_unlock_key {
             Some(key) => key,

@@ -31,7 +31,12 @@ impl Restore<'_> {
         let (node_id, since) = (configuration.identity.node_id, self.backup.next_generation()?);
         let (is_resumed, file) = (self.marker.exists(), self.backup.to_file()?);
         hearth_files::create_dir(&layout.data())?;
-        hearth_files::replace(&self.marker, &file)?;
+        if layout.image_mark().exists() {
+            let for_both = self.backup.to_file_also_for(&self.storage.marker_key().public())?;
+            hearth_files::replace(&self.marker, &for_both)?;
+        } else {
+            hearth_files::replace(&self.marker, &file)?;
+        }
 
         hearth_files::remove(&layout.staged_etcd())?;
         let start = Start::New(format!("{}-{epoch}", summary.cluster_id));

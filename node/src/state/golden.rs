@@ -62,6 +62,13 @@ fn what_a_node_knows_of_stale_and_damaged_data_is_read_as_it_was() {
     assert_eq!(note.fault, Some(StoreFault::Diverged));
 }
 
+#[test]
+fn an_images_recovery_access_is_read_as_it_was() {
+    let access: RecoveryAccess = pinned(&read("../recovery-access-1/recovery-access"));
+    let key = RecoveryKey::from_file(&read("recovery.key")).unwrap();
+    assert!(access.is_restoring && access.recovery_key == key.public());
+}
+
 #[tokio::test]
 async fn a_join_key_that_was_made_ahead_is_the_same_key() {
     pinned::<JoinKeyFile>(&read("join-key-sealed"));

@@ -11,6 +11,7 @@ mod frame;
 mod golden;
 mod join_key;
 mod membership;
+mod recovery_access;
 mod reset;
 mod roster;
 mod seal;
@@ -41,6 +42,7 @@ use hearth_model::{ClusterId, Invalid, ServiceName};
 use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use membership::OldData;
+pub(crate) use recovery_access::RecoveryAccess;
 pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
@@ -126,6 +128,11 @@ impl Layout {
         self.boot().join("recovery.age")
     }
 
+    /// On an image: who may recover the machine.
+    pub fn recovery_access(&self) -> PathBuf {
+        self.boot().join("recovery-access")
+    }
+
     pub fn directory(&self) -> PathBuf {
         self.boot().join("directory")
     }
@@ -170,7 +177,8 @@ impl Layout {
     pub fn check_no_restore(&self) -> anyhow::Result<()> {
         match self.restore_markers().iter().find(|(marker, _)| marker.exists()) {
             Some((_, flag)) => anyhow::bail!(
-                "a restore was cut off; stop hearthd, and run `hearthd recover {flag}` again"
+                "a restore was cut off; stop hearthd, and run `hearthd recover {flag}` again. For an image, run \
+                 `ctl node recover {flag}`"
             ),
             None => Ok(()),
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use hearth_model::NodeId;
 
-use super::{Device, Error, Layout, SealedFile, lock};
+use super::{Device, Disk, Error, Layout, SealedFile, lock};
 
 /// What a reset has done.
 #[derive(Clone, Debug, Default)]
@@ -41,7 +41,7 @@ pub fn wipe(state_dir: &Path) -> Result<Wiped, Error> {
         return Ok(Wiped::default());
     }
     let _lock = lock(state_dir)?;
-    wipe_files(&Layout::new(state_dir))
+    wipe_and_disown(&Layout::new(state_dir))
 }
 
 /// As [`reset_with_device`], and says what it has left.
@@ -55,8 +55,29 @@ pub async fn wipe_with_device(
     let node = owner.or_else(|| Some(SealedFile::read(&layout).ok()??.node_id()));
     let had_volume = Device(device.into()).wipe(node, &layout.data()).await;
     let had_volume = had_volume.map_err(|error| Error::Volume(format!("{error:#}")))?;
-    let wiped = wipe_files(&layout)?;
+    let wiped = wipe_and_disown(&layout)?;
     Ok(Wiped { changed: had_volume || wiped.changed, ..wiped })
+}
+
+impl Disk {
+    /// Wipes a stopped image's node, and keeps the machine's owner. The data partition is on the same disk as the
+    /// state directory, so a volume there is this machine's, whichever node it names.
+    pub async fn wipe_image(&self) -> anyhow::Result<()> {
+        if let Some(device) = &self.device {
+            device.wipe(device.owner().await?, &self.layout().data()).await?;
+        }
+        Ok(self.with(wipe_files).await.map(drop)?)
+    }
+}
+
+/// Whoever has an image's disk frees the machine from its owner, and from a node file that the owner has sent.
+fn wipe_and_disown(layout: &Layout) -> Result<Wiped, Error> {
+    let mut wiped = wipe_files(layout)?;
+    if layout.recovery_access().exists() {
+        hearth_files::remove(&layout.node_file())?;
+        wiped.changed |= hearth_files::remove(&layout.recovery_access())?;
+    }
+    Ok(wiped)
 }
 
 fn exists(state_dir: &Path) -> Result<bool, hearth_files::Error> {

@@ -136,7 +136,12 @@ impl Envelope {
         })?;
         let plain =
             key.decrypt(&file).with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(frame::decode(&path, &plain)?)
+        Ok(Self::parse(layout, &plain)?)
+    }
+
+    /// Reads what is inside the file.
+    pub fn parse(layout: &Layout, plain: &[u8]) -> Result<Self, super::FileError> {
+        frame::decode(&layout.envelope(), plain)
     }
 }
 

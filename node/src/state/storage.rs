@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::bail;
 use hearth_curator::StoreKeys;
-use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, SecretKey};
+use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, RecoveryKey, SecretKey};
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
@@ -134,6 +134,11 @@ impl Storage {
 
     pub fn configuration(&self) -> Configuration {
         self.0.seal.configuration()
+    }
+
+    /// On an image, this opens a restore's marker too. So the recovery key need not come to the machine.
+    pub fn marker_key(&self) -> RecoveryKey {
+        RecoveryKey::from_secret(&self.0.vault_key.derive("hearth restore marker"))
     }
 
     pub fn vault(&self) -> Vault {

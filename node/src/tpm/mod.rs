@@ -58,7 +58,8 @@ pub(crate) enum TpmError {
     NoSuchPcr(u8),
     #[error(
         "this is another TPM than the one that sealed this node, or it has been cleared; put the disk back in \
-         its own machine, or run `ctl node unlock` for a cleared TPM and `hearthd recover` for a new one"
+         its own machine, or run `ctl node unlock` for a cleared TPM and `hearthd recover` for a new one \
+         (for an image, `ctl node recover`)"
     )]
     Different,
     #[error(

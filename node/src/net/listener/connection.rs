@@ -132,8 +132,10 @@ impl Connection {
             Err(refusal) => Api::refuse(request.headers(), refusal),
             Ok(call) => {
                 let request = request.map(|body| call.meter(Body::new(body)));
-                let response = if request.uri().path().starts_with(node.service.prefix) {
-                    (node.service.answer)(self.binding, request).await?
+                let path = request.uri().path();
+                let own = node.services.iter().find(|service| path.starts_with(service.prefix));
+                let response = if let Some(service) = own {
+                    (service.answer)(self.binding, request).await?
                 } else {
                     api.clone().handle(self.peer.clone(), request).await
                 };

@@ -42,7 +42,7 @@ pub(crate) struct Listener {
     /// The node's certificate, while it is running.
     pub credential: Latest<Credential>,
     pub peers: Arc<Peers>,
-    pub service: NodeService,
+    pub services: Vec<NodeService>,
     /// There if anyone can ask for metrics.
     pub calls: Option<Calls>,
 }

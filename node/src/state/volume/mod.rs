@@ -57,6 +57,11 @@ impl Device {
         Ok(tools::MKE2FS.with(["-V"]).run().await.map(drop)?)
     }
 
+    /// The node whose volume it has, finished or not.
+    pub async fn owner(&self) -> anyhow::Result<Option<NodeId>> {
+        Ok(self.contents().await?.node())
+    }
+
     /// Makes it blank if it has a volume: this node's, or with `None` an unfinished one. Returns whether it had one.
     pub async fn wipe(&self, node: Option<NodeId>, mount_point: &Path) -> anyhow::Result<bool> {
         let contents = self.contents().await?;

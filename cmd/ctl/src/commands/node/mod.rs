@@ -2,6 +2,7 @@
 
 mod inspect;
 mod power;
+mod recover;
 mod reseal;
 mod unlock;
 mod watch;
@@ -85,6 +86,10 @@ pub enum Command {
     Reseal(reseal::Reseal),
     /// Unlock nodes whose PCRs have changed, with the recovery key
     Unlock(unlock::Unlock),
+    /// Recover an image with the recovery key: after a new TPM, as the sole member, or from a backup
+    Recover(recover::Recover),
+    /// Wipe an image's node with the recovery key, so that the machine can enrol again
+    Reset(recover::Reset),
     /// Forget nodes' TPMs after a replacement; the cluster records the next TPM that each node proves
     ForgetTpm(Nodes),
     /// Permanently destroy the cluster's half of nodes' disk keys
@@ -186,6 +191,8 @@ impl Command {
             Self::Poweroff { node } => return power::order(Power::Off, node, globals).await,
             Self::Reseal(reseal) => return reseal.execute(globals).await,
             Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
+            Self::Recover(recover) => return Box::pin(recover.execute(globals)).await,
+            Self::Reset(reset) => return Box::pin(reset.execute(globals)).await,
             Self::ForgetTpm(Nodes { nodes }) => {
                 let session = open.await?;
                 let (nodes, names) = resolve(&session, nodes).await?;
