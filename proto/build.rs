@@ -38,7 +38,7 @@ const SECRET: &[&str] = &[
 ];
 
 /// The services that a node serves itself, and no curator does.
-const NODES_OWN: &[&str] = &["RecoveryService", "RescueService"];
+const NODES_OWN: &[&str] = &["NeighbourService", "RecoveryService", "RescueService"];
 
 /// The services whose names take no plural.
 const UNCOUNTED: &[&str] = &[

@@ -32,6 +32,8 @@ pub struct Settings {
     pub etcd_socket: PathBuf,
     /// Whether the local etcd is hearing from another member's.
     pub is_linked: Arc<dyn Fn(NodeId) -> bool + Send + Sync>,
+    /// The member's artifacts. With none, the curator refuses to take or give their bytes.
+    pub artifacts: Option<hearth_artifact::Store>,
 }
 
 impl Settings {
@@ -41,7 +43,14 @@ impl Settings {
         store_keys: StoreKeys,
         etcd_socket: PathBuf,
     ) -> Self {
-        Self { node_id, node_key, store_keys, etcd_socket, is_linked: Arc::new(|_| false) }
+        Self {
+            node_id,
+            node_key,
+            store_keys,
+            etcd_socket,
+            is_linked: Arc::new(|_| false),
+            artifacts: None,
+        }
     }
 }
 
@@ -137,12 +146,12 @@ impl Curator {
     }
 
     fn new(settings: Settings, store: Store, publisher: &Publisher) -> Self {
-        let Settings { node_id, node_key, is_linked, .. } = settings;
+        let Settings { node_id, node_key, is_linked, artifacts, .. } = settings;
         let sessions = Arc::new(NodeSessions::new(publisher, node_key.clone()));
         let clocks = ClockMonitor::new(store.clone(), node_id, sessions.clone());
         let auth = Arc::new(Authorizer::new(store.clone(), node_id));
         let members = Arc::new(Members { store: store.clone(), node_id, is_linked });
-        let handlers = Handlers { store, auth, sessions, members };
+        let handlers = Handlers { store, auth, sessions, members, artifacts };
         Self(Arc::new(Parts { handlers, clocks, credential: ServingCredential::new(node_key) }))
     }
 

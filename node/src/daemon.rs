@@ -165,7 +165,8 @@ impl Core {
     fn spawn_all(&self, context: &Context) -> anyhow::Result<()> {
         let enrolment::Handles { options, disk, status, tree, port, peers, cluster, .. } =
             self.enrolment.clone();
-        let Outputs { storage, connected, credential, curator, services } = self.outputs.clone();
+        let Outputs { storage, connected, credential, curator, services, sharing, .. } =
+            self.outputs.clone();
         let layout = disk.layout().clone();
         let calls = options.metrics_listen.and_then(|_| Calls::new().ok());
         let recovery = self.platform.clone().map(|platform| RemoteRecovery {
@@ -200,7 +201,7 @@ impl Core {
             curator: curator.clone(),
             credential,
             peers: peers.clone(),
-            services: vec![rescue.clone().service()],
+            services: vec![rescue.clone().service(), workers::artifacts::service(sharing)],
             calls: calls.clone(),
         };
         listener.services.extend(recovery.clone().map(RemoteRecovery::service));

@@ -80,6 +80,7 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             audit_retention: Some(duration_to_wire(config.audit_retention)),
             audit_count: config.audit_count,
             attestation: config.attestation.to_string(),
+            site_label: config.site_label.clone(),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Messages gain fields, so build them with `..Default::default()`.
 
 mod access;
+mod artifact;
 mod codec;
 pub mod convert;
 pub mod recovery;

@@ -32,14 +32,15 @@ pub(super) struct Call {
     pub auth: Arc<Authorizer>,
     pub sessions: Arc<NodeSessions>,
     pub members: Arc<Members>,
+    pub artifacts: Option<hearth_artifact::Store>,
 }
 
 impl Call {
     pub fn new(handlers: &Handlers, extensions: &http::Extensions) -> Reply<Self> {
         let who = extensions.get::<Authorized>().cloned();
         let who = who.ok_or_else(|| not_allowed("the call has not been authorized"))?;
-        let Handlers { store, auth, sessions, members } = handlers.clone();
-        Ok(Self { who, store, auth, sessions, members })
+        let Handlers { store, auth, sessions, members, artifacts } = handlers.clone();
+        Ok(Self { who, store, auth, sessions, members, artifacts })
     }
 
     /// Runs a rule for the caller. If it changes anything, the same transaction records that.

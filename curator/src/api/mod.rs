@@ -3,6 +3,7 @@
 //! [`router`] authorizes each request. A handler is a plain function of a [`Call`] and the request's message,
 //! and a line in its file's [`serve!`] makes it a gRPC method.
 
+mod artifacts;
 mod attestation;
 mod audit;
 mod backup;
@@ -47,6 +48,7 @@ pub(crate) struct Handlers {
     pub auth: Arc<Authorizer>,
     pub sessions: Arc<NodeSessions>,
     pub members: Arc<Members>,
+    pub artifacts: Option<hearth_artifact::Store>,
 }
 
 fn add_services(routes: Routes, handlers: &Arc<Handlers>) -> Routes {

@@ -3,6 +3,7 @@
 //! `docs/formats.md` describes the records, and `golden/` pins them.
 
 mod admission;
+mod artifacts;
 mod audit;
 mod rollout;
 mod services;
@@ -15,6 +16,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use hearth_attest::PcrValues;
+use hearth_model::artifact::{ArtifactName, Digest};
 use hearth_model::{
     Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, PolicyName,
     Power, RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage, UserName,
@@ -26,6 +28,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::admission::*;
+pub(crate) use self::artifacts::*;
 pub(crate) use self::audit::*;
 pub(crate) use self::rollout::*;
 pub(crate) use self::services::*;
@@ -62,6 +65,7 @@ tables! {
     permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
     locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
     services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
+    artifacts: ArtifactRecord [ArtifactName] at "artifacts" concerns |_| Concern::Everyone;
     last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
 }
 
@@ -185,6 +189,12 @@ pub(crate) struct StatusRecord {
     /// Worked out by the curator. Unlike `services`, it outlasts a restart of the node.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub taken: BTreeMap<ServiceName, Taken>,
+    /// The whole artifacts on its disk.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub artifacts: BTreeSet<Digest>,
+    /// Why it cannot fetch others.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub artifact_errors: BTreeMap<Digest, String>,
 }
 
 impl StatusRecord {
@@ -203,6 +213,8 @@ impl StatusRecord {
             secure_boot: false,
             services: BTreeMap::new(),
             taken: BTreeMap::new(),
+            artifacts: BTreeSet::new(),
+            artifact_errors: BTreeMap::new(),
         }
     }
 }

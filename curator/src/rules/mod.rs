@@ -4,6 +4,7 @@
 //! what users declare, and [`rollout`] takes a change through the nodes.
 
 pub(crate) mod ages;
+pub(crate) mod artifacts;
 pub(crate) mod attestation;
 mod causes;
 pub(crate) mod certificates;
@@ -26,6 +27,7 @@ pub(crate) mod services;
 pub(crate) mod settings;
 #[cfg(test)]
 mod simulation;
+pub(crate) mod sites;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;

@@ -6,7 +6,7 @@ use hearth_proto::v1::Assignment;
 use jiff::Timestamp;
 
 use crate::records::*;
-use crate::rules::{attestation, seals, services};
+use crate::rules::{artifacts, attestation, seals, services};
 use crate::store::State;
 
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
@@ -25,6 +25,9 @@ pub(crate) fn of(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusa
     });
     Ok(Some(Assignment {
         services: state.all::<ServiceRecord>().filter_map(to_run).chain(unreadable).collect(),
+        artifacts: (artifacts::assigned(state, id, node).iter())
+            .map(|record| (&record.contents()).into())
+            .collect(),
         generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),

@@ -17,7 +17,7 @@ use super::presence::{PresenceGuard, Report};
 use super::questions::ChannelGuard;
 use crate::audit::{AuditEvent, Target};
 use crate::records::*;
-use crate::rules::{seals, services};
+use crate::rules::{artifacts, seals, services};
 use crate::store::{State, Txn};
 
 /// For all of a node's services together, so that a batch of reports fits one transaction.
@@ -78,6 +78,7 @@ pub(crate) async fn receive(
             store.transact_if_needed(note).await?;
             channel.connect();
             report.status.taken = services::taken(&store.cached(), id, &report.status);
+            artifacts::limit_report(&store.cached(), id, &mut report.status);
             (news, is_due) = (Some(report.clone()), false);
         }
         match &presence {
@@ -116,6 +117,10 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         image: report.image,
         secure_boot: report.secure_boot,
         services: parse_services(report.services)?,
+        artifacts: report.artifacts.iter().filter_map(|digest| digest.parse().ok()).collect(),
+        artifact_errors: (report.artifact_errors.iter())
+            .filter_map(|(digest, error)| Some((digest.parse().ok()?, one_line(error))))
+            .collect(),
         ..StatusRecord::new(report.address.parse()?, Timestamp::now())
     };
     let name = given(report.name).map(|name| name.parse()).transpose()?;

@@ -3,15 +3,20 @@
 //! Every connection to a curator, from a node or from `ctl`, is made here.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_model::{Address, NodeId, Reason, Refusal, format_duration, format_time};
 use hearth_pki::ChannelBinding;
-use hearth_pki::tls::{CuratorCheck, Distrust, VerifiedCurator, unverified_client_config};
+use hearth_pki::tls::{
+    Credential, CuratorCheck, Distrust, VerifiedCurator, neighbour_client_config,
+    unverified_client_config,
+};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::to_refusal;
+use hearth_proto::v1::neighbour_service_client::NeighbourServiceClient;
 use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::{self, GetInfoRequest};
 use hyper_util::rt::TokioIo;
@@ -19,6 +24,7 @@ use jiff::Timestamp;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::ClientConfig;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
@@ -27,6 +33,8 @@ use crate::target::Target;
 /// An endpoint's head start over the next, so that a silent one costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A neighbour is near, and there is another source.
+const NEIGHBOUR_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 64 << 20;
@@ -62,13 +70,30 @@ pub async fn dial_locked(
 
 /// A connection to whatever is at an address. It is never made again, so a proof on it stays true.
 pub async fn dial_unverified(address: &Address) -> Result<(ChannelBinding, Channel), Refusal> {
+    dial_node(address, unverified_client_config(), DIAL_TIMEOUT).await
+}
+
+/// A connection to whatever is at an address, to read artifacts. The caller verifies every byte.
+pub async fn dial_neighbour(
+    address: &Address,
+    credential: Option<&Credential>,
+) -> Result<NeighbourServiceClient<Channel>, Refusal> {
+    let config = neighbour_client_config(credential);
+    Ok(NeighbourServiceClient::new(dial_node(address, config, NEIGHBOUR_DIAL_TIMEOUT).await?.1))
+}
+
+async fn dial_node(
+    address: &Address,
+    config: Arc<ClientConfig>,
+    timeout: Duration,
+) -> Result<(ChannelBinding, Channel), Refusal> {
     let dial = async {
         let (tcp, name) = connect(address).await?;
-        let tls = TlsConnector::from(unverified_client_config()).connect(name, tcp).await;
+        let tls = TlsConnector::from(config).connect(name, tcp).await;
         open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
             .await
     };
-    tokio::time::timeout(DIAL_TIMEOUT, dial).await.map_err(|_| unavailable("it does not answer"))?
+    tokio::time::timeout(timeout, dial).await.map_err(|_| unavailable("it does not answer"))?
 }
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.

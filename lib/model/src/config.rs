@@ -45,6 +45,19 @@ pub struct ClusterConfig {
     pub audit_count: u32,
     #[serde(default = "default_attestation")]
     pub attestation: AttestationMode,
+    /// Nodes with the same value of this label are one site, and fetch artifacts from each other.
+    #[serde(default = "default_site_label", skip_serializing_if = "is_default_site_label")]
+    pub site_label: String,
+}
+
+const DEFAULT_SITE_LABEL: &str = "topology.kubernetes.io/zone";
+
+fn default_site_label() -> String {
+    DEFAULT_SITE_LABEL.into()
+}
+
+fn is_default_site_label(label: &str) -> bool {
+    label == DEFAULT_SITE_LABEL
 }
 
 fn default_attestation() -> AttestationMode {
@@ -81,6 +94,7 @@ impl Default for ClusterConfig {
             audit_retention: default_audit_retention(),
             audit_count: default_audit_count(),
             attestation: default_attestation(),
+            site_label: default_site_label(),
         }
     }
 }
@@ -98,6 +112,7 @@ impl ClusterConfig {
         "audit_retention",
         "audit_count",
         "attestation",
+        "site_label",
     ];
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
@@ -113,6 +128,7 @@ impl ClusterConfig {
             "backup_count" => next.backup_count = count(scalar)?,
             "audit_retention" => next.audit_retention = parse_duration(scalar)?,
             "attestation" => next.attestation = scalar.parse()?,
+            "site_label" => next.site_label = scalar.into(),
             "audit_count" => next.audit_count = count(scalar)?,
             "endpoints" => {
                 next.endpoints = items(value).map(str::parse).collect::<Result<_, _>>()?
@@ -137,6 +153,7 @@ impl ClusterConfig {
     /// Checks the limits that the fields' types do not.
     pub fn check(&self) -> Result<(), Invalid> {
         check_certificate_lifetime(self.certificate_lifetime)?;
+        crate::labels::check_key(&self.site_label)?;
         if self.audit_retention < Duration::from_secs(1) {
             return Err(Invalid::new("the audit log keeps an entry for at least 1s"));
         }
@@ -296,6 +313,7 @@ mod tests {
         for (key, value) in [
             ("certificate_lifetime", "4s"),
             ("certificate_lifetime", "5500ms"),
+            ("site_label", "no spaces"),
             ("pcrs", "24"),
             ("pcrs", "[]"),
         ] {

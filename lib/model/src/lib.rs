@@ -5,6 +5,7 @@
 mod address;
 pub mod artifact;
 mod config;
+mod contents;
 mod duration;
 mod id;
 pub mod image;
@@ -23,6 +24,7 @@ mod user;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use config::{ClusterConfig, Pcrs, check_certificate_lifetime};
+pub use contents::ArtifactContents;
 pub use duration::{format_duration, format_time, parse_duration};
 pub use id::{CaPin, ClusterId, NodeId};
 pub use labels::{LabelChange, Labels, MAX_LABELS};

@@ -96,6 +96,9 @@ impl NodeFile {
                 ));
                 lines.push(format!("audit_count = {}", cluster.audit_count));
             }
+            if cluster.site_label != defaults.site_label {
+                lines.push(format!("site_label = {}", text(&cluster.site_label)));
+            }
             if cluster.attestation != defaults.attestation {
                 lines.push(format!("attestation = {}", text(cluster.attestation)));
             }

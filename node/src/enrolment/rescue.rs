@@ -24,7 +24,7 @@ use tower::ServiceExt;
 
 use crate::config::Options;
 use crate::enrolment::evidence::{self, Attester};
-use crate::net::listener::NodeService;
+use crate::net::listener::{Caller, NodeService};
 use crate::state::{Directory, Disk, Envelope, Identity, Provisional, Seal, Sealed};
 use crate::status::StatusBoard;
 use crate::tpm::Tpm;
@@ -53,7 +53,7 @@ pub(crate) struct Rescue {
 impl Rescue {
     /// `RescueService`, for the node's own port.
     pub fn service(self) -> NodeService {
-        let answer = move |binding, request| {
+        let answer = move |Caller { binding, .. }, request| {
             let service = Service { rescue: self.clone(), binding };
             RescueServiceServer::new(service).oneshot(request).boxed()
         };

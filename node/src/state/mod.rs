@@ -159,6 +159,10 @@ impl Layout {
         self.data().join("vault")
     }
 
+    pub fn artifacts(&self) -> PathBuf {
+        self.data().join("artifacts")
+    }
+
     pub fn service_data(&self, name: &ServiceName) -> PathBuf {
         self.data().join("services").join(name.as_str())
     }

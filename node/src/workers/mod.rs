@@ -3,6 +3,7 @@
 //! A worker is a runnable with its part of the assignment, its part of the report, and only the handles that it
 //! needs. This file is the only place that knows them all.
 
+pub(crate) mod artifacts;
 mod attestation;
 mod certificate;
 mod consensus;
@@ -49,7 +50,7 @@ pub(crate) struct Wiring {
     pub unlocked: Latest<Unlocked>,
     /// Changes when the wall clock is stepped.
     pub clock_steps: watch::Sender<()>,
-    /// Whether the stored files can go bad, as they can on any real disk.
+    /// Whether the disk is real. Only then can stored files go bad, and is there room for artifacts.
     pub checks_files: bool,
     pub outputs: Outputs,
 }
@@ -62,6 +63,8 @@ pub(crate) struct Outputs {
     pub credential: Latest<Credential>,
     pub curator: Latest<Curator>,
     pub services: ServiceStatuses,
+    pub artifacts: artifacts::ArtifactStatuses,
+    pub sharing: Latest<artifacts::Sharing>,
 }
 
 pub(crate) async fn run(wiring: Arc<Wiring>, context: Context) -> anyhow::Result<()> {
@@ -104,10 +107,12 @@ impl Wiring {
             NodeCertificate::new(storage.clone(), status.clone(), outputs.credential.clone());
         certificate.set(unlocked.certificate.clone());
 
+        let store = hearth_artifact::Store::new(storage.disk().layout().artifacts());
         let consensus = consensus::Consensus {
             inbox: Inbox::new(&assignments),
             bootstrap: unlocked.bootstrap.clone(),
             member: consensus::Member {
+                artifacts: store.clone(),
                 options: options.clone(),
                 status: status.clone(),
                 storage: storage.clone(),
@@ -137,8 +142,24 @@ impl Wiring {
         };
         children.start("logs", runnable(&logs, logs::run))?;
 
-        let report =
-            Report::default().with(storage.seal().subscribe()).with(outputs.services.subscribe());
+        let artifacts = artifacts::Artifacts {
+            inbox: Inbox::new(&assignments),
+            store,
+            storage: storage.clone(),
+            seed: None,
+            statuses: outputs.artifacts.clone(),
+            held: Default::default(),
+            sharing: outputs.sharing.clone(),
+        };
+        if self.checks_files {
+            children.start("artifacts", runnable(&artifacts, artifacts::run))?;
+        }
+
+        let report = Report::default()
+            .with(storage.seal().subscribe())
+            .with(outputs.services.subscribe())
+            .with(outputs.artifacts.subscribe())
+            .with(artifacts.held.subscribe());
         let session = Session {
             options: options.clone(),
             status: status.clone(),

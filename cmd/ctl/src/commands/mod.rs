@@ -3,6 +3,7 @@
 //! `admission`, `credentials` and `programs` have what several commands share.
 
 mod admission;
+mod artifact;
 mod attestation;
 mod audit;
 mod backup;
@@ -84,6 +85,9 @@ pub enum Command {
     /// Declare the programs that nodes run, and see how they are doing
     #[command(subcommand)]
     Service(service::Command),
+    /// Store files, archives and images in the cluster, for nodes to fetch
+    #[command(subcommand)]
+    Artifact(artifact::Command),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; press q to quit
@@ -118,6 +122,7 @@ impl Command {
             Self::Audit(command) => command.execute(globals).await,
             Self::Attestation(command) => command.execute(globals).await,
             Self::Service(command) => command.execute(globals).await,
+            Self::Artifact(command) => command.execute(globals).await,
             Self::Doctor(command) => command.execute(globals).await,
             Self::Top(command) => command.execute(globals).await,
             Self::Manual(command) => command.execute::<Root>(&globals.terminal),

@@ -162,6 +162,11 @@ pub fn unverified_client_config() -> Arc<ClientConfig> {
     client_config(Arc::new(AnyServer), None, b"h2")
 }
 
+/// For gRPC to a node whose answers the caller verifies by other means. Any server gets through.
+pub fn neighbour_client_config(credential: Option<&Credential>) -> Arc<ClientConfig> {
+    client_config(Arc::new(AnyServer), credential, b"h2")
+}
+
 /// The key that the other end of a finished handshake has proved with a self-signed certificate.
 pub fn proven_key(session: &rustls::CommonState) -> Option<PublicKey> {
     Certificate::try_from(session.peer_certificates()?.first()?.as_ref()).ok()?.self_issued_key()

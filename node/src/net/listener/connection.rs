@@ -23,7 +23,7 @@ use tonic::body::Body;
 
 use super::acceptor::{Acceptor, Admission};
 use super::quota::MAX_CALLS;
-use super::{ConnectionSlot, Listener, lock};
+use super::{Caller, ConnectionSlot, Listener, lock};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HTTP1_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,7 +47,7 @@ pub(super) struct Server {
 struct Connection {
     server: Arc<Server>,
     peer: Arc<Peer>,
-    binding: ChannelBinding,
+    caller: Caller,
     admission: Mutex<Admission>,
 }
 
@@ -65,6 +65,7 @@ pub(super) async fn serve(
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
     let binding = ChannelBinding::of(session)?;
     let peer = server.api.peer(address, binding, certificate.map(|der| der.as_ref()));
+    let caller = Caller { binding, certificate: certificate.map(|der| der.as_ref().into()) };
     let admission = server.acceptor.admit(slot, address.ip(), server.api.known_as(&peer).as_ref());
     let admission = admission.context("there is no room for the connection")?;
     let time_limit = match admission {
@@ -74,7 +75,7 @@ pub(super) async fn serve(
     };
     let executor = Executor(server.context.clone());
     let connection =
-        Arc::new(Connection { server, peer, binding, admission: Mutex::new(admission) });
+        Arc::new(Connection { server, peer, caller, admission: Mutex::new(admission) });
     // A stream outlasts the work of its first answer, so that too is boxed.
     let service =
         hyper::service::service_fn(move |request| Box::pin(connection.clone().answer(request)));
@@ -135,7 +136,7 @@ impl Connection {
                 let path = request.uri().path();
                 let own = node.services.iter().find(|service| path.starts_with(service.prefix));
                 let response = if let Some(service) = own {
-                    (service.answer)(self.binding, request).await?
+                    (service.answer)(self.caller.clone(), request).await?
                 } else {
                     api.clone().handle(self.peer.clone(), request).await
                 };

@@ -52,7 +52,15 @@ pub(crate) struct Listener {
 pub(crate) struct NodeService {
     /// How the paths of its methods start.
     pub prefix: &'static str,
-    pub answer: Arc<dyn Fn(ChannelBinding, Request<Body>) -> Answering + Send + Sync>,
+    pub answer: Arc<dyn Fn(Caller, Request<Body>) -> Answering + Send + Sync>,
+}
+
+/// What a handshake has shown of a [`NodeService`]'s caller.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub binding: ChannelBinding,
+    /// In DER. The caller holds its key; nothing else about it has been checked.
+    pub certificate: Option<Arc<[u8]>>,
 }
 
 type Answering = BoxFuture<'static, Result<Response<Body>, Infallible>>;

@@ -16,7 +16,7 @@ use tower::ServiceExt;
 use zeroize::Zeroizing;
 
 use super::{Order, RemoteRecovery};
-use crate::net::listener::NodeService;
+use crate::net::listener::{Caller, NodeService};
 
 /// For each message of an order.
 const MESSAGE_TIMEOUT: Duration = Duration::from_mins(1);
@@ -30,7 +30,7 @@ pub(super) struct Service {
 
 impl RemoteRecovery {
     pub fn service(self) -> NodeService {
-        let answer = move |binding, request| {
+        let answer = move |Caller { binding, .. }, request| {
             let service = Service { remote: self.clone(), binding };
             RecoveryServiceServer::new(service).oneshot(request).boxed()
         };

@@ -65,6 +65,7 @@ mod tests {
         let port = Port::new(&node.options, None);
         let _bound = port.bound.publish(([127, 0, 0, 1], 1).into());
         let member = Member {
+            artifacts: hearth_artifact::Store::new(node.storage.disk().layout().artifacts()),
             options: node.options.clone(),
             status: node.status.clone(),
             storage: node.storage.clone(),

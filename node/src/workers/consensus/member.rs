@@ -30,6 +30,7 @@ const GOOD_RUN: Duration = Duration::from_mins(1);
 
 #[derive(Clone)]
 pub(crate) struct Member {
+    pub artifacts: hearth_artifact::Store,
     pub options: Arc<Options>,
     pub status: StatusBoard,
     pub storage: Storage,
@@ -127,6 +128,7 @@ async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
     let id = storage.configuration().identity.node_id;
     let mut settings =
         Settings::new(id, storage.vault().node_key, member.store()?.keys, socket.path());
+    settings.artifacts = Some(member.artifacts.clone());
     let peers = member.peers.clone();
     settings.is_linked = Arc::new(move |id| peers.is_linked(id));
     context.healthy();

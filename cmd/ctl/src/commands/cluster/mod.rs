@@ -153,6 +153,7 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "audit_retention": format_duration(duration_from_wire(config.audit_retention)?),
         "audit_count": config.audit_count,
         "attestation": config.attestation,
+        "site_label": config.site_label,
     });
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));

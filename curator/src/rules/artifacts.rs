@@ -1,0 +1,189 @@
+//! Artifacts: which may be pushed and deleted, who is assigned each, and which members have each.
+
+use std::collections::BTreeSet;
+
+use hearth_model::artifact::{ArtifactKind, ArtifactName, Digest};
+use hearth_model::{Invalid, NodeId, Reason, Refusal, Stage, UserRole, short_list};
+
+use super::resource::{Change, Diff, Request, Resource};
+use crate::records::*;
+use crate::store::{State, Txn, damage};
+
+pub(crate) const MAX_ARTIFACTS: usize = 1024;
+/// What a node that was never a member may report, so that a batch of reports fits one transaction.
+const MAX_HELD_BY_WORKER: usize = 128;
+const MAX_ERRORS_OF_WORKER: usize = 16;
+/// For all of a node's errors together.
+const ERROR_BYTES: usize = 2048;
+
+/// The artifacts that a node must have, and may read. One may be there twice.
+pub(crate) fn assigned<'a>(
+    state: &'a State,
+    id: NodeId,
+    node: &NodeRecord,
+) -> Vec<&'a ArtifactRecord> {
+    let mut names: Vec<ArtifactName> = Vec::new();
+    if is_member(state, id) && !node.suspended {
+        names.extend(state.all::<ArtifactRecord>().map(|(name, _)| name.clone()));
+    }
+    names.iter().filter_map(|name| state.get(name)).collect()
+}
+
+/// What keeps an artifact from being deleted, in words such as `update till:1.4`.
+pub(crate) fn used_by(_state: &State, _name: &ArtifactName) -> Vec<String> {
+    Vec::new()
+}
+
+pub(crate) fn is_assigned(state: &State, id: NodeId, digest: &Digest) -> bool {
+    let has = |node| assigned(state, id, node).iter().any(|record| record.digest == *digest);
+    state.get::<NodeRecord>(&id).is_some_and(has)
+}
+
+pub(crate) fn is_member(state: &State, id: NodeId) -> bool {
+    state.get::<MemberRecord>(&id).is_some()
+}
+
+/// Whether the node's last report says that it has the whole artifact.
+pub(crate) fn holds(state: &State, id: NodeId, digest: &Digest) -> bool {
+    state.get::<StatusRecord>(&id).is_some_and(|status| status.artifacts.contains(digest))
+}
+
+/// Why the node cannot fetch the artifact, by its last report.
+pub(crate) fn failure<'a>(state: &'a State, id: NodeId, digest: &Digest) -> Option<&'a String> {
+    state.get::<StatusRecord>(&id)?.artifact_errors.get(digest)
+}
+
+/// Cuts what a node says of its artifacts to a size that the store can take from every node at once.
+pub(crate) fn limit_report(state: &State, id: NodeId, status: &mut StatusRecord) {
+    let was_member = state.get::<NodeRecord>(&id).is_some_and(|node| node.left_roster.is_some());
+    let more = if was_member || is_member(state, id) { MAX_ARTIFACTS } else { 0 };
+    while status.artifacts.len() > MAX_HELD_BY_WORKER + more {
+        status.artifacts.pop_last();
+    }
+    while status.artifact_errors.len() > MAX_ERRORS_OF_WORKER + more {
+        status.artifact_errors.pop_last();
+    }
+    let length = (ERROR_BYTES / status.artifact_errors.len().max(1)).clamp(40, 512);
+    for error in status.artifact_errors.values_mut() {
+        error.truncate(error.floor_char_boundary(length));
+    }
+}
+
+/// Whether this is true of more than half of the voters.
+pub(crate) fn is_majority(state: &State, is_counted: impl Fn(NodeId) -> bool) -> bool {
+    let voters = state.all::<MemberRecord>().filter(|(_, member)| member.stage == Stage::Voter);
+    let (counted, others): (Vec<_>, Vec<_>) = voters.partition(|(id, _)| is_counted(**id));
+    counted.len() > others.len()
+}
+
+/// Those of a node's artifacts that it may remove. It keeps one that the members may need from it. A damaged
+/// record could be any artifact's, or could assign any.
+pub(crate) fn unused(state: &State, id: NodeId, mut held: BTreeSet<Digest>) -> BTreeSet<Digest> {
+    let is_whole = state.damaged.keys().all(|path| damage::is_dispensable(path));
+    let Some(node) = state.get::<NodeRecord>(&id).filter(|_| is_whole) else {
+        return BTreeSet::new();
+    };
+    let scarce = state
+        .all::<ArtifactRecord>()
+        .map(|(_, record)| record)
+        .filter(|record| !is_majority(state, |member| holds(state, member, &record.digest)));
+    for record in scarce.chain(assigned(state, id, node)) {
+        held.remove(&record.digest);
+    }
+    held
+}
+
+impl Resource for ArtifactRecord {
+    type Name = ArtifactName;
+    type Spec = Self;
+
+    const NOUN: &str = "artifact";
+    const COMMAND: &str = "ctl artifact";
+
+    fn id(name: &ArtifactName, _: &Self) -> ArtifactName {
+        name.clone()
+    }
+
+    fn id_by_name(_: &State, name: &ArtifactName) -> Option<ArtifactName> {
+        Some(name.clone())
+    }
+
+    fn validate(txn: &mut Txn, spec: &Self, _: UserRole) -> Result<(), Refusal> {
+        if spec.system.is_some() != (spec.kind == ArtifactKind::Image) {
+            return Err(
+                Invalid::new("an image, and no other artifact, has a system's hashes").into()
+            );
+        }
+        let is_plain = |name: &str| {
+            (1..=255).contains(&name.len())
+                && !name.contains(['/', '\0'])
+                && name != "."
+                && name != ".."
+        };
+        if !spec.file_name.as_deref().is_none_or(is_plain) {
+            return Err(Invalid::new("the file's name must be a name, and not a path").into());
+        }
+        // A disk has one manifest for each digest.
+        let mut same =
+            txn.unguarded().all::<Self>().filter(|(_, other)| other.digest == spec.digest);
+        match same.find(|(_, other)| other.contents() != spec.contents()) {
+            Some((other, _)) => Err(Refusal::new(
+                Reason::Conflict,
+                format!(
+                    "the artifact {other} has the same digest, with another kind or manifest; use {other}, or delete it first"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn matches(&self, spec: &Self) -> bool {
+        self.digest == spec.digest
+    }
+
+    fn change(
+        txn: &mut Txn,
+        name: &ArtifactName,
+        spec: &Self,
+        diff: Diff<Self>,
+        _: Request,
+    ) -> Result<Change<Self>, Refusal> {
+        match diff {
+            Diff::Same(old) => Ok(Change::Keep(old.clone())),
+            Diff::Differs(old) => Err(Refusal::new(
+                Reason::Conflict,
+                format!(
+                    "the artifact {name} has other bytes ({}), and an artifact never changes; push under a new name",
+                    old.digest
+                ),
+            )),
+            Diff::New if txn.unguarded().all::<Self>().len() >= MAX_ARTIFACTS => Err(Refusal::new(
+                Reason::LimitReached,
+                format!(
+                    "a cluster has at most {MAX_ARTIFACTS} artifacts; delete one with `ctl artifact delete`"
+                ),
+            )),
+            Diff::New => {
+                let description = format!("{}, {} bytes, {}", spec.kind, spec.size, spec.digest);
+                Ok(Change::Write(spec.clone(), description))
+            }
+        }
+    }
+
+    fn on_delete(
+        &self,
+        state: &State,
+        name: &ArtifactName,
+        _: Request,
+    ) -> Result<Option<Self>, Refusal> {
+        let users = used_by(state, name);
+        if users.is_empty() {
+            return Ok(None);
+        }
+        let message = format!(
+            "the artifact {name} is in use by {}; end that use first",
+            short_list(users.iter(), 5)
+        );
+        Err(Refusal::new(Reason::Conflict, message))
+    }
+}
