@@ -16,7 +16,7 @@ use crate::backup::{self, Summary};
 use crate::controllers::clock::ClockMonitor;
 use crate::controllers::membership::{self, Members};
 use crate::controllers::{expiry, retention, rollouts, upkeep};
-use crate::records::{ClusterRecord, ServiceRecord};
+use crate::records::ClusterRecord;
 use crate::sessions::presence::Publisher;
 use crate::sessions::{AbsentNode, NodeSessions};
 use crate::store::{Etcd, EtcdStatus, Store, StoreKeys};
@@ -242,5 +242,5 @@ async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
 async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let store = wiring.store.wait().await;
     context.healthy();
-    rollouts::run::<ServiceRecord>(store).await
+    rollouts::run(store).await
 }

@@ -17,9 +17,9 @@ use crate::observe::checks::{self, Checks};
 use crate::observe::metrics::{self, Metrics};
 use crate::os::{self, Console, Platform, StartedNode};
 use crate::recover::remote::{self, RemoteRecovery};
-use crate::state::{Disk, Error, KnownCluster, Layout, SharedDirectory};
+use crate::state::{Disk, Error, KnownCluster, Layout, Programs, SharedDirectory};
 use crate::status::StatusBoard;
-use crate::workers::{self, Outputs};
+use crate::workers::{self, Outputs, Updates};
 use crate::{enrolment, observe};
 
 /// A member may be the very curator that has yet to answer the order to go down.
@@ -39,9 +39,19 @@ type SpawnChildren = dyn Fn(&Context) -> anyhow::Result<()> + Send + Sync;
 impl Node {
     /// Makes the state directory if need be, and locks it.
     pub fn new(options: Options) -> Result<Self, Error> {
+        Self::open(options, None)
+    }
+
+    /// A node that takes updates of its program. The caller must do as [`Programs`] says, which `hearthd` does.
+    pub fn with_programs(options: Options, programs: Programs) -> Result<Self, Error> {
+        Self::open(options, Some(programs))
+    }
+
+    fn open(options: Options, programs: Option<Programs>) -> Result<Self, Error> {
         let (supervisor, disk) = (Supervisor::new(), Disk::open(&options)?);
         let status = StatusBoard::new(supervisor.tree());
-        let core = Core::new(options, disk, status, supervisor.tree(), None);
+        let updates = programs.map(|programs| Updates::new(Arc::new(programs), disk.clone()));
+        let core = Core { updates, ..Core::new(options, disk, status, supervisor.tree(), None) };
         Ok(Self::with_root(supervisor, core, Core::spawn_all))
     }
 
@@ -116,7 +126,16 @@ async fn boot_machine(
     context.spawn("platform", runnable(&platform, os::run))?;
     let options = platform.ready(options).await;
     let disk = Disk::open(&options)?;
+    let updates = Updates::new(Arc::new(os::ImageSlots::of(&platform).await), disk.clone());
+    // Only when the boot entry has gone, so that this cannot happen twice.
+    let had_trial = os::efi::has_trial();
+    if updates.settle().await && had_trial && !os::efi::has_trial() && !os::trial::is_this_boot() {
+        // The firmware may have gone on to this system in the same boot, with the failed attempt in PCR 4.
+        updates.slots.restart("a trial that has not started may have changed the boot state");
+        return Ok(());
+    }
     let core = Core::new(options, disk, status.clone(), tree, Some(platform.clone()));
+    let core = Core { updates: Some(updates), ..core };
     let enrolment::Handles { options, disk, cluster, .. } = core.enrolment.clone();
     let curator = core.outputs.curator.clone();
     let _ = platform.node.set(StartedNode { options, disk, cluster, curator });
@@ -132,6 +151,7 @@ async fn boot_machine(
 pub(crate) struct Core {
     pub enrolment: enrolment::Handles,
     platform: Option<Platform>,
+    updates: Option<Updates>,
     outputs: Outputs,
     clock_steps: tokio::sync::watch::Sender<()>,
 }
@@ -159,7 +179,13 @@ impl Core {
             unlocked: Latest::default(),
             unusable: Arc::default(),
         };
-        Self { enrolment, platform, outputs: Outputs::default(), clock_steps: Default::default() }
+        Self {
+            enrolment,
+            platform,
+            updates: None,
+            outputs: Outputs::default(),
+            clock_steps: Default::default(),
+        }
     }
 
     fn spawn_all(&self, context: &Context) -> anyhow::Result<()> {
@@ -226,6 +252,11 @@ impl Core {
         context.spawn("peers", runnable(&server, peers::run))?;
         context.spawn("enrolment", runnable(&self.enrolment, enrolment::run))?;
         context.spawn("rescue", runnable(&rescue, rescue::report))?;
+        if let Some(updates) = self.updates.clone() {
+            let enrolment::Handles { status, tree, .. } = self.enrolment.clone();
+            let state = (updates, status, tree, tokio::time::Instant::now());
+            context.spawn("update", runnable(&state, workers::monitor_trial))?;
+        }
         context.spawn("roles", self.workers(true))?;
         if let Some(recovery) = recovery {
             context.spawn("recovery", runnable(&(recovery, context.clone()), remote::run))?;
@@ -246,6 +277,7 @@ impl Core {
             unlocked,
             checks_files,
             platform: self.platform.clone(),
+            updates: self.updates.clone(),
             instance: fastrand::u64(1..),
             clock_steps: self.clock_steps.clone(),
             outputs: self.outputs.clone(),

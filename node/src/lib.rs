@@ -10,6 +10,7 @@
 //! root.enrolment                bootstraps, registers or joins, and opens storage
 //! root.rescue                   while the TPM will not unseal, tells a curator so
 //! root.recovery                 on an image, carries out `ctl node recover` and `ctl node reset`
+//! root.update                   commits the trial of an update, or falls back
 //! root.roles                    runs the session and the workers while storage is open
 //! root.roles.presence           the session: the node's one connection to a curator
 //! root.roles.certificate        renews the node's certificate
@@ -18,6 +19,7 @@
 //! root.roles.power              on an image, reboots or powers off when asked
 //! root.roles.sealing            keeps the seal and the envelope as the cluster wants them
 //! root.roles.files              checks the stored keys and the envelope, and writes them again
+//! root.roles.update             stages an update, and restarts into it
 //! root.roles.services           a child for each service that is assigned
 //! root.roles.consensus          keeps the roster; on a member, runs those below
 //! root.roles.consensus.etcd
@@ -61,9 +63,12 @@ pub use daemon::{Node, run_machine};
 pub use enrolment::{Introduction, introduce};
 pub use observe::status::StatusStream;
 pub use os::Console;
+pub use os::trial::guard_trial;
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use simulated::SimulatedMachine;
-pub use state::{Error, Wiped, reset, reset_with_device, wipe, wipe_with_device};
+pub use state::{
+    DueProgram, Error, Programs, Wiped, reset, reset_with_device, wipe, wipe_with_device,
+};
 pub use status::{Status, StatusBoard};
 pub use tpm::TpmSource;
 pub use workers::enable_services;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use hearth_model::{CaPin, NodeId, Phase};
-use hearth_supervisor::{State, Tree};
+use hearth_supervisor::{Snapshot, State, Tree};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -37,7 +37,7 @@ struct Notes {
 }
 
 /// What a reason is about, the most pressing first. Each has one writer.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
     /// It has no disk or no address.
     Platform,
@@ -85,6 +85,20 @@ impl StatusBoard {
             reason: reason.cloned(),
             ca_pin: notes.ca_pin,
         }
+    }
+
+    /// Every problem of the node's own, by its topic or the path of the runnable that fails.
+    pub(crate) fn problems(&self) -> BTreeMap<String, String> {
+        let is_failing = |one: &Snapshot| {
+            one.failing
+                && one.state != State::Stopped
+                && !one.path.starts_with("root.roles.services.")
+        };
+        let failing = self.tree.snapshot().into_iter().filter(is_failing);
+        let notes = self.notes.borrow();
+        let noted =
+            notes.reasons.iter().map(|(topic, reason)| (format!("{topic:?}"), reason.clone()));
+        failing.filter_map(|one| Some((one.path, one.last_error?))).chain(noted).collect()
     }
 
     /// The first status that meets a condition.

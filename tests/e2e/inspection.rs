@@ -22,7 +22,7 @@ fn every_curator_shows_every_nodes_log_and_tree() {
             all.iter().any(|line| line["message"] == format!("listening on {}", worker.address()))
         );
         let tree = lab.ctl(&format!("node tree node-3 {through}")).succeeds().stdout;
-        assert_mentions(&tree, &["\nroot ", "\n├─listener ", "\n│ ├─presence ", "\n└─status "]);
+        assert_mentions(&tree, &["\nroot ", "\n├─listener ", "\n│ ├─presence ", "\n└─update "]);
     }
     let etcd = "root.roles.consensus.etcd";
     let (all, grave) = (lines(&format!("node-1 --path {etcd}")), lines("node-1 --level WARN"));

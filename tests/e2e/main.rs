@@ -48,6 +48,7 @@ mod terminal;
 mod tokens;
 mod tpm_modes;
 mod unlock;
+mod updates;
 mod upkeep;
 mod users;
 

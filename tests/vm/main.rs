@@ -13,6 +13,7 @@ mod init;
 mod recovery;
 mod rescue;
 mod story;
+mod updates;
 mod volumes;
 
 /// No test depends on speed; this only keeps a broken one from hanging.

@@ -46,7 +46,8 @@ impl Rig {
     /// DHCP and DNS. Guest N is `vm-N` at 10.9.0.1N, and `curator.test` is the gateway's IPv6 address.
     pub fn dnsmasq(&self, more: &str) -> Service {
         self.sh("ip address add fd09::1/64 dev switch nodad");
-        let hosts = [1, 2].map(|n| format!("--dhcp-host={},vm-{n},10.9.0.1{n}", mac(n))).join(" ");
+        let hosts =
+            [1, 2, 3, 4].map(|n| format!("--dhcp-host={},vm-{n},10.9.0.1{n}", mac(n))).join(" ");
         let flags = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --no-ping --leasefile-ro \
                      --dhcp-range=10.9.0.0,static,2m --local=/test/ --host-record=curator.test,fd09::1";
         self.serve("dnsmasq", &format!("{flags} {hosts} {more}"))
@@ -81,9 +82,13 @@ impl Rig {
 
     /// A machine that is off, with this image written to its disk of 1 GiB.
     pub fn guest(&self, number: u8, image: &str) -> Guest {
+        self.guest_with_disk(number, image, "1G")
+    }
+
+    pub fn guest_with_disk(&self, number: u8, image: &str, size: &str) -> Guest {
         let name = format!("vm-{number}");
         self.sh(&format!(
-            "mkdir {name}; cp {image} {name}/disk.img; truncate -s 1G {name}/disk.img
+            "mkdir {name}; cp {image} {name}/disk.img; truncate -s {size} {name}/disk.img
              ip tuntap add {name} mode tap; ip link set {name} master switch up"
         ));
         Guest { vm: Vm::new(&self.path(&name)), name, number }

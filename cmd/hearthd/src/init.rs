@@ -59,6 +59,15 @@ fn keep_child() -> io::Result<Power> {
         }
     }
     std::fs::create_dir_all("/run/cryptsetup")?;
+    static GUARD: std::sync::Once = std::sync::Once::new();
+    GUARD.call_once(|| {
+        if let Some(limit) = hearth_node::guard_trial() {
+            say(format_args!(
+                "this is the trial of an update, which has {}",
+                hearth_model::format_duration(limit)
+            ));
+        }
+    });
     say("init starts the node");
     let mut command = Command::new("/usr/bin/hearthd");
     // There is no udev for cryptsetup to wait for.

@@ -1,6 +1,7 @@
 //! `hearthd`: the node daemon, and the commands that work on its state directory.
 
 mod init;
+mod launch;
 mod machine;
 mod recover;
 mod run;

@@ -15,6 +15,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure;
+use crate::launch::Launch;
 use crate::machine::{Machine, listen_address};
 
 /// How long a write that is under way may hold up the exit. Interrupting a write loses nothing.
@@ -49,17 +50,24 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self, state_dir: PathBuf) -> Result<(), Failure> {
+        let launch = Launch::find(&std::path::absolute(&state_dir).map_err(Failure::invalid)?)?;
         self.machine.start_logging();
-        self.serve(state_dir, async |options, signal| {
-            let node = Node::new(options).map_err(failure)?;
+        let wants_restart = self.serve(state_dir, async |options, signal| {
+            let node = Node::with_programs(options, launch.programs.clone()).map_err(failure)?;
             tokio::spawn(tell_systemd(node.answering(), node.status()));
             tokio::spawn(feed_watchdog(node.status()));
+            let (mut signal, mut wants_restart) = (signal, false);
             let shutdown = async {
-                signal.await;
-                tracing::info!("stopping");
+                tokio::select! {
+                    _ = &mut signal => tracing::info!("stopping"),
+                    () = launch.programs.restart_wanted() => wants_restart = true,
+                }
             };
-            node.run(shutdown).await.map_err(failure)
-        })
+            node.run(shutdown).await.map_err(failure)?;
+            // A signal that has come while the node was stopping must not be lost.
+            Ok(wants_restart && tokio::time::timeout(Duration::ZERO, signal).await.is_err())
+        })?;
+        if wants_restart { Err(launch.restart()) } else { Ok(()) }
     }
 
     /// Runs as an image's operating system, and returns how the machine is to go down.

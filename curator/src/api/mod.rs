@@ -25,6 +25,7 @@ mod seals;
 mod services;
 mod store;
 mod tokens;
+mod updates;
 mod users;
 mod web;
 

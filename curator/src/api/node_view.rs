@@ -122,6 +122,9 @@ fn view(state: &State, required: &Requirements, id: NodeId, selector: &Selector)
         pod_cidrs: list_to_wire(host.into_iter().flat_map(|host| &host.pod_cidrs)),
         envelope_current: status
             .is_some_and(|status| status.recovery_key.as_ref() == Some(recovery_key)),
+        digest: status
+            .and_then(|status| Some(status.software.as_ref()?.digest.to_string()))
+            .unwrap_or_default(),
         claimed_labels: list_to_wire(&node.claimed_labels),
         version: status.and_then(|status| status.version.clone()).unwrap_or_default(),
     })

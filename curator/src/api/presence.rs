@@ -12,6 +12,8 @@ use crate::sessions::questions::ChannelGuard;
 use crate::sessions::{assignment, reports};
 use crate::store::Store;
 
+const RECHECK_TURN: std::time::Duration = std::time::Duration::from_secs(2);
+
 serve! { presence_service_server::PresenceService:
     attend(Streaming<AttendRequest>) -> AttendResponse as AttendStream;
 }
@@ -37,6 +39,9 @@ async fn send_assignments(
     let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), None);
     loop {
         let current = assignment::of(&store.cached(), id)?;
+        // A member's turn to restart depends on the other members, whose comings and goings do not wake this.
+        let is_updating_member =
+            current.as_ref().is_some_and(|it| it.update.is_some() && it.roster_generation != 0);
         if let Some(current) = current {
             let content = Some(Assignment { revision: 0, ..current.clone() });
             if sent != content {
@@ -45,7 +50,11 @@ async fn send_assignments(
                 outbox.send(AttendResponse { assignment, time, question: None }).await?;
             }
         }
-        subscription.changed().await;
+        if is_updating_member {
+            let _ = tokio::time::timeout(RECHECK_TURN, subscription.changed()).await;
+        } else {
+            subscription.changed().await;
+        }
     }
 }
 

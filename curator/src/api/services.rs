@@ -101,7 +101,9 @@ fn parts(state: &State, name: &ServiceName, record: &ServiceRecord, brief: bool)
 fn view(state: &State, name: &ServiceName, record: &ServiceRecord) -> Service {
     let (rollout, reason) = match &record.halted {
         Some(why) => ("halted", why.clone()),
-        None if record.is_rolling() => ("rolling", rollout::describe(state, name, record)),
+        None if record.is_rolling() => {
+            ("rolling", rollout::describe(state, name, record, Timestamp::now()))
+        }
         None => ("complete", String::new()),
     };
     let service = &record.newest.service;

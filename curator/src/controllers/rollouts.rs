@@ -1,4 +1,4 @@
-//! Advances the rollouts of one kind of record. Each step compares revisions, so curators need no leader to share
+//! Moves the rollouts on. Each step compares revisions, so curators need no leader to share this job.
 //! this job.
 
 use std::collections::BTreeMap;
@@ -7,9 +7,10 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use hearth_model::NodeId;
+use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::records::NodeRecord;
+use crate::records::{NodeRecord, ServiceRecord, UpdateRecord};
 use crate::rules::rollout::{self, Rollout};
 use crate::store::{Store, Txn, lock};
 
@@ -21,11 +22,12 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// Since when this curator has seen each node absent.
 type Absent = Mutex<BTreeMap<NodeId, Instant>>;
 
-pub(crate) async fn run<R: Rollout>(store: Store) -> anyhow::Result<()> {
+pub(crate) async fn run(store: Store) -> anyhow::Result<()> {
     let absent = Absent::default();
     tokio::select! {
         never = note_absences(&store, &absent) => match never {},
-        never = drive::<R>(&store, &absent) => match never {},
+        never = drive::<ServiceRecord>(&store, &absent) => match never {},
+        never = drive::<UpdateRecord>(&store, &absent) => match never {},
     }
 }
 
@@ -51,18 +53,31 @@ async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
     let mut changes = store.changes().subscribe(None);
     let is_gone = |id| lock(absent).get(&id).is_some_and(|since| since.elapsed() > ABSENCE);
     loop {
-        let rolling: Vec<_> = {
-            let state = store.cached();
-            let rolling = state.all::<R>().filter(|(_, record)| record.position().is_rolling());
-            rolling.map(|(name, _)| name.clone()).collect()
-        };
-        for name in &rolling {
-            let advance = |txn: &mut Txn| Ok(rollout::advance::<R>(txn, name, is_gone));
+        let mut nodes = store.changes().node_feed();
+        let live: Vec<_> = (store.cached().all::<R>())
+            .filter(|(_, record)| rollout::is_live(*record))
+            .map(|(name, _)| name.clone())
+            .collect();
+        for name in &live {
+            let advance =
+                |txn: &mut Txn| Ok(rollout::advance::<R>(txn, name, Timestamp::now(), is_gone));
             // Failing would take the whole curator along.
             if let Err(refusal) = store.transact_if_needed(advance).await {
-                tracing::debug!("{name} makes no progress: {refusal}");
+                tracing::debug!("{name} does not move on: {refusal}");
             }
         }
-        if rolling.is_empty() { changes.changed().await } else { sleep(PAUSE).await }
+        if live.is_empty() {
+            changes.changed().await;
+            continue;
+        }
+        sleep(PAUSE).await;
+        // A finished rollout waits for a node to come, or for its window to open for one that has come.
+        if !store.cached().all::<R>().any(|(_, record)| record.position().is_rolling()) {
+            tokio::select! {
+                () = changes.changed() => {}
+                _ = nodes.recv() => {},
+                () = sleep(ABSENCE) => {}
+            }
+        }
     }
 }

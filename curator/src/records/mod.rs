@@ -9,6 +9,7 @@ mod rollout;
 mod services;
 mod tables;
 mod tpm;
+mod updates;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +36,7 @@ pub(crate) use self::services::*;
 pub(crate) use self::tables::{Concern, Record, Table, encode, split_path};
 use self::tables::{decode, tables};
 pub(crate) use self::tpm::*;
+pub(crate) use self::updates::*;
 
 /// The highest format level that this release can serve.
 pub const FORMAT_LEVEL: u32 = hearth_backup::FORMAT_LEVEL;
@@ -66,6 +68,7 @@ tables! {
     locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
     services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
     artifacts: ArtifactRecord [ArtifactName] at "artifacts" concerns |_| Concern::Everyone;
+    updates: UpdateRecord [ArtifactName] at "updates" concerns |_| Concern::Everyone;
     last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
 }
 
@@ -184,6 +187,8 @@ pub(crate) struct StatusRecord {
     pub image: bool,
     #[serde(default)]
     pub secure_boot: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub software: Option<SoftwareReport>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<ServiceName, ServiceReport>,
     /// Worked out by the curator. Unlike `services`, it outlasts a restart of the node.
@@ -211,6 +216,7 @@ impl StatusRecord {
             permit: 0,
             image: false,
             secure_boot: false,
+            software: None,
             services: BTreeMap::new(),
             taken: BTreeMap::new(),
             artifacts: BTreeSet::new(),

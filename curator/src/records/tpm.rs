@@ -4,7 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use hearth_attest::{EkHash, PcrValues};
-use hearth_model::{AdmissionPolicy, Invalid, NodeId, Selector, serde_as_text};
+use hearth_model::artifact::{ArtifactName, SystemHashes};
+use hearth_model::{AdmissionPolicy, Invalid, NodeId, PolicyName, Selector, serde_as_text};
 use hearth_pki::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,10 @@ pub(crate) struct AttestationRecord {
     pub unverified: Option<String>,
     /// Why the last check failed, for that or any other reason.
     pub failure: Option<String>,
+    /// The systems that updates have given the node, the latest to boot first. Each passes the policy that it has
+    /// passed while its update stood.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub updated: Vec<(PolicyName, SystemHashes)>,
 }
 
 /// A TPM whose two keys have been proved to be in it.
@@ -104,6 +109,9 @@ serde_as_text!(TrustId);
 pub(crate) struct PolicyRecord {
     pub selector: Selector,
     pub pcrs: PcrValues,
+    /// The image that PCRs 4 and 11 are from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<(ArtifactName, SystemHashes)>,
 }
 
 /// A node may come up once under changed PCRs.

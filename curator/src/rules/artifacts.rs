@@ -22,7 +22,7 @@ pub(crate) fn assigned<'a>(
     id: NodeId,
     node: &NodeRecord,
 ) -> Vec<&'a ArtifactRecord> {
-    let mut names: Vec<ArtifactName> = Vec::new();
+    let mut names = Vec::from_iter(super::updates::artifact(state, id, node).cloned());
     if is_member(state, id) && !node.suspended {
         names.extend(state.all::<ArtifactRecord>().map(|(name, _)| name.clone()));
     }
@@ -30,8 +30,10 @@ pub(crate) fn assigned<'a>(
 }
 
 /// What keeps an artifact from being deleted, in words such as `update till:1.4`.
-pub(crate) fn used_by(_state: &State, _name: &ArtifactName) -> Vec<String> {
-    Vec::new()
+pub(crate) fn used_by(state: &State, name: &ArtifactName) -> Vec<String> {
+    Vec::from_iter(
+        state.get::<crate::records::UpdateRecord>(name).map(|_| format!("update {name}")),
+    )
 }
 
 pub(crate) fn is_assigned(state: &State, id: NodeId, digest: &Digest) -> bool {

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use hearth_attest::PcrValues;
+use hearth_attest::boot::{self, LOADER_PCR, SYSTEM_PCR};
+use hearth_attest::{PcrValue, PcrValues};
+use hearth_model::artifact::SystemHashes;
 use hearth_model::{
-    AttestationMode, ClusterConfig, Invalid, NodeId, NodeState, PolicyName, Reason, Refusal,
-    TpmMode, TpmUsage,
+    AttestationMode, ClusterConfig, Invalid, Labels, NodeId, NodeState, PolicyName, Reason,
+    Refusal, Selector, TpmMode, TpmUsage,
 };
 use hearth_pki::Bytes;
 use jiff::Timestamp;
@@ -17,6 +19,8 @@ use crate::store::{State, Txn};
 
 /// The kernel extends this one for as long as it runs.
 const IMA_PCR: u8 = 10;
+/// A node boots its committed system again after each trial that fails, so that one is always among the latest.
+const SYSTEMS_KEPT: usize = 4;
 const LOCKOUTS_NAMED: usize = 10;
 
 /// What nodes are judged by, as it is or as it would be.
@@ -25,6 +29,8 @@ pub(crate) struct Requirements<'a> {
     pub policies: Vec<(&'a PolicyName, &'a PolicyRecord)>,
     /// A policy that cannot be read, and so may select any node.
     pub damaged_policy: Option<PolicyName>,
+    /// The systems that updates give to nodes.
+    pub updates: Vec<(&'a Selector, SystemHashes)>,
 }
 
 /// Why a node is not attested.
@@ -60,6 +66,9 @@ impl<'a> Requirements<'a> {
             config: &state.single::<ClusterRecord>()?.config,
             policies: state.all::<PolicyRecord>().collect(),
             damaged_policy: state.damaged_ids::<PolicyRecord>().next(),
+            updates: (state.all::<UpdateRecord>())
+                .filter_map(|(_, update)| Some((&update.spec.selector, update.system?)))
+                .collect(),
         })
     }
 
@@ -71,6 +80,15 @@ impl<'a> Requirements<'a> {
             .chain(self.config.pcrs.iter())
             .chain(in_policies)
             .collect()
+    }
+
+    /// Whether nodes are sealed to a PCR, or any policy has it.
+    pub fn depends_on(&self, pcr: u8) -> bool {
+        self.config
+            .pcrs
+            .iter()
+            .chain(self.policies.iter().flat_map(|(_, policy)| policy.pcrs.indices()))
+            .any(|index| index == pcr)
     }
 
     pub fn judge(
@@ -101,7 +119,7 @@ impl<'a> Requirements<'a> {
         let selecting =
             self.policies.iter().filter(|(_, policy)| policy.selector.matches(&granted));
         match selecting
-            .map(|(name, policy)| (policy.pcrs.unmet_by(pcrs), name))
+            .map(|(name, policy)| (unmet(policy, pcrs, self.updated(&granted, record, name)), name))
             .min_by_key(|(unmet, _)| unmet.len())
         {
             Some((unmet, name)) if !unmet.is_empty() => Err(Fault::State(format!(
@@ -116,6 +134,35 @@ impl<'a> Requirements<'a> {
                     "the policy {name} is damaged, and may apply to this node; see `ctl cluster repair`"
                 )))
             }),
+        }
+    }
+
+    /// The system that a node has booted, if it is one that an update has given it, and is so for this policy.
+    fn updated(
+        &self,
+        granted: &Labels,
+        record: &AttestationRecord,
+        policy: &PolicyName,
+    ) -> Option<SystemHashes> {
+        let earlier =
+            record.updated.iter().filter(|(name, _)| name == policy).map(|(_, system)| *system);
+        let standing = self.updates.iter().filter(|(selector, _)| selector.matches(granted));
+        let quoted = record.pcrs.as_ref()?.0.get(&SYSTEM_PCR)?;
+        earlier.chain(standing.map(|(_, system)| *system)).find(|system| system.pcr11.0 == quoted.0)
+    }
+
+    /// Keeps a node's updated system accepted for when its update has been cancelled or replaced.
+    fn note_update(&self, node: &NodeRecord, record: &mut AttestationRecord) {
+        let granted = node.granted_labels();
+        let passed = self.policies.iter().find_map(|(name, policy)| {
+            let (system, pcrs) = self.updated(&granted, record, name).zip(record.pcrs.as_ref())?;
+            (policy.selector.matches(&granted) && unmet(policy, pcrs, Some(system)).is_empty())
+                .then(|| ((*name).clone(), system))
+        });
+        if let Some(passed) = passed {
+            record.updated.retain(|earlier| *earlier != passed);
+            record.updated.insert(0, passed);
+            record.updated.truncate(SYSTEMS_KEPT);
         }
     }
 
@@ -165,6 +212,21 @@ impl<'a> Requirements<'a> {
     }
 }
 
+/// The PCRs in which a quote differs from a policy. An `updated` system takes the place of the policy's own.
+fn unmet(policy: &PolicyRecord, quoted: &PcrValues, updated: Option<SystemHashes>) -> Vec<u8> {
+    let mut unmet = policy.pcrs.unmet_by(quoted);
+    let own = policy.artifact.as_ref().map(|(_, system)| *system);
+    let has = |index, value: PcrValue| quoted.0.get(&index) == Some(&value);
+    if let Some(system) = updated.or(own).filter(|system| has(SYSTEM_PCR, PcrValue(system.pcr11.0)))
+    {
+        unmet.retain(|index| match *index {
+            LOADER_PCR => !boot::standard_boots(&system).any(|value| has(LOADER_PCR, value)),
+            other => other != SYSTEM_PCR,
+        });
+    }
+    unmet
+}
+
 /// Records what a node has shown, and judges it. The writes are to be made even if it is refused.
 pub(crate) fn check(
     txn: &mut Txn,
@@ -194,6 +256,7 @@ pub(crate) fn check(
             }
             (record.hardware, record.unverified) = (Some(hardware), None);
             record.note_pcrs(&proof.pcrs, now);
+            required.note_update(node, &mut record);
         }
         Err(why) => record.unverified = Some(why.to_string()),
     }
@@ -315,4 +378,56 @@ fn describe(old: &AttestationRecord, new: &AttestationRecord) -> String {
         .filter(|moved| !moved.is_empty());
     let moved = moved.map(|moved| format!("{} changed", PcrValues::name(&moved)));
     recorded.into_iter().chain(moved).chain(new.failure.clone()).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_model::artifact::Digest;
+
+    use super::*;
+
+    #[test]
+    fn an_update_replaces_only_a_policys_system_and_outlasts_its_record() {
+        let (state, _) =
+            crate::store::read_golden(include_str!("../../golden/store-1-attestation.json"));
+        let mut required = Requirements::of(&state).unwrap();
+        let passing = state
+            .all::<NodeRecord>()
+            .find(|(id, node)| required.judge(node, state.get(*id)).is_ok());
+        let (id, node) = passing.unwrap();
+        let [old, new] = [1, 2].map(|n| Digest([n; 32])).map(|it| SystemHashes {
+            image: it,
+            kernel: it,
+            pcr11: it,
+        });
+        let booted = |system: &SystemHashes, attempts: usize, pcr7: u8| {
+            let loader =
+                boot::standard_boots(system).nth(2 * attempts).unwrap_or(PcrValue([9; 32]));
+            PcrValues(
+                [(4, loader), (7, PcrValue([pcr7; 32])), (11, PcrValue(system.pcr11.0))].into(),
+            )
+        };
+        let (name, other, all) =
+            ("shop".parse().unwrap(), "other".parse().unwrap(), Selector::default());
+        let policy =
+            PolicyRecord { selector: all.clone(), pcrs: booted(&old, 0, 7), artifact: None };
+        let mut record = state.get::<AttestationRecord>(id).unwrap().clone();
+        let mut passes = |required: &Requirements, pcrs| {
+            record.pcrs = Some(pcrs);
+            required.note_update(node, &mut record);
+            required.judge(node, Some(&record)).is_ok()
+        };
+        required.policies = vec![(&name, &policy)];
+        assert!(passes(&required, booted(&old, 0, 7)) && !passes(&required, booted(&new, 0, 7)));
+
+        required.updates = vec![(&all, new)];
+        assert!(passes(&required, booted(&new, 1, 7)) && passes(&required, booted(&old, 0, 7)));
+        // Another boot loader could give any PCR 11, and Secure Boot's state is not the update's to change.
+        assert!(!passes(&required, booted(&new, 99, 7)) && !passes(&required, booted(&new, 0, 8)));
+
+        required.updates.clear();
+        assert!(passes(&required, booted(&new, 0, 7)));
+        required.policies = vec![(&other, &policy)];
+        assert!(!passes(&required, booted(&new, 0, 7)));
+    }
 }

@@ -32,6 +32,7 @@ pub(crate) mod sites;
 mod tests;
 pub(crate) mod tokens;
 pub(crate) mod trust;
+pub(crate) mod updates;
 pub(crate) mod users;
 
 use hearth_model::{Reason, Refusal};

@@ -5,7 +5,9 @@
 
 use std::collections::BTreeSet;
 
+use hearth_model::service::MAX_BATCH;
 use hearth_model::{NodeId, short_list};
+use jiff::Timestamp;
 
 use crate::audit::{AuditEvent, Target};
 use crate::records::{Reach, Record};
@@ -18,21 +20,35 @@ pub(crate) trait Rollout: Record {
     /// The actions in the audit log.
     const HALTED: &str;
     const FINISHED: &str;
+    /// How a user lets it go on without a node that is lost.
+    const HOW_TO_RESUME: &str;
+    /// Whether a finished rollout begins again for a node that was away, or is new. If not, such a node takes the
+    /// revision at once.
+    const REOPENS: bool = false;
 
-    fn revision_number(&self) -> u64;
+    /// What the audit log calls the revision.
+    fn label(&self) -> String;
 
     fn position(&self) -> Position;
 
     fn set_position(&mut self, position: Position);
 
-    /// How many of these nodes take the revision at once.
-    fn wave_size(&self, nodes: usize) -> usize;
+    /// How many nodes take the revision at once, if not a tenth of them.
+    fn batch(&self) -> Option<u32>;
 
-    /// The nodes that the revision concerns, in the order of their ids.
+    /// The nodes that the revision concerns, in the order of their turns.
     fn participants(&self, state: &State, id: &Self::Id) -> Vec<Participant>;
 
     /// Why the revision must go no further, if it fails on some node.
     fn failure(&self, state: &State, id: &Self::Id) -> Option<String>;
+
+    /// Why no wave may begin now.
+    fn hold(&self, _: Timestamp) -> Option<String> {
+        None
+    }
+
+    /// Reads the other records that a step depends on.
+    fn guard(_: &mut Txn) {}
 }
 
 /// How far a rollout has got.
@@ -48,6 +64,13 @@ pub(crate) struct Participant {
     pub id: NodeId,
     /// Whether the node has the revision, and is healthy with it.
     pub is_done: bool,
+    /// Whether it has yet to have its turn.
+    pub is_due: bool,
+    /// A wave has nodes of one group only.
+    pub group: u8,
+    pub goes_alone: bool,
+    /// Why it cannot have its turn now. Such a node is waited for, and never passed over.
+    pub hold: Option<&'static str>,
 }
 
 /// What a rollout does next.
@@ -57,6 +80,7 @@ enum Step {
     /// For these to come back. A curator's restart leaves every node absent for a moment, and passing
     /// them over would give the change to all at once.
     WaitForReturn(Vec<NodeId>),
+    Hold(String),
     Halt(String),
     Wave(Vec<NodeId>),
     Finish,
@@ -68,20 +92,28 @@ impl Position {
     }
 }
 
+/// Whether [`advance`] could have anything to do.
+pub(crate) fn is_live<R: Rollout>(record: &R) -> bool {
+    let position = record.position();
+    position.is_rolling() || R::REOPENS && position.halted.is_none()
+}
+
 /// Takes the next step, unless that is to wait. Returns whether that is a change.
 ///
 /// `is_gone` says whether a node has been absent for long enough to be passed over.
 pub(crate) fn advance<R: Rollout>(
     txn: &mut Txn,
     id: &R::Id,
+    now: Timestamp,
     is_gone: impl Fn(NodeId) -> bool,
 ) -> bool {
-    let Some(old) = txn.get::<R>(id).filter(|record| record.position().is_rolling()) else {
+    let Some(old) = txn.get::<R>(id).filter(|record| is_live(*record)) else {
         return false;
     };
     let mut position = old.position();
-    match next(txn.unguarded(), id, old, is_gone) {
-        Step::WaitFor(_) | Step::WaitForReturn(_) => return false,
+    match next(txn.unguarded(), id, old, now, is_gone) {
+        Step::WaitFor(_) | Step::WaitForReturn(_) | Step::Hold(_) => return false,
+        Step::Finish if !position.is_rolling() => return false,
         Step::Halt(why) => {
             txn.describe(&why);
             AuditEvent::by_cluster(R::HALTED).record_failure(txn, &Target::new(id));
@@ -92,11 +124,12 @@ pub(crate) fn advance<R: Rollout>(
             position.wave = nodes.into_iter().collect();
         }
         Step::Finish => {
-            txn.describe(format_args!("revision {}", old.revision_number()));
+            txn.describe(old.label());
             AuditEvent::by_cluster(R::FINISHED).record(txn, &Target::new(id));
             (position.reach, position.wave) = (Reach::Everyone, BTreeSet::new());
         }
     }
+    R::guard(txn);
     let mut record = old.clone();
     record.set_position(position);
     txn.put(id, &record)
@@ -115,15 +148,22 @@ pub(crate) fn resume<R: Rollout>(state: &State, id: &R::Id, old: &R) -> R {
 }
 
 /// What a rollout that is under way is waiting for.
-pub(crate) fn describe<R: Rollout>(state: &State, id: &R::Id, record: &R) -> String {
+pub(crate) fn describe<R: Rollout>(
+    state: &State,
+    id: &R::Id,
+    record: &R,
+    now: Timestamp,
+) -> String {
     let names = |ids: &[NodeId]| short_list(ids.iter().map(|id| state.name(id)), NODES_NAMED);
-    match next(state, id, record, |_| false) {
+    match next(state, id, record, now, |_| false) {
         Step::WaitFor(ids) if ids.iter().all(|id| !state.is_present(*id)) => format!(
-            "waiting for {}, lost while taking the change; to continue without waiting, apply the same file again",
-            names(&ids)
+            "waiting for {}, lost while taking the change; to continue without waiting, {}",
+            names(&ids),
+            R::HOW_TO_RESUME
         ),
         Step::WaitFor(ids) | Step::Wave(ids) => format!("waiting for {}", names(&ids)),
         Step::WaitForReturn(ids) => format!("waiting for {} to connect", names(&ids)),
+        Step::Hold(why) => why,
         Step::Halt(_) | Step::Finish => String::new(),
     }
 }
@@ -132,6 +172,7 @@ fn next<R: Rollout>(
     state: &State,
     id: &R::Id,
     record: &R,
+    now: Timestamp,
     is_gone: impl Fn(NodeId) -> bool,
 ) -> Step {
     if let Some(why) = record.failure(state, id) {
@@ -144,14 +185,23 @@ fn next<R: Rollout>(
         return Step::WaitFor(unsettled);
     }
     let is_anyone_here = nodes.iter().any(|node| state.is_present(node.id));
-    let ahead = nodes.iter().map(|node| node.id).filter(|id| Reach::UpTo(*id) > position.reach);
-    let (wave, absent): (Vec<_>, Vec<_>) = ahead
-        .filter(|id| state.is_present(*id) || !is_gone(*id) || !is_anyone_here)
-        .take(record.wave_size(nodes.len()))
-        .partition(|id| state.is_present(*id));
-    match (wave.is_empty(), absent.is_empty()) {
-        (_, false) => Step::WaitForReturn(absent),
-        (false, true) => Step::Wave(wave),
-        (true, true) => Step::Finish,
+    let is_awaited = |node: &&Participant| {
+        node.hold.is_some() || state.is_present(node.id) || !is_gone(node.id) || !is_anyone_here
+    };
+    let mut due = nodes.iter().filter(|node| node.is_due).filter(is_awaited).peekable();
+    let Some(&first) = due.peek() else { return Step::Finish };
+    let own_hold =
+        || first.hold.map(|why| format!("waiting for {}, which {why}", state.name(&first.id)));
+    if let Some(why) = record.hold(now).or_else(own_hold) {
+        return Step::Hold(why);
     }
+    let tenth = (nodes.len() / 10).clamp(1, MAX_BATCH as usize);
+    let size =
+        if first.goes_alone { 1 } else { record.batch().map_or(tenth, |batch| batch as usize) };
+    let (wave, absent): (Vec<_>, Vec<_>) = due
+        .take_while(|node| node.group == first.group && node.hold.is_none())
+        .take(size)
+        .map(|node| node.id)
+        .partition(|id| state.is_present(*id));
+    if absent.is_empty() { Step::Wave(wave) } else { Step::WaitForReturn(absent) }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hearth_model::service::{MAX_BATCH, Service, ServiceState};
+use hearth_model::service::{Service, ServiceState};
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, ServiceName};
 
 use super::attestation::Requirements;
@@ -78,9 +78,10 @@ impl Resource for ServiceRecord {
 impl Rollout for ServiceRecord {
     const HALTED: &str = "service.halt";
     const FINISHED: &str = "service.rolled-out";
+    const HOW_TO_RESUME: &str = "apply the same file again";
 
-    fn revision_number(&self) -> u64 {
-        self.newest.number
+    fn label(&self) -> String {
+        format!("revision {}", self.newest.number)
     }
 
     fn position(&self) -> Position {
@@ -93,9 +94,8 @@ impl Rollout for ServiceRecord {
         self.earlier.retain(|revision| revision.reach > reach);
     }
 
-    fn wave_size(&self, nodes: usize) -> usize {
-        let tenth = (nodes / 10).clamp(1, MAX_BATCH as usize);
-        self.newest.service.batch.map_or(tenth, |batch| batch as usize)
+    fn batch(&self) -> Option<u32> {
+        self.newest.service.batch
     }
 
     /// A node that runs the service, and is no longer selected, has to stop it.
@@ -105,9 +105,16 @@ impl Rollout for ServiceRecord {
             let is_done = report.is_some_and(|report| {
                 report.revision_id == self.newest.id && report.state == ServiceState::Running
             });
+            let is_due = Reach::UpTo(*id) > self.newest.reach;
             let may_run = node.state == NodeState::Up && !node.suspended;
-            (may_run && (selects(&self.newest, node) || report.is_some()))
-                .then_some(Participant { id: *id, is_done })
+            (may_run && (selects(&self.newest, node) || report.is_some())).then_some(Participant {
+                id: *id,
+                is_done,
+                is_due,
+                group: 0,
+                goes_alone: false,
+                hold: None,
+            })
         };
         state.all::<NodeRecord>().filter_map(participant).collect()
     }

@@ -2,11 +2,11 @@
 
 use hearth_model::{NodeId, Refusal, ServiceName};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
-use hearth_proto::v1::Assignment;
+use hearth_proto::v1::{Assignment, UpdateOrder};
 use jiff::Timestamp;
 
 use crate::records::*;
-use crate::rules::{artifacts, attestation, seals, services};
+use crate::rules::{artifacts, attestation, seals, services, updates};
 use crate::store::State;
 
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
@@ -28,6 +28,7 @@ pub(crate) fn of(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusa
         artifacts: (artifacts::assigned(state, id, node).iter())
             .map(|record| (&record.contents()).into())
             .collect(),
+        update: updates::in_force(state, id, node).map(|(_, update)| order(state, id, update)),
         generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),
@@ -48,4 +49,16 @@ pub(crate) fn of(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusa
         roster_generation: state.get::<MemberRecord>(&id).map_or(0, |_| cluster.roster_generation),
         certificate_lifetime: Some(duration_to_wire(cluster.config.certificate_lifetime)),
     }))
+}
+
+fn order(state: &State, id: NodeId, update: &UpdateRecord) -> UpdateOrder {
+    UpdateOrder {
+        id: update.id,
+        attempt: update.attempt,
+        digest: update.digest.to_string(),
+        may_try: update.is_turn_of(state, id),
+        window: update.spec.window.as_ref().map(ToString::to_string).unwrap_or_default(),
+        healthy_after: Some(duration_to_wire(update.spec.healthy_after)),
+        fall_back_after: Some(duration_to_wire(update.spec.fall_back_after)),
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use hearth_attest::PcrValues;
 use hearth_model::service::ServiceState;
+use hearth_model::update::UpdateState;
 use hearth_model::{Address, Invalid, NodeId, Refusal, ServiceName, one_line};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::{self, AttendRequest};
@@ -22,6 +23,7 @@ use crate::store::{State, Txn};
 
 /// For all of a node's services together, so that a batch of reports fits one transaction.
 const SERVICE_ERROR_BYTES: usize = 4096;
+const UPDATE_LOG_BYTES: usize = 3072;
 
 /// Passes on what the node says of itself, unless another machine has its identity and was there first.
 pub(crate) async fn receive(
@@ -116,6 +118,11 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         permit: report.permit,
         image: report.image,
         secure_boot: report.secure_boot,
+        software: report.digest.parse().ok().map(|digest| SoftwareReport {
+            digest,
+            committed: report.committed_update,
+            update: report.update.map(parse_update),
+        }),
         services: parse_services(report.services)?,
         artifacts: report.artifacts.iter().filter_map(|digest| digest.parse().ok()).collect(),
         artifact_errors: (report.artifact_errors.iter())
@@ -125,6 +132,22 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
     };
     let name = given(report.name).map(|name| name.parse()).transpose()?;
     Ok((Report { name, status }, report.spent_permit))
+}
+
+fn parse_update(report: v1::UpdateReport) -> UpdateReport {
+    let mut room = UPDATE_LOG_BYTES;
+    let fits =
+        |line: &String| room.checked_sub(line.len() + 1).inspect(|left| room = *left).is_some();
+    let mut log: Vec<_> =
+        report.log.iter().rev().map(|line| one_line(line)).take_while(fits).collect();
+    log.reverse();
+    UpdateReport {
+        id: report.id,
+        attempt: report.attempt,
+        state: report.state.parse().unwrap_or(UpdateState::Waiting),
+        reason: Some(one_line(&report.reason)).filter(|reason| !reason.is_empty()),
+        log,
+    }
 }
 
 fn parse_services(

@@ -17,6 +17,14 @@ pub fn digest_of(bytes: &[u8]) -> Digest {
     to_digest(digest::digest(&SHA256, bytes))
 }
 
+pub fn digest_of_stream(mut stream: impl Read) -> std::io::Result<Digest> {
+    let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; BUFFER_BYTES]);
+    while let count @ 1.. = stream.read(&mut buffer)? {
+        context.update(&buffer[..count]);
+    }
+    Ok(to_digest(context.finish()))
+}
+
 pub(crate) fn to_digest(hash: digest::Digest) -> Digest {
     Digest(hash.as_ref().try_into().expect("SHA-256 has 32 bytes"))
 }

@@ -22,7 +22,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use hashing::{Hashing, digest_of};
+pub use hashing::{Hashing, digest_of, digest_of_stream};
 use hearth_model::{Reason, Refusal};
 pub use manifest::{Chunker, Manifest};
 pub use pace::{MAX_PIECE_BYTES, Pace};

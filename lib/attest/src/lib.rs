@@ -3,6 +3,7 @@
 //! Everything here reads what a stranger may have sent. No parser recurses, or allocates by a length
 //! that it has read. Only the SHA-256 bank of PCRs is known.
 
+pub mod boot;
 mod certificate;
 mod credential;
 mod der;

@@ -53,6 +53,8 @@ impl Root {
         let (mut packer, mut packed, mut done) =
             (zstd::bulk::Compressor::new(LEVEL)?, Vec::new(), 0);
         packer.include_checksum(true)?;
+        // Kernels before 5.16 refuse the tiny window that a small entry would get with its size.
+        packer.include_contentsize(false)?;
         for (path, (mode, contents)) in &self.0 {
             // With one link, the kernel ignores the inode's number.
             let header = NewcBuilder::new(path).nlink(1).mode(*mode);

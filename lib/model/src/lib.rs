@@ -20,6 +20,7 @@ mod selector;
 pub mod service;
 mod text;
 mod token;
+pub mod update;
 mod user;
 
 pub use address::{Address, DEFAULT_PORT};

@@ -218,7 +218,16 @@ impl Enrolment {
         };
         node.status.identify(file.node_id());
         let opened = file.open(node.disk.layout(), &node.options.tpm).await;
-        if let Err(error) = &opened
+        // A permit or an unlock would seal the node to the trial alone, and lock the committed system out.
+        let is_trial = node.options.is_image && crate::os::trial::is_uncommitted();
+        if is_trial && opened.as_ref().is_ok_and(|sealed| sealed.provisional.is_some()) {
+            return Err(EnrolmentError::Stuck(
+                Phase::Locked,
+                "the boot state is not the one that was predicted".into(),
+            ));
+        }
+        if !is_trial
+            && let Err(error) = &opened
             && let Some(TpmError::PcrsChanged(_) | TpmError::Different) = error.downcast_ref()
         {
             let cause = format!("{error:#}");

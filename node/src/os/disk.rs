@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, bail};
-use hearth_model::image::{DATA, Partition, STATE, SYSTEM_A};
+use hearth_model::image::{DATA, Partition, STATE, SYSTEM_A, SYSTEM_B};
 use hearth_nodefile::Network;
 use hearth_supervisor::Context;
 use rustix::mount::MountFlags;
@@ -20,6 +20,7 @@ const PROBING: Duration = Duration::from_secs(5);
 const MARK: &str = "hearth image 1\n";
 
 pub(super) struct BootDisk {
+    pub device: PathBuf,
     pub data: PathBuf,
     pub network: Network,
     pub secure_boot: bool,
@@ -61,7 +62,12 @@ pub(super) async fn run(platform: Platform, _: Context) -> anyhow::Result<()> {
             tracing::warn!("{error:#}");
         }
         let (network, secure_boot) = (node_file::network(layout), efi::has_secure_boot());
-        anyhow::Ok(BootDisk { data: partition(&disk, DATA)?, network, secure_boot })
+        anyhow::Ok(BootDisk {
+            device: device(&disk),
+            data: partition(&disk, DATA)?,
+            network,
+            secure_boot,
+        })
     });
     let disk = disk.await??;
     tracing::info!("Secure Boot is {}", if disk.secure_boot { "on" } else { "off" });
@@ -74,8 +80,10 @@ fn find() -> Vec<PathBuf> {
     let booted = efi::boot_partition();
     let has_image = |disk: &PathBuf| {
         let table = File::open(device(disk)).ok().and_then(|file| partitions::read(file).ok());
-        let slot = table.as_ref().and_then(|table| partitions::find(table, SYSTEM_A));
-        slot.is_some_and(|slot| booted.is_none_or(|guid| guid == slot.unique_partition_guid))
+        let mut slots = [SYSTEM_A, SYSTEM_B]
+            .into_iter()
+            .filter_map(|slot| partitions::find(table.as_ref()?, slot));
+        slots.any(|slot| booted.is_none_or(|guid| guid == slot.unique_partition_guid))
     };
     entries("/sys/block").into_iter().filter(has_image).collect()
 }

@@ -1,15 +1,31 @@
-//! What the firmware and the boot stub have left in EFI variables.
+//! The firmware's variables: what it and the boot stub have left there, and the boot entry for a trial.
+//!
+//! The one load option is put together here: the crates for that bring a command-line tool's dependencies.
 
-use hearth_model::image::guid_bytes;
+use std::io;
+use std::time::Duration;
+
+use gptman::GPTPartitionEntry;
+use hearth_model::image::{SYSTEM_B, guid_bytes};
 use rustix::mount::MountFlags;
 
 const DIR: &str = "/sys/firmware/efi/efivars";
 const GLOBAL: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
 const LOADER: &str = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 
+/// The number of the trial's boot entry. It is never in `BootOrder`.
+const TRIAL: u16 = 0x4ea7;
+/// How that entry's description starts. The seconds that the trial may take follow.
+const TRIAL_NAME: &str = "Hearth trial ";
+/// Non-volatile, and readable both before and after the boot.
+const LASTING: u32 = 7;
+const ACTIVE: u32 = 1;
+
 /// A machine that was not booted by UEFI has none.
 pub(super) fn mount() {
-    if let Err(error) = rustix::mount::mount("efivarfs", DIR, "efivarfs", MountFlags::RDONLY, None)
+    if read("BootCurrent", GLOBAL).is_none()
+        && let Err(error) =
+            rustix::mount::mount("efivarfs", DIR, "efivarfs", MountFlags::empty(), None)
     {
         tracing::debug!("cannot mount the EFI variables: {error}");
     }
@@ -25,6 +41,70 @@ pub(super) fn boot_partition() -> Option<[u8; 16]> {
     let text = read("LoaderDevicePartUUID", LOADER)?;
     let text = encoding_rs::UTF_16LE.decode(&text).0.replace(['-', '\0'], "");
     u128::from_str_radix(&text, 16).ok().map(guid_bytes)
+}
+
+/// Has the firmware boot this partition next, and only once.
+pub(super) fn set_trial(slot: &GPTPartitionEntry, limit: Duration) -> io::Result<()> {
+    write(&format!("Boot{TRIAL:04X}"), &load_option(slot, limit))?;
+    write("BootNext", &TRIAL.to_le_bytes())
+}
+
+/// Neither variable need exist.
+pub(super) fn clear_trial() {
+    if read("BootNext", GLOBAL) == Some(TRIAL.to_le_bytes().into()) {
+        let _ = std::fs::remove_file(format!("{DIR}/BootNext-{GLOBAL}"));
+    }
+    let _ = std::fs::remove_file(format!("{DIR}/Boot{TRIAL:04X}-{GLOBAL}"));
+}
+
+pub(crate) fn has_trial() -> bool {
+    read(&format!("Boot{TRIAL:04X}"), GLOBAL).is_some()
+}
+
+/// The time that this boot has, if it is a trial.
+pub(super) fn running_trial() -> Option<Duration> {
+    read("BootCurrent", GLOBAL).filter(|number| *number == TRIAL.to_le_bytes())?;
+    limit_in(&read(&format!("Boot{TRIAL:04X}"), GLOBAL)?)
+}
+
+/// An `EFI_LOAD_OPTION`, whose device path names a partition and a file in it.
+fn load_option(slot: &GPTPartitionEntry, limit: Duration) -> Vec<u8> {
+    let text = |text: &str| -> Vec<u8> {
+        text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
+    };
+    let node =
+        |kind: [u8; 2], body: &[u8]| [&kind, &(body.len() as u16 + 4).to_le_bytes(), body].concat();
+    let partition = [
+        &SYSTEM_B.number.to_le_bytes()[..],
+        &slot.starting_lba.to_le_bytes(),
+        &slot.size().unwrap_or_default().to_le_bytes(),
+        &slot.unique_partition_guid,
+        // In a GPT, and named by its GUID.
+        &[2, 2],
+    ];
+    let path = [
+        node([4, 1], &partition.concat()),
+        node([4, 4], &text(hearth_image::SYSTEM_PATH)),
+        node([0x7f, 0xff], &[]),
+    ]
+    .concat();
+    let name = text(&format!("{TRIAL_NAME}{}", limit.as_secs()));
+    [&ACTIVE.to_le_bytes()[..], &(path.len() as u16).to_le_bytes(), &name, &path].concat()
+}
+
+fn limit_in(option: &[u8]) -> Option<Duration> {
+    let text = encoding_rs::UTF_16LE.decode(option.get(6..)?).0;
+    Some(Duration::from_secs(text.split('\0').next()?.strip_prefix(TRIAL_NAME)?.parse().ok()?))
+}
+
+/// efivarfs takes a variable only in one write.
+fn write(name: &str, value: &[u8]) -> io::Result<()> {
+    let mut file = std::fs::File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(format!("{DIR}/{name}-{GLOBAL}"))?;
+    io::Write::write_all(&mut file, &[&LASTING.to_le_bytes(), value].concat())
 }
 
 /// The first four bytes are the variable's attributes.

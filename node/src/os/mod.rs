@@ -18,7 +18,10 @@ mod network;
 mod node_file;
 mod partitions;
 mod power;
+mod slots;
 mod time;
+pub(crate) mod trial;
+mod watchdog;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -31,6 +34,7 @@ use hearth_curator::Curator;
 use hearth_model::Power;
 use hearth_supervisor::{Context, Latest, runnable};
 use ipnet::IpNet;
+pub(crate) use slots::ImageSlots;
 use tokio::sync::{SetOnce, watch};
 use tokio::time::timeout;
 
@@ -153,6 +157,21 @@ impl Deref for Platform {
     fn deref(&self) -> &Machine {
         &self.0
     }
+}
+
+/// What the firmware has measured into the TPM in this boot.
+pub(crate) fn event_log() -> Result<Vec<u8>, hearth_files::Error> {
+    const DIR: &str = "/sys/kernel/security";
+    // If it is not mounted already, the read says so.
+    let _ = rustix::mount::mount(
+        "securityfs",
+        DIR,
+        "securityfs",
+        rustix::mount::MountFlags::RDONLY,
+        None,
+    );
+    let path = std::path::Path::new(DIR).join("tpm0/binary_bios_measurements");
+    std::fs::read(&path).map_err(hearth_files::Error::at("read", &path))
 }
 
 /// The text of a file in sysfs.

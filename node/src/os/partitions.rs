@@ -122,6 +122,19 @@ fn add(disk: &mut File, mut table: GPT, new: [(Partition, u64, u64); 2]) -> anyh
     write(disk, table)
 }
 
+/// Gives each of the two slots the other's place on the disk. Their numbers, types and GUIDs stay.
+pub(super) fn swap_slots(mut disk: File) -> anyhow::Result<()> {
+    let mut table = read(disk.try_clone()?)?;
+    let extent = |slot: Partition| {
+        (slot.number, table[slot.number].starting_lba, table[slot.number].ending_lba)
+    };
+    let (first, second) = (extent(SYSTEM_A), extent(SYSTEM_B));
+    for ((number, ..), (_, start, end)) in [(first, second), (second, first)] {
+        (table[number].starting_lba, table[number].ending_lba) = (start, end);
+    }
+    write(&mut disk, table)
+}
+
 fn write(disk: &mut File, mut table: GPT) -> anyhow::Result<()> {
     table.header.update_from(disk, SECTOR)?;
     let entries: Vec<_> = table.iter().map(|(_, entry)| entry.clone()).collect();

@@ -33,6 +33,10 @@ pub(crate) struct Configuration {
     /// The id of the last that was used, so that it is not taken up again.
     #[serde(default)]
     pub spent_permit: u64,
+    /// On an image: PCR 4 just before the firmware loads the system, in a boot that is no trial. It is sealed,
+    /// because whoever could change it could have the node sealed for a boot loader of their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usual_boot: Option<hearth_attest::PcrValue>,
 }
 
 impl Configuration {
@@ -55,6 +59,7 @@ impl Configuration {
             roster: None,
             permit: None,
             spent_permit: 0,
+            usual_boot: None,
             intent: Some(Intent {
                 node_key: node.private_key,
                 cluster_unlock_key: node.cluster_unlock_key,

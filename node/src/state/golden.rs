@@ -131,3 +131,35 @@ fn no_truncation_and_no_changed_byte_goes_unnoticed() {
         assert!(decode(&good[..index]).is_err() && decode(&flipped).is_err(), "{index}");
     }
 }
+
+#[test]
+fn what_an_update_leaves_is_read_as_it_was() {
+    let file: UpdateFile = pinned(&read("../state-1-updates/update"));
+    assert!(file.trial.is_some() && file.failed.is_some());
+    pinned::<SealedFile>(&read("../state-1-updates/sealed"));
+
+    let dir = tempfile::tempdir().unwrap();
+    let mut copy = std::process::Command::new("cp");
+    assert!(
+        copy.arg("-a")
+            .args([&golden("../state-1-updates/programs"), dir.path()])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let installed = dir.path().join("hearthd");
+    std::fs::write(&installed, "installed").unwrap();
+    let (programs, text) =
+        (Programs::new(dir.path(), &installed), |path| std::fs::read_to_string(path).unwrap());
+    let DueProgram::Trial(trial, limit) = programs.take_due().unwrap() else {
+        panic!("no trial is due")
+    };
+    assert!(text(trial).ends_with("hearthd 3\n") && limit.as_secs() == 1005);
+    assert_eq!(programs.discard().unwrap().unwrap().log, ["its last line"]);
+    let DueProgram::Committed(committed) = programs.take_due().unwrap() else {
+        panic!("none is committed")
+    };
+    assert!(text(committed.clone()).ends_with("hearthd 2\n"));
+    std::fs::write(committed, "damaged").unwrap();
+    assert!(programs.take_due().unwrap_err().to_string().contains("is damaged"));
+}

@@ -11,11 +11,13 @@ mod frame;
 mod golden;
 mod join_key;
 mod membership;
+mod programs;
 mod recovery_access;
 mod reset;
 mod roster;
 mod seal;
 mod sealed;
+mod slots;
 mod storage;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -42,11 +44,13 @@ use hearth_model::{ClusterId, Invalid, ServiceName};
 use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use membership::OldData;
+pub use programs::{DueProgram, Programs};
 pub(crate) use recovery_access::RecoveryAccess;
 pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
 pub(crate) use roster::{Roster, RosterEntry};
 pub(crate) use seal::{Envelope, Seal};
 pub(crate) use sealed::{Provisional, Sealed, SealedFile};
+pub(crate) use slots::{Account, Attempt, Slots, Trial, UpdateFile};
 pub(crate) use storage::{Storage, StoreAccess, Vault};
 use tokio::sync::{Mutex, oneshot};
 use volume::Device;
@@ -148,6 +152,15 @@ impl Layout {
 
     pub fn clock(&self) -> PathBuf {
         self.boot().join("clock")
+    }
+
+    pub fn update(&self) -> PathBuf {
+        self.boot().join("update")
+    }
+
+    /// Outside `data/`: a daemon's program must start before that is open.
+    pub fn programs(&self) -> PathBuf {
+        self.root.join("programs")
     }
 
     /// There if this is an image's state partition.

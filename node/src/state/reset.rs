@@ -92,6 +92,8 @@ fn wipe_files(layout: &Layout) -> Result<Wiped, Error> {
         layout.directory(),
         layout.damaged_directory(),
         layout.clock(),
+        layout.update(),
+        layout.programs(),
         layout.envelope(),
         layout.sealed(),
     ];

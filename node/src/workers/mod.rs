@@ -12,6 +12,7 @@ mod logs;
 mod power;
 mod sealing;
 mod services;
+mod update;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,8 @@ use hearth_supervisor::{Context, Latest, Runnable, Tree, runnable};
 pub(crate) use services::ServiceStatuses;
 pub use services::enable_services;
 use tokio::sync::watch;
+pub(crate) use update::Updates;
+pub(crate) use update::trial::run as monitor_trial;
 
 use crate::config::Options;
 use crate::enrolment::Unlocked;
@@ -45,6 +48,8 @@ pub(crate) struct Wiring {
     pub port: Port,
     pub peers: Arc<Peers>,
     pub platform: Option<Platform>,
+    /// There if the node can update its own software.
+    pub updates: Option<Updates>,
     /// Tells this run of the daemon from another, such as a clone's.
     pub instance: u64,
     pub unlocked: Latest<Unlocked>,
@@ -69,6 +74,11 @@ pub(crate) struct Outputs {
 
 pub(crate) async fn run(wiring: Arc<Wiring>, context: Context) -> anyhow::Result<()> {
     context.healthy();
+    // So that the first report is whole.
+    if let Some(updates) = &wiring.updates {
+        updates.settle().await;
+        updates.running().await;
+    }
     let mut changes = wiring.unlocked.subscribe();
     loop {
         let (mut children, mut storage) = (Children { context: &context, names: Vec::new() }, None);
@@ -146,7 +156,10 @@ impl Wiring {
             inbox: Inbox::new(&assignments),
             store,
             storage: storage.clone(),
-            seed: None,
+            seed: self
+                .updates
+                .clone()
+                .map(|updates| Arc::new(move || updates.slots.open_running()) as _),
             statuses: outputs.artifacts.clone(),
             held: Default::default(),
             sharing: outputs.sharing.clone(),
@@ -160,6 +173,10 @@ impl Wiring {
             .with(outputs.services.subscribe())
             .with(outputs.artifacts.subscribe())
             .with(artifacts.held.subscribe());
+        let report = self
+            .updates
+            .iter()
+            .fold(report, |report, updates| report.with(updates.progress.subscribe()));
         let session = Session {
             options: options.clone(),
             status: status.clone(),
@@ -197,6 +214,20 @@ impl Wiring {
         if self.checks_files {
             let state = (storage.clone(), self.cluster.directory.clone(), status.clone());
             children.start("files", runnable(&state, files::run))?;
+        }
+
+        if let Some(updates) = self.updates.clone() {
+            let updater = update::Updater {
+                inbox: Inbox::new(&assignments),
+                updates,
+                status: status.clone(),
+                storage: storage.clone(),
+                tpm: options.is_image.then(|| options.tpm.clone()),
+                artifacts: outputs.artifacts.clone(),
+                services: outputs.services.clone(),
+                curator: outputs.curator.clone(),
+            };
+            children.start("update", runnable(&updater, update::run))?;
         }
 
         let services = services::Services {

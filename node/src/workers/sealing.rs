@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::LEAST_CLOCK_STEP;
 use crate::config::Options;
+use crate::os;
 use crate::session::{Assignment, Inbox, ReportPart};
 use crate::state::{Configuration, Permit, Sealed, Storage};
 use crate::status::{StatusBoard, Topic};
@@ -124,6 +125,11 @@ async fn follow(
     let permit =
         permit.filter(|permit| permit.id != held.spent_permit && permit.expires > Timestamp::now());
     let pcrs = options.pcrs(pcrs.as_ref().unwrap_or(&sealed_to));
+    let is_unusual = |pcr| {
+        options.is_image && os::trial::is_unusual(pcr) && !sealed_to.iter().any(|own| own == pcr)
+    };
+    // The change then waits for the next boot.
+    let pcrs = if pcrs.iter().any(is_unusual) { sealed_to.clone() } else { pcrs };
     if pcrs != sealed_to || !is_held(permit) {
         let binding = sealed.rebind(tpm, &pcrs, permit.is_some()).await?;
         storage

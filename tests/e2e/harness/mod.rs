@@ -10,6 +10,7 @@ mod services;
 mod simulated;
 mod ssh;
 mod tpm;
+mod updates;
 mod users;
 mod version;
 

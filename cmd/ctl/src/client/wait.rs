@@ -50,6 +50,11 @@ impl Wait {
         Self { least_left, ..Self::new(timeout) }
     }
 
+    /// For a caller that shows the progress itself.
+    pub fn quietly(self) -> Self {
+        Self { is_explained: true, ..self }
+    }
+
     /// Takes in how many nodes or steps are still to be waited for.
     pub fn note_left(&mut self, left: usize) {
         if self.least_left.is_some_and(|least| left < least) {

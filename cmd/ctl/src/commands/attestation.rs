@@ -66,12 +66,15 @@ pub enum PolicyCommand {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("values").args(["from_node", "pcr"]).required(true))]
+#[command(group = clap::ArgGroup::new("values").args(["from_node", "pcr", "artifact"]).required(true).multiple(true))]
 pub struct AddPolicy {
     name: PolicyName,
     /// Take the values from this node's last verified quote, even if that was refused
-    #[arg(long, value_name = "NODE")]
+    #[arg(long, value_name = "NODE", conflicts_with = "pcr")]
     from_node: Option<String>,
+    /// Take PCRs 4 and 11 from this image, which `ctl artifact push` has pushed
+    #[arg(long, value_name = "NAME")]
+    artifact: Option<hearth_model::artifact::ArtifactName>,
     /// Which of its PCRs, such as 0,2,7 [default: the cluster's pcrs]
     #[arg(long, value_name = "N", value_delimiter = ',', conflicts_with = "pcr")]
     pcrs: Vec<u32>,
@@ -201,6 +204,7 @@ impl AddPolicy {
             Pcrs::try_from(self.pcrs.clone())?;
         }
         let policy = v1::Policy {
+            artifact: self.artifact.map(|name| name.to_string()).unwrap_or_default(),
             name: self.name.to_string(),
             selector: self.selector.unwrap_or_default().to_string(),
             pcrs,
@@ -275,7 +279,7 @@ fn trust_table(entries: &[Trust]) -> String {
 }
 
 fn policy_json(policy: &v1::Policy) -> Value {
-    json!({"name": policy.name, "selector": output::or_null(&policy.selector), "pcrs": policy.pcrs})
+    json!({"name": policy.name, "selector": output::or_null(&policy.selector), "pcrs": policy.pcrs, "artifact": output::or_null(&policy.artifact)})
 }
 
 fn policy_table(policies: &[v1::Policy]) -> String {

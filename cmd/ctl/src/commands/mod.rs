@@ -25,6 +25,7 @@ mod rotate;
 mod service;
 mod token;
 mod top;
+mod update;
 mod user;
 
 use hearth_terminal::Failure;
@@ -88,6 +89,9 @@ pub enum Command {
     /// Store files, archives and images in the cluster, for nodes to fetch
     #[command(subcommand)]
     Artifact(artifact::Command),
+    /// Update images and daemons, with a way back for each node
+    #[command(subcommand)]
+    Update(update::Command),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; press q to quit
@@ -123,6 +127,7 @@ impl Command {
             Self::Attestation(command) => command.execute(globals).await,
             Self::Service(command) => command.execute(globals).await,
             Self::Artifact(command) => command.execute(globals).await,
+            Self::Update(command) => command.execute(globals).await,
             Self::Doctor(command) => command.execute(globals).await,
             Self::Top(command) => command.execute(globals).await,
             Self::Manual(command) => command.execute::<Root>(&globals.terminal),

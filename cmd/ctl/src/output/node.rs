@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 use crate::output::{self, or_null};
 
 const SECURE_BOOT_PCR: u32 = 7;
-pub const HEADER: [&str; 11] = [
+pub const HEADER: [&str; 12] = [
     "NAME", "ID", "STATE", "HEALTH", "ROLES", "ADDRESS", "VERSION", "TPM", "ATTESTED", "LABELS",
-    "REASON",
+    "DIGEST", "REASON",
 ];
 /// The columns that a narrow terminal does without, in order.
-pub const SPARE: &[&str] = &["TPM", "ID", "LABELS", "ATTESTED", "VERSION", "ADDRESS", "ROLES"];
+pub const SPARE: &[&str] =
+    &["DIGEST", "TPM", "ID", "LABELS", "ATTESTED", "VERSION", "ADDRESS", "ROLES"];
 
 pub fn json(node: &Node) -> Value {
     json!({
@@ -34,6 +35,7 @@ pub fn json(node: &Node) -> Value {
         "attested": node.attested,
         "certificate_expires": output::time(node.certificate_expires),
         "version": or_null(&node.version),
+        "digest": or_null(&node.digest),
     })
 }
 
@@ -81,6 +83,7 @@ pub fn description(node: &Node) -> String {
         ("Envelope current", output::yes_or_no(node.envelope_current)),
         ("Join key", node.join_key.clone()),
         ("Version", node.version.clone()),
+        ("Digest", node.digest.clone()),
         ("Secure Boot", output::yes_or_no(node.secure_boot)),
         ("Runs as", if node.image { "the operating system" } else { "a daemon" }.into()),
     ];
@@ -146,7 +149,7 @@ pub fn tpm_json(node: &Node) -> Value {
 }
 
 /// A node's line in the table.
-pub fn row(node: &Node) -> [String; 11] {
+pub fn row(node: &Node) -> [String; 12] {
     [
         node.name.clone(),
         node.id.clone(),
@@ -158,6 +161,7 @@ pub fn row(node: &Node) -> [String; 11] {
         node.tpm_usage.clone(),
         output::yes_or_no(node.attested),
         output::labels(&node.labels),
+        node.digest.trim_start_matches("sha256:").chars().take(12).collect(),
         node.reason.clone(),
     ]
 }

@@ -120,7 +120,9 @@ impl Fleet {
     }
 
     fn step(&mut self, is_gone: bool) {
-        self.change(|txn, name| _ = advance::<ServiceRecord>(txn, name, |_| is_gone));
+        self.change(|txn, name| {
+            _ = advance::<ServiceRecord>(txn, name, Timestamp::MIN, |_| is_gone)
+        });
     }
 
     fn settle(&mut self, is_gone: bool) -> String {
@@ -167,7 +169,10 @@ fn a_node_that_is_lost_to_a_change_holds_it_up_until_it_is_applied_again() {
     fleet.step(true);
     fleet.connect(1, false);
     assert_eq!(fleet.settle(true), "a a - - - -");
-    assert!(describe(&fleet.state, &fleet.name, fleet.record()).contains("apply the same file"));
+    assert!(
+        describe(&fleet.state, &fleet.name, fleet.record(), Timestamp::MIN)
+            .contains("apply the same file")
+    );
     fleet.declare("a");
     assert_eq!(fleet.settle(true), "a a a a a a");
 }

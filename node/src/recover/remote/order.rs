@@ -38,6 +38,11 @@ impl Order {
         wire: RecoveryOrder,
         backup: Plain,
     ) -> Result<Self, Refusal> {
+        if crate::os::trial::is_uncommitted() {
+            // The node would be sealed to a system that does not boot next.
+            let message = "the machine is trying an update; wait until it has committed that, or has fallen back";
+            return Err(Refusal::new(Reason::Conflict, message));
+        }
         let kind = wire.kind();
         let epoch = NewEpoch { number: wire.epoch.map(u64::from), force: wire.force };
         let envelope = Zeroizing::new(wire.envelope);

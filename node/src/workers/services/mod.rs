@@ -41,7 +41,7 @@ pub(crate) type ServiceStatuses = watch::Sender<BTreeMap<ServiceName, ServiceSta
 pub(crate) struct ServiceStatus {
     revision_id: u64,
     pub state: ServiceState,
-    last_error: Option<String>,
+    pub last_error: Option<String>,
     pub certificate: Option<Validity>,
 }
 

@@ -1,11 +1,14 @@
 //! The configuration, sealed to the TPM.
 
+mod updates;
+
 use anyhow::{Context as _, anyhow, ensure};
 use hearth_attest::PcrValues;
 use hearth_model::{NodeId, Pcrs, TpmUsage, format_time};
 use hearth_pki::{Bytes, SecretKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use updates::UpdateSeals;
 
 use super::frame::{self, Format};
 use super::{Configuration, FileError, Identity, Layout, Permit};
@@ -41,6 +44,8 @@ enum Body {
         /// The same key for any boot state, while there is a permit.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare: Option<SealedKey>,
+        #[serde(flatten)]
+        updates: UpdateSeals,
     },
 }
 
@@ -69,6 +74,7 @@ pub(crate) struct Binding {
     to: SealedTo,
     sealed_key: SealedKey,
     spare: Option<SealedKey>,
+    updates: UpdateSeals,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,17 +119,25 @@ impl SealedFile {
     pub async fn open(&self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
         let damaged = |why| FileError::Damaged { path: layout.sealed(), why };
         let envelope_sha256 = self.header.envelope_sha256.clone();
-        let (sealed_key, ciphertext, spare) = match &self.body {
+        let (sealed_key, ciphertext, spare, mut updates) = match &self.body {
             Body::Plain(configuration) => {
                 return Ok(Sealed { envelope_sha256, ..Sealed::plain(*configuration.clone()) });
             }
-            Body::Sealed { key, ciphertext, spare } => (key.clone(), ciphertext, spare.clone()),
+            Body::Sealed { key, ciphertext, spare, updates } => {
+                (key.clone(), ciphertext, spare.clone(), updates.clone())
+            }
         };
         let to = self.header.tpm.clone().ok_or_else(|| damaged("its header names no TPM"))?;
         let tpm = source.find().ok_or_else(|| {
         anyhow!("this node is sealed to a TPM, and its TPM is missing (--tpm is {source}); make the same TPM available again")
     })?;
-        let (key, change) = match (tpm.unseal(&to, &sealed_key).await, &spare) {
+        let mut unsealed = tpm.unseal(&to, &sealed_key).await;
+        if matches!(unsealed, Err(TpmError::PcrsChanged(_)))
+            && let Some(key) = updates.unseal(tpm).await?
+        {
+            unsealed = Ok(key);
+        }
+        let (key, change) = match (unsealed, &spare) {
             (Err(change @ TpmError::PcrsChanged(_)), Some(spare)) => {
                 (tpm.unseal(&to.in_any_state(), spare).await?, Some(change))
             }
@@ -135,7 +149,7 @@ impl SealedFile {
         match (change, configuration.permit) {
             (None, _) => Ok(Sealed {
                 configuration,
-                binding: Some(Binding { key, to, sealed_key, spare }),
+                binding: Some(Binding { key, to, sealed_key, spare, updates }),
                 provisional: None,
                 envelope_sha256,
             }),
@@ -204,14 +218,20 @@ impl Sealed {
         if binding.to.pcrs().as_ref() != Some(pcrs) {
             // A PCR that it is sealed to already keeps its value from boot, whatever has extended it since.
             let now = tpm.read(pcrs).await?;
-            let values = PcrValues(
-                now.0
-                    .iter()
-                    .map(|(index, now)| (*index, *binding.to.pcrs.0.get(index).unwrap_or(now)))
-                    .collect(),
-            );
+            let widen = |old: &SealedTo| {
+                PcrValues(
+                    now.0
+                        .iter()
+                        .map(|(index, now)| (*index, *old.pcrs.0.get(index).unwrap_or(now)))
+                        .collect(),
+                )
+            };
+            let values = widen(&binding.to);
             (binding.to, binding.sealed_key) =
                 seal(tpm, &binding.key, &values, values == now).await?;
+            for other in &mut binding.updates.others {
+                (other.to, other.key) = seal(tpm, &binding.key, &widen(&other.to), false).await?;
+            }
         }
         binding.spare = match binding.spare.filter(|_| has_spare) {
             None if has_spare => {
@@ -238,7 +258,13 @@ impl Sealed {
             configuration.permit.take().map_or(configuration.spent_permit, |permit| permit.id);
         Ok(Self {
             configuration,
-            binding: Some(Binding { key, to, sealed_key, spare: None }),
+            binding: Some(Binding {
+                key,
+                to,
+                sealed_key,
+                spare: None,
+                updates: Default::default(),
+            }),
             provisional: None,
             envelope_sha256: None,
         })
@@ -269,10 +295,11 @@ impl Sealed {
     fn to_file(&self) -> SealedFile {
         let body = match &self.binding {
             None => Body::Plain(Box::new(self.configuration.clone())),
-            Some(Binding { key, sealed_key, spare, .. }) => Body::Sealed {
+            Some(Binding { key, sealed_key, spare, updates, .. }) => Body::Sealed {
                 key: sealed_key.clone(),
                 ciphertext: Bytes(key.encrypt(&frame::to_json(&self.configuration), BOUND_TO)),
                 spare: spare.clone(),
+                updates: updates.clone(),
             },
         };
         let header = Header {
