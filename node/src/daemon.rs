@@ -230,7 +230,9 @@ impl Core {
             services: vec![rescue.clone().service(), workers::artifacts::service(sharing)],
             calls: calls.clone(),
         };
-        listener.services.extend(recovery.clone().map(RemoteRecovery::service));
+        listener
+            .services
+            .push(recovery.clone().map_or_else(RemoteRecovery::absent, RemoteRecovery::service));
         context.spawn("listener", runnable(&listener, listener::run))?;
         let server = PeerServer { peers, layout, curator, storage, connected };
         if let Some(address) = options.metrics_listen {

@@ -103,8 +103,8 @@ fn ctl_reseals_a_worker_and_resets_it_to_enrol_again() {
         rig.dnsmasq("");
         let _first = rig.cluster_at_gateway();
         rig.ctl(&format!("node recover --node-address {GATEWAY}")).fails(1, &["not an image"]);
-        let join = rig.token_file("--auto-approve");
-        rig.build(&format!("--config {} --out hearth.img", join.display()));
+        rig.json("token create --auto-approve --out join.toml");
+        rig.build("--config join.toml --out hearth.img");
         let guest = rig.guest(1, "hearth.img");
         let at = format!("--node-address {} --timeout 6m", guest.address());
         guest.boot();
@@ -116,7 +116,7 @@ fn ctl_reseals_a_worker_and_resets_it_to_enrol_again() {
         wait_restart(&guest, 2, "running");
 
         let efi = guest.partition(1);
-        rig.json(&format!("node reset {at} --confirm vm-1 --config {}", join.display()));
+        rig.json(&format!("node reset {at} --confirm vm-1 --config join.toml"));
         rig.json(&format!("node decommission --yes {id}"));
         wait_restart(&guest, 3, "running");
         let new = guest.field("Node").unwrap();

@@ -104,6 +104,9 @@ pub(crate) async fn run(
         tracing::error!("{what} has failed: {error:#}");
         RecoveryOutcome { failure: format!("{error:#}"), ..Default::default() }
     });
+    if outcome.failure.is_empty() {
+        tracing::info!("{what} is done");
+    }
     let _ = remote.job.outcome.set(outcome);
     let _ = tokio::time::timeout(OUTCOME_KEPT, remote.job.outcome_fetched.notified()).await;
     Ok(())

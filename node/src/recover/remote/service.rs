@@ -18,6 +18,7 @@ use zeroize::Zeroizing;
 use super::{Order, RemoteRecovery};
 use crate::net::listener::{Caller, NodeService};
 
+const PREFIX: &str = "/hearth.v1.RecoveryService/";
 /// For each message of an order.
 const MESSAGE_TIMEOUT: Duration = Duration::from_mins(1);
 
@@ -34,7 +35,17 @@ impl RemoteRecovery {
             let service = Service { remote: self.clone(), binding };
             RecoveryServiceServer::new(service).oneshot(request).boxed()
         };
-        NodeService { prefix: "/hearth.v1.RecoveryService/", answer: Arc::new(answer) }
+        NodeService { prefix: PREFIX, answer: Arc::new(answer) }
+    }
+
+    /// What a daemon has in its place. Otherwise a worker would say that it has no curator, and `ctl` would wait.
+    pub fn absent() -> NodeService {
+        let answer = |_, _| {
+            let message = "this node is not an image; run `hearthd recover` or `hearthd reset` on its machine";
+            std::future::ready(Ok(to_status(Refusal::new(Reason::Conflict, message)).into_http()))
+                .boxed()
+        };
+        NodeService { prefix: PREFIX, answer: Arc::new(answer) }
     }
 }
 

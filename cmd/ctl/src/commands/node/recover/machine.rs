@@ -17,7 +17,7 @@ use hearth_proto::v1::{
 use hearth_terminal::{Failure, note};
 use tokio::time::Instant;
 use tonic::transport::Channel;
-use tonic::{Code, Response, Status};
+use tonic::{Response, Status};
 use zeroize::Zeroizing;
 
 use super::trust::{Fingerprint, Proofs};
@@ -215,10 +215,6 @@ async fn within<T>(
         .await
         .map_err(|_| Refusal::new(Reason::TimedOut, "the machine does not answer"))?;
     reply.map(Response::into_inner).map_err(|status| {
-        if status.code() == Code::Unimplemented {
-            let message = "this is not an image, or is an older one; run `hearthd recover` or `hearthd reset` there";
-            return Refusal::new(Reason::Conflict, message);
-        }
         let mut refusal = to_refusal(status);
         refusal.message = refusal.message.replace("the curator", "the machine");
         refusal
