@@ -43,6 +43,11 @@ fn a_node_is_locked() {
     }
     all.into_iter().for_each(Host::wait_well);
     lab.recover(&a, "").fails(1, &["another hearthd"]);
+    for host in [&a, &worker] {
+        let reset =
+            format!("node reset --node-address {} --confirm {}", host.address(), host.name());
+        lab.ctl(&reset).fails(1, &["not an image", "hearthd reset"]);
+    }
     assert_eq!(lab.json("cluster status")["epoch"], 1);
 }
 

@@ -99,6 +99,12 @@ impl Order {
 
     /// The node must have stopped.
     pub async fn carry_out(self, remote: &RemoteRecovery) -> anyhow::Result<RecoveryOutcome> {
+        // This fails here, and is not refused earlier, because with no quorum nothing else can reboot the machine.
+        anyhow::ensure!(
+            matches!(self.work, Work::Reset { .. }) || !crate::os::trial::is_this_boot(),
+            "the machine has not rebooted since its update, so its next boot state is not known. Nothing was changed; \
+             repeat this command in a few minutes"
+        );
         let (disk, layout) = (&remote.disk, remote.disk.layout());
         let options =
             Options { advertise: remote.port.address_now(), ..Options::clone(&remote.options) };
