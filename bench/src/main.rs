@@ -1,5 +1,6 @@
 //! `./dev bench`. `docs/performance.md` has the method of each row, and the latest figures.
 
+mod artifacts;
 mod cluster;
 mod failover;
 mod fleet;
@@ -59,6 +60,10 @@ struct Bench {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = hearth_model::parse_duration)]
     idle: Duration,
 
+    /// The sizes of the artifacts; the rate is that of the first. Each needs three times its size on disk
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1024,10240", value_parser = clap::value_parser!(u32).range(1..=16_384))]
+    artifact_mib: Vec<u32>,
+
     /// The directory that has kubeadm, kube-apiserver and kube-controller-manager
     #[arg(long, value_name = "DIR", env = "HEARTH_KUBERNETES")]
     kubernetes: Option<PathBuf>,
@@ -79,6 +84,8 @@ enum Part {
     Output,
     /// Applying many Hosts
     Hosts,
+    /// Pushing and fetching artifacts
+    Artifacts,
     /// Kubernetes
     Peer,
 }
@@ -136,6 +143,10 @@ impl Bench {
                 if has(Part::Hosts) {
                     announce("Hosts");
                     hosts::measure(self, &mut report).await?;
+                }
+                if has(Part::Artifacts) {
+                    announce("artifacts");
+                    artifacts::measure(self, &mut report).await?;
                 }
                 if let Some(programs) = &peer {
                     announce("Kubernetes");

@@ -15,7 +15,7 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 13] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 16] = {
     use Target::*;
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
@@ -32,6 +32,9 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 13] = {
         ("failover_vs_floor", "failover_ms", Some("floor_failover_ms"), AtMost(1.5)),
         ("flooded_write_ms", "flooded_write_ms", None, AtMost(500.0)),
         ("host_growth", "many_hosts_cpu_ms", Some("few_hosts_cpu_ms"), AtMost(6.0)),
+        ("artifact_vs_floor", "artifact_mib_per_s", Some("floor_copy_mib_per_s"), AtLeast(0.5)),
+        ("site_copies", "site_copies", None, AtMost(1.5)),
+        ("transfer_mib", "transfer_mib", None, AtMost(64.0)),
         ("worker_mib", "worker_mib", None, AtMost(20.0)),
         ("memory_vs_peer", "peer_mib", Some("member_with_etcd_mib"), AtLeast(6.0)),
         ("kib_per_node", "kib_per_node", None, AtMost(64.0)),

@@ -21,6 +21,10 @@ impl Process {
         member.daemon().child().map(Self).with_context(|| format!("{} runs no etcd", member.name()))
     }
 
+    pub fn of_child(child: &std::process::Child) -> Self {
+        Self(Pid::from_child(child))
+    }
+
     /// Of all its threads, in user and kernel mode.
     pub fn cpu(self) -> anyhow::Result<Duration> {
         let clock =
@@ -31,6 +35,18 @@ impl Process {
     pub fn resident_mib(self) -> anyhow::Result<f64> {
         let status = procfs::process::Process::new(self.0.as_raw_pid())?.status()?;
         Ok(status.vmrss.context("a process has no memory")? as f64 / 1024.0)
+    }
+
+    /// The most that was resident since its start, or since [`Self::reset_peak`].
+    pub fn peak_mib(self) -> anyhow::Result<f64> {
+        let status = procfs::process::Process::new(self.0.as_raw_pid())?.status()?;
+        Ok(status.vmhwm.context("a process has no memory")? as f64 / 1024.0)
+    }
+
+    /// Returns what is resident now.
+    pub fn reset_peak(self) -> anyhow::Result<f64> {
+        std::fs::write(format!("/proc/{}/clear_refs", self.0.as_raw_pid()), "5")?;
+        self.resident_mib()
     }
 
     pub fn kill(self) -> anyhow::Result<()> {

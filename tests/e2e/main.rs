@@ -6,6 +6,7 @@
 mod harness;
 
 mod access;
+mod artifacts;
 mod attestation;
 mod audit;
 mod backups;

@@ -4,4 +4,4 @@ mod etcd;
 mod tls;
 
 pub use etcd::{BareEtcd, program as etcd_program, raft_index, transactions_per_second};
-pub use tls::handshakes_per_second;
+pub use tls::{copy_over_tls, handshakes_per_second};

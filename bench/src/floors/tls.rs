@@ -1,7 +1,10 @@
-//! Full mutual TLS 1.3 handshakes with rustls's own verifiers, and the algorithms that Hearth uses.
+//! Full mutual TLS 1.3 handshakes, and a copy of a file, with rustls's own verifiers, and the algorithms that Hearth uses.
 
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hearth_model::Domain;
 use hearth_pki::tls::provider;
@@ -15,6 +18,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::rate;
+
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// Both ends are in this process. Each has a connection of its own, and ends with one byte from the server.
 pub async fn handshakes_per_second(count: usize) -> anyhow::Result<f64> {
@@ -42,6 +47,34 @@ pub async fn handshakes_per_second(count: usize) -> anyhow::Result<f64> {
     .await;
     server.abort();
     measured
+}
+
+/// The time until a copy is flushed to disk. Each end has a thread, and nothing is verified.
+pub async fn copy_over_tls(from: &Path, to: &Path) -> anyhow::Result<Duration> {
+    let (acceptor, connector, name) = both_ends()?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let (address, start) = (listener.local_addr()?, Instant::now());
+    let (mut source, mut copy) = (File::open(from)?, File::create(to)?);
+    let sender = tokio::spawn(async move {
+        let mut tls = acceptor.accept(listener.accept().await?.0).await?;
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while let count @ 1.. = source.read(&mut buffer)? {
+            tls.write_all(&buffer[..count]).await?;
+        }
+        tls.shutdown().await
+    });
+    let mut tls = connector.connect(name, TcpStream::connect(address).await?).await?;
+    let mut buffer = Vec::with_capacity(2 * BUFFER_BYTES);
+    while tls.read_buf(&mut buffer).await? > 0 {
+        if buffer.len() >= BUFFER_BYTES {
+            copy.write_all(&buffer)?;
+            buffer.clear();
+        }
+    }
+    copy.write_all(&buffer)?;
+    copy.sync_all()?;
+    sender.await??;
+    Ok(start.elapsed())
 }
 
 fn both_ends() -> anyhow::Result<(TlsAcceptor, TlsConnector, ServerName<'static>)> {

@@ -273,8 +273,9 @@ pub(crate) fn read_golden(file: &str) -> (State, serde_json::Map<String, serde_j
 mod tests {
     use super::*;
 
-    const LATER: [&str; 4] = [
+    const LATER: [&str; 5] = [
         include_str!("../../golden/store-1-admission.json"),
+        include_str!("../../golden/store-1-artifacts.json"),
         include_str!("../../golden/store-1-attestation.json"),
         include_str!("../../golden/store-1-images.json"),
         include_str!("../../golden/store-1-services.json"),

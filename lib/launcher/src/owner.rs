@@ -31,12 +31,17 @@ impl Owner {
         self.dir.join(name)
     }
 
-    /// What a command prints, if it succeeds. Its words are split at spaces.
-    pub fn text(&self, words: &str) -> anyhow::Result<String> {
+    /// A command that has not started. Its words are split at spaces.
+    pub fn command(&self, words: &str) -> Command {
         let mut ctl = Command::new(&self.ctl);
         ctl.env_clear().env("HEARTH_CONFIG_DIR", &self.dir).current_dir(&self.dir);
         ctl.arg("--yes").args(words.split_whitespace()).stdin(Stdio::null());
-        let output = ctl.output().context("cannot run ctl")?;
+        ctl
+    }
+
+    /// What a command prints, if it succeeds.
+    pub fn text(&self, words: &str) -> anyhow::Result<String> {
+        let output = self.command(words).output().context("cannot run ctl")?;
         let [result, errors] = [output.stdout, output.stderr]
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         ensure!(

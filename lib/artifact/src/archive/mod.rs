@@ -4,6 +4,8 @@
 
 mod pack;
 mod rules;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::fs::{DirBuilder, File};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration, short_list};
 use hearth_proto::convert::time_from_wire;
-use hearth_proto::v1::{Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential};
+use hearth_proto::v1::{Artifact, Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential};
 use hearth_terminal::shell_word;
 use jiff::Timestamp;
 
@@ -31,6 +31,7 @@ pub struct Survey {
     pub nodes: Vec<Node>,
     pub clocks: Vec<Clock>,
     pub services: Vec<Service>,
+    pub artifacts: Vec<Artifact>,
     /// Those of revoked users, by user.
     pub credentials: Vec<UserCredential>,
     /// If it is in the context.
@@ -62,6 +63,7 @@ impl Survey {
             Self::unsealed,
             Self::secure_boot,
             Self::versions,
+            Self::artifacts,
         ];
         let services = self.services.iter().filter_map(|service| self.service(service));
         let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
@@ -87,6 +89,19 @@ impl Survey {
         );
         let commands = ["ctl cluster repair", "ctl cluster repair --from BACKUP"].map(String::from);
         Some(finding("damaged-records", problem, &[], commands))
+    }
+
+    fn artifacts(&self) -> Option<Finding> {
+        let troubled: Vec<_> = self.artifacts.iter().filter(|one| !one.problem.is_empty()).collect();
+        let first = troubled.first()?;
+        let names = short_list(troubled.iter().map(|one| &one.name), NODES_NAMED);
+        let problem = format!("Not on every member: {names}. {}: {}.", first.name, first.problem);
+        let command = if first.members.is_empty() {
+            format!("ctl artifact push {} PATH", shell_word(&first.name))
+        } else {
+            "ctl artifact list".into()
+        };
+        Some(finding("artifacts", problem, &[], [command]))
     }
 
     fn unhealthy(&self) -> Option<Finding> {

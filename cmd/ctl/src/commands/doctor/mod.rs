@@ -11,7 +11,7 @@ use hearth_terminal::{Failure, warn};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::credentials;
+use super::{artifact, credentials};
 use crate::client::context::RECOVERY_KEY;
 use crate::client::{Globals, Session, nodes, services};
 
@@ -40,7 +40,13 @@ impl Doctor {
             }
             listed => listed?,
         };
+        let artifacts = match artifact::list(&session, None).await {
+            // A curator of an earlier release has none.
+            Err(failure) if failure.reason() == Reason::NotAllowed => Vec::new(),
+            listed => listed?,
+        };
         let survey = Survey {
+            artifacts,
             credentials,
             now: hearth_proto::convert::time_from_wire(info.time).unwrap_or_else(Timestamp::now),
             backup_age: self.backup_age,
