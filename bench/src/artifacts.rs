@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
@@ -10,10 +11,13 @@ use hearth_launcher::Machine;
 
 use crate::cluster::{Cluster, boot};
 use crate::report::Report;
+use crate::uplink::Uplink;
 use crate::usage::Process;
 use crate::{Bench, floors, until};
 
 const INPUT: &str = "input";
+/// With this start, a file passes for `hearthd`, and its update does not halt.
+const SCRIPT: &[u8] = b"#!/bin/sh\nexec echo hearthd 9\n";
 const SITE_NODES: usize = 10;
 const SITE_MIB: u32 = 64;
 
@@ -41,19 +45,9 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let mib = bench.artifact_mib.iter().fold(SITE_MIB, |least, mib| least.min(*mib));
     let (cluster, nodes) = prepare(bench, SITE_NODES, mib).await?;
     push(&cluster).await?;
-    // Whatever the member sends from its port counts, with its headers.
-    let member = cluster.machines[0].address();
-    nft(&format!(
-        "table ip uplink {{ chain out {{ type filter hook output priority 0; ip saddr {} tcp sport {} counter; }}; }}",
-        member.ip(),
-        member.port()
-    ))?;
+    let uplink = Uplink::count(cluster.machines[0].address())?;
     fetch(&cluster, &nodes).await?;
-    let counter = nft("list table ip uplink")?;
-    nft("delete table ip uplink")?;
-    let bytes = counter.split_whitespace().skip_while(|word| *word != "bytes").nth(1);
-    let bytes: f64 = bytes.context("nft shows no counter")?.parse()?;
-    report.add("site_copies", bytes / f64::from(mib) / f64::from(1 << 20));
+    report.add("site_copies", uplink.bytes()? / f64::from(mib) / f64::from(1 << 20));
     Ok(())
 }
 
@@ -70,9 +64,9 @@ async fn prepare(bench: &Bench, count: usize, mib: u32) -> anyhow::Result<(Clust
     let (mut file, mut block) = (File::create(cluster.owner.file(INPUT))?, vec![0; 1 << 20]);
     for _ in 0..mib {
         fastrand::fill(&mut block);
-        block[..2].copy_from_slice(b"#!");
         file.write_all(&block)?;
     }
+    file.write_all_at(SCRIPT, 0)?;
     file.sync_all()?;
     Ok((cluster, nodes))
 }
@@ -96,7 +90,8 @@ async fn fetch(cluster: &Cluster, nodes: &[Machine]) -> anyhow::Result<Duration>
     let name = listed[0]["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));
     let name = name.context("the artifact is not listed")?;
     let day = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(72)).strftime("%a");
-    let mut update = cluster.owner.command("update start bench -l topology.kubernetes.io/zone=a --window");
+    let mut update =
+        cluster.owner.command("update start bench -l topology.kubernetes.io/zone=a --window");
     let start = Instant::now();
     let started = update.arg(format!("{day} 02:00-02:01 UTC")).output()?;
     ensure!(started.status.success(), "{}", String::from_utf8_lossy(&started.stderr));
@@ -105,11 +100,4 @@ async fn fetch(cluster: &Cluster, nodes: &[Machine]) -> anyhow::Result<Duration>
         until("a node's fetch", async || Ok(file.metadata()?)).await?;
     }
     Ok(start.elapsed())
-}
-
-fn nft(rules: &str) -> anyhow::Result<String> {
-    let program = hearth_files::find_program("nft").context("nft is not installed")?;
-    let output = Command::new(program).arg(rules).output()?;
-    ensure!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
 }

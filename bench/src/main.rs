@@ -10,6 +10,8 @@ mod output;
 mod peer;
 mod report;
 mod start;
+mod updates;
+mod uplink;
 mod usage;
 
 use std::path::PathBuf;
@@ -60,9 +62,17 @@ struct Bench {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = hearth_model::parse_duration)]
     idle: Duration,
 
-    /// The sizes of the artifacts; the rate is that of the first. Each needs three times its size on disk
+    /// The sizes of the artifacts; the rate is that of the first. Each needs four times its size on disk
     #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1024,10240", value_parser = clap::value_parser!(u32).range(1..=16_384))]
     artifact_mib: Vec<u32>,
+
+    /// The kernel for images
+    #[arg(long, value_name = "PATH", env = "HEARTH_KERNEL")]
+    kernel: Option<PathBuf>,
+
+    /// That kernel's modules
+    #[arg(long, value_name = "DIR", env = "HEARTH_MODULES")]
+    modules: Option<PathBuf>,
 
     /// The directory that has kubeadm, kube-apiserver and kube-controller-manager
     #[arg(long, value_name = "DIR", env = "HEARTH_KUBERNETES")]
@@ -86,6 +96,8 @@ enum Part {
     Hosts,
     /// Pushing and fetching artifacts
     Artifacts,
+    /// The bytes that an update of an image fetches
+    Updates,
     /// Kubernetes
     Peer,
 }
@@ -147,6 +159,10 @@ impl Bench {
                 if has(Part::Artifacts) {
                     announce("artifacts");
                     artifacts::measure(self, &mut report).await?;
+                }
+                if has(Part::Updates) {
+                    announce("updates");
+                    updates::measure(self, &mut report).await?;
                 }
                 if let Some(programs) = &peer {
                     announce("Kubernetes");

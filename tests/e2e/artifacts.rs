@@ -16,11 +16,12 @@ use crate::harness::*;
 
 const MIB: usize = 1 << 20;
 
-/// A program, so that an update can assign it.
+/// It passes for `hearthd`, so that an update can assign it, and does not halt.
 fn noise(seed: u64, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes[..2].copy_from_slice(b"#!");
+    let start = b"#!/bin/sh\nexec echo hearthd 9\n";
+    bytes[..start.len()].copy_from_slice(start);
     bytes
 }
 
@@ -74,11 +75,15 @@ fn a_name_keeps_its_bytes_and_a_deleted_artifact_is_collected() {
     assert_eq!(push(&lab, "alias", &old), result(true, "alias", 0));
     let listed = lab.json("artifact list")[1].take();
     let fields = ["name", "digest", "kind", "size", "members", "used_by", "problem"];
-    assert_eq!(json!(fields.map(|key| &listed[key])), json!(["till:1.4", digest, "program", 3 * MIB, 1, [], null]));
+    assert_eq!(
+        json!(fields.map(|key| &listed[key])),
+        json!(["till:1.4", digest, "program", 3 * MIB, 1, [], null])
+    );
 
     let new = [&old[..MIB], b"a small change", &old[MIB..]].concat();
     fs::write(lab.path("new"), &new).unwrap();
-    lab.ctl("-o json artifact push till:1.4 new").fails(1, &["conflict", "new name"]);
+    let refused = lab.ctl("-o json artifact push till:1.4 new").fails(1, &["new name"]);
+    assert_mentions(&refused.stdout, &["conflict"]);
     assert_eq!(files_under(&first.file("data/artifacts")).len(), 2);
     assert!(push(&lab, "till:1.5", &new)["uploaded"].as_u64().unwrap() < 256 << 10);
     wait_stored(&first, &new);
@@ -94,8 +99,12 @@ fn a_name_keeps_its_bytes_and_a_deleted_artifact_is_collected() {
 #[test]
 fn directories_and_archives_are_checked_before_they_are_sent() {
     let (lab, _first) = Lab::with_cluster("");
-    let sh = |script: &str| run(Command::new("sh").args(["-ec", script]).current_dir(lab.path(""))).succeeds();
-    sh("mkdir -p app/bin; echo text > app/bin/till; ln -s bin/till app/link; tar czf app.tgz app; : > empty");
+    let sh = |script: &str| {
+        run(Command::new("sh").args(["-ec", script]).current_dir(lab.path(""))).succeeds()
+    };
+    sh(
+        "mkdir -p app/bin; echo text > app/bin/till; ln -s bin/till app/link; tar czf app.tgz app; : > empty",
+    );
     for (name, path) in [("a", "app"), ("b", "app.tgz"), ("c", "app/link"), ("d", "empty")] {
         lab.json(&format!("artifact push {name} {path}"));
     }
@@ -136,7 +145,11 @@ fn a_push_that_is_cut_off_resumes_after_a_restart() {
         manifest: manifest.as_bytes().into(),
         ..Default::default()
     };
-    let chunks = PushChunksRequest { digest: contents.digest.to_string(), offset: 0, data: bytes[..sent].into() };
+    let chunks = PushChunksRequest {
+        digest: contents.digest.to_string(),
+        offset: 0,
+        data: bytes[..sent].into(),
+    };
     let start = client.call("PushChunks", async |curator| {
         while curator.artifacts().push_artifact(ask.clone()).await?.get_ref().missing.is_empty() {}
         curator.artifacts().push_chunks(chunks.clone()).await
@@ -209,11 +222,19 @@ fn a_full_member_refuses_and_keeps_serving() {
         fs::write(lab.path("input"), &bytes).unwrap();
         // It has 2 MiB beside the reserve.
         mount("size=130m", &b.file("data/artifacts"));
-        let push_to = |host: &Host| lab.ctl(&format!("artifact push till input --endpoint {}", host.address()));
+        let push_to = |host: &Host| {
+            lab.ctl(&format!("artifact push till input --endpoint {}", host.address()))
+        };
         push_to(&b).fails(1, &["node-2", "disk is too full", "128 MiB must stay free"]);
-        assert_eq!((lab.json("artifact list"), files_under(&b.file("data/artifacts"))), (json!([]), vec![]));
+        assert_eq!(
+            (lab.json("artifact list"), files_under(&b.file("data/artifacts"))),
+            (json!([]), vec![])
+        );
         push_to(&a).fails(1, &["not on a majority", "node-2: the disk is too full"]);
         lab.json("node label node-2 still=writable");
+        for command in ["node decommission --yes node-1", "node role remove consensus node-1"] {
+            lab.ctl(command).fails(1, &["no other member has the artifacts till"]);
+        }
 
         mount("remount,size=140m", &b.file("data/artifacts"));
         wait_listed(&lab, |till| till["members"] == 2);

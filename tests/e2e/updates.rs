@@ -148,7 +148,7 @@ fn a_trial_falls_back_for_a_service_and_a_later_package_wins() {
     let digest = push(&lab, "v2", hearthd_with("v2"));
 
     // It runs once, and fails ever after.
-    lab.apply("name = 'once'\nselector = 'new'\ncommand = ['sh', '-c', 'mkdir $HEARTH_DATA_DIR/ran && exec sleep 9999']");
+    lab.apply("name = 'once'\nselector = 'new'\ncommand = ['sh', '-c', 'mkdir \"$HEARTH_DATA_DIR/ran\" && exec sleep 9999']");
     eventually(|| lab.json("service list").to_string(), |list| list.contains("\"running\""));
     let failed = lab
         .ctl("update start v2 -l new --healthy-after 1h --fall-back-after 40s --wait --timeout 5m");

@@ -1,5 +1,7 @@
 //! `ctl node recover` and `ctl node reset`: every recovery, with no rescue system.
 
+use std::os::unix::fs::FileExt;
+
 use serde_json::json;
 
 use crate::harness::*;
@@ -58,7 +60,11 @@ fn ctl_recovers_a_member_from_a_new_tpm_and_restores_its_cluster() {
         refused("", &["nothing was sent", &new_tpm]);
         refused(&format!("--fingerprint {old_tpm}"), &["nothing was sent"]);
         refused(&format!("--from backup.age --fingerprint {new_tpm}"), &["blank machine"]);
-        let sealed = recover(&format!("--fingerprint {new_tpm}")).succeeds().json();
+        for (flags, words) in [("", "with --node"), ("--node vm-2", "--node names another")] {
+            rig.ctl(&format!("node recover {at} --fingerprint {new_tpm} {flags}"))
+                .fails(2, &[words]);
+        }
+        let sealed = recover(&format!("--fingerprint {new_tpm} --node {id}")).succeeds().json();
         assert_eq!(sealed["node_id"], id);
         assert!(!guest.shows("\"spare\""));
         wait_restart(&guest, 2, "running");
@@ -73,7 +79,7 @@ fn ctl_recovers_a_member_from_a_new_tpm_and_restores_its_cluster() {
         };
         power_cycle(DISARM);
         guest.wait_line(&["a restore was cut off"]);
-        assert_eq!(recover("--sole-member").succeeds().json()["epoch"], 2);
+        assert_eq!(recover("--sole-member --node vm-1").succeeds().json()["epoch"], 2);
         wait_restart(&guest, 2, "running");
         assert_eq!(rig.describe(&guest)["labels"]["kept"], "yes");
 
@@ -115,6 +121,13 @@ fn ctl_reseals_a_worker_and_resets_it_to_enrol_again() {
         assert_eq!(rig.json(&format!("node recover {at}"))["node_id"], id);
         wait_restart(&guest, 2, "running");
 
+        rig.json("node suspend vm-1 --yes");
+        rig.ctl(&format!("node recover {at}")).fails(1, &["suspended", "nothing was sent"]);
+        rig.json("node resume vm-1");
+
+        // Both headers of the volume are lost.
+        let disk = std::fs::File::options().write(true).open(guest.disk()).unwrap();
+        disk.write_all_at(&[7; 1 << 16], guest.extent(4).0).unwrap();
         let efi = guest.partition(1);
         rig.json(&format!("node reset {at} --confirm vm-1 --config join.toml"));
         rig.json(&format!("node decommission --yes {id}"));

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use hearth_launcher::Firmware;
 use serde_json::{Value, json};
@@ -76,6 +77,10 @@ fn an_attested_image_is_updated_and_outlasts_a_bad_update_and_forgetful_firmware
         let v2 = rig.push("v2", "--cmdline version=2");
         rig.update("v2", GOOD).succeeds();
         assert_eq!(rig.wait_running(&guest, &v2)["attested"], true);
+        // The rest came from the running slot.
+        let console = guest.console();
+        let fetched = console.split_once(" from members").unwrap().0.rsplit(' ').next().unwrap();
+        assert!(fetched.parse::<u32>().unwrap() < 1_000_000, "{fetched}");
 
         // A file that is cut short: the firmware goes on to the committed system in the same boot.
         rig.push("v3", "--cmdline version=3");
@@ -148,6 +153,35 @@ fn a_system_that_panics_or_lacks_its_disk_falls_back() {
     });
 }
 
+/// This takes half an hour, nearly all of it idle: the watchdog has ten minutes, and QEMU's acts at its second timeout.
+#[test]
+fn a_hardware_watchdog_ends_a_hang_before_init() {
+    with_rig(|rig| {
+        rig.dnsmasq("");
+        let [kernel, modules] = ["HEARTH_FULL_KERNEL", "HEARTH_FULL_MODULES"].map(variable);
+        for (target, link) in [(kernel, "kernel"), (modules, "modules")] {
+            std::os::unix::fs::symlink(target, rig.path(link)).unwrap();
+        }
+        let full = "--kernel kernel --modules modules";
+        let (_first, v1) = (rig.cluster_at_gateway(), rig.push("v1", full));
+        let guest = rig.worker_on_v1(&Firmware::Uefi, "-global ICH9-LPC.noreboot=false");
+        let id = rig.wait_running(&guest, &v1)["id"].clone();
+
+        let mut build = rig.build_command(&format!("--out hang.img {full} --cmdline"));
+        run(build.arg("rdinit=/absent root=/dev/absent rootwait")).succeeds();
+        rig.json("artifact push hang hang.img");
+        rig.json("update start hang");
+        guest.wait_line(&["is set to 600 s for the reboot"]);
+        let (start, boots) = (Instant::now(), || guest.console().matches("init starts").count());
+        while boots() == 1 && start.elapsed() < Duration::from_mins(30) {
+            std::thread::sleep(Duration::from_secs(5));
+        }
+        assert_mentions(text(&rig.wait_update("vm-1", "fell-back")["reason"]), &["did not start"]);
+        assert_eq!(rig.wait_running(&guest, &v1)["id"], id);
+        assert!(!guest.console().contains("Kernel panic"));
+    });
+}
+
 #[test]
 fn a_system_with_no_network_or_a_failing_service_falls_back() {
     with_rig(|rig| {
@@ -181,7 +215,7 @@ fn a_system_with_no_network_or_a_failing_service_falls_back() {
 }
 
 #[test]
-fn a_power_cut_at_each_step_loses_nothing() {
+fn a_power_cut_at_each_step_and_a_second_update_lose_nothing() {
     with_rig(|rig| {
         rig.dnsmasq("");
         let (_first, v1) = (rig.cluster_at_gateway(), rig.push("v1", ""));
@@ -194,9 +228,10 @@ fn a_power_cut_at_each_step_loses_nothing() {
             guest.boot_with(&Firmware::Uefi, flags);
         };
         // While the slot is written, or just after; then with BootNext set; then in the trial.
-        let closed = (jiff::Timestamp::now() + std::time::Duration::from_hours(72))
-            .strftime("%a 02:00-04:00 UTC");
-        run(rig.ctl_command("update start v2 --window").arg(closed.to_string())).succeeds();
+        let closed =
+            (jiff::Timestamp::now() + Duration::from_hours(72)).strftime("%a 02:00-04:00 UTC");
+        rig.push("replaced", "--cmdline version=0");
+        run(rig.ctl_command("update start replaced --window").arg(closed.to_string())).succeeds();
         let (start, _) = guest.extent(2);
         let mut sector = [0; 512];
         let look = || {
@@ -208,10 +243,12 @@ fn a_power_cut_at_each_step_loses_nothing() {
         };
         eventually(look, |byte| *byte != 0);
         restart(STOP_AT_REBOOT);
+        rig.wait_update("vm-1", "staged");
         rig.json("update start v2 --healthy-after 1h");
         wait_stopped(&guest);
         guest.boot();
         rig.wait_running(&guest, &v2);
+        rig.ctl(&format!("node recover --node-address {}", guest.address())).fails(1, &["update"]);
         restart("");
         assert_mentions(
             text(&rig.wait_update("vm-1", "fell-back")["reason"]),

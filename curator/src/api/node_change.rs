@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{Call, Reply};
 use crate::audit::Target;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
-use crate::rules::{members, nodes, plan, policy, references};
+use crate::rules::{artifacts, members, nodes, plan, policy, references};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
@@ -59,6 +59,7 @@ impl Call {
                     let going: Vec<_> =
                         members::voters(state).filter(|id| asked.contains(id)).collect();
                     members::check_departure(txn, &going, &self.members.alive(state))?;
+                    artifacts::check_departure(state, &going)?;
                 }
                 let one = |id: &NodeId| {
                     let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);

@@ -86,6 +86,8 @@ impl Backup {
         for (id, node) in state.all::<NodeRecord>() {
             let (mut node, was_member) = (node.clone(), state.get::<MemberRecord>(id));
             if node.roles.remove(&Role::consensus()) || was_member.is_some() {
+                // No roster counts against it, and it may report all of a member's artifacts.
+                node.left_roster = node.left_roster.or(was_member.map(|_| 0));
                 let is_final = was_member.is_some_and(|member| member.decommission);
                 txn.put(id, &if is_final { nodes::decommissioned(node) } else { node });
                 txn.delete::<MemberRecord>(id);

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use hearth_model::artifact::{ArtifactKind, ArtifactName, Digest};
 use hearth_model::{Invalid, NodeId, Reason, Refusal, Stage, UserRole, short_list};
 
+use super::members;
 use super::resource::{Change, Diff, Request, Resource};
 use crate::records::*;
 use crate::store::{State, Txn, damage};
@@ -51,8 +52,12 @@ pub(crate) fn holds(state: &State, id: NodeId, digest: &Digest) -> bool {
 }
 
 /// Why the node cannot fetch the artifact, by its last report.
-pub(crate) fn failure<'a>(state: &'a State, id: NodeId, digest: &Digest) -> Option<&'a String> {
-    state.get::<StatusRecord>(&id)?.artifact_errors.get(digest)
+pub(crate) fn failure<'a>(state: &'a State, id: NodeId, digest: &Digest) -> Option<&'a str> {
+    let status = state.get::<StatusRecord>(&id)?;
+    if status.version.is_some() && status.software.is_none() {
+        return Some("its release, or its curator's, has no artifacts; update the members by hand");
+    }
+    status.artifact_errors.get(digest).map(String::as_str)
 }
 
 /// Cuts what a node says of its artifacts to a size that the store can take from every node at once.
@@ -78,10 +83,31 @@ pub(crate) fn is_majority(state: &State, is_counted: impl Fn(NodeId) -> bool) ->
     counted.len() > others.len()
 }
 
+/// Refuses to let members go while they are up and have an artifact that no voter that stays has.
+pub(crate) fn check_departure(state: &State, going: &[NodeId]) -> Result<(), Refusal> {
+    let is_lost = |digest: &Digest| {
+        let (leave, stay): (Vec<_>, Vec<_>) = members::voters(state)
+            .filter(|id| state.is_present(*id) && holds(state, *id, digest))
+            .partition(|id| going.contains(id));
+        !leave.is_empty() && stay.is_empty()
+    };
+    let lost = state.all::<ArtifactRecord>().filter(|(_, record)| is_lost(&record.digest));
+    let lost: Vec<_> = lost.map(|(name, _)| name).collect();
+    if lost.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "no other member has the artifacts {} yet; wait until `ctl artifact list` shows one, or delete them",
+        short_list(lost.into_iter(), 5)
+    );
+    Err(Refusal::new(Reason::Conflict, message))
+}
+
 /// Those of a node's artifacts that it may remove. It keeps one that the members may need from it. A damaged
 /// record could be any artifact's, or could assign any.
 pub(crate) fn unused(state: &State, id: NodeId, mut held: BTreeSet<Digest>) -> BTreeSet<Digest> {
-    let is_whole = state.damaged.keys().all(|path| damage::is_dispensable(path));
+    let is_whole = state.damaged.keys().all(|path| damage::is_dispensable(path))
+        && !state.is_damaged::<StatusRecord>(&id);
     let Some(node) = state.get::<NodeRecord>(&id).filter(|_| is_whole) else {
         return BTreeSet::new();
     };

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use crate::hashing::{Hashing, digest_of};
 use crate::manifest::{ENTRY_BYTES, HEADER, MAX_CHUNK_BYTES, Manifest, split_entry};
-use crate::{STEP, failed, lock};
+use crate::{MAX_PIECE_BYTES, Reserve, STEP, failed, lock};
 
 /// A flush of etcd's log can wait behind all unwritten data on the disk, so there is never much.
 const FLUSH_BYTES: u64 = 16 << 20;
@@ -29,6 +29,7 @@ pub struct Partial {
     pub(crate) file: File,
     /// The check of the whole, which only a push needs.
     pub(crate) hashing: Mutex<Option<Hashing>>,
+    reserve: Option<Reserve>,
     manifest: Manifest,
     /// The index of the first chunk with each digest, sorted by digest.
     by_digest: Vec<u32>,
@@ -68,6 +69,8 @@ pub(crate) struct Parts {
     pub manifest: Manifest,
     pub path: PathBuf,
     pub file: File,
+    /// What to check while writing, if the file's space could not be taken first.
+    pub reserve: Option<Reserve>,
     /// Whether the file may have chunks already.
     pub is_resumed: bool,
     pub others: Vec<(PathBuf, PathBuf)>,
@@ -76,7 +79,7 @@ pub(crate) struct Parts {
 
 impl Partial {
     pub(crate) fn new(parts: Parts) -> Self {
-        let Parts { contents, manifest, path, file, is_resumed, others, arrivals } = parts;
+        let Parts { contents, manifest, path, file, reserve, is_resumed, others, arrivals } = parts;
         let mut by_digest: Vec<u32> = (0..).take(manifest.count()).collect();
         by_digest.sort_unstable_by_key(|index| (manifest.digest(*index as usize), *index));
         by_digest.dedup_by_key(|index| manifest.digest(*index as usize));
@@ -87,6 +90,7 @@ impl Partial {
             contents,
             path,
             file,
+            reserve,
             hashing: Mutex::default(),
             manifest,
             by_digest,
@@ -219,6 +223,9 @@ impl Partial {
 
     fn store(&self, indices: Range<usize>, bytes: &[u8]) -> Result<(), Refusal> {
         let offset = self.manifest.range(indices.start).start;
+        if let Some((reserve, dir)) = self.reserve.zip(self.path.parent()) {
+            reserve.check(dir, MAX_PIECE_BYTES)?;
+        }
         self.file.write_all_at(bytes, offset).map_err(failed("write", &self.path))?;
         self.mark(indices);
         let before = self.written.fetch_add(bytes.len() as u64, Ordering::Relaxed);

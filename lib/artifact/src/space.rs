@@ -43,13 +43,12 @@ impl Reserve {
     }
 }
 
-/// Takes a file's space at once, so that the next check counts it.
-pub(crate) fn allocate(file: &File, size: u64) -> std::io::Result<()> {
-    if size > 0 {
-        match fallocate(file, FallocateFlags::empty(), 0, size) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-    }
-    file.set_len(size)
+/// Takes a file's space at once, so that the next check counts it. Returns whether the file system can do that.
+pub(crate) fn allocate(file: &File, size: u64) -> std::io::Result<bool> {
+    let is_taken = match (size > 0).then(|| fallocate(file, FallocateFlags::empty(), 0, size)) {
+        None | Some(Ok(())) => true,
+        Some(Err(Errno::OPNOTSUPP)) => false,
+        Some(Err(errno)) => return Err(errno.into()),
+    };
+    file.set_len(size).map(|()| is_taken)
 }

@@ -117,7 +117,8 @@ impl Store {
         let Some(manifest) = manifest else { return Ok(Opened::NeedsManifest) };
 
         let file = create(&path)?;
-        space::allocate(&file, contents.size).map_err(failed("make room for", &path))?;
+        let is_taken =
+            space::allocate(&file, contents.size).map_err(failed("make room for", &path))?;
         let others = self.digests()?.into_iter().filter(|other| other != digest).map(|other| {
             let end = if self.file(&other, WHOLE).exists() { WHOLE } else { PART };
             (self.file(&other, MANIFEST), self.file(&other, end))
@@ -127,6 +128,7 @@ impl Store {
             manifest,
             path,
             file,
+            reserve: (!is_taken).then_some(reserve),
             is_resumed: taken.is_some(),
             others: others.collect(),
             arrivals: self.0.arrivals.clone(),

@@ -125,7 +125,10 @@ fn wrong_chunks_manifests_and_digests_are_refused() {
     let (manifest, true_contents) = describe(&bytes);
     let contents = ArtifactContents { digest: digest_of(b"other"), ..true_contents };
     let other = describe(&noise("b", 10_000)).0;
-    assert_eq!(store.push(&contents, 0, other.as_bytes()).unwrap_err().reason, Reason::InvalidInput);
+    assert_eq!(
+        store.push(&contents, 0, other.as_bytes()).unwrap_err().reason,
+        Reason::InvalidInput
+    );
 
     let settle = |piece: &[u8]| loop {
         match store.push(&contents, 0, piece) {
@@ -135,7 +138,9 @@ fn wrong_chunks_manifests_and_digests_are_refused() {
     };
     assert!(matches!(settle(manifest.as_bytes()), Ok(PushStep::Chunks(_))));
     let partial = store.partial(&contents.digest).unwrap();
-    for (offset, data) in [(0, &bytes[1..]), (1, &bytes[1..]), (u64::MAX, &bytes), (0, &[0; 10_000])] {
+    for (offset, data) in
+        [(0, &bytes[1..]), (1, &bytes[1..]), (u64::MAX, &bytes), (0, &[0; 10_000])]
+    {
         assert_eq!(partial.write(offset, data).unwrap_err().reason, Reason::InvalidInput);
     }
     partial.write(0, &bytes).unwrap();

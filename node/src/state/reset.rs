@@ -61,10 +61,10 @@ pub async fn wipe_with_device(
 
 impl Disk {
     /// Wipes a stopped image's node, and keeps the machine's owner. The data partition is on the same disk as the
-    /// state directory, so a volume there is this machine's, whichever node it names.
+    /// state directory, so it is this machine's, whichever node it names and however damaged it is.
     pub async fn wipe_image(&self) -> anyhow::Result<()> {
         if let Some(device) = &self.device {
-            device.wipe(device.owner().await?, &self.layout().data()).await?;
+            device.wipe_any(&self.layout().data()).await?;
         }
         Ok(self.with(wipe_files).await.map(drop)?)
     }

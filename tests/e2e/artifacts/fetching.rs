@@ -37,7 +37,7 @@ fn a_site_fetches_one_copy_and_then_only_what_has_changed() {
     assign(&lab, "old");
     let [own, neighbours, members] = totals(&old);
     assert!(own == 0 && neighbours >= 14 * MIB && members <= 6 * MIB, "{neighbours} {members}");
-    lab.ctl("-o json artifact delete old").fails(1, &["conflict", "in use"]);
+    lab.ctl("artifact delete old").fails(1, &["in use"]);
     assert_ne!(lab.json("artifact list")[1]["used_by"], json!([]));
 
     // A node that is off removes nothing, so it has the old chunks however slow the test is.
@@ -91,15 +91,19 @@ fn a_node_gets_only_what_it_is_assigned_and_gives_it_back_to_the_members() {
         let other = Simulated::new(&lab, &member);
         let credential = other.enrol(&lab).await;
         let read = Some(ArtifactRead { digest, range: Some((0..2).into()), ..Default::default() });
-        let (client, address) = (lab.client(&member, Some(credential.clone())), holder.address().into());
+        let (client, address) =
+            (lab.client(&member, Some(credential.clone())), holder.address().into());
         let both = async || {
             let direct = client.call("ReadArtifact", async |curator| {
                 curator.artifacts().read_artifact(ReadArtifactRequest { read: read.clone() }).await
             });
-            let mut neighbour = hearth_client::dial_neighbour(&address, Some(&credential)).await.unwrap();
-            let shared = neighbour.read_shared(ReadSharedRequest { read: read.clone(), wait: false }).await;
+            let mut neighbour =
+                hearth_client::dial_neighbour(&address, Some(&credential)).await.unwrap();
+            let shared =
+                neighbour.read_shared(ReadSharedRequest { read: read.clone(), wait: false }).await;
             let shared = shared.map(|reply| reply.into_inner().data).map_err(to_refusal);
-            [direct.await.map(|reply| reply.data), shared].map(|one| one.map_err(|refusal| refusal.reason))
+            [direct.await.map(|reply| reply.data), shared]
+                .map(|one| one.map_err(|refusal| refusal.reason))
         };
         assert_eq!(both().await, [Err(Reason::NotFound), Err(Reason::NotAllowed)]);
     });
@@ -134,7 +138,8 @@ fn a_node_stays_connected_while_a_transfer_fills_its_link() {
         push(&lab, "till", &bytes);
         label(&lab, &node, "fetch=yes");
         // The link's queue has room for the whole artifact, which takes longer than a ping may.
-        let slow = "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 1mbit burst 16kb limit 8mb";
+        let slow =
+            "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 1mbit burst 16kb limit 8mb";
         run(Command::new("sh").args(["-ec", slow])).succeeds();
         let before = node.log().len();
         assign(&lab, "till");

@@ -29,6 +29,7 @@ fn a_released_cluster_is_upgraded_a_node_at_a_time_and_loses_nothing() {
     cluster.upgrade(&cluster.worker, "running", Released);
     cluster.upgrade(a, "running", Current);
     cluster.old_and_new_members_open_each_other();
+    cluster.artifacts_and_updates_wait_for_old_members();
     cluster.upgrade(b, "running", Released);
     cluster.upgrade(c, "running", Current);
     cluster.upgrade(&cluster.locked, "locked", Released);
@@ -38,6 +39,7 @@ fn a_released_cluster_is_upgraded_a_node_at_a_time_and_loses_nothing() {
         nodes.assert_kept(&lab, "");
     }
 
+    cluster.the_artifact_reaches_the_upgraded_members();
     cluster.old_permits_and_envelopes_open();
     cluster.old_contexts_and_invitations_open();
     let newcomers = cluster.old_node_files_admit_new_nodes();
@@ -143,6 +145,20 @@ impl<'a> Cluster<'a> {
         [new, old].into_iter().for_each(|host| drop(host.wait_phase("running")));
         last.start();
         self.wait_for_members();
+    }
+
+    fn artifacts_and_updates_wait_for_old_members(&self) {
+        let (lab, [new, ..]) = (self.lab, &self.members);
+        lab.use_ctl(Current);
+        fs::write(lab.path("next"), "#!/bin/sh\n").unwrap();
+        let at = format!("--endpoint {}", new.address());
+        lab.ctl(&format!("artifact push next next {at}")).fails(1, &["has no artifacts"]);
+        lab.ctl(&format!("update start next {at}")).fails(1, &["update it by hand first"]);
+    }
+
+    fn the_artifact_reaches_the_upgraded_members(&self) {
+        self.lab.use_ctl(Current);
+        eventually(|| self.lab.json("artifact list"), |listed| listed[0]["members"] == 3);
     }
 
     fn old_permits_and_envelopes_open(&self) {

@@ -86,7 +86,9 @@ fn limits_hold_and_a_cut_archive_is_refused() {
     assert!(refusal(&good(), Limits { bytes: 5, ..usual }).contains("over the limit"));
     assert!(refusal(&good(), Limits { entries: 4, ..usual }).contains("4 entries"));
     let long = "x".repeat(2 << 20);
-    assert!(refusal(&tar(&[(GNULongName, "n", &long), (Regular, "a", "")]), usual).contains("1 MiB"));
+    assert!(
+        refusal(&tar(&[(GNULongName, "n", &long), (Regular, "a", "")]), usual).contains("1 MiB")
+    );
     assert!(refusal(&tar(&[(Regular, "a", &long)])[..5000], usual).contains("damaged"));
 }
 
@@ -99,7 +101,8 @@ fn the_same_files_pack_to_the_same_bytes() {
         symlink(format!("../{long}"), dir.path().join("sub/link")).unwrap();
         for name in names {
             std::fs::write(dir.path().join(name), name).unwrap();
-            std::fs::set_permissions(dir.path().join(name), PermissionsExt::from_mode(mode)).unwrap();
+            std::fs::set_permissions(dir.path().join(name), PermissionsExt::from_mode(mode))
+                .unwrap();
         }
         pack(dir.path(), &mut bytes, Limits::default()).unwrap();
         bytes
@@ -113,5 +116,7 @@ fn the_same_files_pack_to_the_same_bytes() {
 
 #[test]
 fn fuzz_archives() {
-    hearth_fuzz::fuzz(&[good()], |bytes| check(bytes, Limits { bytes: 1 << 20, entries: 100 }).is_ok());
+    hearth_fuzz::fuzz(&[good()], |bytes| {
+        check(bytes, Limits { bytes: 1 << 20, entries: 100 }).is_ok()
+    });
 }

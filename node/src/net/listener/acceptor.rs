@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::lock;
 use super::pool::{ConnectionPool, ConnectionSlot};
 use super::quota::{Pool, Quota};
+use super::reads::Reads;
 
 /// The most of each kind but the last.
 const POOL_SIZE: usize = 4096;
@@ -34,6 +35,7 @@ pub(super) struct Acceptor {
     /// Those that are silent, wait their turn for a handshake, or are being told of a refusal.
     pub queue: Arc<ConnectionPool>,
     pub handshakes: Arc<ConnectionPool>,
+    pub reads: Reads,
     strangers: Arc<ConnectionPool>,
     /// What strangers and applicants may send beyond their own small allowances.
     pool: Arc<Pool>,
@@ -74,6 +76,7 @@ impl Acceptor {
             queue: ConnectionPool::new(pool_size, QUEUE_GRACE),
             handshakes: ConnectionPool::new(pool_size, GRACE),
             strangers: ConnectionPool::new(pool_size, GRACE),
+            reads: Reads::default(),
             pool: Arc::default(),
             caller_slots: connections.saturating_sub(3 * pool_size),
             known: Mutex::default(),

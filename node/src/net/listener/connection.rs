@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 
 use super::acceptor::{Acceptor, Admission};
-use super::quota::MAX_CALLS;
+use super::quota::{MAX_CALLS, hold_through};
 use super::{Caller, ConnectionSlot, Listener, lock};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -126,12 +126,13 @@ impl Connection {
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, Infallible> {
-        let Server { node, api, .. } = &*self.server;
+        let Server { node, api, acceptor, .. } = &*self.server;
         let timer = node.calls.as_ref().map(|calls| calls.start(request.uri().path()));
         let call = lock(&self.admission).quota().and_then(|quota| quota.open());
-        let response = match call {
+        let read = acceptor.reads.open(request.uri().path(), self.caller.certificate.as_deref());
+        let response = match call.and_then(|call| Ok((call, read?))) {
             Err(refusal) => Api::refuse(request.headers(), refusal),
-            Ok(call) => {
+            Ok((call, read)) => {
                 let request = request.map(|body| call.meter(Body::new(body)));
                 let path = request.uri().path();
                 let own = node.services.iter().find(|service| path.starts_with(service.prefix));
@@ -141,7 +142,7 @@ impl Connection {
                     api.clone().handle(self.peer.clone(), request).await
                 };
                 self.promote_if_known();
-                response.map(|body| call.last_through(body))
+                response.map(|body| hold_through(body, (call, read)))
             }
         };
         timer.into_iter().for_each(|timer| timer.finish(&response));

@@ -4,6 +4,7 @@ mod acceptor;
 mod connection;
 mod pool;
 mod quota;
+mod reads;
 
 use std::convert::Infallible;
 use std::io;

@@ -110,18 +110,18 @@ fn take(used: &AtomicUsize, more: usize, limit: usize) -> bool {
         .is_ok()
 }
 
+/// The same body, which drops `held` only when it has been sent.
+pub(super) fn hold_through(response: Body, held: impl Send + 'static) -> Body {
+    Body::new(response.map_err(move |status| {
+        let _held = &held;
+        status
+    }))
+}
+
 impl Call {
     /// The same body, which fails at the prefix of a message that is too large, before any is held.
     pub fn meter(self: &Arc<Self>, request: Body) -> Body {
         Body::new(Metered { body: request, call: self.clone(), framing: Framing::default() })
-    }
-
-    /// The same body, which keeps the call open.
-    pub fn last_through(self: Arc<Self>, response: Body) -> Body {
-        Body::new(response.map_err(move |status| {
-            let _call = &self;
-            status
-        }))
     }
 
     fn expect(&self, length: usize) -> Result<(), Refusal> {

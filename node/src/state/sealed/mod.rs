@@ -44,7 +44,7 @@ enum Body {
         /// The same key for any boot state, while there is a permit.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         spare: Option<SealedKey>,
-        #[serde(flatten)]
+        #[serde(default, skip_serializing_if = "UpdateSeals::is_empty")]
         updates: UpdateSeals,
     },
 }

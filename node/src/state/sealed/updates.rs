@@ -31,6 +31,10 @@ pub(crate) struct OtherSeal {
 }
 
 impl UpdateSeals {
+    pub fn is_empty(&self) -> bool {
+        self.system.is_none() && self.others.is_empty()
+    }
+
     /// `None` if none is for the present boot state.
     pub async fn unseal(&mut self, tpm: &Tpm) -> Result<Option<SecretKey>, TpmError> {
         for other in &mut self.others {

@@ -86,6 +86,17 @@ impl Device {
         self.write(move |device| contents::wipe(device, owner)).await.map(|()| true)
     }
 
+    /// Makes it blank, whatever it holds.
+    pub async fn wipe_any(&self, mount_point: &Path) -> anyhow::Result<()> {
+        // The mark of a wipe in progress names a node, and any will do.
+        let owner = self
+            .owner()
+            .await?
+            .unwrap_or_else(|| hearth_pki::PrivateKey::generate().public().node_id());
+        self.close(mount_point).await?;
+        self.write(move |device| contents::wipe(device, owner)).await
+    }
+
     /// Unmounts it, and takes its key out of the kernel. This also clears up after a daemon that was killed.
     async fn close(&self, mount_point: &Path) -> anyhow::Result<()> {
         let number = self.0.metadata()?.rdev();

@@ -2,7 +2,7 @@
 //!
 //! An assignment can be stale, so it only makes an artifact a candidate. A curator with a quorum has the last word.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hearth_artifact::{Reserve, blocking};
@@ -20,9 +20,13 @@ const GRACE: Duration = Duration::from_secs(10);
 const PUSH_GRACE: Duration = Duration::from_hours(1);
 const RETRY: Duration = Duration::from_secs(30);
 
-/// Each candidate, with its grace and when that ends.
 #[derive(Default)]
-pub(super) struct Collector(BTreeMap<Digest, (Duration, Instant)>);
+pub(super) struct Collector {
+    /// Each has its grace, and when that ends.
+    candidates: BTreeMap<Digest, (Duration, Instant)>,
+    /// The files that have been assigned, and so are no push.
+    fetched: BTreeSet<Digest>,
+}
 
 impl Collector {
     /// `files` has each artifact on the disk, and whether it is whole.
@@ -32,25 +36,29 @@ impl Collector {
         assigned: &AssignedArtifacts,
         keeps_all: bool,
     ) {
+        self.fetched.extend(assigned.artifacts.keys());
+        self.fetched.retain(|digest| files.contains_key(digest));
         let unassigned = files
             .iter()
             .filter(|(digest, _)| !keeps_all && !assigned.artifacts.contains_key(digest));
         let candidates = unassigned.map(|(digest, is_whole)| {
-            let grace =
-                if !is_whole && assigned.reserve == Reserve::Member { PUSH_GRACE } else { GRACE };
-            let known = self.0.get(digest).filter(|(old, _)| *old == grace);
+            let is_push =
+                !is_whole && assigned.reserve == Reserve::Member && !self.fetched.contains(digest);
+            let grace = if is_push { PUSH_GRACE } else { GRACE };
+            let known = self.candidates.get(digest).filter(|(old, _)| *old == grace);
             (*digest, known.copied().unwrap_or((grace, Instant::now() + grace)))
         });
-        self.0 = candidates.collect();
+        self.candidates = candidates.collect();
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        self.0.values().map(|(_, due)| *due).min()
+        self.candidates.values().map(|(_, due)| *due).min()
     }
 
     pub async fn collect(&mut self, worker: &Artifacts) {
         let (now, mut ripe) = (Instant::now(), BTreeMap::new());
-        for (digest, (grace, due)) in self.0.iter_mut().filter(|(_, (_, due))| *due <= now) {
+        for (digest, (grace, due)) in self.candidates.iter_mut().filter(|(_, (_, due))| *due <= now)
+        {
             *due = now + RETRY;
             ripe.insert(*digest, *grace);
         }

@@ -19,9 +19,11 @@ use crate::state::locked;
 
 /// After so many, the site is no help.
 const MAX_NEIGHBOURS: usize = 12;
-/// How often a node that uses the uplink asks whether a neighbour has taken that job over.
-const RELOCATE_INTERVAL: Duration = Duration::from_secs(3);
-/// How long an upstream neighbour may have nothing new. It gets more time for a large artifact, since it first
+/// How often a node that uses the uplink asks whether a neighbour has taken that job over. The time
+/// doubles, since each question costs the curator a pass over all nodes.
+const FIRST_RELOCATION: Duration = Duration::from_secs(3);
+const LAST_RELOCATION: Duration = Duration::from_mins(1);
+/// How far a neighbour may fall behind its least rate. It gets more time for a large artifact, since it first
 /// fetches the manifest and searches its own disk.
 const PATIENCE: Duration = Duration::from_secs(15);
 const SEARCH_BYTES_PER_SECOND: u64 = 50 << 20;
@@ -158,8 +160,10 @@ impl Fetch {
 
     /// The nodes of a site do not all start at once, so several may each begin as its root.
     async fn upstream_appears(&self, avoid: &[String]) {
+        let mut interval = FIRST_RELOCATION;
         loop {
-            sleep(RELOCATE_INTERVAL).await;
+            sleep(interval).await;
+            interval = LAST_RELOCATION.min(interval * 2);
             if self.locate(avoid).await.is_ok_and(|located| located.neighbour.is_some()) {
                 return;
             }
@@ -169,21 +173,21 @@ impl Fetch {
     /// Takes all that is missing from one source.
     async fn take_from(&self, source: Result<Source, Refusal>) -> Result<(), Failure> {
         let source = &source.map_err(Failure::Source)?;
-        let (mut pace, last_news) = (Pace::default(), &Mutex::new(Instant::now()));
+        let (mut pace, paid_until) = (Pace::default(), &Mutex::new(Instant::now()));
         let partial = loop {
             match self.open().await.map_err(Failure::Own)? {
                 Opened::Whole => return Ok(()),
-                Opened::NeedsManifest => self.take_manifest(source, last_news).await?,
+                Opened::NeedsManifest => self.take_manifest(source, paid_until).await?,
                 Opened::Partial(partial) => break partial,
             }
         };
         self.search(&partial).await.map_err(Failure::Own)?;
-        *locked(last_news) = Instant::now();
+        *locked(paid_until) = Instant::now();
         let mut from = 0;
         let pieces = pace.run(|most| {
             let range = partial.missing(from, most)?;
             from = range.end;
-            Some((range.end - range.start, self.take_chunks(source, &partial, range, last_news)))
+            Some((range.end - range.start, self.take_chunks(source, &partial, range, paid_until)))
         });
         pieces.await
     }
@@ -191,18 +195,19 @@ impl Fetch {
     async fn take_manifest(
         &self,
         source: &Source,
-        last_news: &Mutex<Instant>,
+        paid_until: &Mutex<Instant>,
     ) -> Result<(), Failure> {
         let (contents, mut pace, mut next) = (self.contents, Pace::default(), Some(0));
         while let Some(offset) = next {
             let range = offset..contents.manifest_size.min(offset + pace.piece_bytes());
             let start = Instant::now();
-            let piece = self.read(source, Part::Manifest, range, last_news).await?;
+            let piece = self.read(source, Part::Manifest, range, paid_until).await?;
             pace.note(piece.len() as u64, start.elapsed());
             let store = self.worker.store.clone();
             let stored = blocking(move || store.receive_manifest(&contents, offset, &piece)).await;
             next = self.blame(source, stored).await?;
         }
+        self.note_progress();
         Ok(())
     }
 
@@ -211,14 +216,14 @@ impl Fetch {
         source: &Source,
         partial: &Arc<Partial>,
         mut range: Range<u64>,
-        last_news: &Mutex<Instant>,
+        paid_until: &Mutex<Instant>,
     ) -> Result<(), Failure> {
         while !range.is_empty() {
-            let bytes = self.read(source, Part::Bytes, range.clone(), last_news).await?;
+            let bytes = self.read(source, Part::Bytes, range.clone(), paid_until).await?;
             let (partial, offset, length) = (partial.clone(), range.start, bytes.len() as u64);
             self.blame(source, blocking(move || partial.write(offset, &bytes)).await).await?;
             self.tally.chunks.fetch_add(length, Relaxed);
-            self.worker.set_status(self.contents.digest, ArtifactStatus::Fetching);
+            self.note_progress();
             range.start += length;
         }
         Ok(())
@@ -230,7 +235,7 @@ impl Fetch {
         source: &Source,
         part: Part,
         range: Range<u64>,
-        last_news: &Mutex<Instant>,
+        paid_until: &Mutex<Instant>,
     ) -> Result<Vec<u8>, Failure> {
         let patience = PATIENCE + Duration::from_secs(self.contents.size / SEARCH_BYTES_PER_SECOND);
         let failure = |reason, message| Err(Failure::Source(Refusal::new(reason, message)));
@@ -244,17 +249,21 @@ impl Fetch {
             counter.fetch_add(bytes.len() as u64, Relaxed);
             if bytes.len() as u64 > range.end - range.start {
                 return failure(Reason::InvalidInput, "it sent more than it was asked for");
-            } else if !bytes.is_empty() {
-                *locked(last_news) = Instant::now();
-                return Ok(bytes);
-            } else if !source.is_upstream() {
+            } else if bytes.is_empty() && !source.is_upstream() {
                 return failure(Reason::NotFound, "it does not have all the bytes");
-            } else if locked(last_news).elapsed() > patience {
-                return failure(Reason::TimedOut, "it has stalled");
+            } else if lag(&mut locked(paid_until), bytes.len(), source.least_rate()) > patience {
+                return failure(Reason::TimedOut, "it has stalled, or is too slow");
+            } else if !bytes.is_empty() {
+                return Ok(bytes);
             }
             // An honest neighbour has waited already. This keeps another from making the loop spin.
             sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    /// An earlier try's error is shown until then, so that a try that fails in the same way changes no report.
+    fn note_progress(&self) {
+        self.worker.set_status(self.contents.digest, ArtifactStatus::Fetching);
     }
 
     /// Wrong bytes are the source's fault, and it is told so. Any other error is this disk's.
@@ -275,7 +284,11 @@ impl Fetch {
 
     /// Takes what the node's other artifacts and its running system have.
     async fn search(&self, partial: &Arc<Partial>) -> Result<(), Refusal> {
-        repeat(partial, Partial::search).await?;
+        let first = partial.clone();
+        if !blocking(move || first.search()).await? {
+            self.note_progress();
+            repeat(partial, Partial::search).await?;
+        }
         let is_update = matches!(self.contents.kind, ArtifactKind::Image | ArtifactKind::Program);
         let Some(seed) = self.worker.seed.clone().filter(|_| is_update && partial.claim_seeding())
         else {
@@ -296,6 +309,13 @@ impl Fetch {
     }
 }
 
+/// How far a source is behind, in time. Its bytes pay for time at its least rate, and never in advance.
+fn lag(paid_until: &mut Instant, bytes: usize, least_rate: Option<u32>) -> Duration {
+    let paid = least_rate.map(|rate| *paid_until + Duration::from_secs(bytes as u64) / rate);
+    *paid_until = paid.map_or_else(Instant::now, |paid| paid.min(Instant::now()));
+    paid_until.elapsed()
+}
+
 /// Takes steps of work on the disk until they are done.
 async fn repeat(
     partial: &Arc<Partial>,
@@ -305,6 +325,23 @@ async fn repeat(
         let partial = partial.clone();
         if blocking(move || step(&partial)).await? {
             return Ok(());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_that_trickles_falls_behind_and_a_burst_buys_no_time() {
+        let mut paid_until = Instant::now();
+        assert_eq!(lag(&mut paid_until, 1 << 20, Some(1000)), Duration::ZERO);
+        for (bytes, least_rate, seconds) in
+            [(1000, Some(1000), 6), (1000, Some(1000), 12), (16_000, Some(1000), 3), (1, None, 0)]
+        {
+            sleep(Duration::from_secs(7)).await;
+            assert_eq!(lag(&mut paid_until, bytes, least_rate), Duration::from_secs(seconds));
         }
     }
 }

@@ -63,6 +63,11 @@ impl Source {
         matches!(self, Self::Neighbour { is_upstream: true, .. })
     }
 
+    /// In bytes a second. Nothing can take a member's place, and an upstream neighbour is as slow as the uplink.
+    pub fn least_rate(&self) -> Option<u32> {
+        (!self.is_member()).then_some(if self.is_upstream() { 4 << 10 } else { 64 << 10 })
+    }
+
     /// As much of the range's start as the source has. Nothing about it is verified.
     pub async fn read(
         &self,

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration, short_list};
 use hearth_proto::convert::time_from_wire;
-use hearth_proto::v1::{Artifact, Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential};
+use hearth_proto::v1::{
+    Artifact, Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential,
+};
 use hearth_terminal::shell_word;
 use jiff::Timestamp;
 
@@ -92,7 +94,8 @@ impl Survey {
     }
 
     fn artifacts(&self) -> Option<Finding> {
-        let troubled: Vec<_> = self.artifacts.iter().filter(|one| !one.problem.is_empty()).collect();
+        let troubled: Vec<_> =
+            self.artifacts.iter().filter(|one| !one.problem.is_empty()).collect();
         let first = troubled.first()?;
         let names = short_list(troubled.iter().map(|one| &one.name), NODES_NAMED);
         let problem = format!("Not on every member: {names}. {}: {}.", first.name, first.problem);

@@ -36,7 +36,7 @@ pub struct Recover {
     #[command(flatten)]
     target: Target,
 
-    /// Refuse if the machine is any other node than this one
+    /// The node that you mean; needed with --fingerprint, and when no curator answers
     #[arg(long, value_name = "NAME_OR_ID", conflicts_with = "from")]
     node: Option<String>,
 
@@ -124,14 +124,16 @@ impl Recover {
         let machine = Machine::dial(&self.target.node_address, key, globals).await?;
         let envelope = Envelope::open(&machine.envelope, key)?;
         let id = envelope.node_id.to_string();
-        let record = look_up(&id, globals).await;
+        let refuse =
+            |why| Failure::new(Reason::Conflict, format!("node {id} {why}, so nothing was sent"));
+        let record = look_up(&id, globals).await.map_err(|_| refuse("is not in the cluster"))?;
         if record
             .as_ref()
             .is_some_and(|node| node.suspended || node.state != NodeState::Up.as_str())
         {
-            let message = format!("node {id} is suspended or decommissioned, so nothing was sent");
-            return Err(Failure::new(Reason::Conflict, message));
+            return Err(refuse("is suspended or decommissioned"));
         }
+        let is_listed = record.is_some();
         let name = record.map(|node| node.name).or(envelope.name.clone());
         let node = printable(&name.as_ref().map_or(id.clone(), |name| format!("{name} ({id})")));
         if self.node.as_ref().is_some_and(|meant| *meant != id && Some(meant) != name.as_ref()) {
@@ -145,6 +147,17 @@ impl Recover {
             self.target.fingerprint.as_ref(),
             &format!("the machine cannot prove that it is node {node}, as happens with a new TPM"),
         )?;
+        // The machine chooses the envelope. It could show another node's, or be a node that was stolen.
+        if self.node.is_none() && !(is_proved && is_listed) {
+            let why = if is_proved {
+                "no curator says that it is still in the cluster"
+            } else {
+                "cannot prove that"
+            };
+            return Err(Failure::invalid(format_args!(
+                "the machine says that it is node {node}, and {why}; name the node that you mean with --node"
+            )));
+        }
         if globals.terminal.is_attended() {
             let loss = if self.sole_member { " Every other member becomes a worker." } else { "" };
             globals.terminal.ask(format_args!(
@@ -195,15 +208,22 @@ impl Reset {
         let machine = Machine::dial(&self.target.node_address, key, globals).await?;
         let (id, name) = (machine.node_id.clone(), machine.name.clone());
         // A name is only the machine's own word, unless the cluster says which id has that name.
-        let is_named = !id.is_empty()
-            && (self.confirm == id
-                || look_up(&self.confirm, globals)
-                    .await
-                    .is_some_and(|node| node.name == self.confirm && node.id == id));
+        let listed = match id.is_empty() || self.confirm == id {
+            true => None,
+            false => {
+                look_up(&self.confirm, globals).await.or_else(|failure| match failure.reason() {
+                    Reason::NotFound => Ok(None),
+                    _ => Err(failure),
+                })?
+            }
+        };
+        let is_other = listed.as_ref().is_some_and(|node| node.id != id);
+        let is_named = !id.is_empty() && self.confirm == id
+            || listed.is_some_and(|node| node.name == self.confirm && node.id == id);
         let node = format!("{name} ({})", if id.is_empty() { "blank" } else { &id });
-        if !is_named && self.confirm != name {
+        if is_other || !is_named && self.confirm != name {
             return Err(Failure::invalid(printable(&format!(
-                "this machine is {node}, and --confirm names {}; nothing was wiped. Check --node-address",
+                "this machine is {node}, and --confirm {} names another; nothing was wiped. Check --node-address",
                 self.confirm
             ))));
         }
@@ -254,10 +274,16 @@ impl Reset {
     }
 }
 
-/// The cluster's record of a node, if a curator answers.
-async fn look_up(reference: &str, globals: &Globals) -> Option<Node> {
+/// The cluster's record of a node, if a curator answers. It is an error if that knows no such node, or several.
+async fn look_up(reference: &str, globals: &Globals) -> Result<Option<Node>, Failure> {
     let brief = Globals { timeout: CLUSTER_TIMEOUT.min(globals.timeout), ..globals.clone() };
-    nodes::get_one(&Session::open(&brief).await.ok()?, reference.into()).await.ok()
+    let Ok(session) = Session::open(&brief).await else { return Ok(None) };
+    match nodes::get_one(&session, reference.into()).await {
+        Err(failure) if !matches!(failure.reason(), Reason::NotFound | Reason::Ambiguous) => {
+            Ok(None)
+        }
+        found => found.map(Some),
+    }
 }
 
 /// What is inside a backup, once it is known to be whole.
