@@ -153,7 +153,7 @@ fn a_system_that_panics_or_lacks_its_disk_falls_back() {
     });
 }
 
-/// This takes half an hour, nearly all of it idle: the watchdog has ten minutes, and QEMU's acts at its second timeout.
+/// The watchdog has ten minutes, in which this is idle.
 #[test]
 fn a_hardware_watchdog_ends_a_hang_before_init() {
     with_rig(|rig| {
@@ -164,21 +164,29 @@ fn a_hardware_watchdog_ends_a_hang_before_init() {
         }
         let full = "--kernel kernel --modules modules";
         let (_first, v1) = (rig.cluster_at_gateway(), rig.push("v1", full));
-        let guest = rig.worker_on_v1(&Firmware::Uefi, "-global ICH9-LPC.noreboot=false");
+        let guest = rig.worker_on_v1(
+            &Firmware::Uefi,
+            "-device ipmi-bmc-sim,id=bmc -device isa-ipmi-kcs,bmc=bmc",
+        );
         let id = rig.wait_running(&guest, &v1)["id"].clone();
 
         let mut build = rig.build_command(&format!("--out hang.img {full} --cmdline"));
         run(build.arg("rdinit=/absent root=/dev/absent rootwait")).succeeds();
         rig.json("artifact push hang hang.img");
         rig.json("update start hang");
-        guest.wait_line(&["is set to 600 s for the reboot"]);
+        guest.wait_line(&["the BMC's watchdog is set to 600 s"]);
         let (start, boots) = (Instant::now(), || guest.console().matches("init starts").count());
-        while boots() == 1 && start.elapsed() < Duration::from_mins(30) {
+        while boots() == 1 && start.elapsed() < Duration::from_mins(15) {
             std::thread::sleep(Duration::from_secs(5));
         }
         assert_mentions(text(&rig.wait_update("vm-1", "fell-back")["reason"]), &["did not start"]);
         assert_eq!(rig.wait_running(&guest, &v1)["id"], id);
         assert!(!guest.console().contains("Kernel panic"));
+
+        let v2 = rig.push("v2", &format!("{full} --cmdline version=2"));
+        rig.update("v2", GOOD).succeeds();
+        rig.wait_running(&guest, &v2);
+        guest.wait_line(&["the BMC's watchdog is stopped"]);
     });
 }
 

@@ -17,6 +17,7 @@ const DIRECTORIES: &[&str] = &[
     "crypto/",
     "drivers/ata/",
     "drivers/char/hw_random/",
+    "drivers/char/ipmi/",
     "drivers/char/tpm/",
     "drivers/mmc/",
     "drivers/net/ethernet/",

@@ -10,6 +10,7 @@
 //! root.platform.node-file   erases the node file once the node is up
 //! ```
 
+mod bmc;
 mod console;
 mod devices;
 mod disk;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::ioctl::{Updater, opcode};
 
-use super::{attribute, entries};
+use super::{attribute, bmc, entries};
 
 /// `WDIOC_SETTIMEOUT`.
 const SET_TIMEOUT: rustix::ioctl::Opcode = opcode::read_write::<i32>(b'W', 6);
@@ -19,30 +19,46 @@ const STOP: &[u8] = b"V";
 
 /// Every watchdog of the machine: softdog, and the hardware's once their drivers are loaded.
 #[derive(Default)]
-pub(super) struct Watchdogs(BTreeMap<PathBuf, File>);
+pub(super) struct Watchdogs {
+    open: BTreeMap<PathBuf, File>,
+    /// The management controller's is only for the time before init.
+    has_stopped_bmc: bool,
+}
 
 impl Watchdogs {
     /// Opening one starts it.
     pub fn feed(&mut self) {
+        if !self.has_stopped_bmc && bmc::stop_watchdog().is_ok() {
+            self.has_stopped_bmc = true;
+            // PID 1 has no log but the kernel's.
+            let _ = std::fs::write("/dev/kmsg", "<2>hearth: the BMC's watchdog is stopped\n");
+        }
         for device in devices() {
-            if !self.0.contains_key(&device)
+            if !self.open.contains_key(&device)
                 && let Ok(file) = File::options().write(true).open(&device)
             {
                 // It may keep running through a fall-back, and must then outlast the old system's boot.
                 set_timeout(&file, REBOOT_TIMEOUTS[2]);
-                self.0.insert(device, file);
+                self.open.insert(device, file);
             }
         }
-        self.0.values_mut().for_each(|file| drop(file.write_all(b".")));
+        self.open.values_mut().for_each(|file| drop(file.write_all(b".")));
     }
 
     pub fn stop(self) {
-        self.0.into_values().for_each(|mut file| drop(file.write_all(STOP)));
+        self.open.into_values().for_each(|mut file| drop(file.write_all(STOP)));
     }
 }
 
 /// Leaves the hardware's watchdogs running. One that outlasts a reboot then ends a hang before the new init.
 pub(super) fn start_for_reboot() {
+    match bmc::start_watchdog(REBOOT_TIMEOUTS[0] as u16) {
+        Ok(()) => {
+            tracing::info!("the BMC's watchdog is set to {} s for the reboot", REBOOT_TIMEOUTS[0])
+        }
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+        Err(error) => tracing::warn!("cannot start the BMC's watchdog: {error}"),
+    }
     for device in devices() {
         let Ok(mut file) = File::options().write(true).open(&device) else { continue };
         match REBOOT_TIMEOUTS.into_iter().find(|seconds| set_timeout(&file, *seconds)) {
