@@ -29,7 +29,13 @@ const SECRET: &[&str] = &[
     "CreateTokenRequest",
     "CreateTokenResponse",
     "ServiceSpec",
+    "OverrideSpec",
     "ApplyServiceRequest",
+    "DeclareServiceRequest",
+    "ShowServiceResponse",
+    "FetchOfflineGrantResponse",
+    "OfflineNeighbour",
+    "AskNeighbourResponse",
     "FetchServiceResponse",
     "DescribeMachineRequest",
     "ProveMachineTpmRequest",
@@ -38,7 +44,7 @@ const SECRET: &[&str] = &[
 ];
 
 /// The services that a node serves itself, and no curator does.
-const NODES_OWN: &[&str] = &["NeighbourService", "RecoveryService", "RescueService"];
+const NODES_OWN: &[&str] = &["NeighbourService", "RecoveryService", "RescueService", "SiteService"];
 
 /// The services whose names take no plural.
 const UNCOUNTED: &[&str] = &[
@@ -48,6 +54,7 @@ const UNCOUNTED: &[&str] = &[
     "enrolment",
     "inspection",
     "membership",
+    "offline",
     "ownership",
     "presence",
     "store",

@@ -68,15 +68,15 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
 }
 
 /// Its nodes stop when it is dropped.
-struct Fleet {
+pub struct Fleet {
     nodes: JoinSet<Result<(), hearth_node::Error>>,
     power: CancellationToken,
     machines: Vec<SimulatedMachine>,
-    cluster: Cluster,
+    pub cluster: Cluster,
 }
 
 impl Fleet {
-    async fn new(bench: &Bench) -> anyhow::Result<Self> {
+    pub async fn new(bench: &Bench) -> anyhow::Result<Self> {
         let (cluster, _) = Cluster::found(bench).await?;
         Ok(Self {
             nodes: JoinSet::new(),
@@ -87,7 +87,7 @@ impl Fleet {
     }
 
     /// Boots so many blank machines at once.
-    async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
+    pub async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
         let (file, first) =
             (std::fs::read(self.cluster.owner.file("join.toml"))?, self.machines.len());
         for number in first..first + count {

@@ -9,6 +9,7 @@ mod hosts;
 mod output;
 mod peer;
 mod report;
+mod services;
 mod start;
 mod updates;
 mod uplink;
@@ -98,6 +99,8 @@ enum Part {
     Artifacts,
     /// The bytes that an update of an image fetches
     Updates,
+    /// A rollout, and the memory for each running service
+    Services,
     /// Kubernetes
     Peer,
 }
@@ -163,6 +166,10 @@ impl Bench {
                 if has(Part::Updates) {
                     announce("updates");
                     updates::measure(self, &mut report).await?;
+                }
+                if has(Part::Services) {
+                    announce("services");
+                    services::measure(self, &mut report).await?;
                 }
                 if let Some(programs) = &peer {
                     announce("Kubernetes");

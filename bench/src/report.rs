@@ -15,7 +15,7 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 18] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 20] = {
     use Target::*;
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
@@ -37,6 +37,8 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 18] = {
         ("update_bytes_small", "update_bytes_small", None, AtMost(1e6)),
         ("site_copies", "site_copies", None, AtMost(1.5)),
         ("transfer_mib", "transfer_mib", None, AtMost(64.0)),
+        ("service_rollout", "service_rollout", None, AtMost(5.0)),
+        ("service_mib", "service_mib", None, AtMost(2.0)),
         ("worker_mib", "worker_mib", None, AtMost(20.0)),
         ("memory_vs_peer", "peer_mib", Some("member_with_etcd_mib"), AtLeast(6.0)),
         ("kib_per_node", "kib_per_node", None, AtMost(64.0)),

@@ -37,6 +37,20 @@ impl Process {
         Ok(status.vmrss.context("a process has no memory")? as f64 / 1024.0)
     }
 
+    /// The proportional set size of a daemon, and of its children that run the same program.
+    pub fn proportional_mib_with_shims(self) -> anyhow::Result<f64> {
+        let daemon = procfs::process::Process::new(self.0.as_raw_pid())?;
+        let (program, mut bytes) = (daemon.exe()?, 0);
+        for process in procfs::process::all_processes()?.flatten() {
+            let is_child = process.stat().is_ok_and(|stat| stat.ppid == daemon.pid);
+            if process.pid == daemon.pid || (is_child && process.exe()? == program) {
+                let maps = process.smaps_rollup()?.memory_map_rollup;
+                bytes += maps.iter().filter_map(|map| map.extension.map.get("Pss")).sum::<u64>();
+            }
+        }
+        Ok(bytes as f64 / 1024.0 / 1024.0)
+    }
+
     /// The most that was resident since its start, or since [`Self::reset_peak`].
     pub fn peak_mib(self) -> anyhow::Result<f64> {
         let status = procfs::process::Process::new(self.0.as_raw_pid())?.status()?;

@@ -10,6 +10,7 @@ const NO_KEY: &str = "no decommissioned node gets a key";
 const NO_REVOKED_USER: &str = "no revoked user is served";
 const AUDIT_KEPT: &str = "no audit entry goes early";
 const ONE_CLUSTER: &str = "there is one cluster and one CA";
+const SITE_OPENS: &str = "two neighbours open with no uplink, and one alone does not";
 const CONVERGENCE: &str = "everything converges once the faults stop";
 
 /// One breach of a promise.
@@ -101,6 +102,13 @@ impl<'a> Checker<'a> {
                         "{through} serves {seen:?}, and the first curator served {first:?}"
                     );
                     self.fail(ONE_CLUSTER, at, what);
+                }
+            }
+            Event::OfflineBoot { machine, has_neighbour, is_open } => {
+                match (has_neighbour, is_open) {
+                    (true, false) => self.fail(SITE_OPENS, at, format!("{machine} stays shut")),
+                    (false, true) => self.fail(SITE_OPENS, at, format!("{machine} opens alone")),
+                    _ => {}
                 }
             }
             Event::Unwell { why } => self.fail(CONVERGENCE, at, why.clone()),
@@ -257,6 +265,17 @@ mod tests {
         assert!(broken([logged(), read(0, &["b"], &[]), read(2, &["a"], &[])]).is_empty());
         assert_eq!(broken([logged(), read(1, &["b"], &[])]), [AUDIT_KEPT]);
         assert_eq!(broken([read(0, &["b"], &[]), read(1, &[], &["b"])]), [AUDIT_KEPT]);
+    }
+
+    #[test]
+    fn a_worker_with_no_uplink_opens_only_with_a_neighbour() {
+        let boot = |has_neighbour, is_open| Event::OfflineBoot {
+            machine: "a".into(),
+            has_neighbour,
+            is_open,
+        };
+        assert!(broken([boot(false, false), boot(true, true)]).is_empty());
+        assert_eq!([broken([boot(false, true)]), broken([boot(true, false)])], [[SITE_OPENS]; 2]);
     }
 
     #[test]

@@ -41,13 +41,15 @@ pub enum Kind {
     BitFlip,
     /// A member's clock jumps
     Clock,
+    /// Two workers with an offline policy lose their uplink, and then their power
+    Uplink,
 }
 
 /// Says whether it took effect.
 type Cause = fn(&Fault, &mut Rng) -> anyhow::Result<bool>;
 
 /// Each with its weight.
-const FAULTS: [(Kind, &str, usize, Cause); 21] = [
+const FAULTS: [(Kind, &str, usize, Cause); 22] = [
     (Kind::Process, "daemon killed", 12, |fault, _| fault.stop(Stop::AtOnce)),
     (Kind::Process, "daemon stopped", 5, |fault, _| fault.stop(Stop::Gently)),
     (Kind::Process, "etcd killed", 8, |fault, _| fault.kill_etcd()),
@@ -81,6 +83,9 @@ const FAULTS: [(Kind, &str, usize, Cause); 21] = [
     }),
     (Kind::Clock, "clock jump forwards", 8, |fault, random| fault.jump_clock(random, 1)),
     (Kind::Clock, "clock jump backwards", 8, |fault, random| fault.jump_clock(random, -1)),
+    (Kind::Uplink, "power cut of a site with no uplink", 4, |fault, random| {
+        fault.cut_uplink(random)
+    }),
 ];
 
 pub struct Fault<'a> {

@@ -92,6 +92,12 @@ pub enum Event {
         node: String,
         answer: Answer,
     },
+    /// A worker with an offline policy has booted while it could reach no curator.
+    OfflineBoot {
+        machine: String,
+        has_neighbour: bool,
+        is_open: bool,
+    },
     /// What a curator says that its cluster is.
     Identity {
         through: String,

@@ -14,6 +14,7 @@ mod probe;
 mod report;
 mod settle;
 mod snapshots;
+mod uplink;
 mod users;
 mod work;
 mod world;

@@ -60,6 +60,7 @@ fn print_counts(entries: &[Entry]) {
             Event::Audit { .. } => "reads of the whole audit log",
             Event::Revoked { .. } => "users revoked",
             Event::UserCall { .. } => "calls of revoked users answered",
+            Event::OfflineBoot { .. } => "boots with no uplink",
             Event::Token { .. } => "tokens raced for",
             Event::Join { .. } => "joins answered",
             _ => continue,

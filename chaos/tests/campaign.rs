@@ -54,6 +54,12 @@ fn a_true_power_cut_loses_unsynced_writes_and_breaks_no_promise() {
 }
 
 #[test]
+fn a_site_opens_with_no_uplink() {
+    let printed = campaign(as_root(), "--seed 1 --faults 1 --kinds uplink", 0);
+    assert_mentions(&printed, &["boots with no uplink", "Every promise is kept"]);
+}
+
+#[test]
 fn disks_that_lose_confirmed_writes_are_caught_without_root() {
     assert_mentions(
         &campaign(UNPRIVILEGED, "--seed 2 --faults 2 --kinds process,power --plant", 1),

@@ -18,7 +18,7 @@ use crate::controllers::membership::{self, Members};
 use crate::controllers::{expiry, retention, rollouts, upkeep};
 use crate::records::ClusterRecord;
 use crate::sessions::presence::Publisher;
-use crate::sessions::{AbsentNode, NodeSessions};
+use crate::sessions::{AbsentNode, NodeSessions, peers};
 use crate::store::{Etcd, EtcdStatus, Store, StoreKeys};
 
 /// What a member gives its curator.
@@ -238,9 +238,11 @@ async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     retention::run(&parts.handlers.store, &parts.clocks).await
 }
 
-/// Reads `store`.
+/// The lists of peers follow the rollouts, and share their runnable.
 async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
-    let store = wiring.store.wait().await;
-    context.healthy();
-    rollouts::run(store).await
+    let Handlers { store, sessions, .. } = &wiring.parts(&context).await.handlers;
+    tokio::select! {
+        ended = rollouts::run(store.clone()) => ended,
+        never = peers::run(store, &sessions.peer_lists) => match never {},
+    }
 }

@@ -10,6 +10,7 @@ use tokio::sync::SetOnce;
 
 use crate::config::Options;
 use crate::enrolment::rescue::{self, Rescue};
+use crate::enrolment::site::Site;
 use crate::net::listener::{self, Listener};
 use crate::net::peers::{self, PeerServer};
 use crate::net::{Calls, Peers, Port};
@@ -17,9 +18,9 @@ use crate::observe::checks::{self, Checks};
 use crate::observe::metrics::{self, Metrics};
 use crate::os::{self, Console, Platform, StartedNode};
 use crate::recover::remote::{self, RemoteRecovery};
-use crate::state::{Disk, Error, KnownCluster, Layout, Programs, SharedDirectory};
+use crate::state::{Disk, Error, KnownCluster, Layout, Offline, Programs, SharedDirectory};
 use crate::status::StatusBoard;
-use crate::workers::{self, Outputs, Updates};
+use crate::workers::{self, Launcher, Outputs, Updates};
 use crate::{enrolment, observe};
 
 /// A member may be the very curator that has yet to answer the order to go down.
@@ -169,6 +170,7 @@ impl Core {
         let port = Port::new(&options, platform.clone());
         let enrolment = enrolment::Handles {
             options: Arc::new(options),
+            offline: Offline::new(disk.clone()),
             peers: Peers::new(cluster.clone(), port.clone()),
             disk,
             status,
@@ -221,13 +223,22 @@ impl Core {
             clock_steps: self.clock_steps.clone(),
         };
         context.spawn("checks", runnable(&checks, checks::run))?;
+        let site = Site {
+            offline: self.enrolment.offline.clone(),
+            cluster: cluster.clone(),
+            peers: peers.clone(),
+        };
         let mut listener = Listener {
             address: options.listen,
             port,
             curator: curator.clone(),
             credential,
             peers: peers.clone(),
-            services: vec![rescue.clone().service(), workers::artifacts::service(sharing)],
+            services: vec![
+                rescue.clone().service(),
+                site.service(),
+                workers::artifacts::service(sharing),
+            ],
             calls: calls.clone(),
         };
         listener
@@ -259,14 +270,14 @@ impl Core {
             let state = (updates, status, tree, tokio::time::Instant::now());
             context.spawn("update", runnable(&state, workers::monitor_trial))?;
         }
-        context.spawn("roles", self.workers(true))?;
+        context.spawn("roles", self.workers(true, Launcher::REAL))?;
         if let Some(recovery) = recovery {
             context.spawn("recovery", runnable(&(recovery, context.clone()), remote::run))?;
         }
         Ok(())
     }
 
-    pub fn workers(&self, checks_files: bool) -> impl Runnable + use<> {
+    pub fn workers(&self, checks_files: bool, launcher: Launcher) -> impl Runnable + use<> {
         let enrolment::Handles { options, status, tree, cluster, port, peers, unlocked, .. } =
             self.enrolment.clone();
         let wiring = workers::Wiring {
@@ -278,6 +289,8 @@ impl Core {
             peers,
             unlocked,
             checks_files,
+            launcher,
+            offline: self.enrolment.offline.clone(),
             platform: self.platform.clone(),
             updates: self.updates.clone(),
             instance: fastrand::u64(1..),

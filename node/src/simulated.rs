@@ -17,9 +17,10 @@ use crate::net::Port;
 use crate::state::{Disk, Files, locked};
 use crate::status::StatusBoard;
 use crate::tpm::TpmSource;
+use crate::workers::Launcher;
 
 /// A machine whose disk is memory, and that has no TPM and listens nowhere. It runs a real node's
-/// enrolment and roles, so it can be a worker; it can be no member, and run no service.
+/// enrolment and roles, so it can be a worker; it can be no member. It reports its services as running, and starts no program.
 #[derive(Clone)]
 pub struct SimulatedMachine {
     disk: Disk,
@@ -50,7 +51,7 @@ fn root(core: &Core, context: &Context) -> anyhow::Result<()> {
     let enrolment::Handles { port, options, .. } = &core.enrolment;
     context.spawn("listener", runnable(&(port.clone(), options.listen), listen))?;
     context.spawn("enrolment", runnable(&core.enrolment, enrolment::run))?;
-    Ok(context.spawn("roles", core.workers(false))?)
+    Ok(context.spawn("roles", core.workers(false, Launcher::SIMULATED))?)
 }
 
 /// It binds nothing: a process has too few files for a port each.
@@ -77,7 +78,7 @@ impl Files for Memory {
         Ok(locked(&self.0).remove(path).is_some())
     }
 
-    /// A worker's files are all directly in `boot/` or `data/`.
+    /// It leaves directories out.
     fn list(&self, dir: &Path) -> Result<Vec<PathBuf>, Error> {
         Ok(locked(&self.0).keys().filter(|file| file.parent() == Some(dir)).cloned().collect())
     }

@@ -33,6 +33,11 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Relay", &["member"]),
     ("ListServices ReadLogs GetTree ListClocks", VIEWERS),
     ("ApplyService DeleteService", ADMINS),
+    ("ShowService ListOffline", VIEWERS),
+    ("DeclareService RollBackService RestartService RunJob AllowOffline RemoveOffline", ADMINS),
+    ("FindPeers FetchOfflineGrant ReportOffline", &["node"]),
+    // Only a neighbour of the node that is asked, which a member never has.
+    ("AskNeighbour", &[]),
     ("ListUpdates", VIEWERS),
     ("PauseUpdate", OPERATORS),
     ("StartUpdate ResumeUpdate CancelUpdate", ADMINS),
@@ -296,7 +301,10 @@ fn a_worker_gets_no_roster_no_store_key_and_nothing_of_anothers_service() {
         assert!(client.call("FetchRoster", fetch).await.unwrap().membership.is_none());
 
         let fetch = async |curator: Connection| {
-            curator.services().fetch_service(FetchServiceRequest { name: "db".into() }).await
+            curator
+                .services()
+                .fetch_service(FetchServiceRequest { name: "db".into(), ..Default::default() })
+                .await
         };
         assert_eq!(
             client.call("FetchService", fetch).await.err().unwrap().reason,

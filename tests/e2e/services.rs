@@ -1,7 +1,11 @@
 //! Services: their files, their identity, their bounds and their rollouts.
 
 mod changes;
+mod containers;
 mod node;
+mod offline;
+mod releases;
+mod running;
 
 use std::collections::BTreeSet;
 use std::fs;

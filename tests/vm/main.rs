@@ -12,6 +12,7 @@ mod building;
 mod init;
 mod recovery;
 mod rescue;
+mod services;
 mod story;
 mod updates;
 mod volumes;

@@ -21,6 +21,7 @@ const GOOD_RUN: Duration = Duration::from_mins(1);
 const LAST_EXITS: Duration = Duration::from_secs(5);
 const MOUNTS: [(&str, &str); 4] =
     [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("tmpfs", "/run")];
+const CGROUPS: &str = "/sys/fs/cgroup";
 
 /// In a container, PID 1 is an ordinary `hearthd run`.
 pub fn is_init() -> bool {
@@ -58,6 +59,8 @@ fn keep_child() -> io::Result<Power> {
                 .map_err(|error| io::Error::other(format!("cannot mount {at}: {error}")))?;
         }
     }
+    // It fails if it is done already, or if the kernel has none. A service that needs them then says so.
+    let _ = rustix::mount::mount("cgroup2", CGROUPS, "cgroup2", MountFlags::NOSUID, None);
     std::fs::create_dir_all("/run/cryptsetup")?;
     static GUARD: std::sync::Once = std::sync::Once::new();
     GUARD.call_once(|| {

@@ -8,6 +8,8 @@ use tokio::sync::mpsc;
 use tonic::Streaming;
 
 use super::{Call, Outbox, StreamReply, serve};
+use crate::rules::offline;
+use crate::sessions::peers::SharedPeerLists;
 use crate::sessions::questions::ChannelGuard;
 use crate::sessions::{assignment, reports};
 use crate::store::Store;
@@ -25,7 +27,7 @@ async fn attend(call: Call, stream: Streaming<AttendRequest>) -> StreamReply<Att
         let (channel, questions) = ChannelGuard::new(&sessions, id);
         tokio::select! {
             outcome = reports::receive(&sessions, id, event, stream, &channel) => outcome,
-            outcome = send_assignments(&store, id, &outbox) => outcome,
+            outcome = send_assignments(&store, id, &sessions.peer_lists, &outbox) => outcome,
             outcome = send_questions(questions, &outbox) => outcome,
         }
     })
@@ -34,11 +36,19 @@ async fn attend(call: Call, stream: Streaming<AttendRequest>) -> StreamReply<Att
 async fn send_assignments(
     store: &Store,
     id: NodeId,
+    lists: &SharedPeerLists,
     outbox: &Outbox<AttendResponse>,
 ) -> Result<(), Refusal> {
     let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), None);
+    let (mut lists, mut candidates) = (lists.subscribe(), Default::default());
     loop {
-        let current = assignment::of(&store.cached(), id)?;
+        let latest = lists.borrow_and_update().clone();
+        let current = assignment::of(&store.cached(), id, &mut candidates, &latest)?;
+        drop(latest);
+        let has_peers = current
+            .as_ref()
+            .is_some_and(|it| !it.peer_versions.is_empty() || it.offline_version != 0)
+            || offline::is_selected(&store.cached(), id);
         // A member's turn to restart depends on the other members, whose comings and goings do not wake this.
         let is_updating_member =
             current.as_ref().is_some_and(|it| it.update.is_some() && it.roster_generation != 0);
@@ -50,10 +60,10 @@ async fn send_assignments(
                 outbox.send(AttendResponse { assignment, time, question: None }).await?;
             }
         }
-        if is_updating_member {
-            let _ = tokio::time::timeout(RECHECK_TURN, subscription.changed()).await;
-        } else {
-            subscription.changed().await;
+        tokio::select! {
+            () = subscription.changed() => {}
+            Ok(()) = lists.changed(), if has_peers => {}
+            () = tokio::time::sleep(RECHECK_TURN), if is_updating_member => {}
         }
     }
 }

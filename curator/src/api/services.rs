@@ -1,16 +1,22 @@
 //! The calls for services. Users declare and list services, and a node fetches the services that it must run.
 
-use hearth_model::{Health, NodeId, NodeState, ServiceName, service};
+use hearth_model::artifact::ArtifactName;
+use hearth_model::{
+    Health, Invalid, NodeId, NodeState, Reason, Refusal, ServiceName, UserRole, service,
+};
 use hearth_pki::{Subject, Validity};
-use hearth_proto::convert::{list_to_wire, time_to_wire};
+use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
 
 use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
-use crate::records::{ClusterRecord, NodeRecord, ServiceRecord};
+use crate::records::{
+    ArtifactRecord, Cause, ClusterRecord, NodeRecord, Only, Reach, Revision,
+    ServiceAuthorityRecord, ServiceRecord,
+};
 use crate::rules::certificates::Grant;
-use crate::rules::{resource, rollout, services};
+use crate::rules::{offline, resource, rollout, services};
 use crate::store::{State, Txn};
 
 /// With the longest names and errors, and the longest command, this many fit a message of 4 MiB.
@@ -24,15 +30,22 @@ serve! { service_service_server::ServiceService:
     certify_service(CertifyServiceRequest) -> CertifyServiceResponse;
 }
 
-async fn apply_service(call: Call, asked: ApplyServiceRequest) -> Reply<ApplyServiceResponse> {
+pub(super) async fn apply_service(
+    call: Call,
+    asked: ApplyServiceRequest,
+) -> Reply<ApplyServiceResponse> {
     let name = asked.name.parse()?;
     let service = service::Service::try_from(asked.spec.unwrap_or_default())?;
-    let applied = call.apply::<ServiceRecord>(&name, &service, false).await?;
-    let (state, newest) = (call.store.cached(), &applied.record.newest);
-    let nodes = state.all::<NodeRecord>().filter(|(_, node)| services::selects(newest, node));
-    let nodes = nodes.count().try_into().unwrap_or(u32::MAX);
-    let (revision, revision_id) = (newest.number, newest.id);
-    Ok(ApplyServiceResponse { changed: applied.changed, revision, revision_id, nodes })
+    let outcome = call.apply::<ServiceRecord>(&name, &service, false).await?;
+    Ok(applied(&call.store.cached(), outcome.changed, &outcome.record.newest))
+}
+
+pub(super) fn applied(state: &State, changed: bool, revision: &Revision) -> ApplyServiceResponse {
+    let is_order = matches!(revision.cause, Cause::Restart(_)) && revision.reach != Reach::Everyone;
+    let counts = if is_order { services::is_ordered } else { services::selects };
+    let nodes = state.all::<NodeRecord>().filter(|(_, node)| counts(revision, node)).count();
+    let nodes = nodes.try_into().unwrap_or(u32::MAX);
+    ApplyServiceResponse { changed, revision: revision.number, revision_id: revision.id, nodes }
 }
 
 async fn list_services(
@@ -40,14 +53,13 @@ async fn list_services(
     asked: ListServicesRequest,
 ) -> StreamReply<ListServicesResponse> {
     let state = call.store.cached();
-    if !asked.name.is_empty() {
+    let parts: Vec<_> = if asked.name.is_empty() {
+        let all = resource::list::<ServiceRecord>(&state);
+        all.flat_map(|(name, record)| parts(&state, name, record, asked.brief)).collect()
+    } else {
         let (name, by) = (asked.name.parse()?, call.who.role()?);
-        resource::get::<ServiceRecord>(&mut Txn::new(&state), &name, by)?;
-    }
-    let parts: Vec<_> = resource::list::<ServiceRecord>(&state)
-        .filter(|(name, _)| asked.name.is_empty() || asked.name.trim() == name.as_str())
-        .flat_map(|(name, record)| parts(&state, name, record, asked.brief))
-        .collect();
+        parts(&state, &name, resource::get(&mut Txn::new(&state), &name, by)?, asked.brief)
+    };
     call.stream(async move |outbox| {
         for part in parts {
             outbox.send(ListServicesResponse { services: vec![part] }).await?;
@@ -57,16 +69,48 @@ async fn list_services(
 }
 
 async fn delete_service(call: Call, asked: DeleteServiceRequest) -> Reply<DeleteServiceResponse> {
-    let changed = call.delete::<ServiceRecord>(&asked.name.parse()?, false).await?;
-    Ok(DeleteServiceResponse { changed })
+    let name = asked.name.parse()?;
+    let delete = |txn: &mut Txn| services::delete(txn, &name, call.request(false)?);
+    Ok(DeleteServiceResponse { changed: call.audited(Target::new(&name), delete).await? })
 }
 
 async fn fetch_service(call: Call, asked: FetchServiceRequest) -> Reply<FetchServiceResponse> {
     let name = asked.name.parse()?;
     let fetch = |txn: &mut Txn| {
-        let revision = services::entitlement(txn, call.who.node()?, &name)?;
-        let spec = Some((&revision.service).into());
-        Ok(FetchServiceResponse { revision_id: revision.id, spec })
+        let (revision, node) = services::entitlement(txn, call.who.node()?, &name)?;
+        let (state, service) = (txn.unguarded(), revision.service.for_node(&node.granted_labels()));
+        if asked.service_level < service.node_level() {
+            let message =
+                "this node's release does not know all of the service's keys; update the node";
+            return Err(Refusal::new(Reason::Conflict, message));
+        }
+        let mut find = |name: &Option<ArtifactName>| {
+            let record = name
+                .as_ref()
+                .map(|name| resource::get::<ArtifactRecord>(txn, name, UserRole::Viewer));
+            let to_wire = |record: &ArtifactRecord| ServiceArtifact {
+                digest: record.digest.to_string(),
+                kind: record.kind.to_string(),
+                file_name: record.file_name.clone().unwrap_or_default(),
+            };
+            // A node takes `NotFound` to mean that the service is about to be taken away.
+            record
+                .map(|found| {
+                    found
+                        .map(to_wire)
+                        .map_err(|refusal| Refusal::new(Reason::Failed, refusal.message))
+                })
+                .transpose()
+        };
+        Ok(FetchServiceResponse {
+            revision_id: revision.id,
+            variant: services::variant(state, revision, node),
+            // A node that was away or is new must not obey an old order.
+            restart: services::is_ordered(revision, node) && revision.reach != Reach::Everyone,
+            artifact: find(&service.artifact)?,
+            image: find(&service.image)?,
+            spec: Some((&service).into()),
+        })
     };
     call.audited(Target::new(&name), fetch).await
 }
@@ -75,16 +119,36 @@ async fn certify_service(
     call: Call,
     asked: CertifyServiceRequest,
 ) -> Reply<CertifyServiceResponse> {
-    let (name, key) = (asked.name.parse()?, asked.public_key.as_slice().try_into()?);
-    let grant = |txn: &mut Txn| {
-        let own = services::entitlement(txn, call.who.node()?, &name)?.service.certificate_lifetime;
-        let usual = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
-        let validity =
-            Validity::starting(Timestamp::now(), if own.is_zero() { usual } else { own });
-        Ok(Grant { subject: Subject::Service(name.clone()), key, validity })
+    let name = asked.name.parse()?;
+    let decide = |txn: &mut Txn| {
+        let (revision, node) = services::entitlement(txn, call.who.node()?, &name)?;
+        let own = revision.service.certificate_lifetime;
+        let lifetime = if own.is_zero() {
+            txn.single::<ClusterRecord>()?.config.certificate_lifetime
+        } else {
+            own
+        };
+        // It is renewed at half of its life, and must then still outlast the time that the node may be offline.
+        let offline = offline::policy_for(txn.unguarded(), &node.granted_labels())
+            .map(|(_, policy)| policy.limit * 2);
+        Ok(Validity::starting(Timestamp::now(), lifetime + offline.unwrap_or_default()))
     };
-    let grant = call.audited(Target::new(&name), grant).await?;
-    Ok(CertifyServiceResponse { certificate: Some(call.certify(&grant)?) })
+    let validity = call.audited(Target::new(&name), decide).await?;
+    // The key's own length shows its type, since the node may still run a revision that has the other.
+    if let Ok(key) = asked.public_key.as_slice().try_into() {
+        let certificate =
+            call.certify(&Grant { subject: Subject::Service(name), key, validity })?;
+        return Ok(CertifyServiceResponse { certificate: Some(certificate) });
+    }
+    let state = call.store.cached();
+    let authority = state.get::<ServiceAuthorityRecord>(&Only);
+    let authority = authority.ok_or_else(|| {
+        Invalid::new("not an Ed25519 key, and the cluster has no CA for P-256 keys")
+    })?;
+    let domain = &state.single::<ClusterRecord>()?.config.domain;
+    let der = authority.signer.issue(domain, &name, &asked.public_key, validity)?.der().into();
+    let renew_after = Some(duration_to_wire(validity.lifetime() / 2));
+    Ok(CertifyServiceResponse { certificate: Some(NodeCertificate { der, renew_after }) })
 }
 
 /// A service, once for each page of its nodes. There is always a first page.
@@ -118,6 +182,7 @@ fn view(state: &State, name: &ServiceName, record: &ServiceRecord) -> Service {
         selector: service.selector.as_ref().map(ToString::to_string),
         secret_names: list_to_wire(service.secrets.keys()),
         rollout: rollout.into(),
+        rolled_back: record.is_rolled_back,
         reason,
         nodes: Vec::new(),
     }

@@ -1,5 +1,4 @@
 //! Moves the rollouts on. Each step compares revisions, so curators need no leader to share this job.
-//! this job.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

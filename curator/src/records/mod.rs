@@ -5,6 +5,7 @@
 mod admission;
 mod artifacts;
 mod audit;
+mod offline;
 mod rollout;
 mod services;
 mod tables;
@@ -31,6 +32,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::admission::*;
 pub(crate) use self::artifacts::*;
 pub(crate) use self::audit::*;
+pub(crate) use self::offline::*;
 pub(crate) use self::rollout::*;
 pub(crate) use self::services::*;
 pub(crate) use self::tables::{Concern, Record, Table, encode, split_path};
@@ -67,6 +69,9 @@ tables! {
     permits: PermitRecord [NodeId] at "permits" concerns |id| Concern::Node(*id);
     locks: LockRecord [NodeId] at "locks" concerns |id| Concern::Node(*id);
     services: ServiceRecord [ServiceName] at "services" concerns |_| Concern::Everyone;
+    service_history: ServiceHistoryRecord [ServiceName] at "service-history" concerns |_| Concern::NoOne;
+    service_authority: ServiceAuthorityRecord [Only] at "service-authority" concerns |_| Concern::Everyone;
+    offline: OfflineRecord [PolicyName] at "offline" concerns |_| Concern::Everyone;
     artifacts: ArtifactRecord [ArtifactName] at "artifacts" concerns |_| Concern::Everyone;
     updates: UpdateRecord [ArtifactName] at "updates" concerns |_| Concern::Everyone;
     last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
@@ -200,6 +205,16 @@ pub(crate) struct StatusRecord {
     /// Why it cannot fetch others.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub artifact_errors: BTreeMap<Digest, String>,
+    /// Which keys of a service it knows. It is 0 also if its curator runs release 0.1.0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service_level: u32,
+    /// Of the offline grant that it has on disk, or 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offline_version: u64,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl StatusRecord {
@@ -221,6 +236,8 @@ impl StatusRecord {
             taken: BTreeMap::new(),
             artifacts: BTreeSet::new(),
             artifact_errors: BTreeMap::new(),
+            service_level: 0,
+            offline_version: 0,
         }
     }
 }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Reach {
     NoOne,
+    /// Only the canaries, up to this one. They all come before any other node.
+    Canaries(NodeId),
     UpTo(NodeId),
     Everyone,
 }

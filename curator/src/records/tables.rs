@@ -27,8 +27,10 @@ pub(crate) trait Record: Clone + Serialize + DeserializeOwned + 'static {
 pub(crate) type Table<T> = BTreeMap<<T as Record>::Id, (i64, T)>;
 
 /// Who must look again after a change.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Concern {
+    /// These nodes have a new assignment, and their own records are as they were.
+    Wave(Vec<NodeId>),
     Node(NodeId),
     Audit(AuditId),
     Everyone,

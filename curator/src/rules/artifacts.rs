@@ -5,41 +5,52 @@ use std::collections::BTreeSet;
 use hearth_model::artifact::{ArtifactKind, ArtifactName, Digest};
 use hearth_model::{Invalid, NodeId, Reason, Refusal, Stage, UserRole, short_list};
 
-use super::members;
 use super::resource::{Change, Diff, Request, Resource};
+use super::{members, services};
 use crate::records::*;
 use crate::store::{State, Txn, damage};
 
 pub(crate) const MAX_ARTIFACTS: usize = 1024;
 /// What a node that was never a member may report, so that a batch of reports fits one transaction.
-const MAX_HELD_BY_WORKER: usize = 128;
+const MAX_HELD_BY_WORKER: usize = 512;
 const MAX_ERRORS_OF_WORKER: usize = 16;
 /// For all of a node's errors together.
 const ERROR_BYTES: usize = 2048;
 
-/// The artifacts that a node must have, and may read. One may be there twice.
+/// The artifacts that a node must have, and may read, if it is to run these services. One may be there twice.
 pub(crate) fn assigned<'a>(
     state: &'a State,
     id: NodeId,
     node: &NodeRecord,
+    services: impl Iterator<Item = &'a Revision>,
 ) -> Vec<&'a ArtifactRecord> {
-    let mut names = Vec::from_iter(super::updates::artifact(state, id, node).cloned());
     if is_member(state, id) && !node.suspended {
-        names.extend(state.all::<ArtifactRecord>().map(|(name, _)| name.clone()));
+        return state.all::<ArtifactRecord>().map(|(_, record)| record).collect();
     }
-    names.iter().filter_map(|name| state.get(name)).collect()
+    let names = services
+        .flat_map(|revision| revision.service.artifacts())
+        .chain(super::updates::artifact(state, id, node));
+    names.filter_map(|name| state.get(name)).collect()
 }
 
 /// What keeps an artifact from being deleted, in words such as `update till:1.4`.
 pub(crate) fn used_by(state: &State, name: &ArtifactName) -> Vec<String> {
-    Vec::from_iter(
-        state.get::<crate::records::UpdateRecord>(name).map(|_| format!("update {name}")),
-    )
+    let uses = |record: &ServiceRecord| {
+        record.revisions().flat_map(|one| one.service.artifacts()).any(|own| own == name)
+    };
+    let services = state.all::<ServiceRecord>().filter(|(_, record)| uses(record));
+    let update = state.get::<UpdateRecord>(name).map(|_| format!("update {name}"));
+    services.map(|(service, _)| format!("service {service}")).chain(update).collect()
 }
 
 pub(crate) fn is_assigned(state: &State, id: NodeId, digest: &Digest) -> bool {
-    let has = |node| assigned(state, id, node).iter().any(|record| record.digest == *digest);
-    state.get::<NodeRecord>(&id).is_some_and(has)
+    let Some(node) = state.get::<NodeRecord>(&id) else { return false };
+    let shipped = state.all::<ServiceRecord>().filter(|(_, record)| {
+        record.revisions().any(|one| one.service.artifacts().next().is_some())
+    });
+    let services =
+        shipped.filter_map(|(name, record)| services::assigned(state, name, record, id, node));
+    assigned(state, id, node, services).iter().any(|record| record.digest == *digest)
 }
 
 pub(crate) fn is_member(state: &State, id: NodeId) -> bool {
@@ -54,7 +65,7 @@ pub(crate) fn holds(state: &State, id: NodeId, digest: &Digest) -> bool {
 /// Why the node cannot fetch the artifact, by its last report.
 pub(crate) fn failure<'a>(state: &'a State, id: NodeId, digest: &Digest) -> Option<&'a str> {
     let status = state.get::<StatusRecord>(&id)?;
-    if status.version.is_some() && status.software.is_none() {
+    if status.version.is_some() && status.service_level == 0 {
         return Some("its release, or its curator's, has no artifacts; update the members by hand");
     }
     status.artifact_errors.get(digest).map(String::as_str)
@@ -115,7 +126,14 @@ pub(crate) fn unused(state: &State, id: NodeId, mut held: BTreeSet<Digest>) -> B
         .all::<ArtifactRecord>()
         .map(|(_, record)| record)
         .filter(|record| !is_majority(state, |member| holds(state, member, &record.digest)));
-    for record in scarce.chain(assigned(state, id, node)) {
+    // The former revision's too, so that going back needs no network.
+    let revisions = state.all::<ServiceRecord>().flat_map(|(name, record)| {
+        record.revisions().chain(
+            services::history(state, name, record).and_then(|history| history.former.as_ref()),
+        )
+    });
+    let services = revisions.filter(|revision| services::selects(revision, node));
+    for record in scarce.chain(assigned(state, id, node, services)) {
         held.remove(&record.digest);
     }
     held

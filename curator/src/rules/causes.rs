@@ -4,8 +4,8 @@
 use hearth_model::service::{Fact, Service};
 use hearth_model::{Labels, NodeId, Refusal, UserRole};
 
-use super::{not_allowed, policy};
-use crate::records::{NodeRecord, PolicyRecord, ServiceRecord};
+use super::{not_allowed, offline, policy};
+use crate::records::{ClusterRecord, NodeRecord, Only, PolicyRecord, ServiceRecord};
 use crate::store::{State, Txn};
 
 /// Checks that a user may make `new` the labels that are granted to a node.
@@ -23,7 +23,7 @@ pub(super) fn check_labels(
     let effect = if policy::is_member(txn, id) {
         policy_change(state, &old, new).or_else(|| service_change(state, node, &old, new))
     } else {
-        worker_policy_change(state, &old, new)
+        worker_policy_change(state, &old, new).or_else(|| offline_change(state, &old, new))
     };
     effect.map_or(Ok(()), |effect| Err(refuse(node.name.as_str(), &effect, by)))
 }
@@ -36,7 +36,9 @@ pub(super) fn check_host_labels(
     new: &Labels,
     by: UserRole,
 ) -> Result<(), Refusal> {
-    let effect = (by < UserRole::Admin).then(|| worker_policy_change(state, old, new)).flatten();
+    let effect = (by < UserRole::Admin)
+        .then(|| worker_policy_change(state, old, new).or_else(|| offline_change(state, old, new)))
+        .flatten();
     effect.map_or(Ok(()), |effect| Err(refuse(name, &effect, by)))
 }
 
@@ -61,6 +63,15 @@ fn policy_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
     })
 }
 
+/// The policy decides who can open the node, and the site decides whose keys it gets.
+fn offline_change(state: &State, old: &Labels, new: &Labels) -> Option<String> {
+    let label = &state.get::<ClusterRecord>(&Only)?.config.site_label;
+    let [before, after] =
+        [old, new].map(|labels| Some((offline::policy_for(state, labels)?.0, labels.get(label))));
+    let (name, _) = after.or(before).filter(|_| before != after)?;
+    Some(format!("change its place under the offline policy {name}"))
+}
+
 /// Every revision counts, since a rollout may yet bring it to the node or take it away.
 fn service_change(state: &State, node: &NodeRecord, old: &Labels, new: &Labels) -> Option<String> {
     state.all::<ServiceRecord>().find_map(|(name, record)| {
@@ -70,6 +81,12 @@ fn service_change(state: &State, node: &NodeRecord, old: &Labels, new: &Labels) 
                 (false, true) => "start",
                 (true, false) => "stop",
                 (true, true) if old != new && runs_with_labels(&revision.service) => "restart",
+                (true, true)
+                    if revision.service.overrides_for(old)
+                        != revision.service.overrides_for(new) =>
+                {
+                    "restart"
+                }
                 _ => return None,
             };
             Some(format!("{verb} the service {name} on a consensus member"))
@@ -79,7 +96,13 @@ fn service_change(state: &State, node: &NodeRecord, old: &Labels, new: &Labels) 
 
 fn runs_with_labels(service: &Service) -> bool {
     let reference = format!("$({})", Fact::NodeLabels);
-    service.command.iter().chain(service.environment.values()).any(|text| text.contains(&reference))
+    let more = service.overrides.iter().flat_map(|one| one.environment.values());
+    service
+        .command
+        .iter()
+        .chain(service.environment.values())
+        .chain(more)
+        .any(|text| text.contains(&reference))
 }
 
 fn refuse(name: &str, effect: &str, by: UserRole) -> Refusal {

@@ -14,6 +14,7 @@ pub(crate) mod enrolment;
 pub(crate) mod hosts;
 pub(crate) mod members;
 pub(crate) mod nodes;
+pub(crate) mod offline;
 pub(crate) mod pcr_policies;
 pub(crate) mod plan;
 pub(crate) mod policy;

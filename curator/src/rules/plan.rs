@@ -240,6 +240,11 @@ impl Plan<'_> {
         if !self.state.is_present(id) {
             return Some("it is not connected".into());
         }
+        if !super::services::can_keep(self.state, id) {
+            return Some(
+                "its release does not know all that the cluster's services use; update it".into(),
+            );
+        }
         let eviction = self.state.get::<EvictionRecord>(&id)?;
         let pause = Duration::from_secs(4u64.saturating_pow(eviction.count)).min(LONGEST_PAUSE);
         (self.view.now.duration_since(eviction.time).unsigned_abs() < pause)

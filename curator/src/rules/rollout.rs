@@ -42,6 +42,11 @@ pub(crate) trait Rollout: Record {
     /// Why the revision must go no further, if it fails on some node.
     fn failure(&self, state: &State, id: &Self::Id) -> Option<String>;
 
+    /// How far the revision has got, once it has got to this node.
+    fn place(&self, _: &State, node: NodeId) -> Reach {
+        Reach::UpTo(node)
+    }
+
     /// Why no wave may begin now.
     fn hold(&self, _: Timestamp) -> Option<String> {
         None
@@ -120,7 +125,8 @@ pub(crate) fn advance<R: Rollout>(
             position.halted = Some(why);
         }
         Step::Wave(nodes) => {
-            position.reach = nodes.last().map_or(position.reach, |last| Reach::UpTo(*last));
+            position.reach =
+                nodes.last().map_or(position.reach, |last| old.place(txn.unguarded(), *last));
             position.wave = nodes.into_iter().collect();
         }
         Step::Finish => {

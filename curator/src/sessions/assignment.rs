@@ -1,33 +1,99 @@
 //! What a node is told: its whole assignment, worked out from the records.
 
-use hearth_model::{NodeId, Refusal, ServiceName};
+use std::collections::BTreeSet;
+
+use hearth_model::{Labels, NodeId, NodeState, Refusal, Role, ServiceName};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::{Assignment, UpdateOrder};
 use jiff::Timestamp;
 
+use super::peers::PeerLists;
 use crate::records::*;
 use crate::rules::{artifacts, attestation, seals, services, updates};
 use crate::store::State;
 
+/// The services that select one node, in any revision. It is kept so that a change looks at no other service.
+#[derive(Default)]
+pub(crate) struct Candidates {
+    names: BTreeSet<ServiceName>,
+    /// The node's roles and granted labels, and whether it may run anything, when the names were found.
+    node: Option<(BTreeSet<Role>, Labels, bool)>,
+    /// Of the store, at the last look.
+    revision: i64,
+}
+
+impl Candidates {
+    fn refresh(&mut self, state: &State, node: &NodeRecord) {
+        let facts = Some((
+            node.roles.clone(),
+            node.granted_labels().into_owned(),
+            node.state == NodeState::Up && !node.suspended,
+        ));
+        let since =
+            if std::mem::replace(&mut self.node, facts) == self.node { self.revision } else { 0 };
+        for name in state.services_since(since) {
+            let selects =
+                |record: &ServiceRecord| record.revisions().any(|one| services::selects(one, node));
+            match state.get(name).is_some_and(selects) {
+                true => _ = self.names.insert(name.clone()),
+                false => _ = self.names.remove(name),
+            }
+        }
+        self.names.retain(|name| state.get::<ServiceRecord>(name).is_some());
+        self.revision = state.revision;
+    }
+}
+
 /// None until the node's presence is in the store: a node that says it runs is listed as healthy.
-pub(crate) fn of(state: &State, id: NodeId) -> Result<Option<Assignment>, Refusal> {
+pub(crate) fn of(
+    state: &State,
+    id: NodeId,
+    candidates: &mut Candidates,
+    lists: &PeerLists,
+) -> Result<Option<Assignment>, Refusal> {
     let (cluster, owner) = (state.single::<ClusterRecord>()?, state.single::<OwnerRecord>()?);
     let Some(node) = state.get::<NodeRecord>(&id).filter(|_| state.is_present(id)) else {
         return Ok(None);
     };
     let permit = seals::current_permit(state, id, Timestamp::now());
-    let to_run = |(name, record): (&ServiceName, _)| {
-        Some((name.to_string(), services::assigned(state, name, record, id, node)?.id))
+    candidates.refresh(state, node);
+    let to_run = |name: &ServiceName| {
+        Some((name.to_string(), services::assigned(state, name, state.get(name)?, id, node)?))
     };
+    let to_run: Vec<_> = candidates.names.iter().filter_map(to_run).collect();
+    let variants = to_run
+        .iter()
+        .map(|(name, revision)| (name.clone(), services::variant(state, revision, node)));
+    let users = to_run.iter().filter(|(_, revision)| !revision.service.uses.is_empty());
+    let authority = state.get::<ServiceAuthorityRecord>(&Only).filter(|_| !to_run.is_empty());
     // A service whose record is damaged goes on as it is.
     let unreadable = state.damaged_ids::<ServiceRecord>().filter_map(|name| {
         Some((name.to_string(), services::reported(state, id, &name)?.revision_id))
     });
     Ok(Some(Assignment {
-        services: state.all::<ServiceRecord>().filter_map(to_run).chain(unreadable).collect(),
-        artifacts: (artifacts::assigned(state, id, node).iter())
-            .map(|record| (&record.contents()).into())
+        services: to_run
+            .iter()
+            .map(|(name, revision)| (name.clone(), revision.id))
+            .chain(unreadable)
             .collect(),
+        service_variants: variants.filter(|(_, variant)| *variant != 0).collect(),
+        peer_versions: users
+            .map(|(name, revision)| {
+                (name.clone(), lists.version(state, id, &revision.service.uses))
+            })
+            .collect(),
+        p256_ca: authority
+            .map_or(Vec::new(), |authority| authority.signer.certificate().der().into()),
+        offline_version: lists.offline_version(id),
+        artifacts: (artifacts::assigned(
+            state,
+            id,
+            node,
+            to_run.iter().map(|(_, revision)| *revision),
+        )
+        .iter())
+        .map(|record| (&record.contents()).into())
+        .collect(),
         update: updates::in_force(state, id, node).map(|(_, update)| order(state, id, update)),
         generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(

@@ -6,6 +6,7 @@
 pub(crate) mod arrival;
 pub(crate) mod assignment;
 mod clones;
+pub(crate) mod peers;
 pub(crate) mod presence;
 pub(crate) mod questions;
 pub(crate) mod reports;
@@ -23,6 +24,7 @@ use crate::store::{State, Store};
 pub(crate) struct NodeSessions {
     /// What is written under it goes when this curator does.
     pub lease: i64,
+    pub peer_lists: peers::SharedPeerLists,
     store: Store,
     /// This member's node, as which it calls other curators.
     node_id: NodeId,
@@ -37,6 +39,9 @@ impl NodeSessions {
     pub fn new(publisher: &presence::Publisher, node_key: PrivateKey) -> Self {
         Self {
             lease: publisher.lease,
+            peer_lists: peers::SharedPeerLists::new(
+                peers::PeerLists::of(&publisher.store.cached(), |_| false).into(),
+            ),
             store: publisher.store.clone(),
             node_id: publisher.curator,
             node_key,

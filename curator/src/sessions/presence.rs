@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use crate::audit::{AuditEvent, Target};
 use crate::records::{
-    FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceId, PresenceRecord, StatusRecord,
+    FORMAT_LEVEL, MemberRecord, NodeRecord, PresenceId, PresenceRecord, StatusRecord, encode,
 };
 use crate::store::{Store, Txn, lock};
 
@@ -23,6 +23,8 @@ const LEASE_RENEWAL: Duration = Duration::from_secs(3);
 const BRIEFLY: Duration = Duration::from_millis(500);
 /// Each node takes two of the 128 comparisons that etcd allows a transaction.
 const BATCH: usize = 60;
+/// etcd takes a request of up to 1.5 MiB.
+const BATCH_BYTES: usize = 512 << 10;
 const MAX_INSTANCES: usize = 8;
 
 /// What a node says of itself.
@@ -48,6 +50,9 @@ struct Entries {
     /// The nodes whose records are out of date, each with its news if it has any.
     unpublished: BTreeMap<NodeId, Option<Report>>,
 }
+
+/// A node, its presence if it is here, and its report.
+type News = (NodeId, Option<PresenceRecord>, Option<Report>);
 
 /// A run of a daemon, with its address if it is a clone.
 type Instance = (u64, Option<Address>);
@@ -81,8 +86,8 @@ impl Connections {
         self.changed.notify_one();
     }
 
-    /// Waits for news, and takes a batch of it: each node, its presence if it is here, and its report.
-    async fn next_batch(&self) -> Vec<(NodeId, Option<PresenceRecord>, Option<Report>)> {
+    /// Waits for news, and takes a batch of it.
+    async fn next_batch(&self) -> Vec<News> {
         loop {
             let batch: Vec<_> = {
                 let Entries { streams, unpublished, .. } = &mut *lock(&self.entries);
@@ -202,14 +207,32 @@ impl Publisher {
                     self.persist(|txn| rename(txn, *id, name)).await?;
                 }
             }
-            let write_all = |txn: &mut Txn| {
-                batch.iter().for_each(|(node, here, report)| {
-                    self.write(txn, *node, here.as_ref(), report.as_ref(), now)
-                });
-                Ok(())
-            };
-            self.persist(write_all).await?;
+            for part in self.split(&batch) {
+                let write_all = |txn: &mut Txn| {
+                    part.iter().for_each(|(node, here, report)| {
+                        self.write(txn, *node, here.as_ref(), report.as_ref(), now)
+                    });
+                    Ok(())
+                };
+                self.persist(write_all).await?;
+            }
         }
+    }
+
+    /// Cuts a batch into parts that each fit a transaction. The status of a node with many services is large.
+    fn split<'a>(&self, batch: &'a [News]) -> Vec<&'a [News]> {
+        let (state, mut bytes) = (self.store.cached(), 0);
+        let size = |(node, _, report): &News| {
+            let status = report.as_ref().map(|report| &report.status).or(state.get(node));
+            status.map_or(0, |status| encode(status).len())
+        };
+        let is_in_part = |one: &News, next: &News| {
+            bytes = if bytes == 0 { size(one) } else { bytes } + size(next);
+            let fits = bytes <= BATCH_BYTES;
+            bytes *= usize::from(fits);
+            fits
+        };
+        batch.chunk_by(is_in_part).collect()
     }
 
     fn write(

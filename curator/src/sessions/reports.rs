@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hearth_attest::PcrValues;
-use hearth_model::service::ServiceState;
+use hearth_model::service::{JobRun, ServiceState};
 use hearth_model::update::UpdateState;
 use hearth_model::{Address, Invalid, NodeId, Refusal, ServiceName, one_line};
 use hearth_proto::to_refusal;
@@ -21,8 +21,9 @@ use crate::records::*;
 use crate::rules::{artifacts, seals, services};
 use crate::store::{State, Txn};
 
-/// For all of a node's services together, so that a batch of reports fits one transaction.
-const SERVICE_ERROR_BYTES: usize = 4096;
+/// For all of a node's services together, and the least for one. So the largest status fits a transaction.
+const SERVICE_ERROR_BYTES: usize = 16 << 10;
+const LEAST_ERROR_BYTES: usize = 40;
 const UPDATE_LOG_BYTES: usize = 3072;
 
 /// Passes on what the node says of itself, unless another machine has its identity and was there first.
@@ -123,7 +124,9 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
             committed: report.committed_update,
             update: report.update.map(parse_update),
         }),
-        services: parse_services(report.services)?,
+        services: parse_services(report.services, report.job_runs)?,
+        service_level: report.service_level,
+        offline_version: report.offline_version,
         artifacts: report.artifacts.iter().filter_map(|digest| digest.parse().ok()).collect(),
         artifact_errors: (report.artifact_errors.iter())
             .filter_map(|(digest, error)| Some((digest.parse().ok()?, one_line(error))))
@@ -152,18 +155,24 @@ fn parse_update(report: v1::UpdateReport) -> UpdateReport {
 
 fn parse_services(
     reports: BTreeMap<String, v1::ServiceReport>,
+    mut job_runs: BTreeMap<String, v1::JobRuns>,
 ) -> Result<BTreeMap<ServiceName, ServiceReport>, Invalid> {
-    let errors = reports.values().filter(|report| !report.last_error.is_empty()).count();
+    let of_runs = job_runs.values().flat_map(|job| &job.runs).map(|run| &run.error);
+    let errors = reports.values().map(|report| &report.last_error).chain(of_runs);
+    let length = (SERVICE_ERROR_BYTES / errors.filter(|error| !error.is_empty()).count().max(4))
+        .max(LEAST_ERROR_BYTES);
+    let cut = |error: &str| {
+        let error = one_line(error);
+        error[..error.floor_char_boundary(length)].to_owned()
+    };
     let parse = |(name, report): (String, v1::ServiceReport)| {
-        let mut error = one_line(&report.last_error);
-        error.truncate(
-            error.floor_char_boundary(SERVICE_ERROR_BYTES / errors.max(SERVICE_ERROR_BYTES >> 10)),
-        );
+        let runs = job_runs.remove(&name).unwrap_or_default().runs.into_iter().take(JobRun::KEPT);
         let report = ServiceReport {
             revision_id: report.revision_id,
             // A later release may have more states.
             state: report.state.parse().unwrap_or(ServiceState::Starting),
-            last_error: Some(error).filter(|error| !error.is_empty()),
+            last_error: Some(cut(&report.last_error)).filter(|error| !error.is_empty()),
+            runs: runs.map(|run| v1::JobRun { error: cut(&run.error), ..run }.into()).collect(),
         };
         Ok((name.parse()?, report))
     };

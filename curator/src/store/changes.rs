@@ -41,6 +41,10 @@ impl Changes {
             Concern::NoOne => {}
             Concern::Audit(id) => drop(self.audit_feed.send(id)),
             Concern::Everyone => self.everyone.send_replace(()),
+            Concern::Wave(ids) => {
+                let by_node = lock(&self.by_node);
+                ids.iter().filter_map(|id| by_node.get(id)).for_each(|node| node.send_replace(()));
+            }
             Concern::Node(id) => {
                 if let Some(node) = lock(&self.by_node).get(&id) {
                     node.send_replace(());

@@ -12,7 +12,8 @@ use super::{State, Store, Txn};
 use crate::records::*;
 
 /// Their loss lets no one in and strands no node, and most are written again in time.
-const DISPENSABLE: [&str; 10] = [
+const DISPENSABLE: [&str; 11] = [
+    ServiceHistoryRecord::KIND,
     AuditRecord::KIND,
     RefusalRecord::KIND,
     StatusRecord::KIND,

@@ -1,9 +1,11 @@
 //! The cache: every record, decrypted, as of one revision.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
 
-use hearth_model::{Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, UserName};
+use hearth_model::{
+    Address, Health, Invalid, NodeId, NodeState, Reason, Refusal, ServiceName, UserName,
+};
 use hearth_pki::PublicKey;
 
 use super::damage::{self, Damaged, DamagedEntry};
@@ -15,6 +17,8 @@ pub(crate) struct State {
     /// None of these is in a table.
     pub damaged: Damaged,
     tables: Tables,
+    /// Each service, after the revision that last changed it.
+    service_changes: BTreeSet<(i64, ServiceName)>,
     /// Made when it is first needed after a change of users.
     user_keys: OnceLock<HashMap<PublicKey, UserName>>,
 }
@@ -30,7 +34,49 @@ impl State {
         if split_path(path).0 == UserRecord::KIND {
             self.user_keys.take();
         }
-        self.tables.apply(path, revision, json)
+        match split_path(path) {
+            (ServiceRecord::KIND, name) => self.apply_service(name.parse()?, path, revision, json),
+            _ => self.tables.apply(path, revision, json),
+        }
+    }
+
+    /// A wave wakes only its own nodes, and a node looks only at the services that have changed.
+    fn apply_service(
+        &mut self,
+        name: ServiceName,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        let rolling = |record: &ServiceRecord| {
+            record.is_rolling().then_some((record.newest.id, record.earlier.len()))
+        };
+        let old = self
+            .table::<ServiceRecord>()
+            .get(&name)
+            .map(|(revision, record)| (*revision, rolling(record)));
+        let concern = self.tables.apply(path, revision, json)?;
+        if let Some((revision, _)) = old {
+            self.service_changes.remove(&(revision, name.clone()));
+        }
+        if json.is_some() {
+            self.service_changes.insert((revision, name.clone()));
+        }
+        Ok(match (old, self.get::<ServiceRecord>(&name)) {
+            (Some((_, Some(before))), Some(new)) if rolling(new) == Some(before) => {
+                Concern::Wave(new.wave.iter().copied().collect())
+            }
+            _ => concern,
+        })
+    }
+
+    /// The services that were written after a revision.
+    pub fn services_since(&self, revision: i64) -> impl Iterator<Item = &ServiceName> {
+        self.service_changes
+            .iter()
+            .rev()
+            .take_while(move |(written, _)| *written > revision)
+            .map(|(_, name)| name)
     }
 
     /// For the work that goes by paths, and not by kinds.

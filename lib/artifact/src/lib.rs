@@ -3,11 +3,12 @@
 //! An artifact is one stream of bytes. Its [`Manifest`] cuts the stream into chunks by their contents, so two
 //! artifacts that are alike share most chunks. A [`Store`] keeps whole artifacts on disk, and fills a [`Partial`] one
 //! from any source, trusted or not. [`Pace`] keeps a transfer from filling a link's queue. [`archive`] packs and
-//! unpacks directories.
+//! unpacks directories, and [`container`] does that for OCI images.
 //!
 //! Whatever uses the disk blocks. Long work is done in steps, so that its caller can answer or stop in between.
 
 pub mod archive;
+pub mod container;
 mod hashing;
 mod manifest;
 mod pace;

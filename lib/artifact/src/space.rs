@@ -22,7 +22,7 @@ pub enum Reserve {
 
 impl Reserve {
     /// Refuses unless the reserve is still free after `bytes` more are written.
-    pub(crate) fn check(self, dir: &Path, bytes: u64) -> Result<(), Refusal> {
+    pub fn check(self, dir: &Path, bytes: u64) -> Result<(), Refusal> {
         let disk = statvfs(dir).map_err(|errno| failed("measure", dir)(errno.into()))?;
         let total = disk.f_blocks.saturating_mul(disk.f_frsize);
         let reserve = match self {

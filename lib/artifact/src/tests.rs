@@ -93,7 +93,7 @@ fn a_partial_file_serves_what_it_has_and_resumes_after_a_restart() {
     let ((dir, store), bytes) = (new_store(), noise("a", 1 << 20));
     let (first, digest) = (push(&store, &bytes, 300_000), digest_of(&bytes));
     assert!(store.read(&digest, Part::Bytes, 0..1 << 20) == bytes[..first as usize]);
-    assert_eq!(store.read(&digest, Part::Bytes, first..u64::MAX), []);
+    assert_eq!(store.read(&digest, Part::Bytes, first..u64::MAX), b"");
     assert_eq!(store.list().unwrap(), [(digest, false)].into());
 
     let store = Store::new(dir.path().into());

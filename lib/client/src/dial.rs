@@ -82,6 +82,15 @@ pub async fn dial_neighbour(
     Ok(NeighbourServiceClient::new(dial_node(address, config, NEIGHBOUR_DIAL_TIMEOUT).await?.1))
 }
 
+/// A connection to whatever is at an address, on which the caller shows a key. It is never made again, so a proof on
+/// it stays true.
+pub async fn dial_as(
+    address: &Address,
+    credential: &Credential,
+) -> Result<(ChannelBinding, Channel), Refusal> {
+    dial_node(address, neighbour_client_config(Some(credential)), NEIGHBOUR_DIAL_TIMEOUT).await
+}
+
 async fn dial_node(
     address: &Address,
     config: Arc<ClientConfig>,

@@ -9,7 +9,7 @@ mod target;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use dial::{
-    Connection, ask_time, describe_clocks, dial_locked, dial_neighbour, dial_unverified,
+    Connection, ask_time, describe_clocks, dial_as, dial_locked, dial_neighbour, dial_unverified,
 };
 use hearth_model::{Reason, Refusal, RosterVersion, format_duration};
 use hearth_pki::tls::Trust;

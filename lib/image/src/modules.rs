@@ -35,7 +35,7 @@ const DIRECTORIES: &[&str] = &[
 ];
 /// These are taken if the kernel has them as modules.
 const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc lpc_ich i2c_i801 nls_ascii nls_cp437 nls_iso8859_1 \
-                     nls_utf8 sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
+                     nls_utf8 overlay sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
                      xen_blkfront xen_netfront";
 /// No node runs without these.
 const NEEDED: [&str; 3] = ["dm_crypt", "ext4", "vfat"];

@@ -33,6 +33,10 @@ pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow:
     for (name, package) in TOOLS {
         add_one(root, &format!("usr/sbin/{name}"), &require(name, package)?).await?;
     }
+    // Only services that have an image need it, and a node with none says so.
+    if let Some(crun) = hearth_files::find_program("crun") {
+        add_one(root, "usr/sbin/crun", &crun).await?;
+    }
     // The kernel calls it there for a cipher or a file system.
     root.link("sbin/modprobe", "../usr/sbin/modprobe");
     Ok(())

@@ -30,6 +30,7 @@ impl Root {
         }
         root.link("init", "usr/bin/hearthd");
         root.file("etc/os-release", os_release().into());
+        root.file("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n".into());
         root.file("etc/nsswitch.conf", "hosts: files dns\n".into());
         root
     }

@@ -3,6 +3,7 @@
 //! A machine is a directory, an address of its own in 127.0.0.0/8, a swtpm and a `hearthd`. With an
 //! address each, all can use the same ports, and none has to look for a free one. Everything blocks.
 
+mod cgroups;
 mod isolation;
 mod owner;
 mod process;
@@ -177,7 +178,9 @@ impl Machine {
         if let Some(vm) = self.vm() {
             return vm.stop(how);
         }
-        Ok(self.daemon().stop(how)? | self.tpm().stop(how)?)
+        let was_running = self.daemon().stop(how)? | self.tpm().stop(how)?;
+        cgroups::remove_groups(&self.state_dir());
+        Ok(was_running)
     }
 }
 

@@ -20,6 +20,8 @@ named_enum! {
         Image = "image",
         /// An executable file, such as `hearthd`.
         Program = "program",
+        /// An OCI image, as one tar archive of its configuration and its root.
+        Container = "container",
     }
 }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use jiff::tz::{TimeZone, TimeZoneDatabase};
+use jiff::tz::TimeZone;
 
 use crate::text::{named_enum, quoted};
 use crate::{Invalid, serde_as_text};
@@ -79,8 +79,7 @@ impl FromStr for Window {
         let times = hours.split_once('-').and_then(|(from, to)| minutes(from).zip(minutes(to)));
         let (opens, closes) = (times.filter(|(opens, closes)| opens != closes && *opens < DAY))
             .ok_or_else(|| invalid(format!("{} is not two different times", quoted(hours))))?;
-        // Every curator and node must agree, and an image has no zone files.
-        let found = TimeZoneDatabase::bundled().get(zone).ok().filter(|zone| !zone.is_unknown());
+        let found = zone.parse::<crate::service::Zone>().ok().map(|zone| zone.0);
         Ok(Self {
             days: parse_days(days)
                 .ok_or_else(|| invalid(format!("{} is not days", quoted(days))))?,

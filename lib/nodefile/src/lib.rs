@@ -15,6 +15,7 @@ mod network;
 mod read;
 mod recovery_key;
 mod service;
+mod service_text;
 mod value;
 mod write;
 

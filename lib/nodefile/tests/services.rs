@@ -91,3 +91,88 @@ fn an_error_about_a_huge_path_is_short_and_keeps_its_cause() {
         assert!(error.starts_with("line 4: cannot read") && error.contains("too long"), "{error}");
     }
 }
+
+const SHIPPING: &str = include_str!("../golden/service-1-shipping.toml");
+
+fn parse(file: &str) -> Result<hearth_model::service::Service, String> {
+    ServiceFile::parse(file.as_bytes(), Path::new(""))
+        .map(|file| file.service)
+        .map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_later_keys_read_whole() {
+    let service = serde_json::to_value(parse(SHIPPING).unwrap()).unwrap();
+    let expected = json!({
+        "command": [],
+        "artifact": "till:1.4",
+        "image": "base:1",
+        "canary": "ring in (first)",
+        "on_failure": "roll-back",
+        "key_type": "p256",
+        "uses": ["db"],
+        "probe": {"check": {"http": "http://$(HEARTH_NODE_ADDRESS):8080/ready"}, "interval": "2s", "timeout": "1s", "failures": 5, "grace": "1m"},
+        "limits": {"memory": 256 << 20, "millicores": 500, "processes": 100},
+        "overrides": [{"selector": "site in (shop-a)", "environment": {"STORE": "a"}, "files": {"motd": "$(HEARTH_ARTIFACT_DIR)"}, "secrets": {"pin": "MTIzNA=="}}],
+    });
+    expected
+        .as_object()
+        .unwrap()
+        .iter()
+        .for_each(|(key, value)| assert_eq!(&service[key], value, "{key}"));
+}
+
+#[test]
+fn a_service_that_is_shown_reads_as_it_was_but_for_its_secrets() {
+    let job = "name = 'a'\ncommand = ['b']\nrole = 'c'\nschedule = '30 3 * * *'\ntime_zone = 'Asia/Tokyo'\ndeadline = '1h'\nbatch = 2";
+    for file in [SHIPPING.replace("secrets = ", "# "), job.into()] {
+        let service = parse(&file).unwrap();
+        assert!(
+            parse(&ServiceFile::render(&"a".parse().unwrap(), &service, false)).unwrap() == service
+        );
+    }
+    let shown = ServiceFile::render(&"a".parse().unwrap(), &parse(SHIPPING).unwrap(), false);
+    assert!(
+        !shown.contains("1234") && parse(&shown).err().unwrap().contains("override-1/secrets/pin")
+    );
+}
+
+#[test]
+fn names_that_were_free_before_the_later_keys_stay_free() {
+    let file = "name = 'a'\ncommand = ['b']\nrole = 'c'\nfiles = { peers = '' }\nenvironment = { image = 'x', HEARTH_ARTIFACT_DIR = 'y' }";
+    assert_eq!(parse(file).unwrap().level(), 0);
+    assert!(
+        parse(&format!("{file}\nuses = 'db'"))
+            .err()
+            .unwrap()
+            .contains("Hearth itself writes peers")
+    );
+    assert!(
+        parse(&format!("{file}\nartifact = 'a'")).err().unwrap().contains("Hearth itself sets")
+    );
+}
+
+#[test]
+fn an_error_in_a_later_key_names_its_cause() {
+    for (more, cause) in [
+        ("[probe]\ninterval = '1s'", "exactly one of http, tcp and command"),
+        ("[probe]\ntcp = 80\nhttp = 'http://a/'", "exactly one of"),
+        ("[probe]\nhttp = 'localhost:80'", "is a URL"),
+        ("[probe]\ntcp = 'db'", "HOST:PORT"),
+        ("[probe]\ntcp = 80\ncanary = 'a'", "it belongs above the first table"),
+        ("memory = '1GiB'", "it belongs under [limits]"),
+        ("[limits]\nmemory = 256", "give a unit"),
+        ("[limits]\ncpu = 'half'", "such as 0.5"),
+        ("schedule = '3:30'", "is not a schedule"),
+        ("time_zone = 'UTC'", "add a schedule"),
+        ("schedule = 'once'\n[probe]\ntcp = 80", "has no probe"),
+        ("on_failure = 'undo'", "halt, roll-back"),
+        ("environment = { A = '$(HEARTH_ARTIFACT_DIR)' }", "needs an artifact"),
+        ("[[override]]\nenvironment = { A = 'b' }", "selector"),
+        ("[[override]]\nselector = 'a'\nfiles = { 'ca.pem' = '' }", "Hearth itself writes"),
+    ] {
+        let error =
+            parse(&format!("name = 'a'\ncommand = ['b']\nrole = 'c'\n{more}")).err().unwrap();
+        assert!(error.contains(cause), "{cause}: {error}");
+    }
+}

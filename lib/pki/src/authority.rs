@@ -29,11 +29,7 @@ pub struct Authority {
 impl Authority {
     pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
         let key = PrivateKey::generate();
-        let mut params = timeless(&format!("Hearth CA {}", key.public().node_id()));
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        params.subject_alt_names =
-            vec![SanType::URI(format!("spiffe://{domain}").try_into().map_err(failed)?)];
+        let params = ca_params(&format!("Hearth CA {}", key.public().node_id()), domain)?;
         let certificate = params.self_signed(&key).map_err(failed)?.der().as_ref().try_into()?;
         Ok(Self { key, certificate })
     }
@@ -78,53 +74,74 @@ impl Authority {
         key: &PublicKey,
         validity: Validity,
     ) -> Result<Certificate, Invalid> {
-        let (kind, name, unit, usages) = match subject {
-            // A worker shows it on its own port too, but no one is to trust a worker as a server.
-            Subject::Node(id) => ("node", id.as_str(), "node".into(), vec![ClientAuth]),
-            // A node that a curator calls checks this as a server's certificate too.
-            Subject::Curator { node, epoch } => {
-                ("node", node.as_str(), format!("epoch {epoch}"), vec![ServerAuth])
-            }
-            Subject::User { name, generation } => {
-                ("user", name.as_str(), format!("generation {generation}"), vec![ClientAuth])
-            }
-            Subject::Service(name) => {
-                ("service", name.as_str(), "service".into(), vec![ClientAuth, ServerAuth])
-            }
-        };
-        let uri = format!("spiffe://{domain}/{kind}/{name}");
-        let attribute = match subject {
-            Subject::Service(_) => DnType::CommonName,
-            _ => DnType::CustomDnType(USER_ID.into()),
-        };
-        let mut params = named(attribute, name);
-        // An earlier release makes another certificate from the same arguments, and hashes other text.
-        let mut unique = format!("2 {uri} {unit} {key} {} {}", validity.issued, validity.expires);
-        if let Some(description) = description {
-            unique += &description;
-            params.distinguished_name.push(DnType::CustomDnType(DESCRIPTION.into()), description);
-        }
-        params.serial_number = Some(sha256(unique.as_bytes())[..16].to_vec().into());
-        params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
-        params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
-        let dns_name = match subject {
-            Subject::Curator { .. } => Some(domain.to_string()),
-            Subject::Service(name) => Some(name.dns_name(domain)),
-            _ => None,
-        };
-        if let Some(name) = dns_name {
-            params.subject_alt_names.push(SanType::DnsName(name.try_into().map_err(failed)?));
-        }
-        params.not_before = date(validity.issued)? - BACKDATING;
-        params.not_after = date(validity.expires)?;
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = usages;
-        params.use_authority_key_identifier_extension = true;
+        let params = leaf_params(domain, subject, description, &key.to_string(), validity)?;
         let issuer =
             Issuer::from_ca_cert_der(&self.certificate.der().into(), &self.key).map_err(failed)?;
         params.signed_by(key, &issuer).map_err(failed)?.der().as_ref().try_into()
     }
+}
+
+pub(crate) fn ca_params(name: &str, domain: &Domain) -> Result<CertificateParams, Invalid> {
+    let mut params = timeless(name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params.subject_alt_names =
+        vec![SanType::URI(format!("spiffe://{domain}").try_into().map_err(failed)?)];
+    Ok(params)
+}
+
+/// `key` is any text that tells the subject's key from others.
+pub(crate) fn leaf_params(
+    domain: &Domain,
+    subject: &Subject,
+    description: Option<String>,
+    key: &str,
+    validity: Validity,
+) -> Result<CertificateParams, Invalid> {
+    let (kind, name, unit, usages) = match subject {
+        // A worker shows it on its own port too, but no one is to trust a worker as a server.
+        Subject::Node(id) => ("node", id.as_str(), "node".into(), vec![ClientAuth]),
+        // A node that a curator calls checks this as a server's certificate too.
+        Subject::Curator { node, epoch } => {
+            ("node", node.as_str(), format!("epoch {epoch}"), vec![ServerAuth])
+        }
+        Subject::User { name, generation } => {
+            ("user", name.as_str(), format!("generation {generation}"), vec![ClientAuth])
+        }
+        Subject::Service(name) => {
+            ("service", name.as_str(), "service".into(), vec![ClientAuth, ServerAuth])
+        }
+    };
+    let uri = format!("spiffe://{domain}/{kind}/{name}");
+    let attribute = match subject {
+        Subject::Service(_) => DnType::CommonName,
+        _ => DnType::CustomDnType(USER_ID.into()),
+    };
+    let mut params = named(attribute, name);
+    // An earlier release makes another certificate from the same arguments, and hashes other text.
+    let mut unique = format!("2 {uri} {unit} {key} {} {}", validity.issued, validity.expires);
+    if let Some(description) = description {
+        unique += &description;
+        params.distinguished_name.push(DnType::CustomDnType(DESCRIPTION.into()), description);
+    }
+    params.serial_number = Some(sha256(unique.as_bytes())[..16].to_vec().into());
+    params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
+    params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
+    let dns_name = match subject {
+        Subject::Curator { .. } => Some(domain.to_string()),
+        Subject::Service(name) => Some(name.dns_name(domain)),
+        _ => None,
+    };
+    if let Some(name) = dns_name {
+        params.subject_alt_names.push(SanType::DnsName(name.try_into().map_err(failed)?));
+    }
+    params.not_before = date(validity.issued)? - BACKDATING;
+    params.not_after = date(validity.expires)?;
+    params.is_ca = IsCa::ExplicitNoCa;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = usages;
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
 }
 
 /// A certificate that only carries a key into a TLS handshake.
@@ -151,7 +168,7 @@ fn date(time: Timestamp) -> Result<OffsetDateTime, Invalid> {
     OffsetDateTime::from_unix_timestamp(time.as_second()).map_err(failed)
 }
 
-fn failed(error: impl std::fmt::Display) -> Invalid {
+pub(crate) fn failed(error: impl std::fmt::Display) -> Invalid {
     Invalid::new(format!("cannot make a certificate: {error}"))
 }
 

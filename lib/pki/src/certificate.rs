@@ -99,17 +99,17 @@ impl Certificate {
             (("service", name), Some(_)) => Subject::Service(name.parse().ok()?),
             _ => return None,
         };
-        let time =
-            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).ok();
-        let validity = Validity {
-            issued: time(certificate.validity().not_before)?.checked_add(BACKDATING).ok()?,
-            expires: time(certificate.validity().not_after)?,
-        };
+        let validity = validity_of(&certificate)?;
         let description = x509_parser::oid_registry::Oid::from(DESCRIPTION).ok()?;
         let roster_generation = (certificate.subject().iter_by_oid(&description).next())
             .and_then(|words| words.as_str().ok()?.strip_prefix("roster ")?.parse().ok());
         let (domain, key) = (domain.parse().ok()?, key_of(&certificate)?);
         Some(Claims { domain, subject, key, validity, roster_generation })
+    }
+
+    /// Its dates, whatever its key.
+    pub fn validity(&self) -> Option<Validity> {
+        validity_of(&self.parsed())
     }
 
     /// The key of a certificate that names itself as its issuer. TLS shows that the sender holds it.
@@ -129,6 +129,14 @@ fn skim(der: &[u8]) -> Option<X509Certificate<'_>> {
     let (rest, certificate) =
         X509CertificateParser::new().with_deep_parse_extensions(false).parse(der).ok()?;
     rest.is_empty().then_some(certificate)
+}
+
+fn validity_of(certificate: &X509Certificate<'_>) -> Option<Validity> {
+    let time = |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).ok();
+    Some(Validity {
+        issued: time(certificate.validity().not_before)?.checked_add(BACKDATING).ok()?,
+        expires: time(certificate.validity().not_after)?,
+    })
 }
 
 fn key_of(certificate: &X509Certificate<'_>) -> Option<PublicKey> {

@@ -1,6 +1,6 @@
 //! Keys, certificates, TLS configuration and envelopes.
 //!
-//! Every key pair is Ed25519, every cipher AES-256-GCM, and every hash SHA-256; envelopes are age.
+//! Every key pair of Hearth's own is Ed25519, every cipher AES-256-GCM, and every hash SHA-256; envelopes are age.
 //! No type that holds a secret shows it in `Debug` or has a `Display`.
 
 mod authority;
@@ -8,6 +8,7 @@ mod bytes;
 mod certificate;
 pub mod jwt;
 mod keys;
+mod p256;
 mod proof;
 mod recovery;
 mod secret;
@@ -18,6 +19,7 @@ pub use authority::Authority;
 pub use bytes::{Bytes, sha256, sha256_hex};
 pub use certificate::{CaBundle, Certificate, Claims, Subject};
 pub use keys::{PrivateKey, PublicKey};
+pub use p256::{P256Authority, P256Key};
 pub use proof::{ChannelBinding, ClaimSecret, TokenHash, fingerprint, generate_token};
 pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
 pub use secret::{ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id};

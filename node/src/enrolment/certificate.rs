@@ -29,9 +29,7 @@ impl HeldCertificate {
             .ok_or_else(|| Invalid::new("not a node's certificate"))?
             .validity
             .lifetime();
-        // Up to a tenth of its life early, so that nodes that came up together drift apart.
-        let jitter = lifetime.mul_f64(fastrand::f64() / 10.0);
-        let wait = duration_from_wire(wire.renew_after)?.min(lifetime).saturating_sub(jitter);
+        let wait = renewal_delay(duration_from_wire(wire.renew_after)?, lifetime);
         Ok(Self {
             credential: Credential::new(node_key, [&certificate])?,
             certificate,
@@ -47,4 +45,9 @@ impl HeldCertificate {
         });
         Ok(Self::receive(renewed.await?.certificate, node_key)?)
     }
+}
+
+/// Up to a tenth of a certificate's life earlier than the curator says, so that nodes that came up together drift apart.
+pub(crate) fn renewal_delay(given: Duration, lifetime: Duration) -> Duration {
+    given.min(lifetime).saturating_sub(lifetime.mul_f64(fastrand::f64() / 10.0))
 }

@@ -9,13 +9,14 @@ mod first_boot;
 mod introduction;
 mod register;
 pub(crate) mod rescue;
+pub(crate) mod site;
 mod unlock;
 mod unlocked;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use certificate::HeldCertificate;
+pub(crate) use certificate::{HeldCertificate, renewal_delay};
 use hearth_client::Client;
 use hearth_model::{Invalid, Phase, Reason, Refusal, StorageMode};
 use hearth_nodefile::NodeFile;
@@ -28,7 +29,9 @@ pub(crate) use unlocked::Unlocked;
 use crate::config::{BootstrapData, Options};
 use crate::etcd::superseded;
 use crate::net::{Peers, Port};
-use crate::state::{Configuration, Disk, KnownCluster, OldData, Seal, Sealed, SealedFile, Storage};
+use crate::state::{
+    Configuration, Disk, KnownCluster, Offline, OldData, Seal, Sealed, SealedFile, Storage,
+};
 use crate::status::StatusBoard;
 use crate::tpm::TpmError;
 
@@ -70,6 +73,7 @@ pub(crate) struct Handles {
     pub peers: Arc<Peers>,
     /// Its seal is published here.
     pub cluster: KnownCluster,
+    pub offline: Offline,
     /// There while the TPM will not unseal the configuration.
     pub unseal_failure: Latest<UnsealFailure>,
     /// There while storage is open.
@@ -131,6 +135,7 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
     enrolment.rescue = None;
     // A daemon that was killed has left it open.
     close_volume(opened.insert(seal.clone())).await;
+    node.offline.load(&seal.configuration()).await;
     let _published = node.cluster.seal.publish(seal.clone());
     node.status.identify(seal.configuration().identity.node_id);
     node.status.enter(seal.configuration().phase(), None);
@@ -145,12 +150,14 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
                 continue;
             }
         };
-        node.status.enter(seal.configuration().phase(), None);
+        let phase = if unlocked.is_offline { Phase::Running } else { seal.configuration().phase() };
+        node.status.enter(phase, None);
         let published = node.unlocked.publish(unlocked.clone());
         let error =
             EnrolmentError::refused(Phase::Joining)(unlocked.dismissal.wait().await.clone());
         drop(published);
         workers_stopped(node).await;
+        node.offline.withdraw().await;
         enrolment.close_storage(&error, &seal, Some(&unlocked.storage)).await?;
         drop(unlocked);
         enrolment.backoff.reset();

@@ -12,11 +12,15 @@ use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::v1::JoinResponse;
 
 use super::evidence::{self, Attester};
-use super::{Enrolment, EnrolmentError, Handles, HeldCertificate, Unlocked};
+use super::{Enrolment, EnrolmentError, Handles, HeldCertificate, Unlocked, site};
 use crate::etcd;
 use crate::state::{
     Configuration, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
 };
+
+/// A node that a curator has told this must not open later by cutting its uplink.
+const TURNED_AWAY: [Reason; 3] =
+    [Reason::Suspended, Reason::Decommissioned, Reason::AttestationFailed];
 
 impl Enrolment {
     pub(super) async fn unlock(&mut self, seal: &Seal) -> Result<Unlocked, EnrolmentError> {
@@ -36,7 +40,7 @@ impl Enrolment {
             .roster
             .as_ref()
             .and_then(|roster| roster.key_of(configuration.identity.node_id));
-        let (mut certificate, mut bootstrap, mut permit) = (None, None, 0);
+        let (mut certificate, mut bootstrap, mut permit, mut is_offline) = (None, None, 0, false);
         let provisional = seal.sealed().provisional;
         let storage = match (&configuration.intent, own_key) {
             (Some(intent @ Intent { way: Way::Bootstrap(_), .. }), _) => {
@@ -51,11 +55,12 @@ impl Enrolment {
             }
             (None, Some(key)) => self.open_alone(seal, key).await.map_err(locked)?,
             (None, None) => {
-                let uses_permit = provisional == Some(Provisional::OnPermit);
                 let (key, joined) = tokio::select! {
-                    key = node.peers.unlock_key() => (key, JoinResponse::default()),
-                    joined = self.join(configuration, &fallback, uses_permit) => joined?,
+                    key = node.peers.unlock_key() => (key, Some(JoinResponse::default())),
+                    joined = self.join(configuration, &fallback, provisional) => joined?,
                 };
+                is_offline = joined.is_none();
+                let joined = joined.unwrap_or_default();
                 permit = joined.permit;
                 let storage = Storage::open(seal, &key, None).await.map_err(locked)?;
                 certificate =
@@ -79,7 +84,7 @@ impl Enrolment {
         let client =
             self.client.take().filter(|_| certificate.is_some() && configuration.roster.is_none());
         let (client, dismissal) = (Arc::new(client.into()), Arc::default());
-        Ok(Unlocked { storage, bootstrap, certificate, client, fallback, dismissal })
+        Ok(Unlocked { storage, bootstrap, certificate, is_offline, client, fallback, dismissal })
     }
 
     /// The node file's labels and `[register]` table, if it has one for this node's cluster.
@@ -121,12 +126,14 @@ impl Enrolment {
     }
 
     /// Asks the curators for the unlock key. A member goes on asking, while it also asks the other members.
+    /// There is no curator's answer if an offline grant has given the key.
     async fn join(
         &mut self,
         configuration: &Configuration,
         fallback: &[Address],
-        uses_permit: bool,
-    ) -> Result<(ClusterUnlockKey, JoinResponse), EnrolmentError> {
+        provisional: Option<Provisional>,
+    ) -> Result<(ClusterUnlockKey, Option<JoinResponse>), EnrolmentError> {
+        let uses_permit = provisional == Some(Provisional::OnPermit);
         loop {
             let client = self.client(configuration, fallback)?;
             let joined = Attester::of(configuration, &self.node.options.tpm)
@@ -134,9 +141,28 @@ impl Enrolment {
                 .await;
             self.node.peers.note_call(joined.as_ref().err());
             let mut refusal = match joined {
-                Ok(joined) => return Ok(joined),
+                Ok((key, joined)) => return Ok((key, Some(joined))),
                 Err(refusal) => refusal,
             };
+            if TURNED_AWAY.contains(&refusal.reason) {
+                self.node.offline.withdraw().await;
+            }
+            // Only a curator can accept a new boot state.
+            if self.node.peers.has_no_curator()
+                && provisional.is_none()
+                && configuration.roster.is_none()
+            {
+                match site::unlock_key(&self.node.offline, &configuration.join_key).await {
+                    Some(Ok(key)) => return Ok((key, None)),
+                    Some(Err(why)) => {
+                        return Err(EnrolmentError::Stuck(
+                            Phase::Joining,
+                            format!("no curator answers, and {why}. The last try: {refusal}"),
+                        ));
+                    }
+                    None => {}
+                }
+            }
             let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
             let Some(roster) = self.node.cluster.roster().filter(|_| is_silence) else {
                 if is_silence {

@@ -20,6 +20,8 @@ pub(crate) struct Unlocked {
     pub bootstrap: Option<BootstrapData>,
     /// There if one came with the unlock key.
     pub certificate: Option<HeldCertificate>,
+    /// Whether it has opened under an offline grant.
+    pub is_offline: bool,
     /// The client that enrolment connected. `session` reuses it, to save a handshake.
     pub client: Arc<Mutex<Option<Client>>>,
     /// The addresses to try when the directory's fail.

@@ -74,7 +74,13 @@ pub(crate) async fn run(session: Arc<Session>, context: Context) -> anyhow::Resu
         let had_curator = session.curator.get().is_some();
         let Err(refusal) = session.attend(&mut progress, &mut backoff, &context).await;
         session.peers.note_call(Some(&refusal));
+        // A node that has opened with no curator is held to what a curator would have asked first.
+        let is_unproved = session.unlocked.is_offline && !progress.is_attested;
         match refusal.reason {
+            Reason::AttestationFailed if is_unproved => {
+                let _ = session.unlocked.dismissal.set(refusal);
+                return Ok(());
+            }
             Reason::Suspended | Reason::Decommissioned => {
                 // The first dismissal is the one that counts.
                 let _ = session.unlocked.dismissal.set(refusal);

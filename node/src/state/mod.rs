@@ -11,6 +11,8 @@ mod frame;
 mod golden;
 mod join_key;
 mod membership;
+mod offline;
+pub(crate) mod private;
 mod programs;
 mod recovery_access;
 mod reset;
@@ -44,6 +46,8 @@ use hearth_model::{ClusterId, Invalid, ServiceName};
 use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use membership::OldData;
+pub(crate) use offline::{Event, Grant, Neighbour, Offline, OfflineFile};
+pub(crate) use private::Private;
 pub use programs::{DueProgram, Programs};
 pub(crate) use recovery_access::RecoveryAccess;
 pub use reset::{Wiped, reset, reset_with_device, wipe, wipe_with_device};
@@ -158,6 +162,10 @@ impl Layout {
         self.boot().join("update")
     }
 
+    pub fn offline(&self) -> PathBuf {
+        self.boot().join("offline")
+    }
+
     /// Outside `data/`: a daemon's program must start before that is open.
     pub fn programs(&self) -> PathBuf {
         self.root.join("programs")
@@ -178,6 +186,33 @@ impl Layout {
 
     pub fn service_data(&self, name: &ServiceName) -> PathBuf {
         self.data().join("services").join(name.as_str())
+    }
+
+    /// The artifacts that services run from.
+    pub fn unpacked(&self) -> PathBuf {
+        self.data().join("unpacked")
+    }
+
+    /// What a container has written outside its data directory.
+    pub fn service_scratch(&self, name: &ServiceName) -> PathBuf {
+        self.data().join("scratch").join(name.as_str())
+    }
+
+    pub fn jobs(&self) -> PathBuf {
+        self.data().join("jobs")
+    }
+
+    pub fn job(&self, name: &ServiceName) -> PathBuf {
+        self.jobs().join(name.as_str())
+    }
+
+    /// What the services start from with no curator.
+    pub fn offline_services(&self) -> PathBuf {
+        self.data().join("offline")
+    }
+
+    pub fn offline_service(&self, name: &ServiceName) -> PathBuf {
+        self.offline_services().join(name.as_str())
     }
 
     /// Where a service's files are mounted, in memory.

@@ -9,6 +9,7 @@ use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, RecoveryKey, 
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Format};
+use super::private::{self, Private};
 use super::roster::first;
 use super::{Configuration, Disk, Layout, Seal, Sealed, locked};
 
@@ -158,6 +159,21 @@ impl Storage {
             Ok(())
         };
         self.0.seal.disk.with(write).await
+    }
+
+    /// Reads a file that opens as the vault does.
+    pub async fn read_private<T: Private>(&self, path: PathBuf) -> anyhow::Result<Option<T>> {
+        let key = self.private_key();
+        Ok(self.disk().with(move |layout| private::read(layout, &path, &key)).await?)
+    }
+
+    pub async fn write_private<T: Private>(&self, path: PathBuf, value: T) -> anyhow::Result<()> {
+        let key = self.private_key();
+        Ok(self.disk().with(move |layout| private::write(layout, &path, &key, &value)).await?)
+    }
+
+    fn private_key(&self) -> SecretKey {
+        self.0.vault_key.derive("hearth private file")
     }
 
     pub async fn save_certificate(

@@ -9,6 +9,7 @@ mod certificate;
 mod consensus;
 mod files;
 mod logs;
+mod offline;
 mod power;
 mod sealing;
 mod services;
@@ -22,8 +23,8 @@ use hearth_curator::Curator;
 use hearth_model::TpmUsage;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Runnable, Tree, runnable};
-pub(crate) use services::ServiceStatuses;
 pub use services::enable_services;
+pub(crate) use services::{Launcher, ServiceStatuses};
 use tokio::sync::watch;
 pub(crate) use update::Updates;
 pub(crate) use update::trial::run as monitor_trial;
@@ -33,7 +34,7 @@ use crate::enrolment::Unlocked;
 use crate::net::{Peers, Port};
 use crate::os::Platform;
 use crate::session::{self, Assignments, Inbox, NodeCertificate, Report, Session};
-use crate::state::{KnownCluster, Storage};
+use crate::state::{KnownCluster, Offline, Storage};
 use crate::status::StatusBoard;
 
 /// A smaller step of the wall clock harms no certificate and no permit.
@@ -57,6 +58,8 @@ pub(crate) struct Wiring {
     pub clock_steps: watch::Sender<()>,
     /// Whether the disk is real. Only then can stored files go bad, and is there room for artifacts.
     pub checks_files: bool,
+    pub launcher: Launcher,
+    pub offline: Offline,
     pub outputs: Outputs,
 }
 
@@ -168,7 +171,16 @@ impl Wiring {
             children.start("artifacts", runnable(&artifacts, artifacts::run))?;
         }
 
+        let grant = offline::GrantKeeper {
+            inbox: Inbox::new(&assignments),
+            offline: self.offline.clone(),
+            services: outputs.services.clone(),
+            saved: Default::default(),
+        };
+        children.start("offline", runnable(&grant, offline::run))?;
+
         let report = Report::default()
+            .with(grant.saved.subscribe())
             .with(storage.seal().subscribe())
             .with(outputs.services.subscribe())
             .with(outputs.artifacts.subscribe())
@@ -234,6 +246,10 @@ impl Wiring {
             inbox: Inbox::new(&assignments),
             storage: storage.clone(),
             may_be_root: options.root_services.unwrap_or(!options.is_image),
+            is_offline: unlocked.is_offline,
+            launcher: self.launcher,
+            artifacts: outputs.artifacts.clone(),
+            unpacker: services::Unpacker::new(storage.disk().layout().unpacked()),
             statuses: outputs.services.clone(),
         };
         children.start("services", runnable(&services, services::run))

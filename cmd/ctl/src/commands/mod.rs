@@ -18,6 +18,7 @@ mod image;
 mod init;
 mod login;
 mod node;
+mod offline;
 mod ownership;
 mod programs;
 mod registration;
@@ -92,6 +93,9 @@ pub enum Command {
     /// Update images and daemons, with a way back for each node
     #[command(subcommand)]
     Update(update::Command),
+    /// Let sites boot and run their services while their uplink is down
+    #[command(subcommand)]
+    Offline(offline::Command),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; press q to quit
@@ -127,6 +131,7 @@ impl Command {
             Self::Attestation(command) => command.execute(globals).await,
             Self::Service(command) => command.execute(globals).await,
             Self::Artifact(command) => command.execute(globals).await,
+            Self::Offline(command) => command.execute(globals).await,
             Self::Update(command) => command.execute(globals).await,
             Self::Doctor(command) => command.execute(globals).await,
             Self::Top(command) => command.execute(globals).await,

@@ -8,9 +8,11 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::records::*;
+use crate::rules::resource::Request;
 use crate::rules::rollout::{advance, describe};
 use crate::rules::tests::apply;
 use crate::rules::{resource, services};
+use hearth_model::service::Service;
 
 const NODES: u8 = 6;
 
@@ -113,7 +115,15 @@ impl Fleet {
         let report = self.assigned(number).map(|revision| {
             let is_bad = revision.service.command[0].starts_with("bad");
             let state = if is_bad { ServiceState::Failing } else { ServiceState::Running };
-            (self.name.clone(), ServiceReport { revision_id: revision.id, state, last_error: None })
+            (
+                self.name.clone(),
+                ServiceReport {
+                    revision_id: revision.id,
+                    state,
+                    last_error: None,
+                    runs: Vec::new(),
+                },
+            )
         });
         let status = StatusRecord { services: BTreeMap::from_iter(report), ..self.status(number) };
         self.report(number, status);
@@ -319,4 +329,99 @@ proptest! {
         fleet.declare("z");
         prop_assert_eq!(fleet.settle(false), "z z z z z z");
     }
+}
+
+impl Fleet {
+    fn declare_with_canaries(&mut self, command: &str) {
+        let mut service = Service::new(vec![command.into()]);
+        (service.selector, service.batch) = ("fleet".parse().ok(), Some(2));
+        (service.canary, service.on_failure) = ("ring=first".parse().ok(), OnFailure::RollBack);
+        self.change(|txn, name| {
+            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::BY_ADMIN).unwrap()
+        });
+    }
+
+    /// Revision `a` is complete, and node 4 is the canary.
+    fn with_canary() -> Self {
+        let mut fleet = Self::new();
+        let status = StatusRecord { service_level: 1, ..fleet.status(0) };
+        for id in (0..NODES).map(id).chain([fleet.curator]) {
+            fleet.change(|txn, _| _ = txn.put(&id, &status));
+        }
+        fleet.label(4, "fleet=,ring=first");
+        fleet.declare_with_canaries("a");
+        assert_eq!(fleet.settle(false), "a a a a a a");
+        fleet
+    }
+
+    fn roll_back(&mut self) {
+        self.change(|txn, name| _ = services::roll_back(txn, name, Request::BY_ADMIN).unwrap());
+    }
+}
+
+#[test]
+fn a_bad_revision_stops_at_the_canary_and_is_taken_back() {
+    let mut fleet = Fleet::with_canary();
+    for _ in ["applied", "applied again"] {
+        fleet.declare_with_canaries("bad");
+        fleet.step(false);
+        assert_eq!(fleet.commands(), "a a a a bad a");
+        assert_eq!(fleet.settle(false), "a a a a a a");
+        assert!(fleet.record().is_rolled_back);
+    }
+    fleet.declare_with_canaries("b");
+    assert_eq!(fleet.settle(false), "b b b b b b");
+    fleet.roll_back();
+    assert_eq!(fleet.settle(false), "a a a a a a");
+}
+
+#[test]
+fn no_node_follows_a_canary_that_is_away_or_missing() {
+    let mut fleet = Fleet::with_canary();
+    fleet.connect(4, false);
+    fleet.declare_with_canaries("b");
+    assert_eq!(fleet.settle(true), "a a a a a a");
+    fleet.label(4, "fleet=");
+    assert_eq!(fleet.settle(true), "a a a a a a");
+    assert!(
+        describe(&fleet.state, &fleet.name, fleet.record(), Timestamp::MIN)
+            .contains("must follow a canary")
+    );
+    fleet.label(5, "fleet=,ring=first");
+    assert_eq!(fleet.settle(true), "b b b b b b");
+}
+
+#[test]
+fn a_rollback_takes_an_unfinished_revision_back_at_once() {
+    let mut fleet = Fleet::with_canary();
+    fleet.declare_with_canaries("b");
+    fleet.step(false);
+    fleet.obey(4);
+    fleet.step(false);
+    assert_eq!(fleet.commands(), "b b a a b a");
+    fleet.roll_back();
+    assert_eq!(
+        (fleet.commands(), fleet.settle(false)),
+        ("a a a a a a".into(), "a a a a a a".into())
+    );
+}
+
+#[test]
+fn a_wave_wakes_only_its_own_nodes() {
+    let mut fleet = Fleet::new();
+    fleet.declare("a");
+    let (mut record, path) = (fleet.record().clone(), ServiceRecord::path(&fleet.name));
+    let mut write =
+        |record: &ServiceRecord| fleet.state.apply(&path, 1 << 40, Some(&encode(record))).unwrap();
+    (record.newest.reach, record.wave) = (Reach::UpTo(id(1)), [id(0), id(1)].into());
+    assert!(write(&record) == Concern::Wave(record.wave.iter().copied().collect()));
+    record.halted = Some(String::new());
+    assert!(write(&record) == Concern::Everyone);
+    assert_eq!(
+        (
+            fleet.state.services_since((1 << 40) - 1).count(),
+            fleet.state.services_since(1 << 40).count()
+        ),
+        (1, 0)
+    );
 }

@@ -8,22 +8,24 @@ mod rules;
 mod tests;
 
 use std::cell::Cell;
-use std::fs::{DirBuilder, File};
+use std::fs::{File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use hearth_model::{Invalid, Refusal, printable};
 pub use pack::pack;
-use rules::{Item, Tree};
+use rules::Tree;
+pub(crate) use rules::{Item, Links, MAX_PATH_BYTES, check_limits};
 
 use crate::failed;
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+const BLOCK_BYTES: u64 = 4096;
 const TAR_MAGIC_AT: usize = 257;
 /// For the headers of one entry. The tar crate reads a long name into memory, whatever its size.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// The most that an archive may expand to.
 #[derive(Clone, Copy)]
@@ -48,51 +50,95 @@ pub fn is_archive(source: impl Read) -> bool {
 
 /// Refuses an archive that [`unpack`] would refuse.
 pub fn check(source: impl Read, limits: Limits) -> Result<(), Refusal> {
-    read(source, limits, |_, _, _| Ok(()))
+    read(source, limits, Links::Inside, |_, _, _, _| Ok(()))
+}
+
+/// About how much of a disk the archive takes when it is unpacked.
+pub fn unpacked_size(source: impl Read, limits: Limits) -> Result<u64, Refusal> {
+    let mut blocks = 0;
+    read(source, limits, Links::Anywhere, |_, _, _, data| {
+        blocks += io::copy(data, &mut io::sink()).unwrap_or(0) / BLOCK_BYTES + 1;
+        Ok(())
+    })?;
+    Ok(blocks * BLOCK_BYTES)
 }
 
 /// Makes the directory `to`, and fills it. Owners, times and all rights but "executable" are dropped. Nothing is
 /// flushed. After an error, the caller removes the directory.
 pub fn unpack(source: impl Read, to: &Path, limits: Limits) -> Result<(), Refusal> {
-    let make_dir = |path: &Path| DirBuilder::new().mode(0o755).create(path);
     make_dir(to).map_err(failed("create", to))?;
-    read(source, limits, |path, item, data| {
+    read(source, limits, Links::Inside, |path, item, _, data| {
         let path = to.join(path);
-        let made = match item {
-            Item::Directory => make_dir(&path),
-            Item::Symlink(target) => std::os::unix::fs::symlink(target, &path),
-            Item::HardLink(target) => std::fs::hard_link(to.join(target), &path),
-            Item::File { is_executable, replaces } => {
-                if *replaces {
-                    std::fs::remove_file(&path).map_err(failed("replace", &path))?;
-                }
-                let mode = if *is_executable { 0o755 } else { 0o644 };
-                let file = File::options().write(true).create_new(true).mode(mode).open(&path);
-                file.and_then(|mut file| io::copy(data, &mut file)).map(drop)
-            }
-        };
-        made.map_err(failed("unpack", &path))
+        make(to, &path, item, data).map(drop).map_err(failed("unpack", &path))
     })
 }
 
+/// Makes an item at a path below `top`, for everyone to read whatever the umask is. Returns it if it is a file.
+pub(crate) fn make(
+    top: &Path,
+    path: &Path,
+    item: &Item,
+    data: &mut dyn Read,
+) -> io::Result<Option<File>> {
+    match item {
+        Item::Directory => make_dir(path)?,
+        Item::Symlink(target) => std::os::unix::fs::symlink(target, path)?,
+        Item::HardLink(target) => std::fs::hard_link(top.join(target), path)?,
+        Item::File { is_executable, replaces } => {
+            if *replaces {
+                std::fs::remove_file(path)?;
+            }
+            let mut file = File::create_new(path)?;
+            io::copy(data, &mut file)?;
+            file.set_permissions(Permissions::from_mode(if *is_executable {
+                0o755
+            } else {
+                0o644
+            }))?;
+            return Ok(Some(file));
+        }
+    }
+    Ok(None)
+}
+
+/// Makes the directory `to`, with one file in it.
+pub fn unpack_file(
+    mut source: impl Read,
+    to: &Path,
+    name: &str,
+    is_executable: bool,
+) -> Result<(), Refusal> {
+    let file = Item::File { is_executable, replaces: false };
+    make_dir(to)
+        .and_then(|()| make(to, &to.join(name), &file, &mut source))
+        .map(drop)
+        .map_err(failed("unpack into", to))
+}
+
+pub(crate) fn make_dir(path: &Path) -> io::Result<()> {
+    std::fs::create_dir(path)?;
+    std::fs::set_permissions(path, Permissions::from_mode(0o755))
+}
+
 /// Gives `take` each item that the rules allow, after its parent directory.
-fn read(
+pub(crate) fn read(
     source: impl Read,
     limits: Limits,
-    mut take: impl FnMut(&Path, &Item, &mut dyn Read) -> Result<(), Refusal>,
+    links: Links,
+    mut take: impl FnMut(&Path, &Item, &tar::Header, &mut dyn Read) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
     let damaged = |error: io::Error| {
         Invalid::new(format!("the archive is damaged: {}", printable(&error.to_string())))
     };
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let plain = Metered { source: decompress(source).map_err(damaged)?, allowance: &allowance };
-    let (mut archive, mut tree) = (tar::Archive::new(plain), Tree::new(limits));
+    let (mut archive, mut tree) = (tar::Archive::new(plain), Tree::new(limits, links));
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
-        let (items, size) = (tree.add(&entry)?, entry.size());
+        let (items, size, header) = (tree.add(&entry)?, entry.size(), entry.header().clone());
         allowance.set(size.saturating_add(MAX_HEADER_BYTES));
         let mut data = entry.by_ref().take(size);
-        items.iter().try_for_each(|(path, item)| take(path, item, &mut data))?;
+        items.iter().try_for_each(|(path, item)| take(path, item, &header, &mut data))?;
         io::copy(&mut data, &mut io::sink()).map_err(damaged)?;
         if data.limit() > 0 {
             return Err(damaged(io::ErrorKind::UnexpectedEof.into()).into());
@@ -104,7 +150,7 @@ fn read(
     Ok(io::copy(&mut padding, &mut io::sink()).map(drop).map_err(damaged)?)
 }
 
-fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub(crate) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(64 << 10, source);
     Ok(match source.fill_buf()? {
         start if start.starts_with(GZIP_MAGIC) => {
@@ -116,9 +162,9 @@ fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
 }
 
 /// Fails once it has given its allowance.
-struct Metered<'a> {
-    source: Box<dyn Read + 'a>,
-    allowance: &'a Cell<u64>,
+pub(crate) struct Metered<'a> {
+    pub source: Box<dyn Read + 'a>,
+    pub allowance: &'a Cell<u64>,
 }
 
 impl Read for Metered<'_> {

@@ -15,9 +15,17 @@ use tar::EntryType;
 use super::Limits;
 use crate::digest_of;
 
-const MAX_PATH_BYTES: usize = 2048;
+pub(crate) const MAX_PATH_BYTES: usize = 2048;
 
-pub(super) enum Item {
+/// Where a symbolic link may lead.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Links {
+    Inside,
+    /// For a container's root. Only the container follows those links, and for it every path is inside.
+    Anywhere,
+}
+
+pub(crate) enum Item {
     Directory,
     File {
         is_executable: bool,
@@ -38,6 +46,7 @@ enum Kind {
 /// What the archive has made so far.
 pub(super) struct Tree {
     limits: Limits,
+    links: Links,
     /// By the digest of the path, so that long paths take no more memory.
     kinds: HashMap<Digest, Kind>,
     bytes: u64,
@@ -45,9 +54,9 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, links: Links) -> Self {
         let kinds = [(key(Path::new("")), Kind::Directory)].into();
-        Self { limits, kinds, bytes: 0, entries: 0 }
+        Self { limits, links, kinds, bytes: 0, entries: 0 }
     }
 
     /// What to make for an entry: its missing parents, and then the entry itself.
@@ -89,6 +98,7 @@ impl Tree {
                 replaces: earlier.is_some(),
             },
             (_, Some(_)) => return Err("has the name of an earlier entry"),
+            (EntryType::Symlink, None) if self.links == Links::Anywhere => Item::Symlink(target()),
             (EntryType::Symlink, None) => Item::Symlink(check_target(&path, target())?),
             (EntryType::Link, None) => {
                 let file =
@@ -114,7 +124,7 @@ impl Tree {
     }
 }
 
-pub(super) fn check_limits(limits: Limits, bytes: u64, entries: usize) -> Result<(), Invalid> {
+pub(crate) fn check_limits(limits: Limits, bytes: u64, entries: usize) -> Result<(), Invalid> {
     let limit = if bytes > limits.bytes {
         format!("{} GiB", limits.bytes as f64 / f64::from(1 << 30))
     } else if entries > limits.entries {

@@ -101,6 +101,11 @@ impl Peers {
         self.is_alone.send_replace(is_silence);
     }
 
+    /// Whether the last call to the curators got no answer.
+    pub fn has_no_curator(&self) -> bool {
+        *self.is_alone.borrow()
+    }
+
     /// For a node that cannot even try.
     pub fn note_cannot_call(&self) {
         self.is_alone.send_replace(true);

@@ -1,7 +1,6 @@
 //! The metrics that are read off the node at each scrape. `docs/monitoring.md` lists them.
 
 use hearth_model::Phase;
-use hearth_model::service::ServiceState;
 use hearth_pki::Validity;
 use jiff::Timestamp;
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
@@ -53,8 +52,7 @@ impl Scrape {
 
     fn services_and_certificates(&self, node: &Metrics) -> Result<()> {
         let services = node.services.borrow().clone();
-        let running =
-            services.iter().map(|(name, one)| (name, flag(one.state == ServiceState::Running)));
+        let running = services.iter().map(|(name, one)| (name, flag(one.state.is_good())));
         self.by(
             "hearth_service_running",
             "1 once an assigned service has stayed up.",

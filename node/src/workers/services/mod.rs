@@ -1,9 +1,20 @@
 //! Runs the services that the cluster has assigned, each as a child. With no curator, they stay as they are.
+//!
+//! A [`runner`] keeps one service going. [`provision`] fetches what it needs, [`render`] makes its plan and its files,
+//! and [`process`] runs that under a [`shim`], in a [`cgroup`].
 
+mod cgroup;
+mod health;
+mod held;
+mod job;
+mod key;
+mod process;
 mod provision;
+mod render;
 mod renewal;
 mod runner;
 mod shim;
+mod unpack;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -11,27 +22,48 @@ use std::sync::Arc;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hearth_model::service::ServiceState;
+use hearth_artifact::Reserve;
+use hearth_model::service::{JobRun, LEVEL, ServiceState};
 use hearth_model::{Address, Labels, ServiceName};
-use hearth_pki::Validity;
+use hearth_pki::{Certificate, Validity};
 use hearth_proto::v1;
 use hearth_supervisor::{Context, runnable};
+use held::Saved;
+pub(crate) use process::Launcher;
+use serde::{Deserialize, Serialize};
 pub use shim::enable_services;
 use tokio::sync::{Mutex, watch};
+pub(super) use unpack::Unpacker;
 
+use super::artifacts::ArtifactStatuses;
 use crate::session::{Assignment, Inbox, ReportPart};
-use crate::state::Storage;
+use crate::state::{Layout, Storage};
 
-/// What the cluster wants to be run here, and what that is told of the node.
+/// What the cluster wants to be run here.
 #[derive(Clone, PartialEq)]
 pub(crate) struct AssignedServices {
-    /// The id of each one's revision.
-    revisions: BTreeMap<ServiceName, u64>,
+    services: BTreeMap<ServiceName, Wanted>,
+    node: NodeFacts,
+    has_offline_grant: bool,
+    reserve: Reserve,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Wanted {
+    revision_id: u64,
+    variant: u64,
+    peers_version: u64,
+}
+
+/// What a service is told of the node.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct NodeFacts {
     name: String,
     address: Address,
     roles: Vec<String>,
     labels: Labels,
     pod_cidrs: Vec<String>,
+    p256_ca: Option<Certificate>,
 }
 
 /// How each service is doing. Each entry has one writer, its runner.
@@ -43,19 +75,51 @@ pub(crate) struct ServiceStatus {
     pub state: ServiceState,
     pub last_error: Option<String>,
     pub certificate: Option<Validity>,
+    runs: Vec<JobRun>,
+    /// Whether the node holds what the cluster wants.
+    pub is_current: bool,
+    /// Whether it could start with no curator.
+    pub is_saved: bool,
 }
 
 impl From<&Assignment> for AssignedServices {
     fn from(Assignment { message, address, .. }: &Assignment) -> Self {
-        let services = message.services.iter();
-        Self {
-            revisions: services.filter_map(|(name, id)| Some((name.parse().ok()?, *id))).collect(),
+        let wanted = |(name, id): (&String, &u64)| {
+            let [variant, peers_version] = [&message.service_variants, &message.peer_versions]
+                .map(|all| all.get(name).copied().unwrap_or(0));
+            Some((name.parse().ok()?, Wanted { revision_id: *id, variant, peers_version }))
+        };
+        let node = NodeFacts {
             name: message.name.clone(),
             address: address.clone(),
             roles: message.roles.clone(),
             labels: message.labels.clone().try_into().unwrap_or_default(),
             pod_cidrs: message.pod_cidrs.clone(),
+            p256_ca: message.p256_ca.as_slice().try_into().ok(),
+        };
+        Self {
+            services: message.services.iter().filter_map(wanted).collect(),
+            node,
+            has_offline_grant: message.offline_version != 0,
+            reserve: if message.roster_generation == 0 { Reserve::Worker } else { Reserve::Member },
         }
+    }
+}
+
+impl AssignedServices {
+    /// What was assigned when these were saved. `None` if there are none.
+    fn of_saved(all: &BTreeMap<ServiceName, Saved>) -> Option<Self> {
+        let wanted = |(name, Saved { held, .. }): (&ServiceName, &Saved)| {
+            let (revision_id, variant) = (held.revision.id, held.revision.variant);
+            (name.clone(), Wanted { revision_id, variant, peers_version: held.peers.version })
+        };
+        let node = all.values().next()?.node.clone();
+        Some(Self {
+            services: all.iter().map(wanted).collect(),
+            node,
+            has_offline_grant: true,
+            reserve: Reserve::Worker,
+        })
     }
 }
 
@@ -68,6 +132,10 @@ impl ReportPart for BTreeMap<ServiceName, ServiceStatus> {
         };
         report.services =
             self.iter().map(|(name, status)| (name.to_string(), to_wire(status))).collect();
+        let jobs = self.iter().filter(|(_, status)| !status.runs.is_empty());
+        report.job_runs =
+            jobs.map(|(name, status)| (name.to_string(), status.runs.as_slice().into())).collect();
+        report.service_level = LEVEL;
     }
 }
 
@@ -76,45 +144,114 @@ pub(super) struct Services {
     pub inbox: Inbox<AssignedServices>,
     pub storage: Storage,
     pub may_be_root: bool,
+    /// Whether storage has opened with no curator. The services then start as they were saved.
+    pub is_offline: bool,
+    pub launcher: Launcher,
+    pub artifacts: ArtifactStatuses,
+    pub unpacker: Unpacker,
     pub statuses: ServiceStatuses,
 }
 
 pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()> {
     context.healthy();
     context.stop_children_together();
-    let mut inbox = worker.inbox.clone();
+    let (mut inbox, mut statuses) = (worker.inbox.clone(), worker.statuses.subscribe());
+    let uses_saved = worker.is_offline && !inbox.is_connected();
+    let mut saved =
+        if uses_saved { Saved::read_all(&worker.storage).await } else { BTreeMap::new() };
     // The last assignment, which outlasts the connection.
-    let news = watch::Sender::new(inbox.wait().await.1);
+    let news = watch::Sender::new(match AssignedServices::of_saved(&saved) {
+        Some(assigned) => assigned,
+        None => inbox.wait().await.1,
+    });
     // Each child, with whether it is being stopped.
     let (mut children, mut stops) = (BTreeMap::<ServiceName, bool>::new(), FuturesUnordered::new());
     let stop = async |name: ServiceName| {
         context.stop_child(name.as_str()).await;
         name
     };
+    let (mut is_new, mut is_swept) = (true, false);
     loop {
-        let wanted = news.borrow().revisions.clone();
-        for name in wanted.keys() {
+        let assigned = news.borrow().clone();
+        for name in assigned.services.keys() {
             if let Entry::Vacant(place) = children.entry(name.clone()) {
-                let runner = runner::Runner::new(&worker, name, news.subscribe());
+                let runner =
+                    runner::Runner::new(&worker, name, news.subscribe(), saved.remove(name));
                 context
                     .spawn(name.as_str(), runnable(&Arc::new(Mutex::new(runner)), runner::run))?;
                 place.insert(false);
             }
         }
         for (name, is_stopping) in &mut children {
-            if !wanted.contains_key(name) && !std::mem::replace(is_stopping, true) {
+            if !assigned.services.contains_key(name) && !std::mem::replace(is_stopping, true) {
                 stops.push(stop(name.clone()));
             }
+        }
+        if std::mem::take(&mut is_new) && inbox.is_connected() {
+            is_swept = false;
+            worker.forget_others(&assigned).await;
+        }
+        // Until every service works, it may need the files that it had before.
+        let is_settled = |name| {
+            statuses
+                .borrow()
+                .get(name)
+                .is_some_and(|status| status.is_current && status.state.is_good())
+        };
+        if !is_swept
+            && inbox.is_connected()
+            && stops.is_empty()
+            && assigned.services.keys().all(is_settled)
+        {
+            is_swept = true;
+            worker.sweep();
         }
         tokio::select! {
             Some(name) = stops.next() => {
                 tracing::info!("{name} is no longer assigned to this node, and has stopped");
                 children.remove(&name);
+                is_new = true;
             }
             () = inbox.changed() => if let Some((_, assigned)) = inbox.current() {
-                news.send_if_modified(|old| std::mem::replace(old, assigned) != *old);
+                is_new = news.send_if_modified(|old| std::mem::replace(old, assigned) != *old);
             },
+            _ = statuses.changed(), if !is_swept => {}
         }
+    }
+}
+
+impl Services {
+    /// Removes the saved copies and the jobs' records that the assignment gives no reason for.
+    async fn forget_others(&self, assigned: &AssignedServices) {
+        let assigned = assigned.clone();
+        let forget = move |layout: &Layout| {
+            for (dir, are_kept) in
+                [(layout.offline_services(), assigned.has_offline_grant), (layout.jobs(), true)]
+            {
+                for path in layout.files.list(&dir)? {
+                    let name = path
+                        .file_name()
+                        .and_then(|name| name.to_str()?.parse::<ServiceName>().ok());
+                    if !name.is_some_and(|name| are_kept && assigned.services.contains_key(&name)) {
+                        layout.files.remove(&path)?;
+                    }
+                }
+            }
+            Ok::<_, hearth_files::Error>(())
+        };
+        if let Err(error) = self.storage.disk().with(forget).await {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Removing a large image takes long, and no service must wait for that.
+    fn sweep(&self) {
+        let unpacker = self.unpacker.clone();
+        tokio::spawn(async move {
+            if let Err(refusal) = unpacker.sweep().await {
+                tracing::warn!("cannot remove an old version of a service: {refusal}");
+            }
+        });
     }
 }
 
@@ -128,7 +265,16 @@ mod tests {
     async fn a_service_is_reported_for_as_long_as_it_is_assigned() {
         let (node, mut session) = (TestNode::new().await, TestSession::default());
         let (storage, statuses) = (node.storage.clone(), ServiceStatuses::default());
-        let worker = Services { inbox: session.inbox(), storage, may_be_root: false, statuses };
+        let worker = Services {
+            inbox: session.inbox(),
+            unpacker: Unpacker::new(storage.disk().layout().unpacked()),
+            storage,
+            may_be_root: false,
+            is_offline: false,
+            launcher: Launcher::SIMULATED,
+            artifacts: Default::default(),
+            statuses,
+        };
         let report = || {
             let mut report = v1::Report::default();
             ReportPart::write(&*worker.statuses.borrow(), &mut report);

@@ -1,47 +1,51 @@
-//! Fetches what a service needs from the cluster, and turns it into the input for the service's shim.
+//! Fetches what one service needs from the cluster: its revision, its artifacts, its certificate and its peers.
 
 use std::time::Duration;
 
-use anyhow::ensure;
-use hearth_model::service::{Fact, Secret, Service, expand, expanded_len};
+use hearth_client::Client;
+use hearth_model::service::LEVEL;
 use hearth_model::{Reason, Refusal, ServiceName};
-use hearth_pki::PrivateKey;
-use hearth_proto::v1::{CertifyServiceRequest, FetchServiceRequest};
+use hearth_pki::Certificate;
+use hearth_proto::convert::duration_from_wire;
+use hearth_proto::v1::{CertifyServiceRequest, FetchServiceRequest, FindPeersRequest};
 use hearth_supervisor::Backoff;
-use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+use super::held::{Held, Revision};
+use super::key::ServiceKey;
 use super::renewal::{Reading, Renewal};
-use super::shim::{Files, Plan};
-use super::{AssignedServices, Services};
-use crate::enrolment::HeldCertificate;
+use super::unpack::{Source, Unpacked};
+use super::{AssignedServices, NodeFacts, Services, Wanted};
+use crate::workers::artifacts::ArtifactStatus;
 
 /// The service is about to be taken away, or the curators are.
 const PASSING: [Reason; 4] =
     [Reason::NotFound, Reason::Unavailable, Reason::TimedOut, Reason::CertificateExpired];
 
-/// For a service's texts with the node's facts in them. Each file is twice in the run directory while it is replaced.
-const MAX_EXPANDED_BYTES: usize = 8 << 20;
-
-/// It is all in memory, and so outlasts the curators and not the daemon.
+/// It outlasts the curators, and with an offline grant the daemon too.
 pub(super) struct Provision {
     worker: Services,
     name: ServiceName,
     wanted: watch::Receiver<AssignedServices>,
-    /// The same for every certificate, so that a renewal replaces one file.
-    key: PrivateKey,
-    held: Option<Held>,
+    held: Option<(Held, Renewal)>,
+    /// A revision whose artifacts are on their way. The one that is held runs meanwhile.
+    coming: Option<Revision>,
+    /// Why those do not come.
+    delay: Option<String>,
+    /// The id of a revision that the node has gone back from by itself.
+    rejected: Option<u64>,
+    /// The id of the revision that was wanted at the last refusal.
+    refused: Option<u64>,
     backoff: Backoff,
     next_try: Instant,
 }
 
-#[derive(Clone)]
-pub(super) struct Held {
-    pub revision_id: u64,
-    pub service: Service,
-    pub certificate: HeldCertificate,
-    renewal: Renewal,
+/// What a piece of work has brought.
+enum Progress {
+    Coming(Revision),
+    Delayed(Option<String>),
+    Held(Box<Held>, Renewal),
 }
 
 impl Provision {
@@ -54,170 +58,256 @@ impl Provision {
             worker: worker.clone(),
             name: name.clone(),
             wanted,
-            key: PrivateKey::generate(),
             held: None,
+            coming: None,
+            delay: None,
+            rejected: None,
+            refused: None,
             backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(10)),
             next_try: Instant::now(),
         }
     }
 
     pub fn held(&self) -> Option<&Held> {
-        self.held.as_ref()
+        self.held.as_ref().map(|(held, _)| held)
+    }
+
+    /// Takes what the node had earlier. Its certificate is renewed as soon as there is a curator.
+    pub fn restore(&mut self, mut held: Held) {
+        held.unpacked = self.claim(&held.revision);
+        self.held = Renewal::new(&held.certificate, Duration::ZERO, Reading::now())
+            .ok()
+            .map(|renewal| (held, renewal));
+    }
+
+    /// Holds `former` in place of the present revision, for as long as the cluster wants that one.
+    pub fn go_back(&mut self, former: Held) {
+        self.rejected = self.held().map(|held| held.revision.id);
+        self.restore(former);
+    }
+
+    pub fn rejected(&self) -> Option<u64> {
+        self.rejected.filter(|id| Some(*id) == self.wanted_revision())
+    }
+
+    pub fn was_refused(&self, revision_id: u64) -> bool {
+        self.refused == Some(revision_id)
+    }
+
+    pub fn delay(&self) -> Option<&String> {
+        self.delay.as_ref()
+    }
+
+    pub fn node(&self) -> NodeFacts {
+        self.wanted.borrow().node.clone()
+    }
+
+    pub fn has_offline_grant(&self) -> bool {
+        self.wanted.borrow().has_offline_grant
     }
 
     /// Whether a curator is there, and has something newer.
     pub fn can_catch_up(&self) -> bool {
-        let is_due = self.current().is_none_or(|held| held.certificate.renew_at <= Instant::now());
-        is_due && self.wanted_revision().is_some() && self.worker.inbox.is_connected()
+        let is_due = self.current().is_none_or(|(_, renewal)| renewal.is_past_half_life());
+        is_due && self.wanted().is_some() && self.worker.inbox.is_connected()
     }
 
     pub fn wanted_revision(&self) -> Option<u64> {
-        self.wanted.borrow().revisions.get(&self.name).copied()
+        self.wanted().map(|wanted| wanted.revision_id)
     }
 
-    fn current(&self) -> Option<&Held> {
-        self.held.as_ref().filter(|held| Some(held.revision_id) == self.wanted_revision())
+    /// Whether it holds the revision that the cluster wants, or has given that up.
+    pub fn is_current(&self) -> bool {
+        self.current().is_some()
     }
 
-    /// Resolves when a revision, a certificate or the node's facts are new, or the cluster has refused.
-    /// Dropping it loses nothing.
+    fn wanted(&self) -> Option<Wanted> {
+        self.wanted.borrow().services.get(&self.name).copied()
+    }
+
+    fn is_wanted(&self, revision: &Revision) -> bool {
+        self.wanted().is_some_and(|wanted| {
+            (wanted.revision_id, wanted.variant) == (revision.id, revision.variant)
+        })
+    }
+
+    fn current(&self) -> Option<&(Held, Renewal)> {
+        self.held
+            .as_ref()
+            .filter(|(held, _)| self.is_wanted(&held.revision) || self.rejected().is_some())
+    }
+
+    /// Resolves when something is new, or the cluster has refused. Dropping it loses nothing.
     pub async fn news(&mut self) -> Result<(), Refusal> {
-        let (wanted, current) = (self.wanted_revision(), self.current());
-        let mut facts = self.wanted.clone();
-        let refresh = async {
-            if let Some(held) = current {
-                held.renewal.due().await;
-            }
-            sleep_until(self.next_try).await;
-            self.fetch(current).await
-        };
-        let fetched = tokio::select! {
-            fetched = refresh, if wanted.is_some() => fetched,
+        self.rejected = self.rejected();
+        if !self.coming.as_ref().is_some_and(|coming| self.is_wanted(coming)) {
+            (self.coming, self.delay) = (None, None);
+        }
+        let (wanted, mut facts) = (self.wanted(), self.wanted.clone());
+        let progress = tokio::select! {
+            progress = self.advance(wanted), if wanted.is_some() => progress,
             Ok(()) = facts.changed() => {
                 self.wanted = facts;
                 return Ok(());
             }
             else => std::future::pending().await,
         };
-        // Even after a success: this curator's assignment may lag behind what it has just answered.
-        self.next_try = Instant::now() + self.backoff.next_delay();
-        match fetched {
-            Ok(held) => {
-                // A stale assignment may name another revision for a long time.
-                if Some(held.revision_id) == wanted {
+        let outcome = match progress {
+            Ok(Progress::Coming(revision)) if self.is_wanted(&revision) => {
+                self.coming = Some(revision);
+                return Ok(());
+            }
+            Ok(Progress::Delayed(why)) => {
+                self.delay = why;
+                return Ok(());
+            }
+            Ok(Progress::Held(held, renewal)) => {
+                // A stale assignment may name other peers for a long time.
+                if wanted.is_some_and(|wanted| wanted.peers_version == held.peers.version) {
                     self.backoff.reset();
                 }
-                self.held = Some(held);
+                (self.held, self.coming, self.delay) = (Some((*held, renewal)), None, None);
                 Ok(())
             }
-            Err(refusal) if PASSING.contains(&refusal.reason) => Ok(()),
-            Err(refusal) => Err(refusal),
+            Err(refusal) if !PASSING.contains(&refusal.reason) => {
+                self.refused = self.wanted_revision();
+                Err(refusal)
+            }
+            // This curator's assignment may lag behind what it has just answered.
+            Ok(Progress::Coming(_)) | Err(_) => Ok(()),
+        };
+        self.next_try = Instant::now() + self.backoff.next_delay();
+        outcome
+    }
+
+    /// Does the next piece of work, when that is due.
+    async fn advance(&self, wanted: Option<Wanted>) -> Result<Progress, Refusal> {
+        let peers_version = wanted.map_or(0, |wanted| wanted.peers_version);
+        if let Some((held, renewal)) = self.current() {
+            let has_old_peers = held.peers.version != peers_version && self.rejected().is_none();
+            if !has_old_peers {
+                renewal.due().await;
+            }
+            let (client, mut held) = (self.client().await, held.clone());
+            if has_old_peers {
+                held.peers = self.find_peers(&client, &held.revision).await?;
+                return Ok(Progress::Held(held.into(), renewal.clone()));
+            }
+            let (certificate, mut offered) = self.certify(&client, &held.key).await?;
+            if let Some(renewal) = renewal.in_place_of(&offered) {
+                return Ok(Progress::Held(held.into(), renewal));
+            }
+            offered.follow(renewal);
+            return Ok(Progress::Held(Held { certificate, ..held }.into(), offered));
+        }
+        let Some(revision) = self.coming.clone() else {
+            return self.fetch().await.map(Progress::Coming);
+        };
+        let unpacked = self.claim(&revision);
+        for (source, dir) in [&revision.artifact, &revision.image].into_iter().zip(&unpacked) {
+            if let Some((source, _)) =
+                source.as_ref().zip(dir.as_ref()).filter(|(_, dir)| !dir.exists())
+                && let Some(delay) = self.unpack(source).await?
+            {
+                return Ok(delay);
+            }
+        }
+        let client = self.client().await;
+        let key =
+            ServiceKey::of_type(revision.service.key_type, self.held().map(|held| &held.key))?;
+        let ((certificate, renewal), peers) =
+            (self.certify(&client, &key).await?, self.find_peers(&client, &revision).await?);
+        Ok(Progress::Held(Held { revision, key, certificate, peers, unpacked }.into(), renewal))
+    }
+
+    async fn client(&self) -> Client {
+        sleep_until(self.next_try).await;
+        self.worker.inbox.clone().wait().await.0.client
+    }
+
+    async fn fetch(&self) -> Result<Revision, Refusal> {
+        let (client, request) = (
+            self.client().await,
+            FetchServiceRequest { name: self.name.to_string(), service_level: LEVEL },
+        );
+        let fetch = client.call("FetchService", async |curator| {
+            curator.services().fetch_service(request.clone()).await
+        });
+        let fetched = fetch.await?;
+        Ok(Revision {
+            id: fetched.revision_id,
+            variant: fetched.variant,
+            service: fetched.spec.unwrap_or_default().try_into()?,
+            is_order: fetched.restart,
+            artifact: fetched.artifact.map(TryInto::try_into).transpose()?,
+            image: fetched.image.map(TryInto::try_into).transpose()?,
+        })
+    }
+
+    fn claim(&self, revision: &Revision) -> [Option<Unpacked>; 2] {
+        [&revision.artifact, &revision.image]
+            .map(|source| Some(self.worker.unpacker.claim(source.as_ref()?)))
+    }
+
+    /// Waits for an artifact, and unpacks it. It returns early, with that news, if the reason for waiting changes.
+    async fn unpack(&self, source: &Source) -> Result<Option<Progress>, Refusal> {
+        let mut statuses = self.worker.artifacts.subscribe();
+        loop {
+            let status = statuses.borrow_and_update().get(&source.digest).cloned();
+            let delay = match status {
+                Some(ArtifactStatus::Ready(file)) => {
+                    sleep_until(self.next_try).await;
+                    let reserve = self.wanted.borrow().reserve;
+                    let unpacked = self.worker.unpacker.unpack(source, file, reserve).await;
+                    return unpacked.map(|()| None).map_err(|refusal| {
+                        Refusal::new(
+                            Reason::Failed,
+                            format!("cannot unpack its artifact: {refusal}"),
+                        )
+                    });
+                }
+                Some(ArtifactStatus::Failing(why)) => {
+                    Some(format!("cannot fetch its artifact yet: {why}"))
+                }
+                _ => None,
+            };
+            if delay != self.delay {
+                return Ok(Some(Progress::Delayed(delay)));
+            }
+            // The sender is in `self`, so the channel is open.
+            let _ = statuses.changed().await;
         }
     }
 
-    async fn fetch(&self, current: Option<&Held>) -> Result<Held, Refusal> {
-        let client = self.worker.inbox.clone().wait().await.0.client;
-        let name = self.name.to_string();
-        let (revision_id, service) = match current {
-            Some(held) => (held.revision_id, held.service.clone()),
-            None => {
-                let request = FetchServiceRequest { name: name.clone() };
-                let fetch = client.call("FetchService", async |curator| {
-                    curator.services().fetch_service(request.clone()).await
-                });
-                let fetched = fetch.await?;
-                (fetched.revision_id, fetched.spec.unwrap_or_default().try_into()?)
-            }
-        };
+    async fn certify(
+        &self,
+        client: &Client,
+        key: &ServiceKey,
+    ) -> Result<(Certificate, Renewal), Refusal> {
         let request =
-            CertifyServiceRequest { name, public_key: self.key.public().as_bytes().into() };
+            CertifyServiceRequest { name: self.name.to_string(), public_key: key.public()? };
         let certify = client.call("CertifyService", async |curator| {
             curator.services().certify_service(request.clone()).await
         });
-        let certificate = HeldCertificate::receive(certify.await?.certificate, &self.key)?;
-        let mut renewal = Renewal::new(&certificate, Reading::now())?;
-        if let Some(held) = current {
-            if let Some(renewal) = held.renewal.in_place_of(&renewal) {
-                return Ok(Held { renewal, ..held.clone() });
-            }
-            renewal.follow(&held.renewal);
-        }
-        Ok(Held { revision_id, service, certificate, renewal })
+        let wire = certify.await?.certificate.unwrap_or_default();
+        let certificate = Certificate::try_from(wire.der.as_slice())?;
+        let renewal =
+            Renewal::new(&certificate, duration_from_wire(wire.renew_after)?, Reading::now())?;
+        Ok((certificate, renewal))
     }
 
-    pub fn render(
+    async fn find_peers(
         &self,
-        Held { service, certificate, .. }: &Held,
-    ) -> anyhow::Result<(Plan, Files)> {
-        let (node, identity) =
-            (self.wanted.borrow().clone(), self.worker.storage.configuration().identity);
-        let layout = self.worker.storage.disk().layout().resolved();
-        let (data_dir, run_dir) = (layout.service_data(&self.name), layout.service_run(&self.name));
-        let fact = |fact| match fact {
-            Fact::Service => self.name.to_string(),
-            Fact::Domain => identity.domain.to_string(),
-            Fact::NodeId => identity.node_id.to_string(),
-            Fact::NodeName => node.name.clone(),
-            Fact::NodeAddress => node.address.host().to_string(),
-            Fact::NodeLabels => node.labels.to_string(),
-            Fact::PodCidrs => node.pod_cidrs.join(","),
-            Fact::DataDir => data_dir.display().to_string(),
-            Fact::RunDir => run_dir.display().to_string(),
-            _ => String::new(),
-        };
-        let texts = service
-            .command
-            .iter()
-            .chain(service.environment.values())
-            .chain(service.files.values());
-        let lengths: Vec<_> = Fact::ALL.iter().map(|one| (*one, fact(*one).len())).collect();
-        let length =
-            |fact| lengths.iter().find(|(one, _)| *one == fact).map_or(0, |(_, length)| *length);
-        ensure!(
-            texts.map(|text| expanded_len(text, length)).sum::<usize>() <= MAX_EXPANDED_BYTES,
-            "with this node's values in place of each $(HEARTH_…), the command, variables and files have over {} MiB",
-            MAX_EXPANDED_BYTES >> 20
-        );
-        let facts = json!({
-            "version": 1,
-            "id": identity.node_id,
-            "name": node.name,
-            "address": node.address.host(),
-            "roles": node.roles,
-            "labels": node.labels,
-            "pod_cidrs": node.pod_cidrs,
-            "cluster_id": identity.cluster_id,
-            "domain": identity.domain,
+        client: &Client,
+        revision: &Revision,
+    ) -> Result<super::held::Peers, Refusal> {
+        if revision.service.uses.is_empty() {
+            return Ok(Default::default());
+        }
+        let request = FindPeersRequest { name: self.name.to_string() };
+        let find = client.call("FindPeers", async |curator| {
+            curator.deployments().find_peers(request.clone()).await
         });
-        let own = [
-            ("ca.pem".into(), identity.ca_bundle.to_pem()),
-            ("cert.pem".into(), certificate.certificate.to_pem()),
-            ("key.pem".into(), self.key.to_pem().to_string()),
-            ("node.json".into(), format!("{facts:#}\n")),
-        ];
-        let files = service.files.iter().map(|(name, text)| (name.to_string(), expand(text, fact)));
-        let files = files.chain(own).map(|(name, text)| (name, Secret::from(text.into_bytes())));
-        let secrets = service
-            .secrets
-            .iter()
-            .map(|(name, secret)| (format!("secrets/{name}"), secret.clone()));
-        let files = files.chain(secrets).collect();
-        let environment = service.environment.iter();
-        let plan = Plan {
-            command: service.command.iter().map(|word| expand(word, fact)).collect(),
-            environment: environment
-                .map(|(name, value)| (name.clone(), expand(value, fact)))
-                .collect(),
-            facts: Fact::ALL.iter().map(|one| (one.to_string(), fact(*one))).collect(),
-            user: service.user.clone(),
-            may_be_root: self.worker.may_be_root,
-            state_dir: layout.root().into(),
-            reload_signal: service.reload_signal,
-            healthy_after: service.healthy_after,
-            stop_timeout: service.stop_timeout,
-            data_dir,
-            run_dir,
-        };
-        Ok((plan, files))
+        find.await.map(Into::into)
     }
 }

@@ -8,12 +8,12 @@
 use std::time::Duration;
 
 use hearth_model::Invalid;
-use hearth_pki::Validity;
+use hearth_pki::{Certificate, Validity};
 use hearth_supervisor::Backoff;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
-use crate::enrolment::HeldCertificate;
+use crate::enrolment::renewal_delay;
 
 /// How often the wall clock is read. No timer follows it when it is set.
 const CLOCK_CHECK: Duration = Duration::from_secs(5);
@@ -49,10 +49,19 @@ pub(super) struct Renewal {
 }
 
 impl Renewal {
-    pub fn new(held: &HeldCertificate, now: Reading) -> Result<Self, Invalid> {
-        let claims =
-            held.certificate.claims().ok_or_else(|| Invalid::new("not a service's certificate"))?;
-        Ok(Self::with_dates(claims.validity, held.renew_at, now))
+    /// `wait` is the time to half of its life, by the curator's word.
+    pub fn new(certificate: &Certificate, wait: Duration, now: Reading) -> Result<Self, Invalid> {
+        let validity =
+            certificate.validity().ok_or_else(|| Invalid::new("not a service's certificate"))?;
+        Ok(Self::with_dates(
+            validity,
+            now.monotonic + renewal_delay(wait, validity.lifetime()),
+            now,
+        ))
+    }
+
+    pub fn is_past_half_life(&self) -> bool {
+        self.half_life <= Instant::now()
     }
 
     fn with_dates(validity: Validity, half_life: Instant, now: Reading) -> Self {

@@ -259,7 +259,7 @@ impl Updater {
         }
         let services = self.services.borrow();
         let fault = |name: &ServiceName| match services.get(name) {
-            Some(service) if service.state == ServiceState::Running => None,
+            Some(service) if service.state.is_good() => None,
             Some(service) if let Some(error) = &service.last_error => {
                 Some(format!("the service {name} fails: {error}"))
             }

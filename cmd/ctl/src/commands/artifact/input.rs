@@ -7,10 +7,13 @@ use std::path::Path;
 
 use hearth_artifact::Manifest;
 use hearth_artifact::archive::{self, Limits};
+use hearth_artifact::container::{self, Choice, Layout};
 use hearth_model::ArtifactContents;
 use hearth_model::artifact::{ArtifactKind, SystemHashes};
 use hearth_terminal::Failure;
 use indicatif::ProgressBar;
+
+use super::registry;
 
 pub struct Input {
     pub file: File,
@@ -22,12 +25,12 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn read(path: &Path, bar: &ProgressBar) -> Result<Self, Failure> {
-        Self::prepare(path, bar).map_err(|failure| failure.about(path.display()))
+    pub fn read(path: &Path, choice: &Choice, bar: &ProgressBar) -> Result<Self, Failure> {
+        Self::prepare(path, choice, bar).map_err(|failure| failure.about(path.display()))
     }
 
-    fn prepare(path: &Path, bar: &ProgressBar) -> Result<Self, Failure> {
-        let (file, kind, system) = open(path)?;
+    fn prepare(path: &Path, choice: &Choice, bar: &ProgressBar) -> Result<Self, Failure> {
+        let (file, kind, system) = open(path, choice)?;
         let size = file.metadata().map_err(Failure::failed)?.len();
         ArtifactContents::check_size(size)?;
         bar.set_length(size);
@@ -45,8 +48,34 @@ impl Input {
     }
 }
 
-fn open(path: &Path) -> Result<(File, ArtifactKind, Option<SystemHashes>), Failure> {
+fn open(
+    path: &Path,
+    choice: &Choice,
+) -> Result<(File, ArtifactKind, Option<SystemHashes>), Failure> {
+    if let Some(reference) = path.to_str().and_then(|text| text.strip_prefix(registry::PREFIX)) {
+        let dir = tempfile::tempdir().map_err(no_temporary_file)?;
+        registry::pull(reference, choice.architecture.as_deref(), dir.path())?;
+        return open(dir.path(), choice);
+    }
     let found = path.metadata().map_err(Failure::invalid)?;
+    if (found.is_dir() || found.is_file())
+        && let Some(layout) = Layout::open(path, tempfile::tempfile)?
+    {
+        let file = temporary_file()?;
+        container::pack(
+            &layout,
+            choice,
+            temporary_file()?,
+            BufWriter::new(&file),
+            Limits::default(),
+        )?;
+        return Ok((file, ArtifactKind::Container, None));
+    }
+    if choice.tag.is_some() || choice.architecture.is_some() {
+        return Err(Failure::invalid(
+            "it is no OCI image, so it takes neither --tag nor --architecture",
+        ));
+    }
     if found.is_dir() {
         let file = temporary_file()?;
         archive::pack(path, BufWriter::new(&file), Limits::default())?;

@@ -2,9 +2,11 @@
 
 mod input;
 mod push;
+mod registry;
 
 use std::path::PathBuf;
 
+use hearth_artifact::container::Choice;
 use hearth_model::artifact::ArtifactName;
 use hearth_model::printable;
 use hearth_proto::v1::Artifact;
@@ -20,13 +22,21 @@ const SHORT_DIGEST: usize = 19;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Store a file, a directory, a tar archive or a Hearth image on the members; run it again to resume
+    /// Store a file, a directory, a tar archive, an OCI image or a Hearth image on the members; run it again to resume
     Push {
         /// Such as till:1.4; a name always has the same bytes
         name: ArtifactName,
 
-        /// At most 16 GiB, also when unpacked
+        /// A path, or docker://REFERENCE for a registry's image; at most 16 GiB, also when unpacked
         path: PathBuf,
+
+        /// Of an OCI image that has several, such as arm64 [default: amd64]
+        #[arg(long, alias = "arch", value_name = "NAME")]
+        architecture: Option<String>,
+
+        /// Of an OCI layout or archive that has several images
+        #[arg(long)]
+        tag: Option<String>,
     },
     /// Show each artifact, how many members have it, and what uses it
     List,
@@ -37,7 +47,9 @@ pub enum Command {
 impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         match self {
-            Self::Push { name, path } => push::run(&name, &path, globals).await,
+            Self::Push { name, path, architecture, tag } => {
+                push::run(&name, &path, &Choice { tag, architecture }, globals).await
+            }
             Self::List => {
                 let artifacts = list(&Session::open(globals).await?, None).await?;
                 globals.terminal.result(artifacts.iter().map(json).collect(), text(&artifacts));

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use hearth_artifact::Pace;
+use hearth_artifact::container::Choice;
 use hearth_model::Reason;
 use hearth_model::artifact::ArtifactName;
 use hearth_proto::v1::PushArtifactResponse;
@@ -23,11 +24,16 @@ const MAX_RESTARTS: usize = 16;
 /// How long too many members may fail before the push does. Each tries again in this time.
 const FAILURE_GRACE: Duration = Duration::from_secs(15);
 
-pub async fn run(name: &ArtifactName, path: &Path, globals: &Globals) -> Result<(), Failure> {
+pub async fn run(
+    name: &ArtifactName,
+    path: &Path,
+    choice: &Choice,
+    globals: &Globals,
+) -> Result<(), Failure> {
     // It draws only on a terminal.
     let style = ProgressStyle::with_template(BAR).map_err(Failure::failed)?;
     let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
-    let input = Input::read(path, &bar)?;
+    let input = Input::read(path, choice, &bar)?;
     let session = Session::open(globals).await?;
     bar.set_message("Sending");
     bar.set_position(0);

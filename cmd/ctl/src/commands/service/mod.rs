@@ -1,12 +1,13 @@
-//! `ctl service`: applying, listing and deleting services. The curator does the rollout.
+//! `ctl service`: applying, showing, restarting and deleting services. The curator does the rollout.
 
+mod show;
 mod wait;
 
 use std::path::{Path, PathBuf};
 
-use hearth_model::{NodeState, Reason, ServiceName};
+use hearth_model::{NodeState, Reason, Selector, ServiceName};
 use hearth_nodefile::ServiceFile;
-use hearth_proto::v1::{Node, Placement, Service};
+use hearth_proto::v1::{ApplyServiceRequest, ApplyServiceResponse, Node, Placement, Service};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
 
@@ -30,8 +31,35 @@ pub enum Command {
         /// Only this service
         name: Option<ServiceName>,
     },
+    /// Show one service's file, its history, and each node's state and last runs
+    Show { name: ServiceName },
+    /// Go back to the former revision: at once if a rollout has not finished, or else by a rollout
+    Rollback {
+        name: ServiceName,
+
+        /// Wait until every connected node runs that revision
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Restart a service, a batch of nodes at a time
+    Restart(Order),
+    /// Run a job now, a batch of nodes at a time
+    Run(Order),
     /// Stop a service everywhere, and forget its secrets; its data stays on the nodes
     Delete { name: ServiceName },
+}
+
+#[derive(clap::Args)]
+pub struct Order {
+    name: ServiceName,
+
+    /// Only on these nodes
+    #[arg(short = 'l', long, value_name = "SELECTOR")]
+    selector: Option<Selector>,
+
+    /// Wait until every connected node has done it, and fail if it fails on one
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Command {
@@ -43,6 +71,10 @@ impl Command {
                 globals.terminal.result(services.iter().map(json).collect(), text(&services));
                 Ok(())
             }
+            Self::Show { name } => show::run(&name, globals).await,
+            Self::Rollback { name, wait } => roll_back(&name, wait, globals).await,
+            Self::Restart(order) => give(order, false, globals).await,
+            Self::Run(order) => give(order, true, globals).await,
             Self::Delete { name } => delete(name, globals).await,
         }
     }
@@ -58,16 +90,38 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
             "No node would match {name} any more, so the service would stop everywhere."
         ))?;
     }
-    let reply = call!(
-        session,
-        services.apply_service,
-        ApplyServiceRequest { name: name.to_string(), spec: Some((&service).into()) }
-    )?;
+    let spec = Some((&service).into());
+    // A curator of release 0.1.0 would take the first call, and drop the keys that it does not know.
+    let reply = match service.level() {
+        0 => call!(
+            session,
+            services.apply_service,
+            ApplyServiceRequest { name: name.to_string(), spec: spec.clone() }
+        )?,
+        _ => {
+            let request = Some(ApplyServiceRequest { name: name.to_string(), spec });
+            call!(
+                session,
+                deployments.declare_service,
+                DeclareServiceRequest { request: request.clone() }
+            )?
+            .applied
+            .unwrap_or_default()
+        }
+    };
     if reply.changed && service.user.as_ref().is_some_and(|user| user.is_root()) {
         warn("as root, the service can take each node's keys, and on a member the cluster's");
     }
     if reply.nodes == 0 {
         warn("no node matches yet; labels that a node gave itself do not count");
+    }
+    if !service.uses.is_empty() {
+        let known = list(&session, None, true).await?;
+        for used in
+            service.uses.iter().filter(|used| known.iter().all(|other| other.name != used.as_str()))
+        {
+            warn(format_args!("{name} uses {used}, and there is no such service yet"));
+        }
     }
     if waits {
         wait::for_rollout(&session, &name, &service, &reply, globals).await?;
@@ -76,15 +130,85 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
     } else if reply.changed && reply.nodes > 0 {
         note("The rollout has started. `ctl service list` shows its progress.");
     }
-    let json = json!({"changed": reply.changed, "name": name, "revision": reply.revision, "nodes": reply.nodes});
     let verb = if reply.changed { "is" } else { "is already" };
-    let nodes = if reply.nodes == 1 { "node" } else { "nodes" };
-    let text = format!(
-        "Service {name} {verb} at revision {}, for {} {nodes}.",
-        reply.revision, reply.nodes
-    );
-    globals.terminal.result(json, text);
+    report(&name, &reply, &format!("{verb} at revision {}, for", reply.revision), globals);
     Ok(())
+}
+
+async fn roll_back(name: &ServiceName, waits: bool, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    let reply = call!(
+        session,
+        deployments.roll_back_service,
+        RollBackServiceRequest { name: name.to_string() }
+    )?;
+    let reply = reply.applied.unwrap_or_default();
+    if waits {
+        wait::for_rollout(
+            &session,
+            name,
+            &show::declaration(&session, name).await?,
+            &reply,
+            globals,
+        )
+        .await?;
+    }
+    let verb = if reply.changed { "goes" } else { "has already gone" };
+    report(name, &reply, &format!("{verb} back, to revision {}, on", reply.revision), globals);
+    Ok(())
+}
+
+async fn give(
+    Order { name, selector, wait }: Order,
+    is_job: bool,
+    globals: &Globals,
+) -> Result<(), Failure> {
+    let (session, selector) =
+        (Session::open(globals).await?, selector.unwrap_or_default().to_string());
+    let reply = match is_job {
+        true => {
+            call!(
+                session,
+                deployments.run_job,
+                RunJobRequest { name: name.to_string(), selector: selector.clone() }
+            )?
+            .applied
+        }
+        false => {
+            call!(
+                session,
+                deployments.restart_service,
+                RestartServiceRequest { name: name.to_string(), selector: selector.clone() }
+            )?
+            .applied
+        }
+    };
+    let reply = reply.unwrap_or_default();
+    if wait {
+        wait::for_rollout(
+            &session,
+            &name,
+            &show::declaration(&session, &name).await?,
+            &reply,
+            globals,
+        )
+        .await?;
+    }
+    let verb = match (is_job, wait) {
+        (true, true) => "has run on",
+        (true, false) => "runs on",
+        (false, true) => "has restarted on",
+        (false, false) => "restarts on",
+    };
+    report(&name, &reply, verb, globals);
+    Ok(())
+}
+
+/// The `words` stand between the service's name and the number of its nodes.
+fn report(name: &ServiceName, reply: &ApplyServiceResponse, words: &str, globals: &Globals) {
+    let json = json!({"changed": reply.changed, "name": name, "revision": reply.revision, "nodes": reply.nodes});
+    let nodes = if reply.nodes == 1 { "node" } else { "nodes" };
+    globals.terminal.result(json, format!("Service {name} {words} {} {nodes}.", reply.nodes));
 }
 
 /// Why a service's rollout has halted. The same file again does not lift a halt whose cause is still there.
@@ -149,6 +273,7 @@ fn json(service: &Service) -> Value {
         "selector": service.selector,
         "secrets": service.secret_names,
         "rollout": service.rollout,
+        "rolled_back": service.rolled_back,
         "reason": output::or_null(&service.reason),
         "nodes": nodes.collect::<Value>(),
     })
@@ -180,7 +305,8 @@ fn text(services: &[Service]) -> String {
     });
     let mut text = output::table(["SERVICE", "NODE", "STATE", "REVISION", "LAST ERROR"], rows);
     for service in services.iter().filter(|service| service.rollout != "complete") {
-        let words = format!("{} is {}: {}", service.name, service.rollout, service.reason);
+        let state = if service.rolled_back { "rolled back" } else { &service.rollout };
+        let words = format!("{} is {state}: {}", service.name, service.reason);
         text += &format!("\n\n{}", hearth_model::printable(words.trim_end_matches(": ")));
     }
     text

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hearth_model::service::ServiceState;
 use hearth_model::{Reason, ServiceName, format_duration};
 use hearth_proto::v1::{ApplyServiceResponse, Placement, Service};
 use hearth_terminal::{Failure, note};
@@ -16,6 +17,7 @@ const NOTE_PAUSE: Duration = Duration::from_secs(2);
 const ABSENCE: Duration = Duration::from_secs(30);
 /// A node may start a service a few times before the service stays up, or the rollout halts.
 const STARTS: u32 = 4;
+const OPEN_END: Duration = Duration::from_hours(24);
 
 pub(super) async fn for_rollout(
     session: &Session,
@@ -24,7 +26,19 @@ pub(super) async fn for_rollout(
     applied: &ApplyServiceResponse,
     globals: &Globals,
 ) -> Result<(), Failure> {
-    let usual = service.stop_timeout + service.healthy_after * STARTS + ABSENCE + globals.timeout;
+    let start_limit = service.probe.as_ref().map(|probe| probe.start_limit()).unwrap_or_default();
+    let usual = service.stop_timeout
+        + (service.healthy_after + start_limit) * STARTS
+        + ABSENCE
+        + globals.timeout;
+    // No one can say how long a download takes, or a job with no deadline.
+    let usual = match &service.job {
+        Some(job) if !job.deadline.is_zero() && service.artifacts().next().is_none() => {
+            usual + job.deadline
+        }
+        None if service.artifacts().next().is_none() => usual,
+        _ => OPEN_END,
+    };
     let limit = globals.given_timeout().unwrap_or(usual);
     let mut progress = Progress::new(limit, globals.timeout, Instant::now());
     let (start, mut noted) = (Instant::now(), (String::new(), Instant::now()));
@@ -33,6 +47,7 @@ pub(super) async fn for_rollout(
         let Some(missing) = progress.judge(applied, &service, Instant::now())? else {
             return Ok(());
         };
+        let missing = with_detail(missing, applied, &service);
         if !missing.is_empty() && missing != noted.0 && noted.1.elapsed() > NOTE_PAUSE {
             note(format_args!("{name}: {missing}"));
             noted = (missing, Instant::now());
@@ -40,6 +55,25 @@ pub(super) async fn for_rollout(
         sleep((start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(500)))
             .await;
     }
+}
+
+/// Adds how far the rollout has got, and what holds a node up.
+fn with_detail(missing: String, applied: &ApplyServiceResponse, service: &Service) -> String {
+    let done = service.nodes.iter().filter(|node| is_done(node, applied)).count();
+    let held_up =
+        service.nodes.iter().find(|node| node.state == "starting" && !node.last_error.is_empty());
+    let why = held_up
+        .map(|node| format!("; on {}, {}", node.node_name, node.last_error))
+        .unwrap_or_default();
+    hearth_model::printable(&format!("{done} of {} nodes; {missing}{why}", service.nodes.len()))
+}
+
+fn is_done(node: &Placement, applied: &ApplyServiceResponse) -> bool {
+    is_good(node) && node.revision == applied.revision
+}
+
+fn is_good(node: &Placement) -> bool {
+    node.state.parse().is_ok_and(ServiceState::is_good)
 }
 
 struct Progress {
@@ -64,7 +98,10 @@ impl Progress {
         service: &Service,
         now: Instant,
     ) -> Result<Option<String>, Failure> {
-        if !is_same_revision(applied, service) {
+        // `rollback` waits for the revision before one that was taken back.
+        let is_going_back = service.rolled_back && applied.revision < service.revision;
+        let rollout = if is_going_back { "complete" } else { &service.rollout };
+        if !is_going_back && !is_same_revision(applied, service) {
             let message = format!(
                 "revision {} is no longer the newest: another has been applied, or a backup restored; see `ctl \
                  service list`",
@@ -72,30 +109,30 @@ impl Progress {
             );
             return Err(Failure::new(Reason::Conflict, message));
         }
-        let is_done =
-            |node: &&Placement| node.state == "running" && node.revision == service.revision;
-        let done = service.nodes.iter().filter(is_done).count();
+        let done = service.nodes.iter().filter(|node| is_done(node, applied)).count();
         if done > self.most_done {
             (self.most_done, self.last_advance) = (done, now);
         }
         let failing = service.nodes.iter().find(|node| node.state == "failing");
-        let failing = failing.filter(|_| service.rollout == "complete");
-        let is_behind =
-            |node: &&Placement| !["running", "unreachable"].contains(&node.state.as_str());
-        let missing =
-            match (service.rollout.as_str(), failing.or(service.nodes.iter().find(is_behind))) {
-                ("halted", _) => {
-                    return Err(Failure::failed(format_args!(
-                        "the rollout has halted: {}",
-                        service.reason
-                    )));
-                }
-                ("complete", None) => return Ok(None),
-                ("complete", Some(node)) => {
-                    format!("the service is {} on {}", node.state, node.node_name)
-                }
-                _ => service.reason.clone(),
-            };
+        let failing = failing.filter(|_| rollout == "complete");
+        let is_behind = |node: &&Placement| {
+            !is_good(node)
+                && node.state != "unreachable"
+                && !(is_going_back && node.state == "waiting")
+        };
+        let missing = match (rollout, failing.or(service.nodes.iter().find(is_behind))) {
+            ("halted", _) => {
+                return Err(Failure::failed(format_args!(
+                    "the rollout has halted: {}",
+                    service.reason
+                )));
+            }
+            ("complete", None) => return Ok(None),
+            ("complete", Some(node)) => {
+                format!("the service is {} on {}", node.state, node.node_name)
+            }
+            _ => service.reason.clone(),
+        };
         self.failing_since = failing.map(|_| self.failing_since.unwrap_or(now));
         let give_up = |limit, more: &str| {
             let message = format!("gave up after {}: {missing}{more}", format_duration(limit));

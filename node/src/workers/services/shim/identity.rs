@@ -5,6 +5,7 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context as _, ensure};
+use hearth_artifact::container::Config;
 use hearth_model::service::Account;
 use nix::unistd::{Gid, Group, Uid, User};
 use rustix::thread::{CapabilitySet, CapabilitySets};
@@ -16,7 +17,16 @@ pub(super) struct Identity {
     pub name: String,
     pub uid: Uid,
     pub gid: Gid,
-    groups: Vec<Gid>,
+    pub groups: Vec<Gid>,
+    /// For a container.
+    pub inner: Option<InnerUser>,
+}
+
+/// The user as a container sees it. If `hearthd` is not root, these numbers stand for its own.
+pub(super) struct InnerUser {
+    pub uid: u32,
+    pub gid: u32,
+    pub home: String,
 }
 
 impl Identity {
@@ -54,7 +64,59 @@ impl Identity {
             None => vec![gid],
         };
         let name = listed.map_or(name.into(), |user| user.name);
-        Ok(Self { name, uid: Uid::from_raw(uid), gid, groups })
+        Ok(Self { name, uid: Uid::from_raw(uid), gid, groups, inner: None })
+    }
+
+    /// The service's user or else the image's, by the image's own lists.
+    pub fn in_image(account: Option<&Account>, image: &Config) -> anyhow::Result<Self> {
+        let account = match account {
+            Some(account) => account.clone(),
+            None => if image.user.is_empty() { "root" } else { &image.user }.parse()?,
+        };
+        let rows = |text: &str| {
+            text.lines()
+                .map(|line| line.split(':').map(String::from).collect::<Vec<_>>())
+                .filter(|row| row.len() >= 4)
+                .collect::<Vec<_>>()
+        };
+        let (users, groups) = (rows(&image.passwd), rows(&image.group));
+        let find = |rows: &[Vec<String>], name: &str| {
+            rows.iter().find(|row| row[0] == name || row[2] == name).cloned()
+        };
+        let id = |rows: &[Vec<String>], name: &str, kind: &str| {
+            let found = find(rows, name).and_then(|row| number(&row[2])).or_else(|| number(name));
+            found.with_context(|| format!("the image has no {kind} {name}; give a numeric id"))
+        };
+        let (user, uid) = (find(&users, account.user()), id(&users, account.user(), "user")?);
+        let gid = match account.group() {
+            Some(name) => id(&groups, name, "group")?,
+            None => user.as_ref().and_then(|row| number(&row[3])).unwrap_or(uid),
+        };
+        let name = user.as_ref().map_or(account.user(), |row| &row[0]).to_owned();
+        let home =
+            user.and_then(|row| row.get(5).cloned()).unwrap_or(super::CONTAINER_DATA_DIR.into());
+        let inner = Some(InnerUser { uid, gid, home });
+        if !Uid::effective().is_root() {
+            return Ok(Self {
+                name,
+                uid: Uid::effective(),
+                gid: Gid::effective(),
+                groups: Vec::new(),
+                inner,
+            });
+        }
+        let others = groups.iter().filter(|row| row[3].split(',').any(|member| member == name));
+        let groups = others.filter_map(|row| number(&row[2])).map(Gid::from_raw).collect();
+        Ok(Self { name, uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups, inner })
+    }
+
+    /// Does some work as this user, in a shim that may still be root.
+    pub fn act<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let (uid, gid) = (Uid::effective(), Gid::effective());
+        nix::unistd::setegid(self.gid).and_then(|()| nix::unistd::seteuid(self.uid))?;
+        let outcome = work();
+        nix::unistd::seteuid(uid).and_then(|()| nix::unistd::setegid(gid))?;
+        outcome
     }
 
     pub fn is_root(&self) -> bool {

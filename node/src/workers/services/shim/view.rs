@@ -1,28 +1,33 @@
 //! What a service sees of the node's state directory: its own data, and its files in memory.
 //!
 //! A service that is not root gets a mount namespace that hides the rest of that directory. Root could undo the
-//! hiding, and a kubelet must mount for the whole machine. So a root service keeps the machine's namespace.
+//! hiding, and a kubelet must mount for the whole machine. So a root service keeps the machine's namespace, unless
+//! it needs mounts of its own.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
+use hearth_model::service::PEERS_DIR;
 use nix::sched::CloneFlags;
 use nix::unistd::Uid;
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::identity::Identity;
 use super::ownership::hand_over;
-use super::{Files, Plan, Update};
+use super::{Files, HOSTS, Plan, Update};
 
+pub(super) const ETC_HOSTS: &str = "/etc/hosts";
 const RUN_DIR_SIZE: &str = "16m";
 
 pub(super) struct View {
     run_dir: PathBuf,
+    /// The machine's own `/etc/hosts`, which follows the lines for the service's peers.
+    machine_hosts: Vec<u8>,
     /// A killed daemon's shim may still be clearing up when the next one starts.
     _turn: File,
 }
@@ -33,7 +38,9 @@ impl View {
         hearth_files::create_dir(&plan.run_dir)?;
         let turn = File::create(plan.run_dir.with_extension("lock"))?;
         turn.lock()?;
-        let view = Self { run_dir: plan.run_dir.clone(), _turn: turn };
+        let machine_hosts =
+            if plan.has_hosts { fs::read(ETC_HOSTS).unwrap_or_default() } else { Vec::new() };
+        let view = Self { run_dir: plan.run_dir.clone(), machine_hosts, _turn: turn };
         view.unmount();
         let owner = plan.data_dir.metadata()?;
         if Uid::effective().is_root()
@@ -45,8 +52,9 @@ impl View {
             })?;
         }
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        if !identity.is_root() {
-            hide(plan, identity).context(
+        if !identity.is_root() || plan.artifact.is_some() || plan.image.is_some() || plan.has_hosts
+        {
+            isolate(plan, identity).context(
                 "cannot hide the node's keys from the service; hearthd needs CAP_SYS_ADMIN, or permission to make user namespaces",
             )?;
         }
@@ -54,6 +62,17 @@ impl View {
             format!("size={RUN_DIR_SIZE},mode=700,uid={},gid={}", identity.uid, identity.gid);
         mount_memory(&plan.run_dir, &options)
             .with_context(|| format!("cannot mount a tmpfs at {}", plan.run_dir.display()))?;
+        if plan.has_hosts {
+            let hosts = plan.run_dir.join(HOSTS);
+            identity.act(|| {
+                fs::create_dir(plan.run_dir.join(PEERS_DIR))?;
+                Ok(fs::write(&hosts, "")?)
+            })?;
+            if plan.image.is_none() {
+                rustix::mount::mount_bind(&hosts, ETC_HOSTS)
+                    .with_context(|| format!("cannot give it an {ETC_HOSTS} of its own"))?;
+            }
+        }
         Ok(view)
     }
 
@@ -61,7 +80,12 @@ impl View {
     pub fn write(&self, files: &Files) -> anyhow::Result<()> {
         hearth_files::create_dir(&self.run_dir.join("secrets"))?;
         for (name, contents) in files {
-            hearth_files::replace(&self.run_dir.join(name), &contents.0)?;
+            let path = self.run_dir.join(name);
+            if name == HOSTS {
+                overwrite(&path, [&contents.0[..], &self.machine_hosts].concat())?;
+            } else {
+                hearth_files::replace(&path, &contents.0)?;
+            }
         }
         Ok(())
     }
@@ -86,7 +110,17 @@ impl Drop for View {
     }
 }
 
-fn hide(plan: &Plan, identity: &Identity) -> anyhow::Result<()> {
+/// A mount shows one file and not a name, so the file stays. It is never shorter than what a reader is reading.
+fn overwrite(path: &Path, mut contents: Vec<u8>) -> anyhow::Result<()> {
+    let file = File::options()
+        .write(true)
+        .custom_flags(OFlags::NOFOLLOW.bits().cast_signed())
+        .open(path)?;
+    contents.resize(contents.len().max(file.metadata()?.len().try_into()?), b'\n');
+    Ok(file.write_all_at(&contents, 0)?)
+}
+
+fn isolate(plan: &Plan, identity: &Identity) -> anyhow::Result<()> {
     // A directory that the user cannot enter is covered too, which hides nothing more and clears the way.
     let is_shut = |dir: &&Path| dir.metadata().is_ok_and(|dir| !identity.can_enter(&dir));
     let above = plan.state_dir.ancestors().filter(|dir| dir.parent().is_some());
@@ -108,20 +142,48 @@ fn hide(plan: &Plan, identity: &Identity) -> anyhow::Result<()> {
         MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
     )?;
     let data = File::open(&plan.data_dir)?;
-    for dir in elsewhere.iter().map(PathBuf::as_path).chain([cover]).filter(|dir| dir.exists()) {
-        mount_memory(dir, "size=64k,mode=755")?;
+    let artifact = plan
+        .artifact
+        .as_ref()
+        .map(|(dir, seen_at)| File::open(dir).map(|dir| (dir, seen_at)))
+        .transpose()?;
+    // A container sees only its own root.
+    let hides = !identity.is_root() && plan.image.is_none();
+    if hides {
+        for dir in elsewhere.iter().map(PathBuf::as_path).chain([cover]).filter(|dir| dir.exists())
+        {
+            mount_memory(dir, "size=64k,mode=755")?;
+        }
+        for dir in [&plan.data_dir, &plan.run_dir] {
+            fs::create_dir_all(dir)?;
+        }
+        rustix::mount::mount_bind_recursive(path_of(&data), &plan.data_dir)?;
     }
-    for dir in [&plan.data_dir, &plan.run_dir] {
-        fs::create_dir_all(dir)?;
+    if let Some((dir, seen_at)) = artifact {
+        fs::create_dir_all(seen_at)?;
+        rustix::mount::mount_bind(path_of(&dir), seen_at)?;
+        // An image's state partition runs no programs, and only root may lift that.
+        let keeps_noexec = !Uid::effective().is_root()
+            && rustix::fs::fstatvfs(&dir)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
+        let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+        rustix::mount::mount_remount(
+            seen_at,
+            if keeps_noexec { flags | MountFlags::NOEXEC } else { flags },
+            "",
+        )?;
     }
-    rustix::mount::mount_bind_recursive(
-        format!("/proc/self/fd/{}", data.as_raw_fd()),
-        &plan.data_dir,
-    )?;
-    Ok(fs::set_permissions(cover, Permissions::from_mode(0o555))?)
+    if hides {
+        fs::set_permissions(cover, Permissions::from_mode(0o555))?;
+    }
+    Ok(())
 }
 
-fn mount_memory(at: &Path, options: &str) -> anyhow::Result<()> {
+/// It leads to the file even where a mount covers that, and has no character that mount options treat specially.
+pub(super) fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+pub(super) fn mount_memory(at: &Path, options: &str) -> anyhow::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     Ok(rustix::mount::mount("hearth", at, "tmpfs", flags, CString::new(options)?.as_c_str())?)
 }

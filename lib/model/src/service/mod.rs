@@ -1,18 +1,28 @@
 //! A program that the cluster runs on the nodes that match.
 
+mod job;
+mod limits;
+mod overrides;
+mod probe;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use job::{Job, JobRun, Schedule, Zone};
+pub use limits::Limits;
+pub use overrides::{MAX_OVERRIDES, Override};
+pub use probe::{Check, Probe};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use crate::artifact::ArtifactName;
 use crate::config::duration_as_text;
 use crate::text::{named_enum, quoted};
 use crate::{
-    FileName, Invalid, Labels, Role, Selector, check_certificate_lifetime, format_duration,
-    serde_as_text,
+    FileName, Invalid, Labels, Role, Selector, ServiceName, check_certificate_lifetime,
+    format_duration, serde_as_text,
 };
 
 /// A service's command, environment, files and secrets together.
@@ -22,6 +32,12 @@ pub const MAX_ENTRIES: usize = 256;
 pub const MAX_BATCH: u32 = 1000;
 /// What Hearth itself puts into a service's run directory.
 pub const OWN_FILES: [&str; 5] = ["ca.pem", "cert.pem", "key.pem", "node.json", "secrets"];
+
+/// The directory that Hearth adds there for a service that uses others.
+pub const PEERS_DIR: &str = "peers";
+pub const MAX_USES: usize = 16;
+/// Rises when services gain keys that an earlier release would ignore. Release 0.1.0 has level 0.
+pub const LEVEL: u32 = 1;
 
 const MAX_WAIT: Duration = Duration::from_hours(1);
 
@@ -37,6 +53,23 @@ named_enum! {
         PodCidrs = "HEARTH_POD_CIDRS",
         DataDir = "HEARTH_DATA_DIR",
         RunDir = "HEARTH_RUN_DIR",
+        /// Only a service with an artifact has it.
+        ArtifactDir = "HEARTH_ARTIFACT_DIR",
+    }
+}
+
+named_enum! {
+    /// What a rollout does when its revision fails on a node.
+    OnFailure, "a choice for on_failure" {
+        Halt = "halt",
+        RollBack = "roll-back",
+    }
+}
+
+named_enum! {
+    KeyType, "a type of key" {
+        Ed25519 = "ed25519",
+        P256 = "p256",
     }
 }
 
@@ -56,6 +89,17 @@ named_enum! {
         Running = "running",
         /// It has ended, and has not stayed up since.
         Failing = "failing",
+        /// A job that waits for its time.
+        Scheduled = "scheduled",
+        /// A job whose one run has succeeded.
+        Succeeded = "succeeded",
+    }
+}
+
+impl ServiceState {
+    /// Whether the service does all that it should.
+    pub fn is_good(self) -> bool {
+        !matches!(self, Self::Starting | Self::Failing)
     }
 }
 
@@ -81,6 +125,49 @@ pub struct Service {
     pub healthy_after: Duration,
     #[serde(with = "duration_as_text")]
     pub stop_timeout: Duration,
+    /// Its files, which are unpacked at [`Fact::ArtifactDir`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<ArtifactName>,
+    /// The container image that is its root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<ArtifactName>,
+    /// These nodes take a change first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Selector>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_failure: OnFailure,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key_type: KeyType,
+    /// The services whose nodes it is told of.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub uses: BTreeSet<ServiceName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<Job>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Probe>,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+    /// Later ones win.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overrides: Vec<Override>,
+}
+
+#[expect(clippy::derivable_impls, reason = "the macro that makes the type derives no default")]
+impl Default for OnFailure {
+    fn default() -> Self {
+        Self::Halt
+    }
+}
+
+#[expect(clippy::derivable_impls, reason = "the macro that makes the type derives no default")]
+impl Default for KeyType {
+    fn default() -> Self {
+        Self::Ed25519
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// `USER` or `USER:GROUP`, each a name or a number.
@@ -106,7 +193,39 @@ impl Service {
             batch: None,
             healthy_after: Duration::from_secs(5),
             stop_timeout: Duration::from_secs(10),
+            artifact: None,
+            image: None,
+            canary: None,
+            on_failure: OnFailure::default(),
+            key_type: KeyType::default(),
+            uses: BTreeSet::new(),
+            job: None,
+            probe: None,
+            limits: Limits::default(),
+            overrides: Vec::new(),
         }
+    }
+
+    /// The [`LEVEL`] that a curator needs to keep it whole.
+    pub fn level(&self) -> u32 {
+        let rolls_out_anew = self.canary.is_some() || self.on_failure != OnFailure::Halt;
+        self.node_level().max((rolls_out_anew || !self.overrides.is_empty()).into())
+    }
+
+    /// The [`LEVEL`] that a node needs to run it.
+    pub fn node_level(&self) -> u32 {
+        let is_released = self.artifacts().next().is_none()
+            && self.key_type == KeyType::Ed25519
+            && self.uses.is_empty()
+            && self.job.is_none()
+            && self.probe.is_none()
+            && self.limits.is_empty();
+        (!is_released).into()
+    }
+
+    /// Its artifact and its image.
+    pub fn artifacts(&self) -> impl Iterator<Item = &ArtifactName> {
+        self.artifact.iter().chain(&self.image)
     }
 
     /// `labels` are those that were granted: a node gets no secret by its own word.
@@ -117,7 +236,7 @@ impl Service {
 
     pub fn check(&self) -> Result<(), Invalid> {
         let fault = |words: String| Err(Invalid::new(words));
-        if self.command.first().is_none_or(String::is_empty) {
+        if self.command.first().map_or(self.image.is_none(), String::is_empty) {
             return fault("command names no program".into());
         }
         if self.role.is_none() && self.selector.is_none() {
@@ -125,24 +244,18 @@ impl Service {
                 "there is neither a role nor a selector; selector = \"\" means every node".into(),
             );
         }
-        self.environment.keys().try_for_each(|name| check_variable(name))?;
-        let texts = || self.command.iter().chain(self.environment.values());
-        if texts().any(|text| text.contains('\0')) {
-            return fault("a command or a variable cannot hold a zero byte".into());
+        if self.uses.len() > MAX_USES || self.overrides.len() > MAX_OVERRIDES {
+            return fault(format!(
+                "a service has at most {MAX_USES} uses, and {MAX_OVERRIDES} overrides"
+            ));
         }
-        texts().chain(self.files.values()).try_for_each(|text| check_references(text))?;
-        if let Some(name) = self.files.keys().find(|name| OWN_FILES.contains(&name.as_str())) {
-            return fault(format!("Hearth itself writes {name}; give the file another name"));
+        if self.job.is_some() && (self.probe.is_some() || self.reload_signal.is_some()) {
+            return fault("a service with a schedule has no probe and no reload_signal".into());
         }
-        let counts =
-            [self.command.len(), self.environment.len(), self.files.len(), self.secrets.len()];
-        counts.into_iter().try_for_each(check_count)?;
-        let selector = self.selector.as_ref().map(ToString::to_string);
-        let texts = texts().chain(self.environment.keys()).chain(self.files.values());
-        let secrets = self.secrets.values().map(|secret| secret.0.len());
-        // A control character takes six bytes in the store.
-        let weigh = |text: &String| text.len() + 5 * text.matches(is_rare_control).count();
-        check_size(texts.chain(&selector).map(weigh).chain(secrets).sum())?;
+        self.check_contents()?;
+        self.job.iter().try_for_each(Job::check)?;
+        self.probe.iter().try_for_each(Probe::check)?;
+        self.limits.check()?;
         if self.batch.is_some_and(|batch| !(1..=MAX_BATCH).contains(&batch)) {
             return fault(format!("batch is from 1 to {MAX_BATCH}"));
         }
@@ -153,6 +266,55 @@ impl Service {
         Some(self.certificate_lifetime)
             .filter(|lifetime| !lifetime.is_zero())
             .map_or(Ok(()), check_certificate_lifetime)
+    }
+
+    /// Checks the texts, files and secrets, with those of every override.
+    fn check_contents(&self) -> Result<(), Invalid> {
+        let fault = |words: String| Err(Invalid::new(words));
+        let more = || self.overrides.iter();
+        let variables = || self.environment.iter().chain(more().flat_map(|one| &one.environment));
+        let files = || self.files.iter().chain(more().flat_map(|one| &one.files));
+        let secrets = || self.secrets.iter().chain(more().flat_map(|one| &one.secrets));
+        let probe = self.probe.as_ref().map_or(&[][..], |probe| probe.check.texts());
+        let words = || self.command.iter().chain(probe).chain(variables().map(|(_, value)| value));
+        let texts = || words().chain(files().map(|(_, text)| text));
+
+        variables().try_for_each(|(name, _)| check_variable(name))?;
+        if words().any(|text| text.contains('\0')) {
+            return fault("a command or a variable cannot hold a zero byte".into());
+        }
+        texts().try_for_each(|text| check_references(text))?;
+        let dir = Fact::ArtifactDir;
+        if self.artifact.is_none() && texts().any(|text| text.contains(&format!("$({dir})"))) {
+            return fault(format!("$({dir}) needs an artifact; write artifact = \"NAME\""));
+        }
+        if self.artifact.is_some() && variables().any(|(name, _)| name == dir.as_str()) {
+            return fault(format!("Hearth itself sets {dir}"));
+        }
+        let is_own =
+            |name: &str| OWN_FILES.contains(&name) || name == PEERS_DIR && !self.uses.is_empty();
+        if let Some((name, _)) = files().find(|(name, _)| is_own(name.as_str())) {
+            return fault(format!("Hearth itself writes {name}; give the file another name"));
+        }
+        let counts = [
+            self.command.len(),
+            probe.len(),
+            variables().map(|(name, _)| name).collect::<BTreeSet<_>>().len(),
+            files().map(|(name, _)| name).collect::<BTreeSet<_>>().len(),
+            secrets().map(|(name, _)| name).collect::<BTreeSet<_>>().len(),
+        ];
+        counts.into_iter().try_for_each(check_count)?;
+
+        // A control character takes six bytes in the store.
+        let weigh = |text: &String| text.len() + 5 * text.matches(is_rare_control).count();
+        let selectors =
+            self.selector.iter().chain(&self.canary).chain(more().map(|one| &one.selector));
+        let names = more().flat_map(|one| one.files.keys().chain(one.secrets.keys()));
+        let sizes = (texts().chain(variables().map(|(name, _)| name)).map(weigh))
+            .chain(selectors.map(|selector| selector.to_string().len()))
+            .chain(names.map(|name| name.as_str().len()))
+            .chain(secrets().map(|(_, secret)| secret.0.len()));
+        check_size(sizes.sum())
     }
 }
 
@@ -215,8 +377,9 @@ pub fn check_variable(name: &str) -> Result<(), Invalid> {
         )));
     }
     match name.parse::<Fact>() {
+        // A service with no artifact has always been free to set that one.
+        Ok(Fact::ArtifactDir) | Err(_) => Ok(()),
         Ok(fact) => Err(Invalid::new(format!("Hearth itself sets {fact}"))),
-        Err(_) => Ok(()),
     }
 }
 

@@ -1,0 +1,284 @@
+//! The rollout of a service, and which node is to run which revision. [`revisions`] makes the revisions.
+
+mod revisions;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hearth_model::service::{OnFailure, ServiceState};
+use hearth_model::{NodeId, NodeState, Reason, Refusal, ServiceName};
+pub(crate) use revisions::{delete, history, restart, roll_back};
+
+use super::attestation::Requirements;
+use super::offline;
+use super::rollout::{Participant, Position, Rollout};
+use crate::records::*;
+use crate::store::{State, Txn};
+
+pub(crate) const MAX_SERVICES: usize = 1000;
+
+impl Rollout for ServiceRecord {
+    const HALTED: &str = "service.halt";
+    const FINISHED: &str = "service.rolled-out";
+    const HOW_TO_RESUME: &str = "apply the same file again";
+
+    fn label(&self) -> String {
+        format!("revision {}", self.newest.number)
+    }
+
+    fn position(&self) -> Position {
+        Position { reach: self.newest.reach, wave: self.wave.clone(), halted: self.halted.clone() }
+    }
+
+    /// An earlier revision is dropped once the newest has got as far.
+    fn set_position(&mut self, Position { reach, wave, halted }: Position) {
+        (self.newest.reach, self.wave, self.halted) = (reach, wave, halted);
+        self.earlier.retain(|revision| revision.reach > reach);
+        self.is_rolled_back = false;
+        if self.halted.is_some() && self.former_on_failure().is_some() {
+            self.take_back();
+        }
+    }
+
+    fn place(&self, state: &State, id: NodeId) -> Reach {
+        state.get(&id).map_or(Reach::UpTo(id), |node| place(&self.newest, id, node))
+    }
+
+    fn batch(&self) -> Option<u32> {
+        self.newest.service.batch
+    }
+
+    /// A node that runs the service, and is no longer selected, has to stop it.
+    fn participants(&self, state: &State, name: &ServiceName) -> Vec<Participant> {
+        let newest = &self.newest;
+        let participant = |(id, node): (&NodeId, &NodeRecord)| {
+            let report = reported(state, *id, name);
+            let is_concerned = match newest.cause {
+                Cause::Restart(_) => is_ordered(newest, node),
+                _ => {
+                    selects(newest, node)
+                        || report.is_some() && node.state == NodeState::Up && !node.suspended
+                }
+            };
+            let place = is_concerned.then(|| place(newest, *id, node))?;
+            Some(Participant {
+                id: *id,
+                is_done: report.is_some_and(|report| {
+                    report.revision_id == newest.id && report.state.is_good()
+                }),
+                is_due: place > newest.reach,
+                group: u8::from(!matches!(place, Reach::Canaries(_))),
+                goes_alone: false,
+                hold: None,
+            })
+        };
+        let mut all: Vec<_> = state.all::<NodeRecord>().filter_map(participant).collect();
+        all.sort_by_key(|one| one.group);
+        // No other node follows until a canary has run the revision, however long the canaries are away.
+        let has_passed = all.iter().any(|one| one.group == 0 && one.is_done)
+            || matches!(newest.reach, Reach::UpTo(_));
+        if canary(newest).is_some() && !has_passed {
+            let is_canary_here =
+                all.iter().any(|one| one.group == 0 && one.is_due && state.is_present(one.id));
+            for one in &mut all {
+                one.hold = match one.group {
+                    0 => (!is_canary_here).then_some("is a canary, and is not connected"),
+                    _ => Some("must follow a canary, and no canary runs the revision"),
+                };
+            }
+        }
+        all
+    }
+
+    fn failure(&self, state: &State, name: &ServiceName) -> Option<String> {
+        let newest = &self.newest;
+        state.all::<NodeRecord>().find_map(|(id, node)| {
+            let report = reported(state, *id, name).filter(|report| {
+                report.revision_id == newest.id && report.state == ServiceState::Failing
+            })?;
+            assigned(state, name, self, *id, node).filter(|revision| revision.id == newest.id)?;
+            let error = report.last_error.as_deref().unwrap_or_default();
+            let back = self
+                .former_on_failure()
+                .map(|former| format!("; the nodes go back to revision {}", former.number));
+            Some(format!(
+                "revision {} fails on {}: {error}{}",
+                newest.number,
+                state.name(id),
+                back.unwrap_or_default()
+            ))
+        })
+    }
+}
+
+impl ServiceRecord {
+    /// The revision that the nodes go back to if the newest fails.
+    fn former_on_failure(&self) -> Option<&Revision> {
+        self.last_complete().filter(|_| self.newest.service.on_failure == OnFailure::RollBack)
+    }
+}
+
+/// An order to restart only some nodes has no canaries.
+fn canary(revision: &Revision) -> Option<&hearth_model::Selector> {
+    let is_for_some =
+        matches!(&revision.cause, Cause::Restart(selector) if *selector != Default::default());
+    revision.service.canary.as_ref().filter(|_| !is_for_some)
+}
+
+/// Where a node stands in a revision's order. A canary that the revision does not select shows nothing.
+fn place(revision: &Revision, id: NodeId, node: &NodeRecord) -> Reach {
+    let is_canary = canary(revision).is_some_and(|canary| canary.matches(&node.granted_labels()));
+    if is_canary && selects(revision, node) { Reach::Canaries(id) } else { Reach::UpTo(id) }
+}
+
+/// Whether a revision is an order for this node to restart.
+pub(crate) fn is_ordered(revision: &Revision, node: &NodeRecord) -> bool {
+    matches!(&revision.cause, Cause::Restart(selector) if selector.matches(&node.granted_labels()))
+        && selects(revision, node)
+}
+
+/// Tells apart the forms that one revision can have on a node. It is 0 for the plain form.
+pub(crate) fn variant(state: &State, revision: &Revision, node: &NodeRecord) -> u64 {
+    let labels = node.granted_labels();
+    let (overrides, policy) =
+        (revision.service.overrides_for(&labels), offline::policy_for(state, &labels));
+    if overrides.is_empty() && policy.is_none() {
+        return 0;
+    }
+    version_of(&(overrides, policy.map(|(_, policy)| policy.limit)))
+}
+
+/// A number other than 0 that changes with a value, and is the same on every curator.
+pub(crate) fn version_of(value: &impl serde::Serialize) -> u64 {
+    let hash = hearth_pki::sha256(&serde_json::to_vec(value).unwrap_or_default());
+    u64::from_be_bytes(std::array::from_fn(|at| hash[at])) | 1
+}
+
+/// Refuses while a member runs a release below this level. Its curator would drop what it does not know.
+pub(crate) fn require_level(state: &State, level: u32) -> Result<(), Refusal> {
+    match state.all::<MemberRecord>().find(|(id, _)| level_of(state, **id) < level) {
+        Some((old, _)) => Err(Refusal::new(
+            Reason::Conflict,
+            format!(
+                "the member {} runs a release that cannot do this; update every member first",
+                state.name(old)
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Whether the node's release could keep the services whole, as a member.
+pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
+    let is_released = |record: &ServiceRecord| {
+        !record.is_rolled_back
+            && record
+                .revisions()
+                .all(|one| one.service.level() == 0 && !matches!(one.cause, Cause::Restart(_)))
+    };
+    level_of(state, id) > 0
+        || state.all::<OfflineRecord>().len() == 0
+            && state.all::<ServiceRecord>().all(|(_, record)| is_released(record))
+}
+
+pub(crate) fn level_of(state: &State, id: NodeId) -> u32 {
+    state.get::<StatusRecord>(&id).map_or(0, |status| status.service_level)
+}
+
+pub(crate) fn selects(revision: &Revision, node: &NodeRecord) -> bool {
+    node.state == NodeState::Up
+        && !node.suspended
+        && revision.service.selects(&node.roles, &node.granted_labels())
+}
+
+/// The revision that a node is to run, if any.
+pub(crate) fn assigned<'a>(
+    state: &State,
+    name: &ServiceName,
+    record: &'a ServiceRecord,
+    id: NodeId,
+    node: &NodeRecord,
+) -> Option<&'a Revision> {
+    in_force(state, name, record, id, node).filter(|revision| selects(revision, node))
+}
+
+/// The revision that decides whether a node runs the service: the latest that has got as far as the node, and
+/// that may spread or that the node has already.
+fn in_force<'a>(
+    state: &State,
+    name: &ServiceName,
+    record: &'a ServiceRecord,
+    id: NodeId,
+    node: &NodeRecord,
+) -> Option<&'a Revision> {
+    let has = |revision: &Revision| {
+        // A curator of an earlier release keeps only the report.
+        reported(state, id, name).is_some_and(|report| report.revision_id == revision.id)
+            || match state.get::<StatusRecord>(&id).and_then(|status| status.taken.get(name)) {
+                Some(Taken::Started(taken)) => *taken == revision.id,
+                Some(Taken::Stopped(taken)) => *taken == revision.id && !selects(revision, node),
+                None => false,
+            }
+    };
+    (record.revisions().filter(|revision| revision.reach >= place(revision, id, node)))
+        .find(|revision| record.may_spread(revision) || has(revision))
+}
+
+/// What a node has taken of unfinished rollouts, by its status on record and the `new` one that it reports.
+pub(crate) fn taken(state: &State, id: NodeId, new: &StatusRecord) -> BTreeMap<ServiceName, Taken> {
+    let Some((old, node)) = state.get::<StatusRecord>(&id).zip(state.get::<NodeRecord>(&id)) else {
+        return BTreeMap::new();
+    };
+    let one = |(name, record): (&ServiceName, &ServiceRecord)| {
+        let started = |status: &StatusRecord| {
+            status.services.get(name).map(|report| Taken::Started(report.revision_id))
+        };
+        let has_stopped =
+            old.instance == new.instance && started(old).is_some() && started(new).is_none();
+        let stopped = in_force(state, name, record, id, node)
+            .filter(|revision| has_stopped && !selects(revision, node))
+            .map(|revision| Taken::Stopped(revision.id));
+        let known = [started(new), stopped, started(old), old.taken.get(name).copied()];
+        // The latest revision wins, so that a report that crosses a halt cannot move a node to and fro.
+        let mut unfinished =
+            record.revisions().filter(|revision| revision.reach != Reach::Everyone);
+        let latest = unfinished.find_map(|revision| {
+            known.into_iter().flatten().find(|taken| taken.revision_id() == revision.id)
+        });
+        Some((name.clone(), latest?))
+    };
+    let names: BTreeSet<_> =
+        new.services.keys().chain(old.services.keys()).chain(old.taken.keys()).collect();
+    names.into_iter().filter_map(|name| one((name, state.get(name)?))).collect()
+}
+
+pub(crate) fn reported<'a>(
+    state: &'a State,
+    id: NodeId,
+    name: &ServiceName,
+) -> Option<&'a ServiceReport> {
+    state.get::<StatusRecord>(&id)?.services.get(name)
+}
+
+/// The revision whose secrets and identity a node may have.
+pub(crate) fn entitlement<'a>(
+    txn: &mut Txn<'a>,
+    id: NodeId,
+    name: &ServiceName,
+) -> Result<(&'a Revision, &'a NodeRecord), Refusal> {
+    let (state, both) = (txn.unguarded(), txn.get(name).zip(txn.get::<NodeRecord>(&id)));
+    let found =
+        both.and_then(|(record, node)| Some((assigned(state, name, record, id, node)?, node)));
+    let (revision, node) = found.ok_or_else(|| {
+        Refusal::new(Reason::NotFound, format!("this node is not assigned the service {name}"))
+    })?;
+    match Requirements::of(state)?.lockout(state, &id, node) {
+        Some(fault) => Err(Refusal::new(
+            Reason::AttestationFailed,
+            format!("this node gets no service's secrets: {fault}"),
+        )),
+        None => Ok((revision, node)),
+    }
+}
+
+#[cfg(test)]
+mod tests;

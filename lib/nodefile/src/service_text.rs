@@ -1,0 +1,122 @@
+//! Writes a service as a service file, for people to read.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hearth_model::service::{Check, Limits, Secret, Service};
+use hearth_model::{FileName, ServiceName, format_duration};
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value, value};
+
+use crate::ServiceFile;
+
+impl ServiceFile {
+    /// Keys that have their defaults are left out. A secret is shown as a file in `secrets/`, so that the text cannot
+    /// be applied without it. With `hides_values`, so is each file, and a variable has no value.
+    pub fn render(name: &ServiceName, service: &Service, hides_values: bool) -> String {
+        let (mut file, usual) = (DocumentMut::new(), Service::new(Vec::new()));
+        let (top, job) = (file.as_table_mut(), service.job.as_ref());
+        let unless = |own: Duration, usual: Duration| (own != usual).then(|| format_duration(own));
+        set(top, "name", Some(name));
+        set(top, "role", service.role.as_ref());
+        set(top, "selector", service.selector.as_ref());
+        set(top, "artifact", service.artifact.as_ref());
+        set(top, "image", service.image.as_ref());
+        list(top, "command", &service.command);
+        set(top, "user", service.user.as_ref());
+        set(top, "schedule", job.map(|job| &job.schedule));
+        set(top, "time_zone", job.filter(|job| !job.is_once()).map(|job| &job.time_zone));
+        set(top, "deadline", job.and_then(|job| unless(job.deadline, Duration::ZERO)));
+        list(top, "uses", &service.uses);
+        set(top, "reload_signal", service.reload_signal);
+        set(top, "key_type", Some(service.key_type).filter(|own| *own != usual.key_type));
+        set(
+            top,
+            "certificate_lifetime",
+            unless(service.certificate_lifetime, usual.certificate_lifetime),
+        );
+        set(top, "canary", service.canary.as_ref());
+        set(top, "on_failure", Some(service.on_failure).filter(|own| *own != usual.on_failure));
+        top.extend(service.batch.map(|batch| ("batch", i64::from(batch))));
+        set(top, "healthy_after", unless(service.healthy_after, usual.healthy_after));
+        set(top, "stop_timeout", unless(service.stop_timeout, usual.stop_timeout));
+        if let Some(probe) = &service.probe {
+            let mut table = Table::new();
+            match &probe.check {
+                Check::Http(url) => set(&mut table, "http", Some(url)),
+                Check::Tcp(address) => set(&mut table, "tcp", Some(address)),
+                other => list(&mut table, "command", other.texts()),
+            }
+            set(&mut table, "interval", Some(format_duration(probe.interval)));
+            set(&mut table, "timeout", Some(format_duration(probe.timeout)));
+            table.insert("failures", value(i64::from(probe.failures)));
+            set(&mut table, "grace", unless(probe.grace, Duration::ZERO));
+            add(top, "probe", table);
+        }
+        let mut limits = Table::new();
+        set(&mut limits, "memory", service.limits.memory.map(Limits::format_memory));
+        limits.extend(service.limits.millicores.map(|cores| ("cpu", f64::from(cores) / 1000.0)));
+        limits.extend(service.limits.processes.map(|count| ("processes", i64::from(count))));
+        add(top, "limits", limits);
+        settings(top, (&service.environment, &service.files, &service.secrets), "", hides_values);
+        let overrides = service.overrides.iter().zip(1..).map(|(one, number)| {
+            let mut table = Table::new();
+            set(&mut table, "selector", Some(&one.selector));
+            settings(
+                &mut table,
+                (&one.environment, &one.files, &one.secrets),
+                &format!("override-{number}/"),
+                hides_values,
+            );
+            table
+        });
+        top.insert("override", Item::ArrayOfTables(overrides.collect()));
+        file.to_string()
+    }
+}
+
+type Settings<'a> =
+    (&'a BTreeMap<String, String>, &'a BTreeMap<FileName, String>, &'a BTreeMap<FileName, Secret>);
+
+fn settings(
+    into: &mut Table,
+    (environment, files, secrets): Settings,
+    dir: &str,
+    hides_values: bool,
+) {
+    let elsewhere = |kind: &str, name: &FileName| {
+        Value::from(InlineTable::from_iter([("file", format!("{dir}{kind}/{name}"))]))
+    };
+    let variable = |text: &String| if hides_values { "(hidden)".into() } else { Value::from(text) };
+    let file =
+        |name, text: &String| if hides_values { elsewhere("files", name) } else { text.into() };
+    add(
+        into,
+        "environment",
+        environment.iter().map(|(name, text)| (name.as_str(), variable(text))).collect(),
+    );
+    add(
+        into,
+        "files",
+        files.iter().map(|(name, text)| (name.as_str(), file(name, text))).collect(),
+    );
+    add(
+        into,
+        "secrets",
+        secrets.keys().map(|name| (name.as_str(), elsewhere("secrets", name))).collect(),
+    );
+}
+
+fn add(into: &mut Table, key: &str, table: Table) {
+    if !table.is_empty() {
+        into.insert(key, Item::Table(table));
+    }
+}
+
+fn set(into: &mut Table, key: &str, text: Option<impl ToString>) {
+    into.extend(text.map(|text| (key, text.to_string())));
+}
+
+fn list(into: &mut Table, key: &str, all: impl IntoIterator<Item: ToString>) {
+    let array: Array = all.into_iter().map(|one| one.to_string()).collect();
+    into.extend((!array.is_empty()).then_some((key, array)));
+}
