@@ -84,7 +84,8 @@ async fn roll_back_service(
     asked: RollBackServiceRequest,
 ) -> Reply<RollBackServiceResponse> {
     let name = asked.name.parse()?;
-    let roll_back = |txn: &mut Txn| services::roll_back(txn, &name, call.request(false)?);
+    let roll_back =
+        |txn: &mut Txn| services::roll_back(txn, &name, asked.request_id, call.request(false)?);
     let (changed, revision) = call.audited(Target::new(&name), roll_back).await?;
     Ok(RollBackServiceResponse { applied: Some(applied(&call.store.cached(), changed, &revision)) })
 }
@@ -94,12 +95,14 @@ async fn restart_service(
     asked: RestartServiceRequest,
 ) -> Reply<RestartServiceResponse> {
     Ok(RestartServiceResponse {
-        applied: Some(order(&call, &asked.name, &asked.selector, false).await?),
+        applied: Some(order(&call, &asked.name, &asked.selector, false, asked.request_id).await?),
     })
 }
 
 async fn run_job(call: Call, asked: RunJobRequest) -> Reply<RunJobResponse> {
-    Ok(RunJobResponse { applied: Some(order(&call, &asked.name, &asked.selector, true).await?) })
+    Ok(RunJobResponse {
+        applied: Some(order(&call, &asked.name, &asked.selector, true, asked.request_id).await?),
+    })
 }
 
 async fn order(
@@ -107,10 +110,11 @@ async fn order(
     name: &str,
     selector: &str,
     is_job: bool,
+    id: u64,
 ) -> Reply<ApplyServiceResponse> {
     let (name, selector): (ServiceName, Selector) = (name.parse()?, selector.parse()?);
     let restart =
-        |txn: &mut Txn| services::restart(txn, &name, &selector, is_job, call.request(false)?);
+        |txn: &mut Txn| services::restart(txn, &name, &selector, is_job, id, call.request(false)?);
     let revision = call.audited(Target::new(&name), restart).await?;
     Ok(applied(&call.store.cached(), true, &revision))
 }

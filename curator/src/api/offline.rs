@@ -60,8 +60,13 @@ async fn fetch_offline_grant(
         let node = state.get::<NodeRecord>(&id)?;
         Some((offline::grant(&state, id, node)?, node))
     };
+    let is_whole =
+        |id: &NodeId| !state.is_damaged::<NodeRecord>(id) && !state.is_damaged::<StatusRecord>(id);
+    state.require_whole::<StatusRecord>(&id)?;
     let mut reply = FetchOfflineGrantResponse {
-        withdrawn: list_to_wire(known.into_iter().filter(|other| grant_of(*other).is_none())),
+        withdrawn: list_to_wire(
+            known.into_iter().filter(|other| is_whole(other) && grant_of(*other).is_none()),
+        ),
         epoch: state.single::<ClusterRecord>()?.epoch,
         revision: state.revision,
         ..Default::default()

@@ -92,6 +92,8 @@ struct Enrolment {
     client: Option<Client>,
     backoff: Backoff,
     rescue: Option<Rescue>,
+    /// Whether this boot has been counted against an offline grant.
+    is_charged: bool,
 }
 
 /// An open offer to be unlocked.
@@ -125,6 +127,7 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
         client: None,
         backoff,
         rescue: None,
+        is_charged: false,
     };
     let seal = loop {
         match enrolment.open().await {
@@ -153,8 +156,11 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
         let phase = if unlocked.is_offline { Phase::Running } else { seal.configuration().phase() };
         node.status.enter(phase, None);
         let published = node.unlocked.publish(unlocked.clone());
-        let error =
-            EnrolmentError::refused(Phase::Joining)(unlocked.dismissal.wait().await.clone());
+        let configuration = seal.configuration();
+        let error = EnrolmentError::refused(Phase::Joining)(tokio::select! {
+            refusal = unlocked.dismissal.wait() => refusal.clone(),
+            refusal = Box::pin(site::withdrawal(&node.offline, &node.peers, &configuration.join_key)), if unlocked.is_offline => refusal,
+        });
         drop(published);
         workers_stopped(node).await;
         node.offline.withdraw().await;

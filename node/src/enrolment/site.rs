@@ -15,6 +15,7 @@ use hearth_proto::v1::site_service_client::SiteServiceClient;
 use hearth_proto::v1::site_service_server::{SiteService, SiteServiceServer};
 use hearth_proto::v1::{AskNeighbourRequest, AskNeighbourResponse};
 use hearth_proto::{to_refusal, to_status};
+use hearth_supervisor::Backoff;
 use jiff::Timestamp;
 use tonic::{Request, Response, Status};
 use tower::ServiceExt;
@@ -35,16 +36,19 @@ pub(crate) struct Site {
 struct Service(Site, Caller);
 
 /// The node's unlock key, if it has a grant. The error says why it stays shut.
+///
+/// `is_charged` lasts for a run of the daemon, so that storage that will not open does not use the time up.
 pub(super) async fn unlock_key(
     offline: &Offline,
     join_key: &PrivateKey,
+    is_charged: &mut bool,
 ) -> Option<Result<ClusterUnlockKey, String>> {
     let OfflineFile { grant, position: (epoch, revision), .. } = offline.get();
-    let (grant, request) = (grant?, AskNeighbourRequest { epoch, revision });
+    let (grant, request) = (grant?, AskNeighbourRequest { epoch, revision, needs_no_key: false });
     if grant.has_run_out(Timestamp::now()) {
         let why =
             format!("its time with no curator, {}, has run out", format_duration(grant.limit));
-        return Some(stay_shut(offline, why, false).await);
+        return Some(Err(stay_shut(offline, why, false).await));
     }
     let answers =
         join_all(grant.neighbours.iter().map(|neighbour| ask(neighbour, join_key, request))).await;
@@ -53,14 +57,7 @@ pub(super) async fn unlock_key(
     if let Some((name, _)) =
         answers.iter().find(|(_, answer)| answer.as_ref().is_ok_and(|answer| answer.withdrawn))
     {
-        return Some(
-            stay_shut(
-                offline,
-                format!("{name} has heard that this node may no longer open with no curator"),
-                true,
-            )
-            .await,
-        );
+        return Some(Err(withdraw(offline, name).await));
     }
     let given = answers.iter().find_map(|(name, answer)| {
         let key = answer.as_ref().ok()?.unlock_key.as_slice().try_into().ok()?;
@@ -83,6 +80,9 @@ pub(super) async fn unlock_key(
             reasons.join("; ")
         )));
     };
+    if *is_charged {
+        return Some(Ok(key));
+    }
     // The first interval is paid for in advance, or boots that are cut short would cost nothing.
     let detail = format!("opened {how}");
     let charge = offline.change(move |file| {
@@ -91,6 +91,7 @@ pub(super) async fn unlock_key(
     });
     let charged =
         charge.await.map_err(|error| format!("it cannot count its time with no curator: {error}"));
+    *is_charged = charged.is_ok();
     Some(
         charged
             .inspect(|()| tracing::warn!("no curator answers, so this node opens {how}"))
@@ -98,21 +99,51 @@ pub(super) async fn unlock_key(
     )
 }
 
-async fn stay_shut(
-    offline: &Offline,
-    why: String,
-    is_withdrawn: bool,
-) -> Result<ClusterUnlockKey, String> {
+/// For a node that has opened with no curator. A neighbour that knows better may have been slower to boot, so each is
+/// asked until it has answered. Resolves if one says that the grant is withdrawn.
+pub(super) async fn withdrawal(offline: &Offline, peers: &Peers, join_key: &PrivateKey) -> Refusal {
+    let OfflineFile { grant, position: (epoch, revision), .. } = offline.get();
+    let request = AskNeighbourRequest { epoch, revision, needs_no_key: true };
+    let (mut silent, mut backoff) = (
+        grant.map_or(Vec::new(), |grant| grant.neighbours),
+        Backoff::new(Duration::from_millis(500), Duration::from_secs(15)),
+    );
+    while !silent.is_empty() && peers.has_no_curator() {
+        for neighbour in std::mem::take(&mut silent) {
+            match ask(&neighbour, join_key, request).await {
+                Ok(answer) if answer.withdrawn && peers.has_no_curator() => {
+                    return Refusal::new(
+                        Reason::NotAllowed,
+                        withdraw(offline, &neighbour.name).await,
+                    );
+                }
+                Ok(_) => {}
+                Err(_) => silent.push(neighbour),
+            }
+        }
+        tokio::time::sleep(backoff.next_delay()).await;
+    }
+    std::future::pending().await
+}
+
+async fn withdraw(offline: &Offline, witness: &str) -> String {
+    stay_shut(
+        offline,
+        format!("{witness} has heard that this node may no longer open with no curator"),
+        true,
+    )
+    .await
+}
+
+async fn stay_shut(offline: &Offline, why: String, is_withdrawn: bool) -> String {
     let detail = why.clone();
-    let written = offline.change(move |file| {
+    let written = offline.take_back(move |file| {
         file.grant.iter_mut().for_each(|grant| grant.spend(Duration::ZERO, Timestamp::now()));
         file.grant.take_if(|_| is_withdrawn);
         file.note("stayed-shut", detail);
     });
-    if let Err(error) = written.await {
-        tracing::warn!("{error}");
-    }
-    Err(why)
+    written.await;
+    why
 }
 
 async fn ask(
@@ -183,6 +214,12 @@ impl Site {
                 ..refuse("it no longer has this node's key")
             });
         };
+        if asked.needs_no_key {
+            return Ok(refuse(""));
+        }
+        if seal.sealed().provisional.is_some() {
+            return Ok(refuse("its boot state has changed, and no curator has accepted that"));
+        }
         if !self.peers.has_no_curator() {
             return Ok(refuse("it has a curator, or is still looking for one"));
         }

@@ -152,7 +152,13 @@ impl Enrolment {
                 && provisional.is_none()
                 && configuration.roster.is_none()
             {
-                match site::unlock_key(&self.node.offline, &configuration.join_key).await {
+                match site::unlock_key(
+                    &self.node.offline,
+                    &configuration.join_key,
+                    &mut self.is_charged,
+                )
+                .await
+                {
                     Some(Ok(key)) => return Ok((key, None)),
                     Some(Err(why)) => {
                         return Err(EnrolmentError::Stuck(

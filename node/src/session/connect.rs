@@ -7,7 +7,7 @@ use hearth_proto::v1::ProveNodeKeyRequest;
 use tokio::time::Instant;
 
 use super::Session;
-use crate::enrolment::evidence::Attester;
+use crate::enrolment::evidence::{Attester, CALL_TIMEOUT};
 
 /// What is done once, however often the connection breaks.
 pub(super) struct Progress {
@@ -51,6 +51,14 @@ impl Session {
             target.credential = Some(credential);
             target
         };
+        let attester = Attester::of(&configuration, &self.options.tpm);
+        // A node that has opened with no curator must still pass all that a join checks.
+        if self.unlocked.is_offline && !progress.is_attested {
+            let mut target = target(Credential::self_signed(&configuration.join_key)?);
+            target.timeout = if attester.has_tpm() { CALL_TIMEOUT } else { target.timeout };
+            Box::pin(attester.join(&Client::new(target), false)).await?;
+            progress.is_attested = true;
+        }
         let held = match self.certificate.get().filter(|held| held.renew_at > Instant::now()) {
             Some(held) => held,
             // The old one may have expired, and the join key never does.
@@ -59,7 +67,6 @@ impl Session {
                 self.certificate.renew(&Client::new(target(join_key))).await?
             }
         };
-        let attester = Attester::of(&configuration, &self.options.tpm);
         if !progress.is_attested && attester.has_tpm() {
             attester.attest(target(held.credential.clone())).await?;
         }

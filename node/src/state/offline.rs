@@ -88,7 +88,8 @@ impl Grant {
 }
 
 impl OfflineFile {
-    /// A repetition of the last event is left out, and so is the oldest if there are too many.
+    /// A repetition of the last event is left out. If there are too many, the oldest gift of a key goes first: the
+    /// neighbour that got it has an event of its own.
     pub fn note(&mut self, kind: &str, detail: String) {
         if self
             .events
@@ -96,7 +97,11 @@ impl OfflineFile {
             .is_none_or(|last| kind == "opened" || (&*last.kind, &last.detail) != (kind, &detail))
         {
             self.events.push(Event { time: Timestamp::now(), kind: kind.into(), detail });
-            self.events.drain(..self.events.len().saturating_sub(MAX_ENTRIES));
+            if self.events.len() > MAX_ENTRIES {
+                self.events.remove(
+                    self.events.iter().position(|event| event.kind == "gave-key").unwrap_or(0),
+                );
+            }
         }
     }
 
@@ -137,6 +142,14 @@ impl Offline {
         self.file.borrow().clone()
     }
 
+    pub fn has_grant(&self) -> bool {
+        self.file.borrow().grant.is_some()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<OfflineFile> {
+        self.file.subscribe()
+    }
+
     /// What is in memory changes only after the same change is on disk.
     pub async fn change(
         &self,
@@ -155,11 +168,19 @@ impl Offline {
         self.disk.with(write).await
     }
 
+    /// For a change that takes keys away. If that cannot be written, as on a full disk, the whole file goes.
+    pub async fn take_back(&self, change: impl FnOnce(&mut OfflineFile) + Send + 'static) {
+        let Err(error) = self.change(change).await else { return };
+        tracing::warn!("this node gives up its offline grant, which it cannot change: {error}");
+        self.file.send_replace(OfflineFile::default());
+        if let Err(error) = self.disk.with(|layout| layout.files.remove(&layout.offline())).await {
+            tracing::warn!("{error}");
+        }
+    }
+
     /// For a node that a curator has turned away.
     pub async fn withdraw(&self) {
-        if let Err(error) = self.change(|file| file.grant = None).await {
-            tracing::warn!("cannot give up the offline grant: {error}");
-        }
+        self.take_back(|file| file.grant = None).await;
     }
 }
 

@@ -247,6 +247,7 @@ impl Wiring {
             storage: storage.clone(),
             may_be_root: options.root_services.unwrap_or(!options.is_image),
             is_offline: unlocked.is_offline,
+            offline: self.offline.clone(),
             launcher: self.launcher,
             artifacts: outputs.artifacts.clone(),
             unpacker: services::Unpacker::new(storage.disk().layout().unpacked()),

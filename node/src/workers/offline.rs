@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::ServiceStatuses;
 use crate::session::{Assignment, Inbox, ReportPart};
-use crate::state::{Event, Grant, Neighbour, Offline};
+use crate::state::{Event, Grant, Neighbour, Offline, OfflineFile};
 
 pub(super) struct AssignedGrant {
     version: u64,
@@ -100,10 +100,15 @@ pub(super) async fn run(mut worker: GrantKeeper, context: Context) -> anyhow::Re
 impl GrantKeeper {
     /// Returns whether the node now has the grant of this version.
     async fn catch_up(&self, client: &Client, version: u64) -> anyhow::Result<bool> {
-        let file = self.offline.get();
-        if !file.events.is_empty() {
-            self.report(client, file.events.clone()).await?;
+        let (is_same, events) = (self.fetch(client, version).await, self.offline.get().events);
+        if !events.is_empty() {
+            self.report(client, events).await?;
         }
+        is_same
+    }
+
+    async fn fetch(&self, client: &Client, version: u64) -> anyhow::Result<bool> {
+        let file = self.offline.get();
         if file.grant.as_ref().map(|grant| grant.version)
             == Some(version).filter(|version| *version != 0)
         {
@@ -117,7 +122,7 @@ impl GrantKeeper {
             curator.offline().fetch_offline_grant(request.clone()).await
         });
         let wire = fetch.await?;
-        let withdrawn = known
+        let withdrawn: Vec<_> = known
             .into_iter()
             .filter(|key| wire.withdrawn.contains(&key.node_id().to_string()))
             .collect();
@@ -128,11 +133,15 @@ impl GrantKeeper {
             (Some(_), None) => tracing::info!("this node may no longer open with no curator"),
             _ => {}
         }
-        self.offline
-            .change(move |file| {
-                (file.grant, file.withdrawn, file.position) = (grant, withdrawn, position)
-            })
-            .await?;
+        let takes_keys =
+            grant.is_none() || withdrawn.iter().any(|key| !file.withdrawn.contains(key));
+        let replace = move |file: &mut OfflineFile| {
+            (file.grant, file.withdrawn, file.position) = (grant, withdrawn, position)
+        };
+        match takes_keys {
+            true => self.offline.take_back(replace).await,
+            false => self.offline.change(replace).await?,
+        }
         Ok(is_same)
     }
 

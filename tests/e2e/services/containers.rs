@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::Command;
 
 use hearth_launcher::{Service, Stop};
@@ -99,8 +100,23 @@ fn an_image_comes_from_a_registry_and_runs_with_its_own_settings() {
             });
             assert_mentions(&output, &["large [] 2 1", "reloaded\n", "stopped\n"]);
             assert!(host.file("data/services/app/kept").exists());
-            host.kill();
         }
+
+        // Root in a container must not have the daemon write to the machine's own files.
+        let outside = lab.path("outside");
+        fs::create_dir(&outside).unwrap();
+        let script = format!(
+            "trap : USR1; cd /hearth/run; mv secrets old; ln -s {} secrets; echo linked; while :; do sleep 0.1; done",
+            outside.display()
+        );
+        let linking = format!(
+            "image = 'app'\nuser = 'root'\nstop_timeout = '0s'\ncommand = ['sh', '-c', 'touch scratch; {script}']"
+        );
+        file(&linking, "3").succeeds();
+        lab.wait_output(&first, "app", |output| output.contains("linked"));
+        drop(file(&linking, "4"));
+        lab.wait_output(&first, "app", |output| output.contains("cannot open secrets"));
+        assert_eq!(files_under(&outside), [""; 0].map(PathBuf::from));
     });
 }
 

@@ -100,9 +100,14 @@ fn a_node_opens_alone_until_its_time_is_out_or_it_is_decommissioned() {
     stolen.cut_power();
     lab.json("node decommission --yes node-3");
     wait_ready(&lab, 2);
-    [&member, &late].into_iter().for_each(Host::cut_power);
+    [&member, &late, &third].into_iter().for_each(Host::cut_power);
+    // The neighbour that has heard is the slower to boot.
     stolen.start();
+    wait_open(&stolen, 1);
+    third.start();
     eventually(|| stolen.log(), |log| log.contains("node-4 has heard"));
+    wait_shut(&stolen, "no curator");
+    assert_eq!(processes_in(&stolen.file("data/services/till")), [""; 0]);
     [&stolen, &third].into_iter().for_each(Host::kill);
     stolen.start();
     wait_shut(&stolen, "no curator");
@@ -120,4 +125,21 @@ fn a_node_opens_alone_until_its_time_is_out_or_it_is_decommissioned() {
     third.start();
     wait_ready(&lab, 2);
     lab.wait_audited("offline.stay-shut", "ok", "has run out");
+}
+
+#[test]
+fn a_node_that_has_opened_alone_is_shut_when_it_then_fails_attestation() {
+    let (lab, [member, node]) = site("--for 72h --alone");
+    node.cut_power();
+    lab.json(&format!("attestation policy add other -l shop --pcr 7={} --yes", "ab".repeat(32)));
+    lab.json("cluster configure --set attestation=enforce --yes");
+    member.kill();
+    node.start();
+    wait_open(&node, 1);
+    member.start();
+    eventually(|| node.status(), |status| status["phase"] != "running");
+    member.kill();
+    node.kill();
+    node.start();
+    wait_shut(&node, "no curator");
 }

@@ -1,5 +1,6 @@
 //! Shipping a program, and catching a bad release of it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
@@ -157,4 +158,24 @@ fn a_service_whose_probe_fails_is_restarted_and_says_why() {
     fs::remove_file(first.file("data/services/web/ready")).unwrap();
     eventually(|| first.file("data/services/web/ready").exists(), |is_back| *is_back);
     wait("web", "running", "/ready answers 404");
+}
+
+#[test]
+fn the_old_revision_gets_its_certificates_while_the_new_one_cannot_be_unpacked() {
+    let (lab, first) = Lab::with_cluster("");
+    let file = "name = 'till'\nselector = ''\nhealthy_after = '0s'\ncertificate_lifetime = '6s'
+        command = ['sh', '-c', 'while sleep 0.5; do cksum <$HEARTH_RUN_DIR/cert.pem; done']
+        probe = { command = ['true'], interval = '100ms', failures = 1000 }";
+    lab.apply(file);
+    lab.wait_rollout("till", "complete");
+    fs::write(first.file("data/unpacked"), "").unwrap();
+    push(&lab, "1", "");
+    lab.apply(&format!("artifact = 'till:1'\n{file}"));
+    assert_mentions(
+        text(&lab.wait_rollout("till", "halted")["reason"]),
+        &["cannot unpack its artifact"],
+    );
+    let count = |output: &str| output.lines().collect::<BTreeSet<_>>().len();
+    let before = count(&lab.wait_output(&first, "till", |_| true));
+    lab.wait_output(&first, "till", |output| count(output) >= before + 3);
 }

@@ -117,11 +117,13 @@ impl ServiceRecord {
     }
 }
 
-/// An order to restart only some nodes has no canaries.
+/// An order to restart only some nodes has no canaries. Nor has a rollback, which must not wait for one that is away.
 fn canary(revision: &Revision) -> Option<&hearth_model::Selector> {
-    let is_for_some =
-        matches!(&revision.cause, Cause::Restart(selector) if *selector != Default::default());
-    revision.service.canary.as_ref().filter(|_| !is_for_some)
+    revision.service.canary.as_ref().filter(|_| match &revision.cause {
+        Cause::Apply => true,
+        Cause::Restart(selector) => *selector == Default::default(),
+        Cause::RollBack(_) => false,
+    })
 }
 
 /// Where a node stands in a revision's order. A canary that the revision does not select shows nothing.

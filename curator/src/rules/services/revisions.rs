@@ -81,7 +81,7 @@ impl Resource for ServiceRecord {
             let signer = P256Authority::generate(&state.single::<ClusterRecord>()?.config.domain)?;
             txn.put(&Only, &ServiceAuthorityRecord { signer });
         }
-        let record = revise(txn, name, diff.stored(), service, Cause::Apply, request);
+        let record = revise(txn, name, diff.stored(), service, (0, Cause::Apply), request);
         let user = service.user.as_ref().map(|user| format!(", as {user}")).unwrap_or_default();
         let what = service
             .command
@@ -108,14 +108,20 @@ pub(crate) fn delete(txn: &mut Txn, name: &ServiceName, request: Request) -> Res
     resource::delete::<ServiceRecord>(txn, name, request)
 }
 
-/// Returns whether that is a change, and the revision that the nodes go to.
+/// Returns whether that is a change, and the revision that the nodes go to. A new revision gets the `id`, by which a
+/// repeated call is known.
 pub(crate) fn roll_back(
     txn: &mut Txn,
     name: &ServiceName,
+    id: u64,
     request: Request,
 ) -> Result<(bool, Revision), Refusal> {
     let old = resource::get::<ServiceRecord>(txn, name, request.by)?;
     require_level(txn.unguarded(), 1)?;
+    // Taking a rollback back would bring the bad revision to every node at once.
+    if old.newest.id == id || matches!(old.newest.cause, Cause::RollBack(_)) && old.is_rolling() {
+        return Ok((false, old.newest.clone()));
+    }
     let none = || {
         conflict(format!(
             "{name} has no earlier revision to go back to; apply another file, or delete it"
@@ -133,8 +139,14 @@ pub(crate) fn roll_back(
     let former = history(txn.unguarded(), name, old).and_then(|history| history.former.as_ref());
     let former = former.ok_or_else(none)?;
     ServiceRecord::validate(txn, &former.service, request.by)?;
-    let record =
-        revise(txn, name, Some(old), &former.service, Cause::RollBack(former.number), request);
+    let record = revise(
+        txn,
+        name,
+        Some(old),
+        &former.service,
+        (id, Cause::RollBack(former.number)),
+        request,
+    );
     txn.describe(format_args!(
         "revision {} is revision {} again",
         record.newest.number, former.number
@@ -148,10 +160,14 @@ pub(crate) fn restart(
     name: &ServiceName,
     selector: &Selector,
     is_job: bool,
+    id: u64,
     request: Request,
 ) -> Result<Revision, Refusal> {
     let (state, old) = (txn.unguarded(), resource::get::<ServiceRecord>(txn, name, request.by)?);
     require_level(state, 1)?;
+    if old.newest.id == id {
+        return Ok(old.newest.clone());
+    }
     // Under a new id, a revision that has halted would reach further nodes.
     let is_settled =
         |complete: &&Revision| old.is_rolled_back || complete.service == old.newest.service;
@@ -165,8 +181,14 @@ pub(crate) fn restart(
             if is_job { ("has no schedule", "restart") } else { ("is a job", "run") };
         return Err(Invalid::new(format!("{name} {what}; use `ctl service {command}`")).into());
     }
-    let record =
-        revise(txn, name, Some(old), &complete.service, Cause::Restart(selector.clone()), request);
+    let record = revise(
+        txn,
+        name,
+        Some(old),
+        &complete.service,
+        (id, Cause::Restart(selector.clone())),
+        request,
+    );
     let mut nodes = state
         .all::<NodeRecord>()
         .filter(|(_, node)| super::is_ordered(&record.newest, node))
@@ -202,7 +224,7 @@ fn revise(
     name: &ServiceName,
     old: Option<&ServiceRecord>,
     service: &Service,
-    cause: Cause,
+    (id, cause): (u64, Cause),
     request: Request,
 ) -> ServiceRecord {
     let revisions = old.into_iter().flat_map(ServiceRecord::revisions);
@@ -210,7 +232,7 @@ fn revise(
     // The nodes of the one that must go have halted a rollout, so they lose little by going at once.
     let reach = if earlier.len() > MAX_EARLIER { earlier.remove(0).reach } else { Reach::NoOne };
     let newest = Revision {
-        id: fastrand::u64(1..),
+        id: if id == 0 { fastrand::u64(1..) } else { id },
         number: old.map_or(0, |old| old.newest.number) + 1,
         applied: request.now,
         reach,

@@ -7,7 +7,6 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::records::*;
 use crate::rules::resource::Request;
 use crate::rules::rollout::{advance, describe};
 use crate::rules::tests::apply;
@@ -354,8 +353,8 @@ impl Fleet {
         fleet
     }
 
-    fn roll_back(&mut self) {
-        self.change(|txn, name| _ = services::roll_back(txn, name, Request::BY_ADMIN).unwrap());
+    fn roll_back(&mut self, id: u64) {
+        self.change(|txn, name| _ = services::roll_back(txn, name, id, Request::BY_ADMIN).unwrap());
     }
 }
 
@@ -371,8 +370,12 @@ fn a_bad_revision_stops_at_the_canary_and_is_taken_back() {
     }
     fleet.declare_with_canaries("b");
     assert_eq!(fleet.settle(false), "b b b b b b");
-    fleet.roll_back();
-    assert_eq!(fleet.settle(false), "a a a a a a");
+    // Neither an absent canary nor a second call stops a rollback, and the same call again changes nothing.
+    fleet.connect(4, false);
+    [7, 8].into_iter().for_each(|id| fleet.roll_back(id));
+    assert_eq!(fleet.settle(true), "a a a a a a");
+    fleet.roll_back(7);
+    assert_eq!(fleet.settle(true), "a a a a a a");
 }
 
 #[test]
@@ -399,7 +402,7 @@ fn a_rollback_takes_an_unfinished_revision_back_at_once() {
     fleet.obey(4);
     fleet.step(false);
     assert_eq!(fleet.commands(), "b b a a b a");
-    fleet.roll_back();
+    fleet.roll_back(7);
     assert_eq!(
         (fleet.commands(), fleet.settle(false)),
         ("a a a a a a".into(), "a a a a a a".into())

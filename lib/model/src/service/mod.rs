@@ -252,6 +252,9 @@ impl Service {
         if self.job.is_some() && (self.probe.is_some() || self.reload_signal.is_some()) {
             return fault("a service with a schedule has no probe and no reload_signal".into());
         }
+        if self.canary.is_some() && self.job.as_ref().is_some_and(|job| !job.is_once()) {
+            return fault("a rollout does not wait for a schedule's next time, so a canary would catch nothing; remove canary".into());
+        }
         self.check_contents()?;
         self.job.iter().try_for_each(Job::check)?;
         self.probe.iter().try_for_each(Probe::check)?;

@@ -31,6 +31,8 @@ pub(super) struct JobRecord {
     succeeded: Option<Digest>,
     /// The id of the last revision that was an order to run.
     order: u64,
+    /// The id of the revision under which the last run began.
+    revision: u64,
 }
 
 impl Private for JobRecord {
@@ -78,6 +80,7 @@ impl JobRecord {
         self.runs.insert(0, JobRun { started: now, seconds: 0, error: Some(CUT_SHORT.into()) });
         self.runs.truncate(JobRun::KEPT + 1);
         (self.outcome, self.handled) = (Some(Err(CUT_SHORT.into())), self.handled.max(now));
+        self.revision = revision.id;
         self.order = if revision.is_order { revision.id } else { self.order };
         state
     }
@@ -96,8 +99,12 @@ impl JobRecord {
     }
 
     /// Between runs.
-    pub fn state(&self, job: &Job) -> (ServiceState, Option<String>) {
+    pub fn state(&self, revision: &Revision, job: &Job) -> (ServiceState, Option<String>) {
         match &self.outcome {
+            // Last night's failure must not halt a change that is for another site.
+            Some(Err(error)) if revision.id != self.revision && !job.is_once() => {
+                (ServiceState::Scheduled, Some(error.clone()))
+            }
             Some(Err(error)) => (ServiceState::Failing, Some(error.clone())),
             _ if job.is_once() => (ServiceState::Succeeded, None),
             _ => (ServiceState::Scheduled, None),
@@ -169,6 +176,23 @@ mod tests {
         looks.into_iter().for_each(|(time, runs)| {
             assert_eq!(has_run(&mut record, &hourly, time, 0), runs, "{time}")
         });
+    }
+
+    #[test]
+    fn a_failed_run_counts_only_against_the_revision_that_it_ran_under() {
+        let (mut record, failed) = (JobRecord::default(), revision("0 * * * *", "false"));
+        assert!(
+            !has_run(&mut record, &failed, "01T10:30", 0)
+                && has_run(&mut record, &failed, "01T11:00", 0)
+        );
+        let states = [1, 2].map(|id| {
+            record.state(&Revision { id, ..failed.clone() }, failed.service.job.as_ref().unwrap())
+        });
+        assert_eq!(
+            states,
+            [ServiceState::Failing, ServiceState::Scheduled]
+                .map(|state| (state, Some("failed".into())))
+        );
     }
 
     #[test]

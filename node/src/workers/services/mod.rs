@@ -1,9 +1,10 @@
 //! Runs the services that the cluster has assigned, each as a child. With no curator, they stay as they are.
 //!
-//! A [`runner`] keeps one service going. [`provision`] fetches what it needs, [`render`] makes its plan and its files,
+//! A [`runner`] keeps one service going. [`provision`] has [`fetch`] get what it needs, [`render`] makes its plan and its files,
 //! and [`process`] runs that under a [`shim`], in a [`cgroup`].
 
 mod cgroup;
+mod fetch;
 mod health;
 mod held;
 mod job;
@@ -19,6 +20,7 @@ mod unpack;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -33,11 +35,15 @@ pub(crate) use process::Launcher;
 use serde::{Deserialize, Serialize};
 pub use shim::enable_services;
 use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
 pub(super) use unpack::Unpacker;
 
 use super::artifacts::ArtifactStatuses;
 use crate::session::{Assignment, Inbox, ReportPart};
-use crate::state::{Layout, Storage};
+use crate::state::{Layout, Offline, Storage};
+
+/// How long services that are saved on disk wait for a curator to name them.
+const FIRST_ASSIGNMENT: Duration = Duration::from_secs(10);
 
 /// What the cluster wants to be run here.
 #[derive(Clone, PartialEq)]
@@ -146,6 +152,7 @@ pub(super) struct Services {
     pub may_be_root: bool,
     /// Whether storage has opened with no curator. The services then start as they were saved.
     pub is_offline: bool,
+    pub offline: Offline,
     pub launcher: Launcher,
     pub artifacts: ArtifactStatuses,
     pub unpacker: Unpacker,
@@ -156,14 +163,22 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
     context.healthy();
     context.stop_children_together();
     let (mut inbox, mut statuses) = (worker.inbox.clone(), worker.statuses.subscribe());
-    let uses_saved = worker.is_offline && !inbox.is_connected();
-    let mut saved =
-        if uses_saved { Saved::read_all(&worker.storage).await } else { BTreeMap::new() };
+    let (mut saved, mut grant) =
+        (Saved::read_all(&worker.storage).await, worker.offline.subscribe());
+    // The uplink may also fail just after a curator has opened the node.
+    let patience = if worker.is_offline { Duration::ZERO } else { FIRST_ASSIGNMENT };
+    // A curator that cannot read a policy assigns none, and yet leaves the node its grant.
+    let with_grant = |mut assigned: AssignedServices| {
+        assigned.has_offline_grant |= worker.offline.has_grant();
+        assigned
+    };
     // The last assignment, which outlasts the connection.
-    let news = watch::Sender::new(match AssignedServices::of_saved(&saved) {
-        Some(assigned) => assigned,
+    let news = watch::Sender::new(with_grant(match AssignedServices::of_saved(&saved) {
+        Some(stored) => {
+            timeout(patience, inbox.wait()).await.map_or(stored, |(_, assigned)| assigned)
+        }
         None => inbox.wait().await.1,
-    });
+    }));
     // Each child, with whether it is being stopped.
     let (mut children, mut stops) = (BTreeMap::<ServiceName, bool>::new(), FuturesUnordered::new());
     let stop = async |name: ServiceName| {
@@ -182,6 +197,7 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
                 place.insert(false);
             }
         }
+        saved.clear();
         for (name, is_stopping) in &mut children {
             if !assigned.services.contains_key(name) && !std::mem::replace(is_stopping, true) {
                 stops.push(stop(name.clone()));
@@ -191,12 +207,12 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
             is_swept = false;
             worker.forget_others(&assigned).await;
         }
-        // Until every service works, it may need the files that it had before.
+        // A service that is starting may go back, and so still claims the files that it had before.
         let is_settled = |name| {
             statuses
                 .borrow()
                 .get(name)
-                .is_some_and(|status| status.is_current && status.state.is_good())
+                .is_some_and(|status| status.is_current && status.state != ServiceState::Starting)
         };
         if !is_swept
             && inbox.is_connected()
@@ -212,10 +228,13 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
                 children.remove(&name);
                 is_new = true;
             }
-            () = inbox.changed() => if let Some((_, assigned)) = inbox.current() {
-                is_new = news.send_if_modified(|old| std::mem::replace(old, assigned) != *old);
-            },
-            _ = statuses.changed(), if !is_swept => {}
+            () = inbox.changed() => {}
+            _ = grant.changed() => {}
+            _ = statuses.changed(), if !is_swept => continue,
+        }
+        if let Some((_, assigned)) = inbox.current() {
+            is_new |=
+                news.send_if_modified(|old| std::mem::replace(old, with_grant(assigned)) != *old);
         }
     }
 }
@@ -268,6 +287,7 @@ mod tests {
         let worker = Services {
             inbox: session.inbox(),
             unpacker: Unpacker::new(storage.disk().layout().unpacked()),
+            offline: Offline::new(storage.disk().clone()),
             storage,
             may_be_root: false,
             is_offline: false,

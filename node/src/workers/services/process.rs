@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context as _, anyhow};
 use futures_util::future::BoxFuture;
 use hearth_model::service::{Limits, ServiceState};
 use hearth_model::{ServiceName, format_duration};
@@ -23,6 +23,8 @@ use super::shim::{self, Event, Files, Order, Plan, Update};
 
 /// For the shim's own part in an order.
 const SHIM_TIMEOUT: Duration = Duration::from_secs(8);
+/// Each new text of a failing probe is a write to the store, and may have the time in it.
+const PROBE_TEXT_PAUSE: Duration = Duration::from_secs(10);
 
 /// Runs a shim on its end of a socket, as [`Process::run_until`] runs a program. The text is the program's name.
 pub(crate) type Launch = for<'a> fn(
@@ -135,20 +137,21 @@ impl Runner {
         if let Some(cgroup) = &cgroup {
             cgroup.kill().await;
         }
-        match (end, exit) {
-            (Some(end), _) => end,
-            _ if service.job.is_some() && link.exit_code == Some(0) => Ok(End::Succeeded),
-            (_, Err(error)) if cgroup.is_some_and(|cgroup| cgroup.has_run_out_of_memory()) => {
-                Err(error.context(match service.limits.memory {
-                    Some(bytes) => format!(
-                        "it was killed for memory, with a limit of {}",
-                        Limits::format_memory(bytes)
-                    ),
-                    None => "it was killed for memory, because the node has too little".into(),
-                }))
-            }
-            (_, exit) => exit.map(|()| End::Stopped),
+        let outcome = match end {
+            Some(end) => end,
+            None if service.job.is_some() && link.exit_code == Some(0) => Ok(End::Succeeded),
+            None => exit.map(|()| End::Stopped),
+        };
+        if !cgroup.is_some_and(|cgroup| cgroup.has_run_out_of_memory()) {
+            return outcome;
         }
+        outcome.context(match service.limits.memory {
+            Some(bytes) => format!(
+                "it was killed for memory, with a limit of {}",
+                Limits::format_memory(bytes)
+            ),
+            None => "it was killed for memory, because the node has too little".into(),
+        })
     }
 
     /// A service with no limits of its own may run with no group.
@@ -178,7 +181,7 @@ impl Runner {
         let deadline = limit.map(|limit| Instant::now() + limit);
         // The shim confirms the start, and each new revision. Health is judged from the last of those.
         let (mut unconfirmed, mut is_open, mut is_settled) = (1_usize, true, job.is_some());
-        let mut health = Health::new(None, None);
+        let (mut health, mut shown) = (Health::new(None, None), Instant::now());
         loop {
             let healthy_after =
                 self.provision.held().unwrap_or(held).revision.service.healthy_after;
@@ -199,8 +202,11 @@ impl Runner {
                             self.show_failure(&error);
                             return Some(Err(error));
                         }
-                        // Each new text is a write to the store, so the first stands for those that follow.
-                        self.probe_failure = answer.err().map(|why| self.probe_failure.take().unwrap_or(format!("its probe fails: {why}")));
+                        let failure = answer.err().map(|why| format!("its probe fails: {why}"));
+                        let is_recent = self.probe_failure.is_some() && shown.elapsed() < PROBE_TEXT_PAUSE;
+                        if failure != self.probe_failure && (failure.is_none() || !is_recent) {
+                            (self.probe_failure, shown) = (failure, Instant::now());
+                        }
                         self.publish();
                         continue;
                     }

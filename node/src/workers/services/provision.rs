@@ -1,23 +1,17 @@
-//! Fetches what one service needs from the cluster: its revision, its artifacts, its certificate and its peers.
+//! Decides what one service needs from the cluster, and holds it.
 
 use std::time::Duration;
 
-use hearth_client::Client;
-use hearth_model::service::LEVEL;
 use hearth_model::{Reason, Refusal, ServiceName};
-use hearth_pki::Certificate;
-use hearth_proto::convert::duration_from_wire;
-use hearth_proto::v1::{CertifyServiceRequest, FetchServiceRequest, FindPeersRequest};
 use hearth_supervisor::Backoff;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
 
+use super::fetch::{Fetch, Progress};
 use super::held::{Held, Revision};
-use super::key::ServiceKey;
 use super::renewal::{Reading, Renewal};
-use super::unpack::{Source, Unpacked};
 use super::{AssignedServices, NodeFacts, Services, Wanted};
-use crate::workers::artifacts::ArtifactStatus;
 
 /// The service is about to be taken away, or the curators are.
 const PASSING: [Reason; 4] =
@@ -33,19 +27,23 @@ pub(super) struct Provision {
     coming: Option<Revision>,
     /// Why those do not come.
     delay: Option<String>,
-    /// The id of a revision that the node has gone back from by itself.
-    rejected: Option<u64>,
+    /// The id and variant of a revision that the node has gone back from by itself.
+    rejected: Option<(u64, u64)>,
     /// The id of the revision that was wanted at the last refusal.
     refused: Option<u64>,
-    backoff: Backoff,
-    next_try: Instant,
+    /// What the two tasks work for.
+    followed: Option<Wanted>,
+    /// Brings the wanted revision.
+    arrival: Task,
+    /// Keeps the held revision's certificate and peers fresh, however long the next revision takes.
+    upkeep: Task,
 }
 
-/// What a piece of work has brought.
-enum Progress {
-    Coming(Revision),
-    Delayed(Option<String>),
-    Held(Box<Held>, Renewal),
+/// At most one piece of work at a time, with a pause after a failure.
+struct Task {
+    running: JoinSet<Result<Progress, Refusal>>,
+    backoff: Backoff,
+    next_try: Instant,
 }
 
 impl Provision {
@@ -63,8 +61,9 @@ impl Provision {
             delay: None,
             rejected: None,
             refused: None,
-            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(10)),
-            next_try: Instant::now(),
+            followed: None,
+            arrival: Task::new(),
+            upkeep: Task::new(),
         }
     }
 
@@ -74,7 +73,8 @@ impl Provision {
 
     /// Takes what the node had earlier. Its certificate is renewed as soon as there is a curator.
     pub fn restore(&mut self, mut held: Held) {
-        held.unpacked = self.claim(&held.revision);
+        self.upkeep.stop();
+        held.unpacked = self.worker.unpacker.claim_for(&held.revision);
         self.held = Renewal::new(&held.certificate, Duration::ZERO, Reading::now())
             .ok()
             .map(|renewal| (held, renewal));
@@ -82,12 +82,14 @@ impl Provision {
 
     /// Holds `former` in place of the present revision, for as long as the cluster wants that one.
     pub fn go_back(&mut self, former: Held) {
-        self.rejected = self.held().map(|held| held.revision.id);
+        self.rejected = self.held().map(|held| (held.revision.id, held.revision.variant));
         self.restore(former);
     }
 
     pub fn rejected(&self) -> Option<u64> {
-        self.rejected.filter(|id| Some(*id) == self.wanted_revision())
+        self.rejected
+            .filter(|rejected| Some(*rejected) == self.wanted().map(Wanted::revision))
+            .map(|(id, _)| id)
     }
 
     pub fn was_refused(&self, revision_id: u64) -> bool {
@@ -126,9 +128,7 @@ impl Provision {
     }
 
     fn is_wanted(&self, revision: &Revision) -> bool {
-        self.wanted().is_some_and(|wanted| {
-            (wanted.revision_id, wanted.variant) == (revision.id, revision.variant)
-        })
+        self.wanted().is_some_and(|wanted| wanted.revision() == (revision.id, revision.variant))
     }
 
     fn current(&self) -> Option<&(Held, Renewal)> {
@@ -137,177 +137,127 @@ impl Provision {
             .filter(|(held, _)| self.is_wanted(&held.revision) || self.rejected().is_some())
     }
 
-    /// Resolves when something is new, or the cluster has refused. Dropping it loses nothing.
+    /// Resolves when something is new, or the cluster has refused. Dropping it loses nothing, and stops no work.
     pub async fn news(&mut self) -> Result<(), Refusal> {
-        self.rejected = self.rejected();
-        if !self.coming.as_ref().is_some_and(|coming| self.is_wanted(coming)) {
-            (self.coming, self.delay) = (None, None);
-        }
         let (wanted, mut facts) = (self.wanted(), self.wanted.clone());
-        let progress = tokio::select! {
-            progress = self.advance(wanted), if wanted.is_some() => progress,
+        self.follow(wanted);
+        tokio::select! {
+            Some(Ok(progress)) = self.arrival.running.join_next() => self.note_arrival(progress),
+            Some(Ok(progress)) = self.upkeep.running.join_next() => self.note_upkeep(progress),
             Ok(()) = facts.changed() => {
                 self.wanted = facts;
-                return Ok(());
+                Ok(())
             }
             else => std::future::pending().await,
-        };
-        let outcome = match progress {
-            Ok(Progress::Coming(revision)) if self.is_wanted(&revision) => {
-                self.coming = Some(revision);
-                return Ok(());
-            }
-            Ok(Progress::Delayed(why)) => {
-                self.delay = why;
-                return Ok(());
-            }
-            Ok(Progress::Held(held, renewal)) => {
-                // A stale assignment may name other peers for a long time.
-                if wanted.is_some_and(|wanted| wanted.peers_version == held.peers.version) {
-                    self.backoff.reset();
+        }
+    }
+
+    /// Stops the work that `wanted` has no use for, and starts what it needs.
+    fn follow(&mut self, wanted: Option<Wanted>) {
+        let last = std::mem::replace(&mut self.followed, wanted);
+        if last.map(Wanted::revision) != wanted.map(Wanted::revision) {
+            self.arrival.stop();
+            (self.coming, self.delay) = (None, None);
+        }
+        if last != wanted {
+            self.upkeep.stop();
+        }
+        self.rejected.take_if(|rejected| Some(*rejected) != wanted.map(Wanted::revision));
+        let Some(wanted) = wanted else { return };
+        if self.arrival.running.is_empty() && !self.is_current() {
+            let (fetch, key) =
+                (self.fetch(&self.arrival), self.held().map(|held| held.key.clone()));
+            match self.coming.clone() {
+                Some(revision) => {
+                    self.arrival.running.spawn(fetch.prepare(revision, key, self.delay.clone()))
                 }
+                None => self.arrival.running.spawn(fetch.wanted_revision()),
+            };
+        }
+        if let Some((held, renewal)) =
+            self.held.as_ref().filter(|_| self.upkeep.running.is_empty()).cloned()
+        {
+            let fetch = self.fetch(&self.upkeep);
+            match wanted.has_other_peers(&held) {
+                true => self.upkeep.running.spawn(fetch.refresh_peers(held, renewal)),
+                false => self.upkeep.running.spawn(fetch.renew(held, renewal)),
+            };
+        }
+    }
+
+    fn fetch(&self, task: &Task) -> Fetch {
+        let reserve = self.wanted.borrow().reserve;
+        Fetch {
+            worker: self.worker.clone(),
+            name: self.name.clone(),
+            reserve,
+            next_try: task.next_try,
+        }
+    }
+
+    fn note_arrival(&mut self, progress: Result<Progress, Refusal>) -> Result<(), Refusal> {
+        match progress {
+            Ok(Progress::Coming(revision)) if self.is_wanted(&revision) => {
+                self.coming = Some(*revision)
+            }
+            Ok(Progress::Delayed(why)) => self.delay = why,
+            Ok(Progress::Held(held, renewal)) => {
                 (self.held, self.coming, self.delay) = (Some((*held, renewal)), None, None);
-                Ok(())
+                self.arrival.backoff.reset();
+                self.upkeep.stop();
+                self.upkeep.pause();
             }
             Err(refusal) if !PASSING.contains(&refusal.reason) => {
                 self.refused = self.wanted_revision();
-                Err(refusal)
+                self.arrival.pause();
+                return Err(refusal);
             }
             // This curator's assignment may lag behind what it has just answered.
-            Ok(Progress::Coming(_)) | Err(_) => Ok(()),
+            Ok(Progress::Coming(_)) | Err(_) => self.arrival.pause(),
+        }
+        Ok(())
+    }
+
+    fn note_upkeep(&mut self, progress: Result<Progress, Refusal>) -> Result<(), Refusal> {
+        let outcome = match progress {
+            Ok(Progress::Held(held, renewal)) => {
+                // A stale assignment may name other peers for a long time.
+                if !self.wanted().is_some_and(|wanted| wanted.has_other_peers(&held)) {
+                    self.upkeep.backoff.reset();
+                }
+                self.held = Some((*held, renewal));
+                Ok(())
+            }
+            Err(refusal) if !PASSING.contains(&refusal.reason) => Err(refusal),
+            _ => Ok(()),
         };
-        self.next_try = Instant::now() + self.backoff.next_delay();
+        self.upkeep.pause();
         outcome
     }
+}
 
-    /// Does the next piece of work, when that is due.
-    async fn advance(&self, wanted: Option<Wanted>) -> Result<Progress, Refusal> {
-        let peers_version = wanted.map_or(0, |wanted| wanted.peers_version);
-        if let Some((held, renewal)) = self.current() {
-            let has_old_peers = held.peers.version != peers_version && self.rejected().is_none();
-            if !has_old_peers {
-                renewal.due().await;
-            }
-            let (client, mut held) = (self.client().await, held.clone());
-            if has_old_peers {
-                held.peers = self.find_peers(&client, &held.revision).await?;
-                return Ok(Progress::Held(held.into(), renewal.clone()));
-            }
-            let (certificate, mut offered) = self.certify(&client, &held.key).await?;
-            if let Some(renewal) = renewal.in_place_of(&offered) {
-                return Ok(Progress::Held(held.into(), renewal));
-            }
-            offered.follow(renewal);
-            return Ok(Progress::Held(Held { certificate, ..held }.into(), offered));
-        }
-        let Some(revision) = self.coming.clone() else {
-            return self.fetch().await.map(Progress::Coming);
-        };
-        let unpacked = self.claim(&revision);
-        for (source, dir) in [&revision.artifact, &revision.image].into_iter().zip(&unpacked) {
-            if let Some((source, _)) =
-                source.as_ref().zip(dir.as_ref()).filter(|(_, dir)| !dir.exists())
-                && let Some(delay) = self.unpack(source).await?
-            {
-                return Ok(delay);
-            }
-        }
-        let client = self.client().await;
-        let key =
-            ServiceKey::of_type(revision.service.key_type, self.held().map(|held| &held.key))?;
-        let ((certificate, renewal), peers) =
-            (self.certify(&client, &key).await?, self.find_peers(&client, &revision).await?);
-        Ok(Progress::Held(Held { revision, key, certificate, peers, unpacked }.into(), renewal))
+impl Task {
+    fn new() -> Self {
+        let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        Self { running: JoinSet::new(), backoff, next_try: Instant::now() }
     }
 
-    async fn client(&self) -> Client {
-        sleep_until(self.next_try).await;
-        self.worker.inbox.clone().wait().await.0.client
+    fn stop(&mut self) {
+        self.running = JoinSet::new();
     }
 
-    async fn fetch(&self) -> Result<Revision, Refusal> {
-        let (client, request) = (
-            self.client().await,
-            FetchServiceRequest { name: self.name.to_string(), service_level: LEVEL },
-        );
-        let fetch = client.call("FetchService", async |curator| {
-            curator.services().fetch_service(request.clone()).await
-        });
-        let fetched = fetch.await?;
-        Ok(Revision {
-            id: fetched.revision_id,
-            variant: fetched.variant,
-            service: fetched.spec.unwrap_or_default().try_into()?,
-            is_order: fetched.restart,
-            artifact: fetched.artifact.map(TryInto::try_into).transpose()?,
-            image: fetched.image.map(TryInto::try_into).transpose()?,
-        })
+    fn pause(&mut self) {
+        self.next_try = Instant::now() + self.backoff.next_delay();
+    }
+}
+
+impl Wanted {
+    fn revision(self) -> (u64, u64) {
+        (self.revision_id, self.variant)
     }
 
-    fn claim(&self, revision: &Revision) -> [Option<Unpacked>; 2] {
-        [&revision.artifact, &revision.image]
-            .map(|source| Some(self.worker.unpacker.claim(source.as_ref()?)))
-    }
-
-    /// Waits for an artifact, and unpacks it. It returns early, with that news, if the reason for waiting changes.
-    async fn unpack(&self, source: &Source) -> Result<Option<Progress>, Refusal> {
-        let mut statuses = self.worker.artifacts.subscribe();
-        loop {
-            let status = statuses.borrow_and_update().get(&source.digest).cloned();
-            let delay = match status {
-                Some(ArtifactStatus::Ready(file)) => {
-                    sleep_until(self.next_try).await;
-                    let reserve = self.wanted.borrow().reserve;
-                    let unpacked = self.worker.unpacker.unpack(source, file, reserve).await;
-                    return unpacked.map(|()| None).map_err(|refusal| {
-                        Refusal::new(
-                            Reason::Failed,
-                            format!("cannot unpack its artifact: {refusal}"),
-                        )
-                    });
-                }
-                Some(ArtifactStatus::Failing(why)) => {
-                    Some(format!("cannot fetch its artifact yet: {why}"))
-                }
-                _ => None,
-            };
-            if delay != self.delay {
-                return Ok(Some(Progress::Delayed(delay)));
-            }
-            // The sender is in `self`, so the channel is open.
-            let _ = statuses.changed().await;
-        }
-    }
-
-    async fn certify(
-        &self,
-        client: &Client,
-        key: &ServiceKey,
-    ) -> Result<(Certificate, Renewal), Refusal> {
-        let request =
-            CertifyServiceRequest { name: self.name.to_string(), public_key: key.public()? };
-        let certify = client.call("CertifyService", async |curator| {
-            curator.services().certify_service(request.clone()).await
-        });
-        let wire = certify.await?.certificate.unwrap_or_default();
-        let certificate = Certificate::try_from(wire.der.as_slice())?;
-        let renewal =
-            Renewal::new(&certificate, duration_from_wire(wire.renew_after)?, Reading::now())?;
-        Ok((certificate, renewal))
-    }
-
-    async fn find_peers(
-        &self,
-        client: &Client,
-        revision: &Revision,
-    ) -> Result<super::held::Peers, Refusal> {
-        if revision.service.uses.is_empty() {
-            return Ok(Default::default());
-        }
-        let request = FindPeersRequest { name: self.name.to_string() };
-        let find = client.call("FindPeers", async |curator| {
-            curator.deployments().find_peers(request.clone()).await
-        });
-        find.await.map(Into::into)
+    fn has_other_peers(self, held: &Held) -> bool {
+        !held.revision.service.uses.is_empty()
+            && ![0, held.peers.version].contains(&self.peers_version)
     }
 }

@@ -122,7 +122,7 @@ impl Runner {
             storage.write_private(path, record.clone()).await?;
         }
         self.runs = record.runs.iter().take(JobRun::KEPT).cloned().collect();
-        (self.state, self.last_error) = record.state(job);
+        (self.state, self.last_error) = record.state(&held.revision, job);
         self.save_and_publish().await;
         let stop = context.stop_signal_with(held.revision.service.stop_timeout);
         let time = async {
@@ -236,9 +236,17 @@ impl Runner {
     pub async fn save_and_publish(&mut self) {
         let is_job = self.started.as_ref().is_some_and(|held| held.revision.service.job.is_some());
         let held = self.good.as_ref().filter(|_| !is_job).or(self.started.as_ref());
-        let new = held
-            .filter(|_| self.provision.has_offline_grant())
-            .map(|held| Saved::new(self.provision.node(), held));
+        let new = held.filter(|_| self.provision.has_offline_grant()).map(|held| {
+            let mut new = Saved::new(self.provision.node(), held);
+            // The revision that works may have last run many renewals ago.
+            let has_same_type =
+                |latest: &&Held| latest.revision.service.key_type == held.revision.service.key_type;
+            if let Some(latest) = self.provision.held().filter(has_same_type) {
+                (new.held.key, new.held.certificate) =
+                    (latest.key.clone(), latest.certificate.clone());
+            }
+            new
+        });
         match new {
             Some(new) if !self.saved.as_ref().is_some_and(|old| old.is_same(&new)) => {
                 let path = self.worker.storage.disk().layout().offline_service(&self.name);
@@ -266,18 +274,18 @@ impl Runner {
             self.probe_failure.as_ref(),
             self.last_error.as_ref(),
         ];
-        let mut status =
-            ServiceStatus {
-                revision_id: held.map_or(0, |held| held.revision.id),
-                state: if is_started { self.state } else { ServiceState::Starting },
-                last_error: notices.into_iter().flatten().next().cloned(),
-                certificate: held.and_then(|held| held.certificate.validity()),
-                runs: self.runs.clone(),
-                is_current: self.provision.is_current(),
-                is_saved: self.saved.as_ref().zip(held).is_some_and(|(saved, held)| {
-                    saved.held.revision.variant == held.revision.variant
-                }),
-            };
+        let mut status = ServiceStatus {
+            revision_id: held.map_or(0, |held| held.revision.id),
+            state: if is_started { self.state } else { ServiceState::Starting },
+            last_error: notices.into_iter().flatten().next().cloned(),
+            certificate: held.and_then(|held| held.certificate.validity()),
+            runs: self.runs.clone(),
+            is_current: self.provision.is_current(),
+            is_saved: self.saved.as_ref().zip(held).is_some_and(|(saved, held)| {
+                saved.held.revision.variant == held.revision.variant
+                    && saved.held.certificate == held.certificate
+            }),
+        };
         if let Some(rejected) = self.provision.rejected() {
             (status.revision_id, status.state, status.last_error) =
                 (rejected, ServiceState::Failing, self.rejection.clone());

@@ -12,6 +12,7 @@ use hearth_model::{Invalid, Reason, Refusal};
 use hearth_proto::v1::ServiceArtifact;
 use serde::{Deserialize, Serialize};
 
+use super::held::Revision;
 use crate::state::locked;
 
 /// What is to be unpacked.
@@ -52,8 +53,12 @@ impl Unpacker {
         Self { dir, in_use: Arc::default(), turn: Arc::default() }
     }
 
+    pub(super) fn claim_for(&self, revision: &Revision) -> [Option<Unpacked>; 2] {
+        [&revision.artifact, &revision.image].map(|source| Some(self.claim(source.as_ref()?)))
+    }
+
     /// The directory that is for an artifact. It exists only once it is whole.
-    pub(super) fn claim(&self, source: &Source) -> Unpacked {
+    fn claim(&self, source: &Source) -> Unpacked {
         let name =
             hearth_pki::sha256_hex(format!("{} {}", source.digest, source.file_name).as_bytes());
         let (path, mut in_use) = (self.dir.join(&name[..32]), locked(&self.in_use));

@@ -137,10 +137,11 @@ async fn apply(file: &Path, waits: bool, globals: &Globals) -> Result<(), Failur
 
 async fn roll_back(name: &ServiceName, waits: bool, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
+    let request_id = fastrand::u64(1..);
     let reply = call!(
         session,
         deployments.roll_back_service,
-        RollBackServiceRequest { name: name.to_string() }
+        RollBackServiceRequest { name: name.to_string(), request_id }
     )?;
     let reply = reply.applied.unwrap_or_default();
     if waits {
@@ -165,12 +166,13 @@ async fn give(
 ) -> Result<(), Failure> {
     let (session, selector) =
         (Session::open(globals).await?, selector.unwrap_or_default().to_string());
+    let request_id = fastrand::u64(1..);
     let reply = match is_job {
         true => {
             call!(
                 session,
                 deployments.run_job,
-                RunJobRequest { name: name.to_string(), selector: selector.clone() }
+                RunJobRequest { name: name.to_string(), selector: selector.clone(), request_id }
             )?
             .applied
         }
@@ -178,7 +180,11 @@ async fn give(
             call!(
                 session,
                 deployments.restart_service,
-                RestartServiceRequest { name: name.to_string(), selector: selector.clone() }
+                RestartServiceRequest {
+                    name: name.to_string(),
+                    selector: selector.clone(),
+                    request_id
+                }
             )?
             .applied
         }

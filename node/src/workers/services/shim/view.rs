@@ -26,6 +26,8 @@ const RUN_DIR_SIZE: &str = "16m";
 
 pub(super) struct View {
     run_dir: PathBuf,
+    /// Its tmpfs. The path may lead through directories that the service's user cannot enter.
+    mounted: Option<File>,
     /// The machine's own `/etc/hosts`, which follows the lines for the service's peers.
     machine_hosts: Vec<u8>,
     /// A killed daemon's shim may still be clearing up when the next one starts.
@@ -40,7 +42,8 @@ impl View {
         turn.lock()?;
         let machine_hosts =
             if plan.has_hosts { fs::read(ETC_HOSTS).unwrap_or_default() } else { Vec::new() };
-        let view = Self { run_dir: plan.run_dir.clone(), machine_hosts, _turn: turn };
+        let mut view =
+            Self { run_dir: plan.run_dir.clone(), mounted: None, machine_hosts, _turn: turn };
         view.unmount();
         let owner = plan.data_dir.metadata()?;
         if Uid::effective().is_root()
@@ -62,10 +65,12 @@ impl View {
             format!("size={RUN_DIR_SIZE},mode=700,uid={},gid={}", identity.uid, identity.gid);
         mount_memory(&plan.run_dir, &options)
             .with_context(|| format!("cannot mount a tmpfs at {}", plan.run_dir.display()))?;
+        let top = PathBuf::from(path_of(view.mounted.insert(File::open(&plan.run_dir)?)));
+        identity.act(|| Ok(hearth_files::create_dir(&top.join("secrets"))?))?;
         if plan.has_hosts {
-            let hosts = plan.run_dir.join(HOSTS);
+            let hosts = top.join(HOSTS);
             identity.act(|| {
-                fs::create_dir(plan.run_dir.join(PEERS_DIR))?;
+                fs::create_dir(top.join(PEERS_DIR))?;
                 Ok(fs::write(&hosts, "")?)
             })?;
             if plan.image.is_none() {
@@ -78,9 +83,8 @@ impl View {
 
     /// Each file is replaced in one step.
     pub fn write(&self, files: &Files) -> anyhow::Result<()> {
-        hearth_files::create_dir(&self.run_dir.join("secrets"))?;
         for (name, contents) in files {
-            let path = self.run_dir.join(name);
+            let (_dir, path) = self.locate(name)?;
             if name == HOSTS {
                 overwrite(&path, [&contents.0[..], &self.machine_hosts].concat())?;
             } else {
@@ -93,9 +97,25 @@ impl View {
     pub fn update(&self, update: &Update) -> anyhow::Result<()> {
         self.write(&update.changed)?;
         for name in &update.removed {
-            hearth_files::remove(&self.run_dir.join(name))?;
+            let (_dir, path) = self.locate(name)?;
+            hearth_files::remove(&path)?;
         }
         Ok(())
+    }
+
+    /// A path to one of the files, which is good while the directory is open. The service can put a link in place of
+    /// a directory, and a container's link would lead into the machine's own files here.
+    fn locate(&self, name: &str) -> anyhow::Result<(File, PathBuf)> {
+        let (parent, file) = name.split_once('/').unwrap_or((".", name));
+        let top = self.mounted.as_ref().context("the run directory is not mounted")?;
+        let _ = rustix::fs::mkdirat(top, parent, Mode::RWXU);
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let dir = File::from(
+            rustix::fs::openat(top, parent, flags, Mode::empty())
+                .with_context(|| format!("cannot open {parent} in its run directory"))?,
+        );
+        let path = Path::new(&path_of(&dir)).join(file);
+        Ok((dir, path))
     }
 
     /// It fails when there is nothing to do.
@@ -114,7 +134,7 @@ impl Drop for View {
 fn overwrite(path: &Path, mut contents: Vec<u8>) -> anyhow::Result<()> {
     let file = File::options()
         .write(true)
-        .custom_flags(OFlags::NOFOLLOW.bits().cast_signed())
+        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed())
         .open(path)?;
     contents.resize(contents.len().max(file.metadata()?.len().try_into()?), b'\n');
     Ok(file.write_all_at(&contents, 0)?)
