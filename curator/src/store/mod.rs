@@ -294,6 +294,20 @@ mod tests {
     }
 
     #[test]
+    fn later_records_are_stored_as_they_were() {
+        for golden in [
+            include_str!("../../golden/records-1-shipping.json"),
+            include_str!("../../golden/records-1-updates.json"),
+        ] {
+            let mut state = State::default();
+            for (path, record) in &serde_json::from_str::<serde_json::Map<_, _>>(golden).unwrap() {
+                state.apply(path, 1, Some(record.to_string().as_bytes())).unwrap();
+                assert_kept(record, &state.tables().dump()[path]);
+            }
+        }
+    }
+
+    #[test]
     fn fuzz_records() {
         let records =
             LATER.map(read_golden).into_iter().chain([golden()]).flat_map(|(_, records)| records);

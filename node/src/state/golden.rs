@@ -163,3 +163,20 @@ fn what_an_update_leaves_is_read_as_it_was() {
     std::fs::write(committed, "damaged").unwrap();
     assert!(programs.take_due().unwrap_err().to_string().contains("is damaged"));
 }
+
+/// The golden files are encrypted with a key of ones.
+pub(crate) fn assert_private_file_is_kept<T: Private>() {
+    let (path, key) = (golden("../state-1-offline").join(T::KIND), [1; 32].into());
+    let value: T = private::read(&Layout::new(Path::new("")), &path, &key).unwrap().unwrap();
+    let file: Value =
+        serde_json::to_value(pinned::<private::PrivateFile>(&std::fs::read(path).unwrap()))
+            .unwrap();
+    let ciphertext: hearth_pki::Bytes = serde_json::from_value(file["ciphertext"].clone()).unwrap();
+    let json = key.decrypt(&ciphertext.0, T::KIND.as_bytes()).unwrap();
+    assert_kept(&serde_json::from_slice(&json).unwrap(), &serde_json::to_value(value).unwrap());
+}
+
+#[test]
+fn an_offline_grant_is_read_as_it_was() {
+    assert_private_file_is_kept::<OfflineFile>();
+}

@@ -8,7 +8,7 @@ mod etcd_data;
 mod files;
 mod frame;
 #[cfg(test)]
-mod golden;
+pub(crate) mod golden;
 mod join_key;
 mod membership;
 mod offline;

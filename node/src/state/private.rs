@@ -46,9 +46,6 @@ pub(crate) fn write<T: Private>(
     value: &T,
 ) -> Result<(), FileError> {
     path.parent().map(|dir| layout.files.create_dir(dir)).transpose()?;
-    if let Ok(dir) = std::env::var("DUMP") {
-        std::fs::write(format!("{dir}/{}.json", T::KIND), &*frame::to_json(value)).unwrap();
-    } // ONCE
     let ciphertext = Bytes(key.encrypt(&frame::to_json(value), T::KIND.as_bytes()));
     Ok(frame::write(layout, path, &PrivateFile { ciphertext })?)
 }

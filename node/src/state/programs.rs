@@ -14,7 +14,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -35,6 +35,8 @@ use super::{Layout, lock};
 
 /// It is the running program even after its file has been replaced.
 const RUNNING: &str = "/proc/self/exe";
+/// As systemd's `CacheDirectory=` sets it.
+const CACHE_VARIABLE: &str = "CACHE_DIRECTORY";
 const VERSION_TIMEOUT: Duration = Duration::from_secs(20);
 /// An update must not take the space that etcd and the node's own files need.
 const RESERVE: u64 = 256 << 20;
@@ -161,6 +163,30 @@ impl Programs {
 impl Slots for Programs {
     fn open_running(&self) -> io::Result<Box<dyn Read + Send>> {
         Ok(Box::new(File::open(RUNNING)?))
+    }
+
+    /// The node's first report waits for this, and hashing can take longer than all the rest of a start.
+    fn running_digest(&self) -> io::Result<Digest> {
+        let program = File::open(RUNNING)?;
+        let Some(cache) = std::env::var_os(CACHE_VARIABLE) else {
+            return digest_of_stream(program);
+        };
+        // Any write to a file changes its ctime, and no program can set that.
+        let facts = program.metadata()?;
+        let name = format!(
+            "digest-{}-{}-{}.{}",
+            facts.ino(),
+            facts.len(),
+            facts.ctime(),
+            facts.ctime_nsec()
+        );
+        let entry = Path::new(&cache).join(name);
+        if let Some(digest) =
+            std::fs::read_to_string(&entry).ok().and_then(|text| text.parse().ok())
+        {
+            return Ok(digest);
+        }
+        digest_of_stream(program).inspect(|digest| drop(std::fs::write(entry, digest.to_string())))
     }
 
     fn is_trial(&self) -> anyhow::Result<bool> {

@@ -19,6 +19,10 @@ pub(crate) trait Slots: Send + Sync {
     /// The system or the program that is running.
     fn open_running(&self) -> io::Result<Box<dyn Read + Send>>;
 
+    fn running_digest(&self) -> io::Result<Digest> {
+        hearth_artifact::digest_of_stream(self.open_running()?)
+    }
+
     /// Whether what is running is not what would start next.
     fn is_trial(&self) -> anyhow::Result<bool>;
 

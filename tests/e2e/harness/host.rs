@@ -40,7 +40,9 @@ impl Host {
 
     /// `hearthd run`, to be adjusted and then given to [`Self::spawn`].
     pub fn run(&self) -> Command {
-        self.run_command(&self.program())
+        let mut command = self.run_command(&self.program());
+        command.env("CACHE_DIRECTORY", env!("CARGO_TARGET_TMPDIR"));
+        command
     }
 
     pub fn spawn(&self, command: Command) -> Child {

@@ -14,8 +14,8 @@ use super::tour::{DECLARED, Tour, trusted_tpm, wait_for_service};
 use crate::harness::Version::{Current, Released};
 use crate::harness::*;
 
-/// Fields that a restart changes.
-const CHANGING: [&str; 3] = ["last_seen", "version", "certificate_expires"];
+/// Fields that a restart changes, and prose, which a release may reword.
+const CHANGING: [&str; 4] = ["reason", "last_seen", "version", "certificate_expires"];
 
 #[test]
 fn a_released_cluster_is_upgraded_a_node_at_a_time_and_loses_nothing() {
@@ -30,6 +30,7 @@ fn a_released_cluster_is_upgraded_a_node_at_a_time_and_loses_nothing() {
     cluster.upgrade(a, "running", Current);
     cluster.old_and_new_members_open_each_other();
     cluster.artifacts_and_updates_wait_for_old_members();
+    cluster.new_kinds_of_service_wait_for_old_members();
     cluster.upgrade(b, "running", Released);
     cluster.upgrade(c, "running", Current);
     cluster.upgrade(&cluster.locked, "locked", Released);
@@ -154,6 +155,20 @@ impl<'a> Cluster<'a> {
         let at = format!("--endpoint {}", new.address());
         lab.ctl(&format!("artifact push next next {at}")).fails(1, &["has no artifacts"]);
         lab.ctl(&format!("update start next {at}")).fails(1, &["update it by hand first"]);
+    }
+
+    fn new_kinds_of_service_wait_for_old_members(&self) {
+        let (lab, [new, old, _]) = (self.lab, &self.members);
+        fs::write(
+            lab.path("job.toml"),
+            "name = 'job'\nselector = ''\ncommand = ['true']\nschedule = 'once'",
+        )
+        .unwrap();
+        for words in ["service apply job.toml", "offline allow shops -l shop --for 1h"] {
+            lab.ctl(&format!("{words} --endpoint {}", new.address()))
+                .fails(1, &["update every member first"]);
+            lab.ctl(&format!("{words} --endpoint {}", old.address())).fails(1, &["release"]);
+        }
     }
 
     fn the_artifact_reaches_the_upgraded_members(&self) {

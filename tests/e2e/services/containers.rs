@@ -106,12 +106,13 @@ fn an_image_comes_from_a_registry_and_runs_with_its_own_settings() {
         let outside = lab.path("outside");
         fs::create_dir(&outside).unwrap();
         let script = format!(
-            "trap : USR1; cd /hearth/run; mv secrets old; ln -s {} secrets; echo linked; while :; do sleep 0.1; done",
+            "trap : USR1; cd /hearth/run; mv secrets old; ln -s \"{}\" secrets; echo linked; while :; do sleep 0.1; done",
             outside.display()
         );
         let linking = format!(
             "image = 'app'\nuser = 'root'\nstop_timeout = '0s'\ncommand = ['sh', '-c', 'touch scratch; {script}']"
         );
+        lab.json("node suspend node-2");
         file(&linking, "3").succeeds();
         lab.wait_output(&first, "app", |output| output.contains("linked"));
         drop(file(&linking, "4"));

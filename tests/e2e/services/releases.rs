@@ -15,7 +15,7 @@ command = ["$(HEARTH_ARTIFACT_DIR)/till"]
 canary = "ring=first"
 on_failure = "roll-back"
 healthy_after = "0s"
-probe = { command = ["sh", "-c", "cat $HEARTH_RUN_DIR/ready"], interval = "1s", failures = 2, grace = "1h" }
+probe = { command = ["sh", "-c", 'cat "$HEARTH_RUN_DIR/ready"'], interval = "1s", failures = 2, grace = "1h" }
 "#;
 
 /// Pushes a script as the single file `till`.
@@ -90,7 +90,7 @@ fn a_release_that_never_listens_stops_at_the_canary_and_is_rolled_back() {
         .map(|one| json!([one["change"], one["outcome"]]))
         .collect();
     let expected = json!([
-        ["rollback to revision 3", "complete"],
+        ["rollback to revision 1", "complete"],
         ["restart !ring", "complete"],
         ["apply till:2", "complete"],
         ["apply till:deaf", "rolled-back"],

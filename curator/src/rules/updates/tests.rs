@@ -253,19 +253,3 @@ fn a_selector_that_matches_nothing_is_refused() {
         assert_eq!(fleet.start("v2", spec).unwrap_err().reason, Reason::Conflict);
     }
 }
-
-#[test]
-fn updates_are_stored_as_they_were() {
-    let golden = include_str!("../../../golden/records-1-updates.json");
-    let (records, mut state) =
-        (serde_json::from_str::<serde_json::Map<_, _>>(golden).unwrap(), State::default());
-    for (path, record) in &records {
-        state.apply(path, 1, Some(record.to_string().as_bytes())).unwrap();
-        let written = state.tables().dump();
-        record
-            .as_object()
-            .unwrap()
-            .iter()
-            .for_each(|(name, field)| assert_eq!(&written[path][name], field, "{path}"));
-    }
-}

@@ -124,7 +124,6 @@ fn the_stored_form_never_changes() {
         &[layer("app=1 same=>app passwd=till:x:7:7 etc/passwd->../passwd")],
     );
     let packed = flatten(dir.path(), &[manifest], &Choice::default()).unwrap();
-    std::fs::write("golden/container-1.tar", &packed).unwrap(); // ONCE
     assert!(packed == golden);
     let (_dir, root) = unpacked(golden);
     let config = Config::read(&root).unwrap();

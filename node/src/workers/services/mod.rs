@@ -208,16 +208,15 @@ pub(super) async fn run(worker: Services, context: Context) -> anyhow::Result<()
             worker.forget_others(&assigned).await;
         }
         // A service that is starting may go back, and so still claims the files that it had before.
-        let is_settled = |name| {
-            statuses
-                .borrow()
-                .get(name)
-                .is_some_and(|status| status.is_current && status.state != ServiceState::Starting)
+        let is_settled = |(name, wanted): (_, &Wanted)| {
+            statuses.borrow().get(name).is_some_and(|status| {
+                status.revision_id == wanted.revision_id && status.state != ServiceState::Starting
+            })
         };
         if !is_swept
             && inbox.is_connected()
             && stops.is_empty()
-            && assigned.services.keys().all(is_settled)
+            && assigned.services.iter().all(is_settled)
         {
             is_swept = true;
             worker.sweep();
@@ -279,6 +278,12 @@ mod tests {
     use super::*;
     use crate::session::testing::{TestSession, run_worker, until};
     use crate::state::testing::TestNode;
+
+    #[test]
+    fn a_saved_service_and_a_jobs_record_are_read_as_they_were() {
+        crate::state::golden::assert_private_file_is_kept::<Saved>();
+        crate::state::golden::assert_private_file_is_kept::<job::JobRecord>();
+    }
 
     #[tokio::test]
     async fn a_service_is_reported_for_as_long_as_it_is_assigned() {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use hearth_artifact::digest_of_stream;
 use hearth_model::artifact::Digest;
 use hearth_model::update::UpdateState;
 use hearth_proto::v1;
@@ -74,7 +73,7 @@ impl Updates {
     /// The digest of what is running. With none, the node takes no updates.
     pub async fn running(&self) -> Option<Digest> {
         let find = async || {
-            let digest = self.on_slots(|slots| Ok(digest_of_stream(slots.open_running()?)?)).await;
+            let digest = self.on_slots(|slots| Ok(slots.running_digest()?)).await;
             let digest = digest
                 .inspect_err(|error| tracing::warn!("this node takes no updates: {error:#}"))
                 .ok();

@@ -24,6 +24,7 @@ pub(crate) const CONTAINER_RUN_DIR: &str = "/hearth/run";
 pub(crate) const CONTAINER_ARTIFACT_DIR: &str = "/hearth/artifact";
 
 const NAME: &str = "service";
+const CGROUPS: &str = "/sys/fs/cgroup";
 const LOW_PORTS: &str = "CAP_NET_BIND_SERVICE";
 /// What an image's entry point needs to set its files up, and to change to a user of its own.
 const ROOTS_RIGHTS: [&str; 7] = [
@@ -110,6 +111,10 @@ impl Container {
             stop_signal: stop_signal.unwrap_or(Signal::TERM),
         };
         this.mount_root(&dir.join(ROOT)).context("cannot mount the image")?;
+        // crun refuses a machine with controllers in both versions, even though it is to use none.
+        if Path::new(CGROUPS).exists() {
+            mount_memory(Path::new(CGROUPS), "size=4k")?;
+        }
         fs::write(this.bundle.join("config.json"), this.specification(plan, identity).to_string())?;
         Ok(this)
     }
