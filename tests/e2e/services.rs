@@ -19,9 +19,8 @@ use crate::harness::*;
 
 const PAGE: &str = include_str!("../../docs/services.md");
 
-#[test]
-fn the_example_serves_mutual_tls_across_renewals_a_kill_and_the_loss_of_its_label() {
-    let (lab, [first, second]) = Lab::with_members(1, "");
+/// Applies the manual's example, with these keys added. The directory has the copy of nginx that it runs.
+fn apply_example(lab: &Lab, keys: &str) -> tempfile::TempDir {
     // The service's user may have no way into this checkout.
     let programs = tempfile::tempdir_in("/tmp").unwrap();
     let nginx = programs.path().join("nginx");
@@ -32,12 +31,42 @@ fn the_example_serves_mutual_tls_across_renewals_a_kill_and_the_loss_of_its_labe
     run(Command::new("install").args([&original, &nginx])).succeeds();
     for (name, file) in ["web.toml", "probe.toml"].into_iter().zip(blocks(PAGE, "toml")) {
         let file = file.replace("/usr/sbin/nginx", nginx.to_str().unwrap());
-        fs::write(lab.path(name), file.replace("\"1h\"", "\"8s\"\nhealthy_after = \"1s\""))
-            .unwrap();
+        fs::write(
+            lab.path(name),
+            file.replace("\"1h\"", &format!("\"8s\"\nhealthy_after = \"1s\"\n{keys}")),
+        )
+        .unwrap();
     }
     for line in blocks(PAGE, "sh")[0].lines() {
         lab.ctl(&format!("--timeout 90s {}", line.strip_prefix("ctl ").unwrap())).succeeds();
     }
+    programs
+}
+
+#[test]
+fn nginx_and_curl_take_a_p256_chain_with_no_ed25519_in_it() {
+    let (lab, [first, _second]) = Lab::with_members(1, "");
+    let _programs = apply_example(&lab, "key_type = 'p256'");
+    lab.wait_output(&first, "probe", |output| output.contains(" greets OU=service,CN=probe "));
+    lab.apply(
+        r#"name = "chain"
+        selector = "web"
+        key_type = "p256"
+        command = ["sh", "-c", """cd "$HEARTH_RUN_DIR"; openssl x509 -in ca.pem -out own
+            for file in own cert.pem; do openssl x509 -noout -text -in $file; done
+            openssl verify -CAfile own cert.pem; exec sleep 1d"""]"#,
+    );
+    let chain = lab.wait_output(&first, "chain", |output| output.contains("cert.pem: OK"));
+    assert!(
+        chain.matches("NIST CURVE: P-256").count() == 2 && !chain.contains("ED25519"),
+        "{chain}"
+    );
+}
+
+#[test]
+fn the_example_serves_mutual_tls_across_renewals_a_kill_and_the_loss_of_its_label() {
+    let (lab, [first, second]) = Lab::with_members(1, "");
+    let _programs = apply_example(&lab, "");
 
     let greetings = |output: &str| -> BTreeSet<String> {
         output

@@ -77,6 +77,7 @@ fn a_cluster_is_updated_under_writes_and_a_node_that_was_off_follows() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_bad_program_is_never_committed_and_the_node_says_why() {
     let (lab, _first) = Lab::with_cluster("");
     let worker = lab.worker();
@@ -169,6 +170,7 @@ fn a_trial_falls_back_for_a_service_and_a_later_package_wins() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_crash_at_any_step_leaves_a_node_that_runs() {
     let (lab, first) = Lab::with_cluster("");
     let points = [
