@@ -121,7 +121,7 @@ async fn order(
 
 async fn find_peers(call: Call, asked: FindPeersRequest) -> Reply<FindPeersResponse> {
     let (id, name) = (call.who.node()?, asked.name.parse()?);
-    let (state, lists) = (call.store.cached(), call.sessions.peer_lists.borrow().clone());
+    let (state, lists) = (call.store.cached(), call.sessions.peer_lists.borrow());
     let uses = &services::entitlement(&mut Txn::new(&state), id, &name)?.0.service.uses;
     let peers = uses.iter().map(|used| (used.to_string(), lists.peers(&state, id, used)));
     Ok(FindPeersResponse { peers: peers.collect(), version: lists.version(&state, id, uses) })

@@ -42,9 +42,8 @@ async fn send_assignments(
     let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), None);
     let (mut lists, mut candidates) = (lists.subscribe(), Default::default());
     loop {
-        let latest = lists.borrow_and_update().clone();
-        let current = assignment::of(&store.cached(), id, &mut candidates, &latest)?;
-        drop(latest);
+        let current =
+            assignment::of(&store.cached(), id, &mut candidates, &lists.borrow_and_update())?;
         let has_peers = current
             .as_ref()
             .is_some_and(|it| !it.peer_versions.is_empty() || it.offline_version != 0)

@@ -15,7 +15,7 @@ use crate::store::{Store, Txn, lock};
 
 /// A node that has been absent for this long is passed over, and gets the change when it is back.
 const ABSENCE: Duration = Duration::from_secs(30);
-/// A look goes through every node, so there is one for each pause and not for each report.
+/// There is one look for each pause, and not for each report.
 const PAUSE: Duration = Duration::from_millis(200);
 
 /// Since when this curator has seen each node absent.
@@ -52,7 +52,7 @@ async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
     let mut changes = store.changes().subscribe(None);
     let is_gone = |id| lock(absent).get(&id).is_some_and(|since| since.elapsed() > ABSENCE);
     loop {
-        let mut nodes = store.changes().node_feed();
+        let (mut nodes, mut work) = (store.changes().node_feed(), Duration::ZERO);
         let live: Vec<_> = (store.cached().all::<R>())
             .filter(|(_, record)| rollout::is_live(*record))
             .map(|(name, _)| name.clone())
@@ -60,8 +60,11 @@ async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
         for name in &live {
             let advance =
                 |txn: &mut Txn| Ok(rollout::advance::<R>(txn, name, Timestamp::now(), is_gone));
+            let began = Instant::now();
+            let has_step = store.dry_run(advance) == Ok(true);
+            work += began.elapsed();
             // Failing would take the whole curator along.
-            if let Err(refusal) = store.transact_if_needed(advance).await {
+            if has_step && let Err(refusal) = store.transact(advance).await {
                 tracing::debug!("{name} does not move on: {refusal}");
             }
         }
@@ -69,7 +72,8 @@ async fn drive<R: Rollout>(store: &Store, absent: &Absent) -> Infallible {
             changes.changed().await;
             continue;
         }
-        sleep(PAUSE).await;
+        // A rollout that is held up may look at every node. This leaves the curator nine tenths of its time.
+        sleep(PAUSE.max(work * 9)).await;
         // A finished rollout waits for a node to come, or for its window to open for one that has come.
         if !store.cached().all::<R>().any(|(_, record)| record.position().is_rolling()) {
             tokio::select! {

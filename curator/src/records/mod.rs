@@ -19,6 +19,8 @@ use std::str::FromStr;
 
 use hearth_attest::PcrValues;
 use hearth_model::artifact::{ArtifactName, Digest};
+use hearth_model::service::ServiceState;
+use hearth_model::update::UpdateState;
 use hearth_model::{
     Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, PolicyName,
     Power, RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage, UserName,
@@ -218,6 +220,14 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl StatusRecord {
+    /// The ids of the revisions that fail on the node, and of an update from which it has fallen back.
+    pub fn failures(&self) -> impl Iterator<Item = u64> {
+        let services = self.services.values().filter(|one| one.state == ServiceState::Failing);
+        let update = self.software.as_ref().and_then(|software| software.update.as_ref());
+        let update = update.filter(|update| update.state == UpdateState::FellBack);
+        services.map(|one| one.revision_id).chain(update.map(|update| update.id))
+    }
+
     /// Of a node that has yet to report.
     pub fn new(address: Address, now: Timestamp) -> Self {
         Self {

@@ -1,8 +1,10 @@
 //! The rollout: one state machine that takes a revision of anything through the nodes, a wave at a time.
 //!
 //! A kind of record implements [`Rollout`] to say which nodes a revision concerns and how they fare.
-//! `controllers::rollouts` then calls [`advance`]. A wave costs one write, however many nodes it has.
+//! `controllers::rollouts` then calls [`advance`]. A wave costs one write, however many nodes it has. While it is
+//! under way, no other node is looked at.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use hearth_model::service::MAX_BATCH;
@@ -36,8 +38,14 @@ pub(crate) trait Rollout: Record {
     /// How many nodes take the revision at once, if not a tenth of them.
     fn batch(&self) -> Option<u32>;
 
-    /// The nodes that the revision concerns, in the order of their turns.
-    fn participants(&self, state: &State, id: &Self::Id) -> Vec<Participant>;
+    /// The nodes that the revision concerns.
+    fn participants(&self, state: &State, id: &Self::Id) -> impl Iterator<Item = NodeId>;
+
+    /// Whether the revision concerns a node that is not healthy with it yet.
+    fn is_pending(&self, state: &State, id: &Self::Id, node: NodeId) -> bool;
+
+    /// The nodes that have yet to have their turns, in order. It is read only as far as the next wave goes.
+    fn queue(&self, state: &State, id: &Self::Id) -> impl Iterator<Item = Turn>;
 
     /// Why the revision must go no further, if it fails on some node.
     fn failure(&self, state: &State, id: &Self::Id) -> Option<String>;
@@ -65,12 +73,9 @@ pub(crate) struct Position {
     pub halted: Option<String>,
 }
 
-pub(crate) struct Participant {
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
     pub id: NodeId,
-    /// Whether the node has the revision, and is healthy with it.
-    pub is_done: bool,
-    /// Whether it has yet to have its turn.
-    pub is_due: bool,
     /// A wave has nodes of one group only.
     pub group: u8,
     pub goes_alone: bool,
@@ -184,26 +189,30 @@ fn next<R: Rollout>(
     if let Some(why) = record.failure(state, id) {
         return Step::Halt(why);
     }
-    let (position, nodes) = (record.position(), record.participants(state, id));
-    let unsettled = nodes.iter().filter(|node| position.wave.contains(&node.id) && !node.is_done);
-    let unsettled: Vec<_> = unsettled.map(|node| node.id).collect();
-    if !unsettled.is_empty() {
-        return Step::WaitFor(unsettled);
+    let wave = record.position().wave.into_iter();
+    let pending: Vec<_> = wave.filter(|node| record.is_pending(state, id, *node)).collect();
+    if !pending.is_empty() {
+        return Step::WaitFor(pending);
     }
-    let is_anyone_here = nodes.iter().any(|node| state.is_present(node.id));
-    let is_awaited = |node: &&Participant| {
-        node.hold.is_some() || state.is_present(node.id) || !is_gone(node.id) || !is_anyone_here
+    let is_anyone_here =
+        LazyCell::new(|| record.participants(state, id).any(|node| state.is_present(node)));
+    let is_awaited = |node: &Turn| {
+        node.hold.is_some() || state.is_present(node.id) || !is_gone(node.id) || !*is_anyone_here
     };
-    let mut due = nodes.iter().filter(|node| node.is_due).filter(is_awaited).peekable();
+    let mut due = record.queue(state, id).filter(is_awaited).peekable();
     let Some(&first) = due.peek() else { return Step::Finish };
     let own_hold =
         || first.hold.map(|why| format!("waiting for {}, which {why}", state.name(&first.id)));
     if let Some(why) = record.hold(now).or_else(own_hold) {
         return Step::Hold(why);
     }
-    let tenth = (nodes.len() / 10).clamp(1, MAX_BATCH as usize);
-    let size =
-        if first.goes_alone { 1 } else { record.batch().map_or(tenth, |batch| batch as usize) };
+    let tenth =
+        || (record.participants(state, id).take(10 * MAX_BATCH as usize).count() / 10).max(1);
+    let size = if first.goes_alone {
+        1
+    } else {
+        record.batch().map_or_else(tenth, |batch| batch as usize)
+    };
     let (wave, absent): (Vec<_>, Vec<_>) = due
         .take_while(|node| node.group == first.group && node.hold.is_none())
         .take(size)

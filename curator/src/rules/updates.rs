@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use super::attestation::Requirements;
 use super::members;
 use super::resource::{self, Change, Diff, Request, Resource};
-use super::rollout::{self, Participant, Position, Rollout};
+use super::rollout::{self, Position, Rollout, Turn};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -150,8 +150,20 @@ impl Rollout for UpdateRecord {
         self.spec.batch
     }
 
+    fn participants(&self, state: &State, _: &ArtifactName) -> impl Iterator<Item = NodeId> {
+        state
+            .table::<NodeRecord>()
+            .keys()
+            .copied()
+            .filter(|id| self.software_of(state, *id).is_some())
+    }
+
+    fn is_pending(&self, state: &State, _: &ArtifactName, id: NodeId) -> bool {
+        self.software_of(state, id).is_some_and(|software| !self.is_committed(software))
+    }
+
     /// Canaries come first. Among them and among the rest, members come last: a member is the worst node to lose.
-    fn participants(&self, state: &State, _: &ArtifactName) -> Vec<Participant> {
+    fn queue(&self, state: &State, _: &ArtifactName) -> impl Iterator<Item = Turn> {
         let nodes: Vec<_> = (self.nodes(state))
             .filter_map(|(id, node)| Some((id, self.is_canary(node), software(state, id)?)))
             .collect();
@@ -162,7 +174,7 @@ impl Rollout for UpdateRecord {
             && !nodes
                 .iter()
                 .any(|(_, is_canary, software)| *is_canary || self.is_committed(software));
-        let participant = |(id, is_canary, software): (NodeId, bool, &SoftwareReport)| {
+        let turn = |(id, is_canary, software): (NodeId, bool, &SoftwareReport)| {
             let is_member = state.get::<MemberRecord>(&id).is_some();
             let hold = if lacks_canary {
                 Some("must follow a canary, and no node is one")
@@ -174,18 +186,18 @@ impl Rollout for UpdateRecord {
                 (is_member && !may_restart(state, id))
                     .then_some("is a member that the quorum needs now")
             };
-            let is_done = self.is_committed(software);
             let group = u8::from(!is_canary) * 2 + u8::from(is_member);
-            Participant { id, is_done, is_due: !is_done, group, goes_alone: is_member, hold }
+            Turn { id, group, goes_alone: is_member, hold }
         };
-        let mut all: Vec<_> = nodes.into_iter().map(participant).collect();
-        all.sort_by_key(|one| (one.group, one.hold.is_some(), !state.is_present(one.id)));
-        all
+        let due = nodes.into_iter().filter(|(_, _, software)| !self.is_committed(software));
+        let mut turns: Vec<_> = due.map(turn).collect();
+        turns.sort_by_key(|one| (one.group, one.hold.is_some(), !state.is_present(one.id)));
+        turns.into_iter()
     }
 
     fn failure(&self, state: &State, _: &ArtifactName) -> Option<String> {
-        self.nodes(state).find_map(|(id, _)| {
-            let (progress, report) = self.progress(software(state, id)?);
+        state.failing(self.id).find_map(|id| {
+            let (progress, report) = self.progress(self.software_of(state, id)?);
             let reason = report.filter(|_| progress == UpdateState::FellBack)?.reason.as_deref();
             Some(format!("{} fell back: {}", state.name(&id), reason.unwrap_or_default()))
         })
@@ -234,6 +246,12 @@ impl UpdateRecord {
             && self.halted.is_none()
             && !self.is_paused
             && (state.get::<MemberRecord>(&id).is_none() || may_restart(state, id))
+    }
+
+    /// What a node runs, if this is the latest update for it.
+    fn software_of<'a>(&self, state: &'a State, id: NodeId) -> Option<&'a SoftwareReport> {
+        in_force(state, id, state.get(&id)?).filter(|(_, update)| update.id == self.id)?;
+        software(state, id)
     }
 
     /// A node that has committed a later update must not go back to this one when that is cancelled.

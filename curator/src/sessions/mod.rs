@@ -39,9 +39,9 @@ impl NodeSessions {
     pub fn new(publisher: &presence::Publisher, node_key: PrivateKey) -> Self {
         Self {
             lease: publisher.lease,
-            peer_lists: peers::SharedPeerLists::new(
-                peers::PeerLists::of(&publisher.store.cached(), |_| false).into(),
-            ),
+            peer_lists: peers::SharedPeerLists::new(peers::PeerLists::of(
+                &publisher.store.cached(),
+            )),
             store: publisher.store.clone(),
             node_id: publisher.curator,
             node_key,

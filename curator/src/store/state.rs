@@ -19,6 +19,8 @@ pub(crate) struct State {
     tables: Tables,
     /// Each service, after the revision that last changed it.
     service_changes: BTreeSet<(i64, ServiceName)>,
+    /// The nodes that report a failure, by the id of the revision or the update.
+    failures: HashMap<u64, BTreeSet<NodeId>>,
     /// Made when it is first needed after a change of users.
     user_keys: OnceLock<HashMap<PublicKey, UserName>>,
 }
@@ -36,8 +38,37 @@ impl State {
         }
         match split_path(path) {
             (ServiceRecord::KIND, name) => self.apply_service(name.parse()?, path, revision, json),
+            (StatusRecord::KIND, id) => self.apply_status(id.parse()?, path, revision, json),
             _ => self.tables.apply(path, revision, json),
         }
+    }
+
+    fn apply_status(
+        &mut self,
+        id: NodeId,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        let failures = |state: &Self| -> Vec<_> {
+            state.get(&id).into_iter().flat_map(StatusRecord::failures).collect()
+        };
+        let old = failures(self);
+        let concern = self.tables.apply(path, revision, json)?;
+        for failed in old {
+            if self.failures.get_mut(&failed).is_some_and(|all| all.remove(&id) && all.is_empty()) {
+                self.failures.remove(&failed);
+            }
+        }
+        for failed in failures(self) {
+            self.failures.entry(failed).or_default().insert(id);
+        }
+        Ok(concern)
+    }
+
+    /// The nodes that report a failure of the revision or the update with this id.
+    pub fn failing(&self, id: u64) -> impl Iterator<Item = NodeId> {
+        self.failures.get(&id).into_iter().flatten().copied()
     }
 
     /// A wave wakes only its own nodes, and a node looks only at the services that have changed.

@@ -3,6 +3,7 @@
 mod revisions;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use hearth_model::service::{OnFailure, ServiceState};
 use hearth_model::{NodeId, NodeState, Reason, Refusal, ServiceName};
@@ -10,7 +11,7 @@ pub(crate) use revisions::{delete, history, restart, roll_back};
 
 use super::attestation::Requirements;
 use super::offline;
-use super::rollout::{Participant, Position, Rollout};
+use super::rollout::{Position, Rollout, Turn};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -47,55 +48,48 @@ impl Rollout for ServiceRecord {
         self.newest.service.batch
     }
 
-    /// A node that runs the service, and is no longer selected, has to stop it.
-    fn participants(&self, state: &State, name: &ServiceName) -> Vec<Participant> {
-        let newest = &self.newest;
-        let participant = |(id, node): (&NodeId, &NodeRecord)| {
-            let report = reported(state, *id, name);
-            let is_concerned = match newest.cause {
-                Cause::Restart(_) => is_ordered(newest, node),
-                _ => {
-                    selects(newest, node)
-                        || report.is_some() && node.state == NodeState::Up && !node.suspended
-                }
-            };
-            let place = is_concerned.then(|| place(newest, *id, node))?;
-            Some(Participant {
-                id: *id,
-                is_done: report.is_some_and(|report| {
-                    report.revision_id == newest.id && report.state.is_good()
-                }),
-                is_due: place > newest.reach,
-                group: u8::from(!matches!(place, Reach::Canaries(_))),
-                goes_alone: false,
-                hold: None,
-            })
+    fn participants(&self, state: &State, name: &ServiceName) -> impl Iterator<Item = NodeId> {
+        self.places(state, name, Bound::Unbounded).map(|(id, _)| id)
+    }
+
+    fn is_pending(&self, state: &State, name: &ServiceName, id: NodeId) -> bool {
+        state.get(&id).is_some_and(|node| self.concerns(state, name, id, node))
+            && !self.is_done(state, name, id)
+    }
+
+    fn queue(&self, state: &State, name: &ServiceName) -> impl Iterator<Item = Turn> {
+        let after = move |start: Option<Bound<NodeId>>, are_canaries: bool| {
+            let places = start.into_iter().flat_map(move |start| self.places(state, name, start));
+            places
+                .filter(move |(_, place)| matches!(place, Reach::Canaries(_)) == are_canaries)
+                .map(|(id, _)| id)
         };
-        let mut all: Vec<_> = state.all::<NodeRecord>().filter_map(participant).collect();
-        all.sort_by_key(|one| one.group);
+        let (canaries, others) = match self.newest.reach {
+            Reach::NoOne => (Some(Bound::Unbounded), Some(Bound::Unbounded)),
+            Reach::Canaries(last) => (Some(Bound::Excluded(last)), Some(Bound::Unbounded)),
+            Reach::UpTo(last) => (None, Some(Bound::Excluded(last))),
+            Reach::Everyone => (None, None),
+        };
+        let canaries = canaries.filter(|_| canary(&self.newest).is_some());
         // No other node follows until a canary has run the revision, however long the canaries are away.
-        let has_passed = all.iter().any(|one| one.group == 0 && one.is_done)
-            || matches!(newest.reach, Reach::UpTo(_));
-        if canary(newest).is_some() && !has_passed {
-            let is_canary_here =
-                all.iter().any(|one| one.group == 0 && one.is_due && state.is_present(one.id));
-            for one in &mut all {
-                one.hold = match one.group {
-                    0 => (!is_canary_here).then_some("is a canary, and is not connected"),
-                    _ => Some("must follow a canary, and no canary runs the revision"),
-                };
-            }
-        }
-        all
+        let is_untried = canaries.is_some()
+            && !after(Some(Bound::Unbounded), true).any(|id| self.is_done(state, name, id));
+        let are_away = is_untried && !after(canaries, true).any(|id| state.is_present(id));
+        let turn = |group, hold| move |id| Turn { id, group, goes_alone: false, hold };
+        let first = turn(0, are_away.then_some("is a canary, and is not connected"));
+        let later =
+            turn(1, is_untried.then_some("must follow a canary, and no canary runs the revision"));
+        after(canaries, true).map(first).chain(after(others, false).map(later))
     }
 
     fn failure(&self, state: &State, name: &ServiceName) -> Option<String> {
         let newest = &self.newest;
-        state.all::<NodeRecord>().find_map(|(id, node)| {
-            let report = reported(state, *id, name).filter(|report| {
+        state.failing(newest.id).find_map(|id| {
+            let report = reported(state, id, name).filter(|report| {
                 report.revision_id == newest.id && report.state == ServiceState::Failing
             })?;
-            assigned(state, name, self, *id, node).filter(|revision| revision.id == newest.id)?;
+            assigned(state, name, self, id, state.get(&id)?)
+                .filter(|revision| revision.id == newest.id)?;
             let error = report.last_error.as_deref().unwrap_or_default();
             let back = self
                 .former_on_failure()
@@ -103,7 +97,7 @@ impl Rollout for ServiceRecord {
             Some(format!(
                 "revision {} fails on {}: {error}{}",
                 newest.number,
-                state.name(id),
+                state.name(&id),
                 back.unwrap_or_default()
             ))
         })
@@ -111,6 +105,36 @@ impl Rollout for ServiceRecord {
 }
 
 impl ServiceRecord {
+    /// The nodes that the newest revision concerns, in the order of their ids.
+    fn places(
+        &self,
+        state: &State,
+        name: &ServiceName,
+        start: Bound<NodeId>,
+    ) -> impl Iterator<Item = (NodeId, Reach)> {
+        (state.table::<NodeRecord>().range((start, Bound::Unbounded)))
+            .filter(move |(id, (_, node))| self.concerns(state, name, **id, node))
+            .map(|(id, (_, node))| (*id, place(&self.newest, *id, node)))
+    }
+
+    /// A node that runs the service, and is no longer selected, has to stop it.
+    fn concerns(&self, state: &State, name: &ServiceName, id: NodeId, node: &NodeRecord) -> bool {
+        match self.newest.cause {
+            Cause::Restart(_) => is_ordered(&self.newest, node),
+            _ => {
+                selects(&self.newest, node)
+                    || reported(state, id, name).is_some()
+                        && node.state == NodeState::Up
+                        && !node.suspended
+            }
+        }
+    }
+
+    fn is_done(&self, state: &State, name: &ServiceName, id: NodeId) -> bool {
+        reported(state, id, name)
+            .is_some_and(|report| report.revision_id == self.newest.id && report.state.is_good())
+    }
+
     /// The revision that the nodes go back to if the newest fails.
     fn former_on_failure(&self) -> Option<&Revision> {
         self.last_complete().filter(|_| self.newest.service.on_failure == OnFailure::RollBack)

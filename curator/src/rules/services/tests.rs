@@ -11,6 +11,7 @@ use crate::rules::resource::Request;
 use crate::rules::rollout::{advance, describe};
 use crate::rules::tests::apply;
 use crate::rules::{resource, services};
+use crate::sessions::peers::{self, PeerLists};
 use hearth_model::service::Service;
 
 const NODES: u8 = 6;
@@ -395,6 +396,16 @@ fn no_node_follows_a_canary_that_is_away_or_missing() {
 }
 
 #[test]
+fn a_revision_with_no_canary_waits_for_none_whatever_it_inherits() {
+    let mut fleet = Fleet::with_canary();
+    fleet.declare("b");
+    let mut record = fleet.record().clone();
+    record.newest.reach = Reach::Canaries(id(4));
+    fleet.change(|txn, name| _ = txn.put(name, &record));
+    assert_eq!(fleet.settle(false), "b b b b b b");
+}
+
+#[test]
 fn a_rollback_takes_an_unfinished_revision_back_at_once() {
     let mut fleet = Fleet::with_canary();
     fleet.declare_with_canaries("b");
@@ -427,4 +438,65 @@ fn a_wave_wakes_only_its_own_nodes() {
         ),
         (1, 0)
     );
+}
+
+#[test]
+fn the_search_for_a_wave_begins_where_the_last_ended_and_only_failing_nodes_are_checked() {
+    let mut fleet = Fleet::with_canary();
+    let queue = |fleet: &Fleet| -> Vec<_> {
+        fleet.record().queue(&fleet.state, &fleet.name).map(|turn| turn.id).collect()
+    };
+    fleet.declare_with_canaries("b");
+    for rest in [&[4, 0, 1, 2, 3, 5][..], &[0, 1, 2, 3, 5], &[2, 3, 5], &[5], &[]] {
+        assert_eq!(queue(&fleet), rest.iter().copied().map(id).collect::<Vec<_>>());
+        fleet.step(false);
+        (0..NODES).for_each(|number| fleet.obey(number));
+    }
+    fleet.declare_with_canaries("bad");
+    fleet.step(false);
+    fleet.obey(4);
+    let bad = fleet.record().newest.id;
+    assert!(fleet.state.failing(bad).eq([id(4)]));
+    fleet.settle(false);
+    assert_eq!(fleet.state.failing(bad).count(), 0);
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn peer_lists_that_follow_single_nodes_are_those_that_a_new_curator_makes(
+        steps in prop::collection::vec((0..NODES, 0..8u8), 0..40),
+    ) {
+        let mut fleet = Fleet::with_canary();
+        let mut user = Service::new(vec!["user".into()]);
+        user.uses = [fleet.name.clone()].into();
+        let limit = std::time::Duration::from_secs(60);
+        let policy = OfflineRecord { selector: "fleet".parse().unwrap(), alone: false, limit };
+        fleet.change(|txn, _| {
+            txn.put(&"shops".parse().unwrap(), &policy);
+            resource::apply::<ServiceRecord>(txn, &"user".parse().unwrap(), &user, Request::BY_ADMIN).unwrap();
+        });
+        let mut lists = PeerLists::of(&fleet.state);
+        prop_assert_eq!(lists.peers(&fleet.state, id(0), &fleet.name).nodes.len(), usize::from(NODES));
+        let site = fleet.state.single::<ClusterRecord>().unwrap().config.site_label.to_string();
+        for (number, action) in steps {
+            let before = PeerLists::of(&fleet.state);
+            match action {
+                0..=1 => fleet.connect(number, action == 0),
+                2 => fleet.restart(number),
+                3..=4 => fleet.obey(number),
+                5..=6 => fleet.label(number, &format!("fleet=,{site}=s{action}")),
+                _ => fleet.label(number, "other="),
+            }
+            let is_change = lists.refresh(&fleet.state, &[id(number)].into(), |_, _| false);
+            prop_assert_eq!(&lists, &PeerLists::of(&fleet.state));
+            prop_assert_eq!(is_change, lists != before);
+            prop_assert!(!lists.refresh_all(&fleet.state, |_, _| false));
+            for nodes in peers::offline_sites(&fleet.state, |_| true).values() {
+                let sent = peers::offline_version(&fleet.state, nodes[0], &offline::neighbours(nodes, nodes[0]));
+                prop_assert_eq!(lists.offline_version(nodes[0]), sent);
+            }
+        }
+    }
 }
