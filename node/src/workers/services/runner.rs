@@ -111,12 +111,14 @@ impl Runner {
                 Ok(End::Stopped) => return Ok(End::Stopped),
                 outcome => outcome.map(drop).map_err(|error| one_line(&format!("{error:#}"))),
             };
-            match &outcome {
+            record.finish(outcome.clone(), start.elapsed(), Timestamp::now());
+            // Before the log, which must not tell of a result that a crash would still lose.
+            storage.write_private(path, record).await?;
+            match outcome {
                 Ok(()) => tracing::info!("the run has succeeded"),
                 Err(error) => tracing::warn!("the run has failed: {error}"),
             }
-            record.finish(outcome, start.elapsed(), Timestamp::now());
-            return storage.write_private(path, record).await.map(|()| End::Replaced);
+            return Ok(End::Replaced);
         }
         if stored.as_ref() != Some(&record) {
             storage.write_private(path, record.clone()).await?;
