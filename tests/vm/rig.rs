@@ -5,6 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{PoisonError, RwLock};
 
 use hearth_launcher::{Firmware, Service, Stop, Vm};
 use serde_json::Value;
@@ -24,8 +25,17 @@ impl Deref for Rig {
     }
 }
 
+static CORES: RwLock<()> = RwLock::new(());
+
 /// Whatever the test starts ends with its namespaces.
 pub fn with_rig(test: impl FnOnce(&Rig)) {
+    let _shared = CORES.read().unwrap_or_else(PoisonError::into_inner);
+    in_own_namespaces(|| test(&Rig(Lab::new())));
+}
+
+/// As [`with_rig`], while no other test runs. Several members under emulation need every core to keep their quorum.
+pub fn with_rig_alone(test: impl FnOnce(&Rig)) {
+    let _all = CORES.write().unwrap_or_else(PoisonError::into_inner);
     in_own_namespaces(|| test(&Rig(Lab::new())));
 }
 

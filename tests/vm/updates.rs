@@ -275,7 +275,7 @@ fn a_power_cut_at_each_step_and_a_second_update_lose_nothing() {
 
 #[test]
 fn three_members_and_a_worker_that_was_off_are_updated_under_writes() {
-    with_rig(|rig| {
+    with_rig_alone(|rig| {
         rig.dnsmasq("");
         rig.init("--storage encrypted");
         rig.build("--config first.toml --out v1.img");

@@ -204,9 +204,10 @@ pub fn eventually<T: std::fmt::Debug>(
     }
 }
 
-/// A program that Cargo has built beside this test.
+/// A program in `HEARTH_PROGRAMS`, or else one that Cargo has built beside this test.
 pub fn program(name: &str) -> PathBuf {
-    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    let beside = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+    let path = std::env::var_os("HEARTH_PROGRAMS").map_or_else(beside, PathBuf::from).join(name);
     assert!(path.is_file(), "{} is not built; run `./dev test`", path.display());
     path
 }
