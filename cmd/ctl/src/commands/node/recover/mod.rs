@@ -137,8 +137,12 @@ impl Recover {
         let name = record.map(|node| node.name).or(envelope.name.clone());
         let node = printable(&name.as_ref().map_or(id.clone(), |name| format!("{name} ({id})")));
         if self.node.as_ref().is_some_and(|meant| *meant != id && Some(meant) != name.as_ref()) {
+            let why = match name {
+                Some(_) => "--node names another",
+                None => "its name is not known while no curator answers",
+            };
             return Err(Failure::invalid(format_args!(
-                "this is node {node}, and --node names another; check --node-address, or give the node's id"
+                "this is node {node}, and {why}; check --node-address, or give the node's id"
             )));
         }
         let is_proved = machine.proofs.node(Some(&envelope)) == Some(envelope.node_id);

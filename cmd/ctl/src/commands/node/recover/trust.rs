@@ -27,7 +27,7 @@ pub struct Proofs {
 pub struct Envelope {
     /// From the join key.
     pub node_id: NodeId,
-    /// Only a member's envelope has it.
+    /// Only a member's envelope has it, and not that of one that has been alone since its cluster was made or restored.
     pub name: Option<String>,
     endorsement_key: Option<Vec<u8>>,
     pub plain: Zeroizing<Vec<u8>>,
