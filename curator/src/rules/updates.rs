@@ -220,10 +220,8 @@ impl Rollout for UpdateRecord {
 impl UpdateRecord {
     /// The nodes for which this is the latest update.
     pub fn nodes<'a>(&'a self, state: &'a State) -> impl Iterator<Item = (NodeId, &'a NodeRecord)> {
-        let is_ours = move |(id, node): &(NodeId, &NodeRecord)| {
-            in_force(state, *id, node).is_some_and(|(_, update)| update.id == self.id)
-        };
-        state.all::<NodeRecord>().map(|(id, node)| (*id, node)).filter(is_ours)
+        let all = state.all::<NodeRecord>().map(|(id, node)| (*id, node));
+        all.filter(move |(id, node)| self.is_in_force(state, *id, node))
     }
 
     /// Where a node is in this update, and what it has said of it.
@@ -248,10 +246,15 @@ impl UpdateRecord {
             && (state.get::<MemberRecord>(&id).is_none() || may_restart(state, id))
     }
 
+    /// Whether this is the latest update for a node.
+    fn is_in_force(&self, state: &State, id: NodeId, node: &NodeRecord) -> bool {
+        in_force(state, id, node).is_some_and(|(_, update)| update.id == self.id)
+    }
+
     /// What a node runs, if this is the latest update for it.
     fn software_of<'a>(&self, state: &'a State, id: NodeId) -> Option<&'a SoftwareReport> {
-        in_force(state, id, state.get(&id)?).filter(|(_, update)| update.id == self.id)?;
-        software(state, id)
+        let node = state.get(&id)?;
+        software(state, id).filter(|_| self.is_in_force(state, id, node))
     }
 
     /// A node that has committed a later update must not go back to this one when that is cancelled.
@@ -275,7 +278,7 @@ impl UpdateRecord {
 
     /// Whether a node is on its way to this update, or has it and still runs it.
     fn is_current_for(&self, state: &State, id: NodeId, node: &NodeRecord) -> bool {
-        in_force(state, id, node).is_some_and(|(_, update)| update.id == self.id)
+        self.is_in_force(state, id, node)
             && software(state, id).is_none_or(|software| {
                 !self.is_committed(software) || software.digest == self.digest
             })
