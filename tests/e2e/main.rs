@@ -55,3 +55,5 @@ mod users;
 
 /// No test depends on speed; this only keeps a broken one from hanging.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);
+/// Between the writes that go on during a test.
+const WRITE_PAUSE: std::time::Duration = std::time::Duration::from_millis(100);

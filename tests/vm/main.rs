@@ -19,3 +19,5 @@ mod volumes;
 
 /// No test depends on speed; this only keeps a broken one from hanging.
 const PATIENCE: std::time::Duration = std::time::Duration::from_mins(6);
+/// Between the writes that go on during a test. Each costs three emulated members much of a second.
+const WRITE_PAUSE: std::time::Duration = std::time::Duration::from_secs(5);

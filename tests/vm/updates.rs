@@ -37,7 +37,7 @@ impl Rig {
 
     #[track_caller]
     fn update(&self, name: &str, times: &str) -> Ran {
-        self.ctl(&format!("update start {name} {times} --wait --timeout 20m"))
+        self.ctl(&format!("update start {name} {times} --wait --timeout 40m"))
     }
 
     #[track_caller]

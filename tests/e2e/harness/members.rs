@@ -48,7 +48,7 @@ impl Lab {
                 while !writer.is_done.load(Ordering::Relaxed) {
                     let token = self.json("token create --timeout 90s");
                     writer.written.lock().unwrap().push(text(&token["id"]).into());
-                    std::thread::sleep(std::time::Duration::from_millis(100));
+                    std::thread::sleep(crate::WRITE_PAUSE);
                 }
             });
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&writer)));
