@@ -168,7 +168,7 @@ pub(crate) fn describe<R: Rollout>(
     let names = |ids: &[NodeId]| short_list(ids.iter().map(|id| state.name(id)), NODES_NAMED);
     match next(state, id, record, now, |_| false) {
         Step::WaitFor(ids) if ids.iter().all(|id| !state.is_present(*id)) => format!(
-            "waiting for {}, lost while taking the change; to continue without waiting, {}",
+            "waiting for {} to come back with the change; to give up a node that is lost, {}",
             names(&ids),
             R::HOW_TO_RESUME
         ),
