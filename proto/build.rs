@@ -41,6 +41,7 @@ const SECRET: &[&str] = &[
     "ProveMachineTpmRequest",
     "StartRecoveryRequest",
     "RecoveryOrder",
+    "CertifyKubernetesNodeResponse",
 ];
 
 /// The services that a node serves itself, and no curator does.
@@ -53,6 +54,7 @@ const UNCOUNTED: &[&str] = &[
     "cluster",
     "enrolment",
     "inspection",
+    "kubernetes",
     "membership",
     "offline",
     "ownership",

@@ -15,7 +15,7 @@ use crate::auth::{Authorizer, ServingCredential};
 use crate::backup::{self, Summary};
 use crate::controllers::clock::ClockMonitor;
 use crate::controllers::membership::{self, Members};
-use crate::controllers::{expiry, retention, rollouts, upkeep};
+use crate::controllers::{expiry, kubernetes, retention, rollouts, upkeep};
 use crate::records::ClusterRecord;
 use crate::sessions::presence::Publisher;
 use crate::sessions::{AbsentNode, NodeSessions, peers};
@@ -238,11 +238,12 @@ async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     retention::run(&parts.handlers.store, &parts.clocks).await
 }
 
-/// The lists of peers follow the rollouts, and share their runnable.
+/// The lists of peers and the places in Kubernetes follow the rollouts, and share their runnable.
 async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let Handlers { store, sessions, .. } = &wiring.parts(&context).await.handlers;
     tokio::select! {
         ended = rollouts::run(store.clone()) => ended,
+        never = kubernetes::run(store) => match never {},
         never = peers::run(store, &sessions.peer_lists) => match never {},
     }
 }

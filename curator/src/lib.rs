@@ -25,7 +25,7 @@ pub use controllers::bootstrap::{CreatedCluster, FirstNode, NewCluster};
 pub use curator::{Curator, Settings, maintain_etcd};
 pub use records::FORMAT_LEVEL;
 pub use sessions::AbsentNode;
-pub use store::{Digest, Etcd, EtcdStatus, StoreKeys, check_etcd_version, peer_url};
+pub use store::{Digest, Etcd, EtcdMember, EtcdStatus, StoreKeys, check_etcd_version, peer_url};
 
 #[deprecated(note = "use `AbsentNode`")]
 pub use self::AbsentNode as Absentee;

@@ -60,6 +60,7 @@ pub(crate) enum Topic {
     Backup,
     Clock,
     Time,
+    Kubernetes,
 }
 
 impl StatusBoard {

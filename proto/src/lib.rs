@@ -6,6 +6,7 @@ mod access;
 mod artifact;
 mod codec;
 pub mod convert;
+mod kubernetes;
 pub mod recovery;
 mod service;
 mod status;

@@ -38,6 +38,9 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("FindPeers FetchOfflineGrant ReportOffline", &["node"]),
     // Only a neighbour of the node that is asked, which a member never has.
     ("AskNeighbour", &[]),
+    ("GetKubernetes CertifyKubernetesUser", VIEWERS),
+    ("EnableKubernetes UpgradeKubernetes DisableKubernetes ImportKubernetesImage", ADMINS),
+    ("CertifyKubernetesNode WatchKubernetesNodes RecordKubernetesMembers", &["node"]),
     ("ListUpdates", VIEWERS),
     ("PauseUpdate", OPERATORS),
     ("StartUpdate ResumeUpdate CancelUpdate", ADMINS),

@@ -32,7 +32,10 @@ serve! { artifact_service_server::ArtifactService:
 async fn push_artifact(call: Call, asked: PushArtifactRequest) -> Reply<PushArtifactResponse> {
     let name: ArtifactName = asked.name.parse()?;
     let contents = (&asked.contents.unwrap_or_default()).try_into()?;
+    let versions = asked.kubernetes_version.parse().ok().zip(asked.etcd_version.parse().ok());
     let record = ArtifactRecord {
+        bundle: versions
+            .map(|(kubernetes, etcd)| crate::records::BundleVersions { kubernetes, etcd }),
         system: asked.system.map(TryInto::try_into).transpose()?,
         file_name: Some(asked.file_name).filter(|name| !name.is_empty()),
         ..ArtifactRecord::new(contents, Timestamp::now())

@@ -56,7 +56,7 @@ async fn attest(call: Call, asked: AttestRequest) -> Reply<AttestResponse> {
 }
 
 async fn add_trust(call: Call, asked: AddTrustRequest) -> Reply<AddTrustResponse> {
-    let (subjects, mut changed) = (parse_trust(asked, &call.who)?, false);
+    let (subjects, mut changed) = (parse_trust(&call.store.cached(), asked, &call.who)?, false);
     for batch in subjects.chunks(ENTRIES_PER_TRANSACTION) {
         let add = |txn: &mut Txn| {
             call.who.confirm_as_author(txn)?;
@@ -148,10 +148,14 @@ fn check(
     Ok(outcome)
 }
 
-fn parse_trust(asked: AddTrustRequest, who: &Authorized) -> Result<Vec<Trusted>, Refusal> {
+fn parse_trust(
+    state: &crate::store::State,
+    asked: AddTrustRequest,
+    who: &Authorized,
+) -> Result<Vec<Trusted>, Refusal> {
     if !asked.ek_hash.is_empty() && asked.ca_certificates.is_empty() {
         let policy = policy_from_wire(asked.labels, &asked.roles, true, Some(1))?;
-        policy::check(&policy, "", who.role()?)?;
+        policy::check(state, &policy, "", who.role()?)?;
         return Ok(vec![Trusted::Ek {
             hash: asked.ek_hash.parse()?,
             policy: asked.admits.then_some(policy),

@@ -13,6 +13,8 @@ mod deployments;
 mod enrolment;
 mod hosts;
 mod inspection;
+mod kubernetes;
+mod kubernetes_view;
 mod membership;
 mod metrics;
 mod node_change;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{Call, Reply};
 use crate::audit::Target;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
-use crate::rules::{artifacts, members, nodes, plan, policy, references};
+use crate::rules::{artifacts, kubernetes, members, nodes, plan, policy, references};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
@@ -18,11 +18,14 @@ const NODES_PER_TRANSACTION: usize = 8;
 /// How long a call waits for members to leave, and then for the others to drop their keys.
 const MEMBERS_WAIT: Duration = Duration::from_secs(3);
 
-/// Whether a change takes its nodes out of the consensus.
+/// What a change takes its nodes out of.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Departure {
-    Yes,
     No,
+    Consensus,
+    KubernetesEtcd,
+    /// They are cut off at once. A member is not, until it has left the consensus.
+    Cluster,
 }
 
 impl Call {
@@ -54,7 +57,10 @@ impl Call {
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
             let apply = |txn: &mut Txn| -> Reply<Vec<_>> {
                 self.who.confirm(txn)?;
-                if departure == Departure::Yes {
+                if matches!(departure, Departure::KubernetesEtcd | Departure::Cluster) {
+                    kubernetes::check_departure(txn, &ids, departure == Departure::Cluster)?;
+                }
+                if matches!(departure, Departure::Consensus | Departure::Cluster) {
                     let state = txn.unguarded();
                     let going: Vec<_> =
                         members::voters(state).filter(|id| asked.contains(id)).collect();
@@ -87,11 +93,14 @@ impl Call {
         has: bool,
     ) -> Reply<Vec<NodeChange>> {
         let role: Role = role.parse()?;
-        let departure =
-            if !has && role == Role::consensus() { Departure::Yes } else { Departure::No };
+        let departure = match has {
+            false if role == Role::consensus() => Departure::Consensus,
+            false if role == Role::kubernetes_controller() => Departure::KubernetesEtcd,
+            _ => Departure::No,
+        };
         let done = format!("{} the role {role}", if has { "gets" } else { "loses" });
         self.change(references, &done, departure, |txn, id, now| {
-            policy::check_roles(&[role.clone()].into(), self.who.role()?)?;
+            policy::check_roles(txn.unguarded(), &[role.clone()].into(), self.who.role()?)?;
             nodes::set_role(txn, id, &role, has, now)
         })
         .await
@@ -109,7 +118,7 @@ impl Call {
 
     pub(super) async fn decommission(&self, references: &[String]) -> Reply<Vec<NodeChange>> {
         let mut changes = self
-            .change(references, "is decommissioned", Departure::Yes, nodes::decommission)
+            .change(references, "is decommissioned", Departure::Cluster, nodes::decommission)
             .await?;
         let ids =
             changes.iter().map(|change| change.id.parse()).collect::<Result<Vec<NodeId>, _>>()?;

@@ -5,6 +5,8 @@ use hearth_model::artifact::{ArtifactKind, Digest, SystemHashes};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::BundleVersions;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ArtifactRecord {
     pub digest: Digest,
@@ -18,14 +20,27 @@ pub(crate) struct ArtifactRecord {
     /// The name that a single file had when it was pushed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file_name: Option<String>,
+    /// There exactly for a bundle of Kubernetes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<BundleVersions>,
     pub pushed: Timestamp,
 }
 
 impl ArtifactRecord {
     pub fn new(contents: ArtifactContents, pushed: Timestamp) -> Self {
         let ArtifactContents { digest, size, kind, manifest_digest, manifest_size } = contents;
-        let (system, file_name) = (None, None);
-        Self { digest, size, kind, manifest_digest, manifest_size, system, file_name, pushed }
+        let (system, file_name, bundle) = (None, None, None);
+        Self {
+            digest,
+            size,
+            kind,
+            manifest_digest,
+            manifest_size,
+            system,
+            file_name,
+            bundle,
+            pushed,
+        }
     }
 
     pub fn contents(&self) -> ArtifactContents {

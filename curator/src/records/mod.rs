@@ -5,6 +5,7 @@
 mod admission;
 mod artifacts;
 mod audit;
+mod kubernetes;
 mod offline;
 mod rollout;
 mod services;
@@ -34,6 +35,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::admission::*;
 pub(crate) use self::artifacts::*;
 pub(crate) use self::audit::*;
+pub(crate) use self::kubernetes::*;
 pub(crate) use self::offline::*;
 pub(crate) use self::rollout::*;
 pub(crate) use self::services::*;
@@ -76,6 +78,9 @@ tables! {
     offline: OfflineRecord [PolicyName] at "offline" concerns |_| Concern::Everyone;
     artifacts: ArtifactRecord [ArtifactName] at "artifacts" concerns |_| Concern::Everyone;
     updates: UpdateRecord [ArtifactName] at "updates" concerns |_| Concern::Everyone;
+    kubernetes: KubernetesRecord [Only] at "kubernetes" concerns |_| Concern::Everyone;
+    kubernetes_end: KubernetesEndRecord [Only] at "kubernetes-end" concerns |_| Concern::Everyone;
+    kubernetes_nodes: KubernetesNodeRecord [NodeId] at "kubernetes-nodes" concerns |id| Concern::Node(*id);
     last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
 }
 
@@ -213,6 +218,8 @@ pub(crate) struct StatusRecord {
     /// Of the offline grant that it has on disk, or 0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub offline_version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesReport>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -248,6 +255,7 @@ impl StatusRecord {
             artifact_errors: BTreeMap::new(),
             service_level: 0,
             offline_version: 0,
+            kubernetes: None,
         }
     }
 }

@@ -6,7 +6,7 @@ use hearth_model::artifact::{ArtifactKind, ArtifactName, Digest};
 use hearth_model::{Invalid, NodeId, Reason, Refusal, Stage, UserRole, short_list};
 
 use super::resource::{Change, Diff, Request, Resource};
-use super::{members, services};
+use super::{kubernetes, members, services};
 use crate::records::*;
 use crate::store::{State, Txn, damage};
 
@@ -29,7 +29,8 @@ pub(crate) fn assigned<'a>(
     }
     let names = services
         .flat_map(|revision| revision.service.artifacts())
-        .chain(super::updates::artifact(state, id, node));
+        .chain(super::updates::artifact(state, id, node))
+        .chain(kubernetes::artifacts(state, id, node));
     names.filter_map(|name| state.get(name)).collect()
 }
 
@@ -40,7 +41,12 @@ pub(crate) fn used_by(state: &State, name: &ArtifactName) -> Vec<String> {
     };
     let services = state.all::<ServiceRecord>().filter(|(_, record)| uses(record));
     let update = state.get::<UpdateRecord>(name).map(|_| format!("update {name}"));
-    services.map(|(service, _)| format!("service {service}")).chain(update).collect()
+    let kubernetes = kubernetes::uses(state, name).then(|| "kubernetes".into());
+    services
+        .map(|(service, _)| format!("service {service}"))
+        .chain(update)
+        .chain(kubernetes)
+        .collect()
 }
 
 pub(crate) fn is_assigned(state: &State, id: NodeId, digest: &Digest) -> bool {

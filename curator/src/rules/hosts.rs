@@ -34,8 +34,9 @@ impl Resource for HostRecord {
                 format!("a Host has at most {MAX_POD_CIDRS} pod CIDRs, and {name} has more");
             return Err(Invalid::new(message).into());
         }
-        policy::check(&host.policy, "", by)?;
+        policy::check(txn.unguarded(), &host.policy, "", by)?;
         policy::check_node(txn, id, by)?;
+        super::kubernetes::places::check_host(txn.unguarded(), id, host)?;
         if enrolment::record_to_serve(txn.unguarded(), id)
             .is_err_and(|refusal| refusal.reason == Reason::Decommissioned)
         {
@@ -54,7 +55,7 @@ impl Resource for HostRecord {
     }
 
     fn authorize(&self, txn: &mut Txn, by: UserRole) -> Result<(), Refusal> {
-        policy::check_roles(&self.policy.roles, by)?;
+        policy::check_roles(txn.unguarded(), &self.policy.roles, by)?;
         // The Host gives its node pod CIDRs, and that node may be a member.
         policy::check_node(txn, self.join_key.node_id(), by)
     }

@@ -12,6 +12,7 @@ pub(crate) mod challenge;
 pub(crate) mod credentials;
 pub(crate) mod enrolment;
 pub(crate) mod hosts;
+pub(crate) mod kubernetes;
 pub(crate) mod members;
 pub(crate) mod nodes;
 pub(crate) mod offline;

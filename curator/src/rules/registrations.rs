@@ -94,14 +94,14 @@ impl Resource for RegistrationRecord {
         Some(name.clone())
     }
 
-    fn validate(_: &mut Txn, new: &NewRegistration, by: UserRole) -> Result<(), Refusal> {
-        policy::check(&new.terms.policy, &new.terms.description, by)?;
+    fn validate(txn: &mut Txn, new: &NewRegistration, by: UserRole) -> Result<(), Refusal> {
+        policy::check(txn.unguarded(), &new.terms.policy, &new.terms.description, by)?;
         Ok(new.url.as_deref().map_or(Ok(()), check_url)?)
     }
 
     /// Whoever gets a registration has its JWT, and can make a node with its roles.
-    fn authorize(&self, _: &mut Txn, by: UserRole) -> Result<(), Refusal> {
-        policy::check_roles(&self.policy.roles, by)
+    fn authorize(&self, txn: &mut Txn, by: UserRole) -> Result<(), Refusal> {
+        policy::check_roles(txn.unguarded(), &self.policy.roles, by)
     }
 
     fn matches(&self, new: &NewRegistration) -> bool {

@@ -50,7 +50,7 @@ pub(crate) fn create(
     by: UserRole,
     now: Timestamp,
 ) -> Result<TokenRecord, Refusal> {
-    policy::check(&new.policy, &new.description, by)?;
+    policy::check(txn.unguarded(), &new.policy, &new.description, by)?;
     let id = token.id();
     match txn.get::<TokenRecord>(&id) {
         Some(record)
@@ -101,7 +101,7 @@ pub(crate) fn refresh(
     let terms = match held {
         Some(record) => {
             let terms = record.terms();
-            policy::check_roles(&terms.policy.roles, by)?;
+            policy::check_roles(txn.unguarded(), &terms.policy.roles, by)?;
             let age = Duration::try_from(now.duration_since(record.created)).unwrap_or_default();
             match record.end(now) {
                 Some(TokenEnd { cause: EndCause::Revoked, time }) => {
@@ -125,10 +125,10 @@ pub(crate) fn refresh(
                 Refusal::new(Reason::TokenInvalid, message)
             };
             let terms = recorded.ok_or_else(|| unknown("its file records no policy"))?;
-            policy::check_roles(&terms.policy.roles, by)?;
+            policy::check_roles(txn.unguarded(), &terms.policy.roles, by)?;
             // Or whoever can write the file could have an admin's timer make them a member.
-            if terms.policy.roles.contains(&Role::consensus()) {
-                return Err(unknown("never takes a file's word for the role consensus"));
+            if let Some(role) = policy::guarded_role(txn.unguarded(), &terms.policy.roles) {
+                return Err(unknown(&format!("never takes a file's word for the role {role}")));
             }
             terms.clone()
         }
@@ -185,7 +185,7 @@ pub(crate) fn revoke(
     let missing =
         || Refusal::new(Reason::NotFound, format!("there is no token {id}; see `ctl token list`"));
     let record = txn.get::<TokenRecord>(id).ok_or_else(missing)?;
-    policy::check_roles(&record.policy.roles, by)?;
+    policy::check_roles(txn.unguarded(), &record.policy.roles, by)?;
     if record.is_revoked() {
         return Ok(false);
     }

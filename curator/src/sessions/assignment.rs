@@ -95,6 +95,7 @@ pub(crate) fn of(
         .map(|record| (&record.contents()).into())
         .collect(),
         update: updates::in_force(state, id, node).map(|(_, update)| order(state, id, update)),
+        kubernetes: super::kubernetes::order(state, id, node),
         generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),

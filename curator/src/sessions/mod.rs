@@ -6,6 +6,7 @@
 pub(crate) mod arrival;
 pub(crate) mod assignment;
 mod clones;
+pub(crate) mod kubernetes;
 pub(crate) mod peers;
 pub(crate) mod presence;
 pub(crate) mod questions;

@@ -125,6 +125,7 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
             update: report.update.map(parse_update),
         }),
         services: parse_services(report.services, report.job_runs)?,
+        kubernetes: report.kubernetes.map(super::kubernetes::parse_report),
         service_level: report.service_level,
         offline_version: report.offline_version,
         artifacts: report.artifacts.iter().filter_map(|digest| digest.parse().ok()).collect(),

@@ -18,7 +18,8 @@ const SPARE: u64 = 16 << 20;
 
 /// One member, as etcd itself has it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct EtcdMember {
+#[doc(hidden)]
+pub struct EtcdMember {
     pub id: u64,
     pub node: Option<NodeId>,
     pub voter: bool,
@@ -31,7 +32,8 @@ pub fn peer_url(node: NodeId) -> String {
 }
 
 impl Etcd {
-    pub(crate) async fn members(&self) -> Result<Vec<EtcdMember>, Refusal> {
+    #[doc(hidden)]
+    pub async fn members(&self) -> Result<Vec<EtcdMember>, Refusal> {
         let mut cluster = self.client.cluster_client();
         let (list, status) = tokio::try_join!(call(cluster.member_list()), self.status())?;
         let node_of = |url: &String| url.strip_prefix("unix://")?.strip_suffix(":0")?.parse().ok();
@@ -44,22 +46,26 @@ impl Etcd {
         Ok(members.collect())
     }
 
-    pub(crate) async fn add_learner(&self, node: NodeId) -> Result<(), Refusal> {
+    #[doc(hidden)]
+    pub async fn add_learner(&self, node: NodeId) -> Result<(), Refusal> {
         let learner = Some(MemberAddOptions::new().with_is_learner());
         within(CHANGE_DEADLINE, self.client.cluster_client().member_add([peer_url(node)], learner))
             .await
     }
 
     /// etcd refuses until the learner has caught up.
-    pub(crate) async fn promote(&self, member: u64) -> Result<(), Refusal> {
+    #[doc(hidden)]
+    pub async fn promote(&self, member: u64) -> Result<(), Refusal> {
         within(CHANGE_DEADLINE, self.client.cluster_client().member_promote(member)).await
     }
 
-    pub(crate) async fn remove(&self, member: u64) -> Result<(), Refusal> {
+    #[doc(hidden)]
+    pub async fn remove(&self, member: u64) -> Result<(), Refusal> {
         within(CHANGE_DEADLINE, self.client.cluster_client().member_remove(member)).await
     }
 
-    pub(crate) async fn hand_over(&self, member: u64) -> Result<(), Refusal> {
+    #[doc(hidden)]
+    pub async fn hand_over(&self, member: u64) -> Result<(), Refusal> {
         within(CHANGE_DEADLINE, self.client.maintenance_client().move_leader(member)).await
     }
 

@@ -19,6 +19,7 @@ pub use disk::{check_image, put_node_file};
 pub use extract::read_system;
 use hearth_model::image::{MIB, SLOT_BYTES};
 use input::read;
+pub use programs::libraries_of;
 use root::Root;
 pub use slot::{SYSTEM_PATH, Slot};
 pub use uki::{System, measure};

@@ -62,26 +62,32 @@ async fn add_one(root: &mut Root, to: &str, from: &Path) -> anyhow::Result<Vec<S
         from.display()
     );
     root.program(to, contents);
-    let listing = match run("ldd", "libc-bin", [std::path::absolute(from)?]).await {
+    let libraries = libraries_of(from).await?;
+    for path in &libraries {
+        // The image has no cache for the loader, which then looks only in the system's directories.
+        ensure!(
+            ["/lib", "/usr/lib"].iter().any(|dir| path.starts_with(dir)),
+            "{} uses {path}, and an image takes libraries only from /lib and /usr/lib",
+            from.display()
+        );
+        root.program(path, read(path.as_ref())?);
+    }
+    Ok(libraries)
+}
+
+/// The paths of the shared libraries that a program loads on this machine, its loader among them.
+pub async fn libraries_of(program: &Path) -> anyhow::Result<Vec<String>> {
+    let listing = match run("ldd", "libc-bin", [std::path::absolute(program)?]).await {
         Err(error) if error.to_string().contains("not a dynamic executable") => String::new(),
         listing => listing?,
     };
     let mut libraries = Vec::new();
     for line in listing.lines().map(str::trim) {
         if let Some(name) = line.strip_suffix(" => not found") {
-            bail!("{} needs {name}, which this machine lacks", from.display());
+            bail!("{} needs {name}, which this machine lacks", program.display());
         }
         let path = line.split(" => ").last().and_then(|rest| Some(rest.rsplit_once(" (")?.0));
-        if let Some(path) = path.filter(|path| path.starts_with('/')) {
-            // The image has no cache for the loader, which then looks only in the system's directories.
-            ensure!(
-                ["/lib", "/usr/lib"].iter().any(|dir| path.starts_with(dir)),
-                "{} uses {path}, and an image takes libraries only from /lib and /usr/lib",
-                from.display()
-            );
-            root.program(path, read(path.as_ref())?);
-            libraries.push(path.into());
-        }
+        libraries.extend(path.filter(|path| path.starts_with('/')).map(String::from));
     }
     Ok(libraries)
 }

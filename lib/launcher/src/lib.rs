@@ -7,6 +7,7 @@ mod cgroups;
 mod isolation;
 mod owner;
 mod process;
+mod sandbox;
 mod swtpm;
 mod vm;
 
@@ -20,6 +21,7 @@ pub use hearth_files::find_program;
 pub use isolation::{isolate, isolate_as_root, shell};
 pub use owner::{Owner, sibling};
 pub use process::{Service, Stop};
+pub use sandbox::Sandbox;
 pub use vm::{Firmware, Vm};
 
 /// Not the default port, which a real node on this machine may have on every address.

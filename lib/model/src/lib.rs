@@ -9,6 +9,7 @@ mod contents;
 mod duration;
 mod id;
 pub mod image;
+pub mod kubernetes;
 mod labels;
 mod lifecycle;
 mod name;

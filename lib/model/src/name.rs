@@ -123,6 +123,16 @@ impl Role {
     pub fn consensus() -> Self {
         Self("consensus".into())
     }
+
+    /// The role of the nodes that run Kubernetes' control plane, once that is enabled.
+    pub fn kubernetes_controller() -> Self {
+        Self("kubernetes-controller".into())
+    }
+
+    /// The role of the nodes that run pods, once Kubernetes is enabled.
+    pub fn kubernetes_worker() -> Self {
+        Self("kubernetes-worker".into())
+    }
 }
 
 impl UserName {
@@ -132,7 +142,7 @@ impl UserName {
     }
 }
 
-fn is_domain(text: &str) -> bool {
+pub(crate) fn is_domain(text: &str) -> bool {
     // TLS reads a name that ends in a number as an IP address.
     let ends_in_number =
         text.rsplit('.').take(1).all(|last| last.bytes().all(|c| c.is_ascii_digit()));

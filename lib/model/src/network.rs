@@ -10,9 +10,13 @@ use crate::{Invalid, serde_as_text};
 
 /// A range of addresses for a node's workloads. A range sorts just before those inside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PodCidr(IpNet);
+pub struct PodCidr(pub(crate) IpNet);
 
 impl PodCidr {
+    pub fn net(&self) -> IpNet {
+        self.0
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.0.contains(&other.0) || other.0.contains(&self.0)
     }

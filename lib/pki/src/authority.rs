@@ -6,8 +6,8 @@ use hearth_model::{Domain, Invalid, NodeId, RosterVersion};
 use jiff::Timestamp;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyUsagePurpose,
-    SanType, date_time_ymd,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyUsagePurpose, SanType, date_time_ymd,
 };
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
@@ -135,6 +135,14 @@ pub(crate) fn leaf_params(
     if let Some(name) = dns_name {
         params.subject_alt_names.push(SanType::DnsName(name.try_into().map_err(failed)?));
     }
+    as_leaf(params, usages, validity)
+}
+
+pub(crate) fn as_leaf(
+    mut params: CertificateParams,
+    usages: Vec<ExtendedKeyUsagePurpose>,
+    validity: Validity,
+) -> Result<CertificateParams, Invalid> {
     params.not_before = date(validity.issued)? - BACKDATING;
     params.not_after = date(validity.expires)?;
     params.is_ca = IsCa::ExplicitNoCa;
@@ -157,7 +165,7 @@ fn timeless(name: &str) -> CertificateParams {
     params
 }
 
-fn named(attribute: DnType, name: &str) -> CertificateParams {
+pub(crate) fn named(attribute: DnType, name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(attribute, name);

@@ -8,6 +8,7 @@ mod bytes;
 mod certificate;
 pub mod jwt;
 mod keys;
+pub mod kubernetes;
 mod p256;
 mod proof;
 mod recovery;

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use hearth_model::{Domain, Invalid, ServiceName};
-use rcgen::{Issuer, KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SignatureAlgorithm};
+use rcgen::{
+    CertificateParams, Issuer, KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SignatureAlgorithm,
+};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -16,7 +18,7 @@ use crate::{Certificate, Subject, Validity, sha256_hex};
 #[serde(transparent)]
 pub struct P256Key(Zeroizing<String>);
 
-/// It signs only services' certificates, and no part of Hearth trusts it.
+/// It signs the certificates of services or of Kubernetes. Hearth's own API does not trust it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct P256Authority {
     key: P256Key,
@@ -41,7 +43,17 @@ impl P256Key {
         self.0.clone()
     }
 
-    fn pair(&self) -> Result<KeyPair, Invalid> {
+    /// SubjectPublicKeyInfo in PEM.
+    pub fn public_pem(&self) -> Result<String, Invalid> {
+        Ok(encode_pem("PUBLIC KEY", &self.pair()?.subject_public_key_info()))
+    }
+
+    pub fn from_pem(text: &[u8]) -> Result<Self, Invalid> {
+        let key = Self(String::from_utf8_lossy(text).into_owned().into());
+        key.pair().map(|_| key)
+    }
+
+    pub(crate) fn pair(&self) -> Result<KeyPair, Invalid> {
         KeyPair::try_from(pem::parse(self.0.as_bytes()).map_err(failed)?.contents()).map_err(failed)
     }
 }
@@ -54,8 +66,12 @@ impl fmt::Debug for P256Key {
 
 impl P256Authority {
     pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
+        Self::generate_for("service", domain)
+    }
+
+    pub(crate) fn generate_for(purpose: &str, domain: &Domain) -> Result<Self, Invalid> {
         let key = P256Key::generate()?;
-        let name = format!("Hearth service CA {}", &sha256_hex(&key.public()?)[..16]);
+        let name = format!("Hearth {purpose} CA {}", &sha256_hex(&key.public()?)[..16]);
         let signed = ca_params(&name, domain)?.self_signed(&key.pair()?).map_err(failed)?;
         Ok(Self { certificate: signed.der().as_ref().try_into()?, key })
     }
@@ -72,11 +88,18 @@ impl P256Authority {
         key: &[u8],
         validity: Validity,
     ) -> Result<Certificate, Invalid> {
+        let subject = Subject::Service(service.clone());
+        self.sign(leaf_params(domain, &subject, None, &sha256_hex(key), validity)?, key)
+    }
+
+    pub(crate) fn sign(
+        &self,
+        params: CertificateParams,
+        key: &[u8],
+    ) -> Result<Certificate, Invalid> {
         if key.len() != 65 || key[0] != 4 {
             return Err(Invalid::new("not a P-256 public key"));
         }
-        let subject = Subject::Service(service.clone());
-        let params = leaf_params(domain, &subject, None, &sha256_hex(key), validity)?;
         let issuer = Issuer::from_ca_cert_der(&self.certificate.der().into(), self.key.pair()?);
         params
             .signed_by(&Point(key), &issuer.map_err(failed)?)

@@ -6,5 +6,5 @@ pub(crate) mod peers;
 mod port;
 
 pub(crate) use calls::Calls;
-pub(crate) use peers::Peers;
+pub(crate) use peers::{KubernetesPeers, Peers};
 pub(crate) use port::Port;

@@ -35,6 +35,7 @@ use hearth_curator::Curator;
 use hearth_model::Power;
 use hearth_supervisor::{Context, Latest, runnable};
 use ipnet::IpNet;
+pub(crate) use network::ask as ask_kernel;
 pub(crate) use slots::ImageSlots;
 use tokio::sync::{SetOnce, watch};
 use tokio::time::timeout;

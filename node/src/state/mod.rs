@@ -198,6 +198,16 @@ impl Layout {
         self.data().join("scratch").join(name.as_str())
     }
 
+    /// There only while the node has a part in Kubernetes.
+    pub fn kubernetes(&self) -> PathBuf {
+        self.data().join("kubernetes")
+    }
+
+    /// Where the data of Kubernetes' etcd goes when the node stops using it.
+    pub fn former_kubernetes_etcd(&self) -> PathBuf {
+        self.data().join("kubernetes-etcd.former")
+    }
+
     pub fn jobs(&self) -> PathBuf {
         self.data().join("jobs")
     }

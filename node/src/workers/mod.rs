@@ -8,6 +8,7 @@ mod attestation;
 mod certificate;
 mod consensus;
 mod files;
+mod kubernetes;
 mod logs;
 mod offline;
 mod power;
@@ -179,7 +180,9 @@ impl Wiring {
         };
         children.start("offline", runnable(&grant, offline::run))?;
 
+        let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
         let report = Report::default()
+            .with(kubernetes.report.subscribe())
             .with(grant.saved.subscribe())
             .with(storage.seal().subscribe())
             .with(outputs.services.subscribe())
@@ -220,7 +223,7 @@ impl Wiring {
             children.start("attestation", runnable(&state, attestation::run))?;
         }
         if let Some(platform) = self.platform.clone() {
-            let state = (Inbox::new(&assignments), platform, self.instance);
+            let state = (Inbox::new(&assignments), platform, self.instance, kubernetes.clone());
             children.start("power", runnable(&state, power::run))?;
         }
         if self.checks_files {
@@ -238,14 +241,40 @@ impl Wiring {
                 artifacts: outputs.artifacts.clone(),
                 services: outputs.services.clone(),
                 curator: outputs.curator.clone(),
+                kubernetes: kubernetes.clone(),
             };
             children.start("update", runnable(&updater, update::run))?;
+        }
+
+        let may_be_root = options.root_services.unwrap_or(!options.is_image);
+        if self.checks_files {
+            let (unlocked, platform, has_volume) =
+                (self.unlocked.clone(), self.platform.clone(), storage.disk().device.is_some());
+            let goes_down =
+                move || platform.as_ref().is_some_and(|platform| platform.power.get().is_some());
+            let worker = kubernetes::Worker {
+                inbox: Inbox::new(&assignments),
+                node_id: storage.configuration().identity.node_id,
+                disk: storage.disk().clone(),
+                status: status.clone(),
+                tree: self.tree.clone(),
+                peers: self.peers.clone(),
+                artifacts: outputs.artifacts.clone(),
+                may_be_root,
+                is_image: options.is_image,
+                etcd_quota: options.etcd_quota,
+                takes_pods_along: Arc::new(move || {
+                    unlocked.get().is_none() || has_volume || goes_down()
+                }),
+                output: kubernetes,
+            };
+            children.start("kubernetes", runnable(&worker, kubernetes::run))?;
         }
 
         let services = services::Services {
             inbox: Inbox::new(&assignments),
             storage: storage.clone(),
-            may_be_root: options.root_services.unwrap_or(!options.is_image),
+            may_be_root,
             is_offline: unlocked.is_offline,
             offline: self.offline.clone(),
             launcher: self.launcher,

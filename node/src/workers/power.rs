@@ -3,6 +3,7 @@
 use hearth_model::Power;
 use hearth_supervisor::Context;
 
+use super::kubernetes::Kubernetes;
 use crate::os::Platform;
 use crate::session::{Assignment, Inbox};
 
@@ -19,14 +20,16 @@ impl From<&Assignment> for Order {
 }
 
 pub(super) async fn run(
-    (mut inbox, platform, instance): (Inbox<Order>, Platform, u64),
+    (mut inbox, platform, instance, kubernetes): (Inbox<Order>, Platform, u64, Kubernetes),
     context: Context,
 ) -> anyhow::Result<()> {
     context.healthy();
     loop {
         let (_, order) = inbox.wait().await;
         if let Some(power) = order.power.filter(|_| order.instance == instance) {
+            let _drained = kubernetes.drain().await;
             platform.go_down(power, "the cluster asks for it");
+            return std::future::pending().await;
         }
         inbox.changed().await;
     }
@@ -52,11 +55,14 @@ mod tests {
             ..Default::default()
         };
         session.assign(order(Power::Off, 6));
-        run_worker(runnable(&(session.inbox(), platform.clone(), 7), run), async |tree| {
-            tree.wait_for(|all| all.iter().any(|one| one.is_healthy("root"))).await;
-            session.assign(order(Power::Reboot, 7));
-            assert_eq!(*platform.power.wait().await, Power::Reboot);
-        })
+        run_worker(
+            runnable(&(session.inbox(), platform.clone(), 7, Kubernetes::default()), run),
+            async |tree| {
+                tree.wait_for(|all| all.iter().any(|one| one.is_healthy("root"))).await;
+                session.assign(order(Power::Reboot, 7));
+                assert_eq!(*platform.power.wait().await, Power::Reboot);
+            },
+        )
         .await;
     }
 }

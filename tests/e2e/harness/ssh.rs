@@ -28,7 +28,7 @@ pub fn in_own_namespaces(test: impl FnOnce()) {
     let wrapper = [
         "sudo",
         "-n",
-        "--preserve-env=HEARTH_KERNEL,HEARTH_MODULES,HEARTH_FULL_KERNEL,HEARTH_FULL_MODULES,HEARTH_PROGRAMS,HEARTH_RELEASE",
+        "--preserve-env=HEARTH_KERNEL,HEARTH_MODULES,HEARTH_FULL_KERNEL,HEARTH_FULL_MODULES,HEARTH_PROGRAMS,HEARTH_RELEASE,HEARTH_BUNDLE,HEARTH_OLD_BUNDLE",
         "env",
         &path,
         &inside,

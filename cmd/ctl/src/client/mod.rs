@@ -7,6 +7,7 @@ mod calls;
 pub mod context;
 pub mod dial;
 mod globals;
+pub mod kubernetes;
 pub mod nodes;
 pub mod services;
 mod session;

@@ -31,7 +31,8 @@ pub async fn list(
 
 /// A role that nothing asks for is most likely a typing mistake.
 pub async fn warn_of_unused_roles(session: &Session, roles: impl IntoIterator<Item = &Role>) {
-    let mut roles: Vec<_> = roles.into_iter().filter(|role| **role != Role::consensus()).collect();
+    let built_in = [Role::consensus(), Role::kubernetes_controller(), Role::kubernetes_worker()];
+    let mut roles: Vec<_> = roles.into_iter().filter(|role| !built_in.contains(role)).collect();
     if !roles.is_empty()
         && let Ok(services) = list(session, None, true).await
     {

@@ -16,6 +16,7 @@ mod enroll;
 mod host;
 mod image;
 mod init;
+mod kubernetes;
 mod login;
 mod node;
 mod offline;
@@ -96,6 +97,9 @@ pub enum Command {
     /// Let sites boot and run their services while their uplink is down
     #[command(subcommand)]
     Offline(offline::Command),
+    /// Run Kubernetes on the nodes that have its roles
+    #[command(subcommand)]
+    Kubernetes(kubernetes::Command),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; press q to quit
@@ -133,6 +137,7 @@ impl Command {
             Self::Artifact(command) => command.execute(globals).await,
             Self::Offline(command) => command.execute(globals).await,
             Self::Update(command) => command.execute(globals).await,
+            Self::Kubernetes(command) => Box::pin(command.execute(globals)).await,
             Self::Doctor(command) => command.execute(globals).await,
             Self::Top(command) => command.execute(globals).await,
             Self::Manual(command) => command.execute::<Root>(&globals.terminal),

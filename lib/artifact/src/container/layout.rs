@@ -179,6 +179,7 @@ impl Layout {
         let config = Config {
             version: VERSION,
             architecture: wanted.into(),
+            entry_point_length: process.entrypoint.as_ref().map_or(0, Vec::len),
             command: process.entrypoint.into_iter().chain(process.cmd).flatten().collect(),
             environment: process.env.unwrap_or_default(),
             user: process.user.unwrap_or_default(),

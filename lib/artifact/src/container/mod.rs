@@ -3,6 +3,7 @@
 //!
 //! The archive has a [`Config`] as `config.json`, and then the files under `rootfs/`.
 
+mod export;
 mod flatten;
 mod layout;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+pub use export::{export, export_directory};
 use hearth_model::{Invalid, Refusal, printable};
 pub use layout::{Choice, Layout};
 use serde::{Deserialize, Serialize};
@@ -34,6 +36,9 @@ pub struct Config {
     pub architecture: String,
     /// The entry point, with its default arguments.
     pub command: Vec<String>,
+    /// How many of those words are the entry point. A pod's `args` replace the rest.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub entry_point_length: usize,
     /// Each is `NAME=value`.
     pub environment: Vec<String>,
     pub user: String,
@@ -42,6 +47,10 @@ pub struct Config {
     /// The image's `/etc/passwd` and `/etc/group`. They are here so that a node follows no link of the image's.
     pub passwd: String,
     pub group: String,
+}
+
+fn is_zero(number: &usize) -> bool {
+    *number == 0
 }
 
 impl Config {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hearth_model::{NodeId, RosterVersion};
+use hearth_model::RosterVersion;
 use hearth_pki::tls::{proven_curator, proven_key, server_config};
 use hearth_proto::convert::{list_from_wire, list_to_wire};
 use hearth_proto::v1::{PeerHello, PeerReply};
@@ -14,11 +14,12 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::Accepted;
 use tokio_rustls::server::TlsStream;
 
+use super::tunnel::{Peer, Store};
 use super::{Arrival, LocalPeer, member_statement, questions, tunnel, wire};
 
 /// What a connection is for after the two messages.
 enum FollowUp {
-    Tunnel(NodeId),
+    Tunnel(Peer),
     Digest,
 }
 
@@ -71,7 +72,19 @@ async fn answer(
         reply.curators = list_to_wire(local.directory.get().curators);
     }
 
-    if let Some((roster, member)) =
+    if hello.kubernetes_cluster != 0 {
+        let peers = local
+            .peers
+            .kubernetes
+            .get()
+            .filter(|peers| peers.cluster_id == hello.kubernetes_cluster);
+        let caller = peers.and_then(|peers| {
+            Some(*peers.members.iter().find(|(_, (own, _))| Some(*own) == key)?.0)
+        });
+        follow_up =
+            caller.filter(|id| *id != local.id).map(|id| FollowUp::Tunnel((Store::Kubernetes, id)));
+        reply.fellow = follow_up.is_some();
+    } else if let Some((roster, member)) =
         roster.as_ref().and_then(|roster| Some((roster, roster.with_join_key(&key?)?)))
     {
         local.note_addresses(member, roster, &hello.addresses);
@@ -84,7 +97,7 @@ async fn answer(
         }
         reply.fellow = hello.epoch == roster.epoch && member.node_id != local.id;
         if reply.fellow && hello.wants_tunnel {
-            follow_up = Some(FollowUp::Tunnel(member.node_id));
+            follow_up = Some(FollowUp::Tunnel((Store::Hearth, member.node_id)));
         } else if reply.fellow && hello.wants_digest {
             (follow_up, reply.gives_digests) = (Some(FollowUp::Digest), true);
         } else if reply.fellow {

@@ -10,13 +10,14 @@ mod tunnel;
 pub(crate) mod wire;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
 use hearth_curator::Curator;
 use hearth_model::{Address, NodeId, Reason, Refusal, RosterVersion};
 use hearth_pki::tls::Credential;
-use hearth_pki::{CaBundle, ClusterUnlockKey};
+use hearth_pki::{CaBundle, ClusterUnlockKey, PublicKey};
 use hearth_supervisor::{Context, Latest};
 pub(crate) use questions::{DigestJob, ask_for_curators};
 use tokio::net::TcpStream;
@@ -25,6 +26,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_rustls::StartHandshake;
 use tokio_rustls::rustls::server::Accepted;
 
+use self::tunnel::Store;
 use crate::net::Port;
 use crate::net::listener::ConnectionSlot;
 use crate::state::{KnownCluster, Layout, Roster, RosterEntry, SharedDirectory, Storage};
@@ -42,6 +44,8 @@ pub(crate) struct Peers {
     arrivals: Latest<mpsc::Sender<Arrival>>,
     book: watch::Sender<AddressBook>,
     links: tunnel::Links,
+    /// There while this node runs Kubernetes' etcd.
+    pub kubernetes: Latest<Arc<KubernetesPeers>>,
     /// There while enrolment waits for the unlock key.
     key_wanted: Latest<mpsc::Sender<ClusterUnlockKey>>,
     /// Whether this node's last try at a curator has met silence. Until then there may be a quorum, whose
@@ -51,6 +55,16 @@ pub(crate) struct Peers {
     pub digest_jobs: Latest<mpsc::Sender<DigestJob>>,
     /// The etcd that has last run on this member's data.
     pub etcd_version: watch::Sender<Option<String>>,
+}
+
+/// The nodes that run the etcd of a Kubernetes cluster, as a curator has last listed them.
+#[derive(PartialEq)]
+pub(crate) struct KubernetesPeers {
+    pub cluster_id: u64,
+    /// The directory of that etcd's sockets.
+    pub sockets: PathBuf,
+    /// Each with its join key.
+    pub members: BTreeMap<NodeId, (PublicKey, Address)>,
 }
 
 /// Where the members are. Only an answer proves an address; the rest are tried.
@@ -71,6 +85,7 @@ impl Peers {
             arrivals: Latest::default(),
             book: Default::default(),
             links: Default::default(),
+            kubernetes: Latest::default(),
             key_wanted: Latest::default(),
             is_alone: Default::default(),
             digest_jobs: Latest::default(),
@@ -123,7 +138,12 @@ impl Peers {
 
     /// Whether the local etcd is hearing from this member's.
     pub fn is_linked(&self, id: NodeId) -> bool {
-        self.links.is_live(id)
+        self.links.is_live((Store::Hearth, id))
+    }
+
+    /// Likewise, for Kubernetes' etcd.
+    pub fn is_linked_for_kubernetes(&self, id: NodeId) -> bool {
+        self.links.is_live((Store::Kubernetes, id))
     }
 
     /// Where other members have answered.
@@ -281,7 +301,8 @@ pub(crate) async fn run(server: PeerServer, context: Context) -> anyhow::Result<
             tokio::select! {
                 ended = answer::run(&local, arrivals) => ended,
                 ended = discovery::run(&local) => ended,
-                ended = tunnel::run(&local) => ended,
+                ended = tunnel::run(&local, Store::Hearth) => ended,
+                ended = tunnel::run(&local, Store::Kubernetes) => ended,
             }
         }));
         let _published = peers.arrivals.publish(sender);

@@ -1,19 +1,23 @@
-//! Carrying etcd's peer traffic. Each other member has a socket here, named as its peer URL is.
+//! Carrying the peer traffic of Hearth's etcd, and of Kubernetes'. Each other member has a socket here, named as its
+//! peer URL is.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
+use futures_util::FutureExt;
 use hearth_model::NodeId;
 use hearth_proto::v1::PeerHello;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{LocalPeer, wire};
+use super::{KubernetesPeers, LocalPeer, wire};
 use crate::etcd;
 use crate::state::SocketPath;
 
@@ -25,23 +29,83 @@ const IDLE: Duration = Duration::from_mins(10);
 /// once, so refusing at once would only spin.
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
+/// Which etcd a tunnel is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Store {
+    Hearth,
+    Kubernetes,
+}
+
+pub(super) type Peer = (Store, NodeId);
+
+/// Follows the other members of one etcd.
+struct Others {
+    local: LocalPeer,
+    store: Store,
+    kubernetes: watch::Receiver<Option<Arc<KubernetesPeers>>>,
+}
+
+impl Others {
+    fn new(local: &LocalPeer, store: Store) -> Self {
+        Self { local: local.clone(), store, kubernetes: local.peers.kubernetes.subscribe() }
+    }
+
+    fn now(&mut self) -> Vec<NodeId> {
+        let mut ids: Vec<_> = match self.store {
+            Store::Hearth => self
+                .local
+                .roster
+                .borrow_and_update()
+                .iter()
+                .flat_map(|roster| &roster.members)
+                .map(|member| member.node_id)
+                .collect(),
+            Store::Kubernetes => self
+                .kubernetes
+                .borrow_and_update()
+                .iter()
+                .flat_map(|peers| peers.members.keys())
+                .copied()
+                .collect(),
+        };
+        ids.retain(|id| *id != self.local.id);
+        ids
+    }
+
+    async fn changed(&mut self) -> Result<(), watch::error::RecvError> {
+        match self.store {
+            Store::Hearth => self.local.roster.changed().await,
+            Store::Kubernetes => self.kubernetes.changed().await,
+        }
+    }
+}
+
+impl LocalPeer {
+    fn socket_dir(&self, store: Store) -> Option<PathBuf> {
+        match store {
+            Store::Hearth => Some(etcd::socket_dir(&self.server.layout)),
+            Store::Kubernetes => self.peers.kubernetes.get().map(|peers| peers.sockets.clone()),
+        }
+    }
+}
+
 /// For each member: how many tunnels have brought something and are open, and when the last did.
 #[derive(Default)]
-pub(super) struct Links(Mutex<BTreeMap<NodeId, (usize, Instant)>>);
+pub(super) struct Links(Mutex<BTreeMap<Peer, (usize, Instant)>>);
 
-struct Link<'a>(&'a Links, NodeId);
+struct Link<'a>(&'a Links, Peer);
 
 impl Links {
-    pub fn is_live(&self, id: NodeId) -> bool {
+    pub fn is_live(&self, id: Peer) -> bool {
         self.lock().get(&id).is_some_and(|(_, heard)| heard.elapsed() < SILENCE)
     }
 
-    fn open(&self, id: NodeId) -> Link<'_> {
+    fn open(&self, id: Peer) -> Link<'_> {
         self.lock().entry(id).or_insert((0, Instant::now())).0 += 1;
         Link(self, id)
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<NodeId, (usize, Instant)>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<Peer, (usize, Instant)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -62,32 +126,29 @@ impl Drop for Link<'_> {
     }
 }
 
-/// Keeps a socket for each other member of the roster.
-pub(super) async fn run(local: &LocalPeer) -> anyhow::Result<()> {
-    let (mut rosters, mut tasks) = (local.roster.clone(), JoinSet::new());
+/// Keeps a socket for each other member.
+pub(super) async fn run(local: &LocalPeer, store: Store) -> anyhow::Result<()> {
+    let (mut others, mut tasks) = (Others::new(local, store), JoinSet::new());
     let mut sockets: BTreeMap<NodeId, AbortHandle> = BTreeMap::new();
     loop {
-        let roster = rosters.borrow_and_update().clone();
-        let wanted: Vec<_> = roster
-            .iter()
-            .flat_map(|roster| roster.others(local.id))
-            .map(|member| member.node_id)
-            .collect();
+        let wanted = others.now();
         sockets.extract_if(.., |id, _| !wanted.contains(id)).for_each(|(_, task)| task.abort());
         for id in wanted {
-            sockets
-                .entry(id)
-                .or_insert_with(|| tasks.spawn(local.context.attribute(listen(local.clone(), id))));
+            sockets.entry(id).or_insert_with(|| {
+                tasks.spawn(local.context.attribute(listen(local.clone(), (store, id))))
+            });
         }
         tokio::select! {
-            changed = rosters.changed() => changed?,
+            changed = others.changed() => changed?,
             Some(Ok(failed)) = tasks.join_next() => return failed,
         }
     }
 }
 
-async fn listen(local: LocalPeer, id: NodeId) -> anyhow::Result<()> {
-    let (dir, name) = (etcd::socket_dir(&local.server.layout), etcd::peer_socket(id));
+async fn listen(local: LocalPeer, peer @ (store, id): Peer) -> anyhow::Result<()> {
+    // With no directory the member has just gone, and this task is about to be ended.
+    let Some(dir) = local.socket_dir(store) else { return std::future::pending().await };
+    let name = etcd::peer_socket(id);
     hearth_files::create_dir(&dir)?;
     // Without a sync, which would stall this thread. If it fails, so does the next step.
     let _ = std::fs::remove_file(dir.join(&name));
@@ -98,7 +159,7 @@ async fn listen(local: LocalPeer, id: NodeId) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             accepted = listener.accept() => match accepted {
-                Ok((socket, _)) => drop(tunnels.spawn(local.context.attribute(outbound(local.clone(), id, socket)))),
+                Ok((socket, _)) => drop(tunnels.spawn(local.context.attribute(outbound(local.clone(), peer, socket)))),
                 // There are no file descriptors left, and the tunnels that are open must not suffer.
                 Err(_) => sleep(MAX_WAIT).await,
             },
@@ -109,7 +170,32 @@ async fn listen(local: LocalPeer, id: NodeId) -> anyhow::Result<()> {
     }
 }
 
-async fn outbound(local: LocalPeer, id: NodeId, socket: UnixStream) -> anyhow::Result<()> {
+async fn outbound(local: LocalPeer, peer: Peer, socket: UnixStream) -> anyhow::Result<()> {
+    let answer = match peer {
+        (Store::Hearth, id) => call_member(&local, id).await?,
+        // etcd would try again at once.
+        (Store::Kubernetes, id) => match call_controller(&local, id).await {
+            Ok(answer) => answer,
+            Err(error) => return sleep(MAX_WAIT).map(|()| Err(error)).await,
+        },
+    };
+    Ok(carry(&local, peer, socket, answer.stream).await?)
+}
+
+async fn call_controller(local: &LocalPeer, id: NodeId) -> anyhow::Result<wire::Answer> {
+    let peers = local.peers.kubernetes.get().context("this node is not a controller")?;
+    let (key, address) = peers.members.get(&id).context("the other node is not a controller")?;
+    let hello = PeerHello {
+        wants_tunnel: true,
+        kubernetes_cluster: peers.cluster_id,
+        ..Default::default()
+    };
+    let answer = wire::call(address, &local.credential, |shown| shown == key, &hello).await?;
+    ensure!(answer.reply.fellow, "the other controller does not count this node as one");
+    Ok(answer)
+}
+
+async fn call_member(local: &LocalPeer, id: NodeId) -> anyhow::Result<wire::Answer> {
     let (book, roster) = (&local.peers.book, local.roster().context("this node is not a member")?);
     let mut books = book.subscribe();
     let address =
@@ -127,11 +213,11 @@ async fn outbound(local: LocalPeer, id: NodeId, socket: UnixStream) -> anyhow::R
             book.found.get(&id) == Some(&address) && book.found.remove(&id).is_some()
         });
     }
-    Ok(carry(&local, id, socket, answer?.stream).await?)
+    answer
 }
 
-pub(super) async fn inbound(local: LocalPeer, id: NodeId, remote: impl AsyncRead + AsyncWrite) {
-    let dir = etcd::socket_dir(&local.server.layout);
+pub(super) async fn inbound(local: LocalPeer, peer: Peer, remote: impl AsyncRead + AsyncWrite) {
+    let Some(dir) = local.socket_dir(peer.0) else { return };
     let connect = async {
         loop {
             if let Ok(socket) = SocketPath::new(&dir, &etcd::peer_socket(local.id))
@@ -144,24 +230,25 @@ pub(super) async fn inbound(local: LocalPeer, id: NodeId, remote: impl AsyncRead
     };
     if let Ok(socket) = timeout(MAX_WAIT, connect).await {
         // etcd notices a broken connection by itself.
-        let _ = carry(&local, id, socket, remote).await;
+        let _ = carry(&local, peer, socket, remote).await;
     }
 }
 
 /// Copies both ways, until either end closes or the member is one no more.
 async fn carry(
     local: &LocalPeer,
-    id: NodeId,
+    peer @ (store, id): Peer,
     mut socket: UnixStream,
     remote: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
     let ((mut from_etcd, mut to_etcd), (mut from_peer, mut to_peer)) =
         (socket.split(), tokio::io::split(remote));
-    let (mut rosters, mut link) = (local.roster.clone(), None);
+    let (mut others, mut link) = (Others::new(local, store), None);
+    let departure = async { while others.now().contains(&id) && others.changed().await.is_ok() {} };
     let receive = async {
         let mut buffer = vec![0; 16 << 10];
         while let count @ 1.. = timeout(IDLE, from_peer.read(&mut buffer)).await?? {
-            link.get_or_insert_with(|| local.peers.links.open(id)).touch();
+            link.get_or_insert_with(|| local.peers.links.open(peer)).touch();
             to_etcd.write_all(&buffer[..count]).await?;
         }
         Ok(())
@@ -169,6 +256,6 @@ async fn carry(
     tokio::select! {
         received = receive => received,
         sent = tokio::io::copy(&mut from_etcd, &mut to_peer) => sent.map(drop),
-        _ = rosters.wait_for(|roster| !roster.iter().flat_map(|roster| &roster.members).any(|member| member.node_id == id)) => Ok(()),
+        () = departure => Ok(()),
     }
 }

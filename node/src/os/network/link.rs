@@ -162,7 +162,8 @@ fn net(message: &AddressMessage) -> Option<IpNet> {
     })
 }
 
-async fn ask<T>(
+/// Gives a netlink request a deadline, and its error a subject.
+pub(crate) async fn ask<T>(
     what: &str,
     request: impl Future<Output = Result<T, rtnetlink::Error>>,
 ) -> anyhow::Result<T> {

@@ -13,6 +13,7 @@ pub(super) use dhcp::Lease;
 use futures_util::{FutureExt, StreamExt};
 use hearth_nodefile::Network;
 use hearth_supervisor::{Context, runnable};
+pub(crate) use link::ask;
 use link::{Link, Netlink};
 use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
 use tokio::time::{Instant, sleep_until};

@@ -36,7 +36,7 @@ use serde::{Deserialize, Serialize};
 pub use shim::enable_services;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
-pub(super) use unpack::Unpacker;
+pub(super) use unpack::{Source, Unpacked, Unpacker};
 
 use super::artifacts::ArtifactStatuses;
 use crate::session::{Assignment, Inbox, ReportPart};

@@ -1,4 +1,4 @@
-//! The unpacked artifacts that services run from. Each is made from the node's own copy, and so needs no network.
+//! The unpacked artifacts that services and Kubernetes run from. Each is made from the node's own copy, and so needs no network.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,7 +17,7 @@ use crate::state::locked;
 
 /// What is to be unpacked.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Source {
+pub(crate) struct Source {
     pub digest: Digest,
     kind: ArtifactKind,
     /// Of a single file.
@@ -25,7 +25,7 @@ pub(super) struct Source {
 }
 
 /// A directory that stays for as long as this does.
-pub(super) type Unpacked = Arc<PathBuf>;
+pub(crate) type Unpacked = Arc<PathBuf>;
 
 #[derive(Clone)]
 pub(crate) struct Unpacker {
@@ -33,6 +33,12 @@ pub(crate) struct Unpacker {
     in_use: Arc<Mutex<BTreeMap<PathBuf, Weak<PathBuf>>>>,
     /// One piece of work at a time. It goes on even if its caller has gone.
     turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Source {
+    pub fn archive(digest: Digest) -> Self {
+        Self { digest, kind: ArtifactKind::Archive, file_name: String::new() }
+    }
 }
 
 impl TryFrom<ServiceArtifact> for Source {
@@ -58,7 +64,7 @@ impl Unpacker {
     }
 
     /// The directory that is for an artifact. It exists only once it is whole.
-    fn claim(&self, source: &Source) -> Unpacked {
+    pub fn claim(&self, source: &Source) -> Unpacked {
         let name =
             hearth_pki::sha256_hex(format!("{} {}", source.digest, source.file_name).as_bytes());
         let (path, mut in_use) = (self.dir.join(&name[..32]), locked(&self.in_use));
@@ -68,7 +74,7 @@ impl Unpacker {
         claim
     }
 
-    pub(super) async fn unpack(
+    pub async fn unpack(
         &self,
         source: &Source,
         file: PathBuf,
@@ -89,7 +95,7 @@ impl Unpacker {
     }
 
     /// Removes the directories that nothing claims.
-    pub(super) async fn sweep(&self) -> Result<(), Refusal> {
+    pub async fn sweep(&self) -> Result<(), Refusal> {
         if !self.dir.exists() {
             return Ok(());
         }

@@ -25,6 +25,7 @@ use tokio::time::{Instant, sleep};
 use trial::Verdict;
 
 use super::artifacts::{ArtifactStatus, ArtifactStatuses};
+use super::kubernetes::Kubernetes;
 use super::services::ServiceStatuses;
 use crate::session::{Assignment, Inbox};
 use crate::state::{Account, Attempt, Storage, Trial};
@@ -35,6 +36,8 @@ use crate::tpm::TpmSource;
 const RETRY: Duration = Duration::from_secs(10);
 /// No curator allows more.
 const LONGEST_TRIAL: Duration = Duration::from_hours(48);
+/// Among a trial's earlier problems, the subject of one with Kubernetes.
+const KUBERNETES: &str = "Kubernetes";
 
 pub(super) struct Assigned {
     order: Option<Order>,
@@ -86,6 +89,7 @@ pub(super) struct Updater {
     pub artifacts: ArtifactStatuses,
     pub services: ServiceStatuses,
     pub curator: Latest<Curator>,
+    pub kubernetes: Kubernetes,
 }
 
 pub(super) async fn run(mut worker: Updater, context: Context) -> anyhow::Result<()> {
@@ -218,6 +222,9 @@ impl Updater {
 
     async fn arm(&self, order: &Order, file: PathBuf) -> anyhow::Result<()> {
         let Order { attempt, digest, healthy_after, fall_back_after, .. } = *order;
+        let had_kubernetes_problem = self.kubernetes.why_not_ready().is_some();
+        // Pods outlast the restart of a daemon.
+        let drained = if self.tpm.is_some() { self.kubernetes.drain().await } else { None };
         if let Some(tpm) = &self.tpm {
             let sealed = seals::add(&self.updates, &self.storage, tpm, (file, digest)).await;
             sealed.map_err(|error| error.context("cannot seal for the new system"))?;
@@ -226,7 +233,12 @@ impl Updater {
             .filter(|(_, service)| service.state == ServiceState::Failing)
             .map(|(name, _)| name.clone())
             .collect();
-        let problems = self.status.problems().into_keys().collect();
+        let problems = self
+            .status
+            .problems()
+            .into_keys()
+            .chain(had_kubernetes_problem.then(|| KUBERNETES.into()))
+            .collect();
         let trial = Trial {
             attempt,
             digest,
@@ -241,6 +253,8 @@ impl Updater {
         self.updates.on_slots(move |slots| slots.arm(digest, limit)).await?;
         hearth_faults::point(format_args!("update: armed"));
         self.updates.slots.restart("an update is to be tried");
+        // The node stays cordoned until the next system is ready.
+        std::mem::forget(drained);
         Ok(())
     }
 
@@ -269,6 +283,9 @@ impl Updater {
         let mut problems = self.status.problems().into_iter();
         (problems.find(|(subject, _)| !trial.problems.contains(subject)).map(|(_, reason)| reason))
             .or_else(|| has_no_curator.then(|| "this member's curator is not serving".into()))
+            .or_else(|| {
+                self.kubernetes.why_not_ready().filter(|_| !trial.problems.contains(KUBERNETES))
+            })
             .or_else(|| assigned.services.difference(&trial.failing_services).find_map(fault))
             .map_or(Verdict::Healthy, Verdict::Unhealthy)
     }

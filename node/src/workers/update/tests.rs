@@ -30,6 +30,7 @@ async fn a_program_is_staged_then_armed_in_its_turn_and_never_tried_twice() {
         artifacts: ArtifactStatuses::new([(digest, ArtifactStatus::Ready(file.clone()))].into()),
         services: Default::default(),
         curator: Default::default(),
+        kubernetes: Default::default(),
     };
     let order = |attempt, may_try| {
         let (digest, time) = (digest.to_string(), Some(duration_to_wire(Duration::from_secs(50))));

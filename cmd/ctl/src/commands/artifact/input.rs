@@ -10,10 +10,12 @@ use hearth_artifact::archive::{self, Limits};
 use hearth_artifact::container::{self, Choice, Layout};
 use hearth_model::ArtifactContents;
 use hearth_model::artifact::{ArtifactKind, SystemHashes};
+use hearth_model::kubernetes::{BUNDLE_INFO, BundleInfo};
 use hearth_terminal::Failure;
 use indicatif::ProgressBar;
 
 use super::registry;
+use crate::client::context::read_json;
 
 pub struct Input {
     pub file: File,
@@ -22,6 +24,7 @@ pub struct Input {
     pub system: Option<SystemHashes>,
     /// Of a single file.
     pub file_name: Option<String>,
+    pub bundle: Option<BundleInfo>,
 }
 
 impl Input {
@@ -30,6 +33,9 @@ impl Input {
     }
 
     fn prepare(path: &Path, choice: &Choice, bar: &ProgressBar) -> Result<Self, Failure> {
+        let bundle =
+            if path.is_dir() { read_json::<BundleInfo>(&path.join(BUNDLE_INFO))? } else { None };
+        bundle.iter().try_for_each(BundleInfo::check_format)?;
         let (file, kind, system) = open(path, choice)?;
         let size = file.metadata().map_err(Failure::failed)?.len();
         ArtifactContents::check_size(size)?;
@@ -44,7 +50,14 @@ impl Input {
                 .map_err(Failure::failed)?;
         let is_single = matches!(kind, ArtifactKind::File | ArtifactKind::Program);
         let file_name = path.file_name().filter(|_| is_single).and_then(|name| name.to_str());
-        Ok(Self { file, manifest, contents, system, file_name: file_name.map(String::from) })
+        Ok(Self {
+            file,
+            manifest,
+            contents,
+            system,
+            file_name: file_name.map(String::from),
+            bundle,
+        })
     }
 }
 

@@ -103,7 +103,7 @@ impl Push<'_> {
         offset: Option<u64>,
         pace: &mut Pace,
     ) -> Result<PushArtifactResponse, Failure> {
-        let Input { manifest, contents, system, file_name, .. } = self.input;
+        let Input { manifest, contents, system, file_name, bundle, .. } = self.input;
         let rest = offset
             .and_then(|offset| manifest.as_bytes().get(offset as usize..))
             .unwrap_or_default();
@@ -116,6 +116,8 @@ impl Push<'_> {
                 contents: Some(contents.into()),
                 system: system.map(Into::into),
                 file_name: file_name.clone().unwrap_or_default(),
+                kubernetes_version: bundle.iter().map(|it| it.kubernetes.to_string()).collect(),
+                etcd_version: bundle.iter().map(|it| it.etcd.to_string()).collect(),
                 manifest_offset: offset.unwrap_or(0),
                 manifest: piece.into(),
             }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hearth_model::kubernetes::KubernetesState;
 use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration, short_list};
 use hearth_proto::convert::time_from_wire;
 use hearth_proto::v1::{
@@ -12,6 +13,7 @@ use hearth_proto::v1::{
 use hearth_terminal::shell_word;
 use jiff::Timestamp;
 
+use crate::client::kubernetes::{self, Kubernetes};
 use crate::commands::credentials;
 
 /// Well before the five minutes at which a new certificate is not yet valid.
@@ -34,6 +36,7 @@ pub struct Survey {
     pub clocks: Vec<Clock>,
     pub services: Vec<Service>,
     pub artifacts: Vec<Artifact>,
+    pub kubernetes: Kubernetes,
     /// Those of revoked users, by user.
     pub credentials: Vec<UserCredential>,
     /// If it is in the context.
@@ -66,6 +69,8 @@ impl Survey {
             Self::secure_boot,
             Self::versions,
             Self::artifacts,
+            Self::kubernetes_nodes,
+            Self::kubernetes_controllers,
         ];
         let services = self.services.iter().filter_map(|service| self.service(service));
         let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
@@ -105,6 +110,31 @@ impl Survey {
             "ctl artifact list".into()
         };
         Some(finding("artifacts", problem, &[], [command]))
+    }
+
+    fn kubernetes_nodes(&self) -> Option<Finding> {
+        let unready = || {
+            self.kubernetes
+                .nodes
+                .iter()
+                .filter(|node| node.state != KubernetesState::Ready.as_str())
+        };
+        let (nodes, names) = self.nodes_where(|node| unready().any(|one| one.id == node.id))?;
+        let first = unready().find(|one| one.id == nodes[0].id)?;
+        let problem = format!("Not ready in Kubernetes: {names}. {}.", kubernetes::describe(first));
+        let command =
+            format!("ctl node logs {} --path root.roles.kubernetes", self.reference(nodes[0]));
+        Some(finding("kubernetes-nodes", problem, &nodes, [command]))
+    }
+
+    fn kubernetes_controllers(&self) -> Option<Finding> {
+        let (all, _) = (&self.kubernetes.nodes, self.kubernetes.cluster.as_ref()?);
+        let count = all.iter().filter(|node| node.is_controller).count();
+        let problem =
+            "Kubernetes has fewer than three controllers, so its API stops when one of them does.";
+        let command = "ctl node role add kubernetes-controller NODE".to_owned();
+        (count < 3 && all.len() >= 3)
+            .then(|| finding("kubernetes-controllers", problem.into(), &[], [command]))
     }
 
     fn unhealthy(&self) -> Option<Finding> {

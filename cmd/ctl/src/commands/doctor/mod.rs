@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{artifact, credentials};
 use crate::client::context::RECOVERY_KEY;
-use crate::client::{Globals, Session, nodes, services};
+use crate::client::{Globals, Session, kubernetes, nodes, services};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -47,6 +47,7 @@ impl Doctor {
         };
         let survey = Survey {
             artifacts,
+            kubernetes: kubernetes::get_if_any(&session).await?,
             credentials,
             now: hearth_proto::convert::time_from_wire(info.time).unwrap_or_else(Timestamp::now),
             backup_age: self.backup_age,

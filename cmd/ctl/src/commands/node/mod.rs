@@ -14,7 +14,7 @@ use hearth_proto::v1::{Node, NodeChange};
 use hearth_terminal::{Failure, Terminal, note, warn};
 
 use crate::client::nodes::{add_role, get, list};
-use crate::client::{Globals, Session, services};
+use crate::client::{Globals, Session, kubernetes, services};
 use crate::output;
 use crate::output::node::{describe_changes, show_changes};
 
@@ -93,7 +93,14 @@ pub enum Command {
     /// Forget nodes' TPMs after a replacement; the cluster records the next TPM that each node proves
     ForgetTpm(Nodes),
     /// Permanently destroy the cluster's half of nodes' disk keys
-    Decommission(Nodes),
+    Decommission {
+        #[command(flatten)]
+        nodes: Nodes,
+
+        /// Cut Kubernetes' nodes off at once, and do not first move their pods away
+        #[arg(long)]
+        no_drain: bool,
+    },
     /// Remove the records of new or decommissioned nodes
     Delete(Nodes),
 }
@@ -214,12 +221,15 @@ impl Command {
                 call!(open.await?, nodes.resume_nodes, ResumeNodesRequest { nodes })?.changes,
                 "resumed",
             ),
-            Self::Decommission(Nodes { nodes }) => {
+            Self::Decommission { nodes: Nodes { nodes }, no_drain } => {
                 let session = open.await?;
                 let (ids, names) = resolve(&session, nodes).await?;
                 terminal.confirm(format_args!(
                     "This decommissions {names}, whose data will never open again."
                 ))?;
+                if !no_drain {
+                    kubernetes::withdraw(&session, &ids).await?;
+                }
                 let is_out = |node: &Node| node.state == NodeState::Decommissioned.as_str();
                 let before = get(&session, ids.clone()).await?.into_iter();
                 let were_out: HashSet<_> = before.filter(is_out).map(|node| node.id).collect();

@@ -1,0 +1,254 @@
+//! Kubernetes: enabling and disabling it, and what each node is to run of it.
+//!
+//! [`places`] gives nodes their names and pod CIDRs, [`certificates`] their identities, and [`upgrade`] other versions.
+
+pub(crate) mod certificates;
+pub(crate) mod places;
+#[cfg(test)]
+mod tests;
+pub(crate) mod upgrade;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use hearth_model::artifact::{ArtifactKind, ArtifactName};
+use hearth_model::kubernetes::Networks;
+use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role, UserRole, short_list};
+use hearth_pki::kubernetes::Keys;
+
+use super::resource::{self, Request};
+use super::{members, nodes};
+use crate::records::*;
+use crate::store::{State, Txn};
+
+const MAX_IMAGES: usize = 64;
+/// As for Hearth's own etcd.
+const MAX_CONTROLLERS: usize = 9;
+const LONGEST_DRAIN: Duration = Duration::from_hours(24);
+
+/// What `ctl kubernetes enable` asks for.
+pub(crate) struct Spec {
+    pub artifact: ArtifactName,
+    pub networks: Networks,
+    pub drain_timeout: Duration,
+}
+
+/// Returns whether that is a change.
+pub(crate) fn enable(
+    txn: &mut Txn,
+    spec: &Spec,
+    keys: &Keys,
+    request: Request,
+) -> Result<bool, Refusal> {
+    let Spec { networks, drain_timeout, .. } = *spec;
+    if drain_timeout > LONGEST_DRAIN {
+        return Err(Invalid::new("--drain-timeout is at most 24h").into());
+    }
+    let bundle = bundle(txn, &spec.artifact, request.by)?;
+    if let Some(old) = txn.get::<KubernetesRecord>(&Only) {
+        if old.bundle.digest != bundle.digest {
+            let old = &old.bundle.artifact;
+            return Err(conflict(format!(
+                "Kubernetes is already enabled, with {old}; use `ctl kubernetes upgrade`"
+            )));
+        }
+        if old.networks != networks {
+            return Err(conflict(
+                "Kubernetes is already enabled with other networks, which cannot change; see `ctl kubernetes status`",
+            ));
+        }
+        return Ok(txn.put(&Only, &KubernetesRecord { drain_timeout, ..old.clone() }));
+    }
+    let state = txn.unguarded();
+    let mut nodes = state.all::<NodeRecord>();
+    if !nodes.any(|(_, node)| has_role(node, Part::Controller)) {
+        for id in members::voters(state) {
+            nodes::set_role(txn, id, &Role::kubernetes_controller(), true, request.now)?;
+        }
+    }
+    txn.describe(format_args!(
+        "{}; pods: {}; services: {}; network: {}",
+        bundle.artifact,
+        networks.pod_cidr(),
+        networks.service_cidr(),
+        networks.pod_network
+    ));
+    let record = KubernetesRecord {
+        id: txn.single::<ClusterRecord>()?.epoch << 40 | state.revision.unsigned_abs(),
+        bundle,
+        networks,
+        drain_timeout,
+        keys: keys.clone(),
+        images: BTreeSet::new(),
+        voters: BTreeSet::new(),
+        learners: BTreeSet::new(),
+        founder: None,
+        upgrade: None,
+    };
+    Ok(txn.put(&Only, &record))
+}
+
+/// Returns whether that is a change. The nodes keep their roles, which then mean nothing again.
+pub(crate) fn disable(txn: &mut Txn) -> Result<bool, Refusal> {
+    let Some(record) = txn.get::<KubernetesRecord>(&Only) else { return Ok(false) };
+    txn.delete::<KubernetesRecord>(&Only);
+    Ok(txn.put(&Only, &KubernetesEndRecord { id: record.id }))
+}
+
+/// Returns whether that is a change.
+pub(crate) fn set_image(
+    txn: &mut Txn,
+    name: &ArtifactName,
+    is_wanted: bool,
+    by: UserRole,
+) -> Result<bool, Refusal> {
+    let mut record = enabled(txn)?.clone();
+    if !is_wanted {
+        record.images.remove(name);
+    } else if resource::get::<ArtifactRecord>(txn, name, by)?.kind != ArtifactKind::Container {
+        return Err(Invalid::new(format!("{name} is not an OCI image")).into());
+    } else if hearth_model::kubernetes::image_reference(name).is_none() {
+        let message = format!(
+            "{name} cannot be an image's name; push it as NAME:TAG, with NAME in lower case and no '+'"
+        );
+        return Err(Invalid::new(message).into());
+    } else if record.images.insert(name.clone()) && record.images.len() > MAX_IMAGES {
+        let message = format!(
+            "at most {MAX_IMAGES} images are imported; end one with `ctl kubernetes import-image --remove`"
+        );
+        return Err(Refusal::new(Reason::LimitReached, message));
+    }
+    txn.describe(if is_wanted { "import" } else { "remove" });
+    Ok(txn.put(&Only, &record))
+}
+
+/// Takes a leader's word for the members of Kubernetes' etcd.
+pub(crate) fn record_members(
+    txn: &mut Txn,
+    (cluster_id, leader): (u64, NodeId),
+    voters: &BTreeSet<NodeId>,
+    learners: &BTreeSet<NodeId>,
+) -> Result<bool, Refusal> {
+    let old = enabled(txn)?;
+    // A learner can have been promoted, and elected, since the last record.
+    if old.id != cluster_id || !(old.is_etcd_member(leader) || old.founder == Some(leader)) {
+        return Err(super::not_allowed(
+            "this node is not on record as a member of Kubernetes' etcd",
+        ));
+    }
+    if !voters.contains(&leader) || voters.len() + learners.len() > 2 * MAX_CONTROLLERS {
+        return Err(
+            Invalid::new("those are not the members of an etcd that this node leads").into()
+        );
+    }
+    let names = |ids: &BTreeSet<NodeId>| {
+        short_list(ids.iter().map(|id| txn.unguarded().name(id)), ids.len())
+    };
+    txn.describe(format!("voters: [{}]; learners: [{}]", names(voters), names(learners)));
+    let (voters, learners) = (voters.clone(), learners.clone());
+    Ok(txn.put(&Only, &KubernetesRecord { voters, learners, founder: None, ..old.clone() }))
+}
+
+/// Refuses to take the nodes in `going` from Kubernetes if its etcd could not do without them. A node that loses
+/// only its role votes until it is out of etcd; one that is cut off does not.
+pub(crate) fn check_departure(
+    txn: &mut Txn,
+    going: &[NodeId],
+    is_cut_off: bool,
+) -> Result<(), Refusal> {
+    let state = txn.unguarded();
+    let Some(record) = txn.get::<KubernetesRecord>(&Only) else { return Ok(()) };
+    let (leave, stay): (Vec<NodeId>, Vec<_>) =
+        record.voters.iter().partition(|id| going.contains(id));
+    let is_controller =
+        |id: &NodeId| state.get(id).is_some_and(|node| has_role(node, Part::Controller));
+    let present = |ids: &[NodeId]| ids.iter().filter(|id| state.is_present(**id)).count();
+    let names = short_list(leave.iter().map(|id| state.name(id)), 5);
+    // A node that is away, or stolen, gives no vote anyway, and must never be impossible to shut out.
+    if leave.is_empty() || is_cut_off && present(&leave) == 0 {
+        Ok(())
+    } else if !stay.iter().any(is_controller) {
+        Err(conflict(format!(
+            "no other controller than {names} has Kubernetes' data; first add one and run `ctl kubernetes wait`, or run `ctl kubernetes disable`"
+        )))
+    } else if is_cut_off && present(&stay) * 2 <= record.voters.len() {
+        Err(conflict(format!(
+            "Kubernetes' etcd would have no quorum without {names}; first remove the role kubernetes-controller, and run `ctl kubernetes wait`"
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+/// The parts that a node is to run. It keeps a part for which it has lost the role until it has handed that over.
+pub(crate) fn parts(
+    state: &State,
+    record: &KubernetesRecord,
+    id: NodeId,
+    node: &NodeRecord,
+) -> impl Iterator<Item = Part> + use<> {
+    let has_pods = report(state, record, id).is_some_and(|report| report.has_pods);
+    let kept = [record.is_etcd_member(id), false, has_pods];
+    let runs = Part::ALL
+        .map(|part| has_role(node, part) || node.state == NodeState::Up && kept[part as usize]);
+    Part::ALL.into_iter().filter(move |part| runs[*part as usize])
+}
+
+pub(crate) fn has_role(node: &NodeRecord, part: Part) -> bool {
+    let role = if part == Part::Worker {
+        Role::kubernetes_worker()
+    } else {
+        Role::kubernetes_controller()
+    };
+    node.state == NodeState::Up && node.roles.contains(&role)
+}
+
+/// What a node has last said of this cluster.
+pub(crate) fn report<'a>(
+    state: &'a State,
+    record: &KubernetesRecord,
+    id: NodeId,
+) -> Option<&'a KubernetesReport> {
+    state
+        .get::<StatusRecord>(&id)?
+        .kubernetes
+        .as_ref()
+        .filter(|report| report.cluster_id == record.id)
+}
+
+/// The artifacts that a node needs. In an upgrade it fetches the new bundle before its turn.
+pub(crate) fn artifacts<'a>(
+    state: &'a State,
+    id: NodeId,
+    node: &NodeRecord,
+) -> Vec<&'a ArtifactName> {
+    let Some(record) = state.get::<KubernetesRecord>(&Only) else { return Vec::new() };
+    let Some(last) = parts(state, record, id, node).last() else { return Vec::new() };
+    let images = record.images.iter().filter(|_| last == Part::Worker);
+    record.bundles().map(|bundle| &bundle.artifact).chain(images).collect()
+}
+
+pub(crate) fn uses(state: &State, name: &ArtifactName) -> bool {
+    state.get::<KubernetesRecord>(&Only).is_some_and(|record| {
+        record.images.contains(name) || record.bundles().any(|bundle| bundle.artifact == *name)
+    })
+}
+
+pub(crate) fn enabled<'a>(txn: &mut Txn<'a>) -> Result<&'a KubernetesRecord, Refusal> {
+    let message = "Kubernetes is not enabled; see `ctl kubernetes enable --help`";
+    txn.get(&Only).ok_or_else(|| Refusal::new(Reason::NotFound, message))
+}
+
+fn bundle(txn: &mut Txn, name: &ArtifactName, by: UserRole) -> Result<Bundle, Refusal> {
+    let artifact = resource::get::<ArtifactRecord>(txn, name, by)?;
+    let versions = artifact.bundle.ok_or_else(|| {
+        Invalid::new(format!(
+            "{name} is not a bundle; push the directory that `ctl kubernetes bundle` makes"
+        ))
+    })?;
+    Ok(Bundle { artifact: name.clone(), digest: artifact.digest, versions })
+}
+
+fn conflict(message: impl Into<String>) -> Refusal {
+    Refusal::new(Reason::Conflict, message)
+}
