@@ -42,6 +42,7 @@ const SECRET: &[&str] = &[
     "StartRecoveryRequest",
     "RecoveryOrder",
     "CertifyKubernetesNodeResponse",
+    "RestoreKubernetesRequest",
 ];
 
 /// The services that a node serves itself, and no curator does.

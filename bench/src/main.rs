@@ -8,6 +8,7 @@ mod floors;
 mod hosts;
 mod output;
 mod peer;
+mod pods;
 mod report;
 mod services;
 mod start;
@@ -79,6 +80,10 @@ struct Bench {
     #[arg(long, value_name = "DIR", env = "HEARTH_KUBERNETES")]
     kubernetes: Option<PathBuf>,
 
+    /// What `ctl kubernetes bundle` has made of the same release
+    #[arg(long, value_name = "DIR", env = "HEARTH_BUNDLE")]
+    bundle: Option<PathBuf>,
+
     /// Where etcd writes, which must be a real disk [default: beside this program]
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -103,6 +108,8 @@ enum Part {
     Services,
     /// Kubernetes
     Peer,
+    /// Hearth's Kubernetes beside kubeadm's; it needs root or sudo
+    Pods,
 }
 
 fn main() -> ExitCode {
@@ -122,13 +129,14 @@ fn main() -> ExitCode {
 impl Bench {
     fn run(&self) -> anyhow::Result<Report> {
         rustix::thread::disable_transparent_huge_pages(false)?;
-        hearth_launcher::isolate(&[(HUGE_PAGES, "1")])?;
+        let has = |part| self.only.is_empty() || self.only.contains(&part);
+        let pods = has(Part::Pods).then(|| pods::measure(self)).transpose()?.unwrap_or_default();
+        hearth_launcher::isolate(&[(HUGE_PAGES, "1"), (pods::SAMPLES, &pods)])?;
         // Every client has the one address here, so closed connections must not keep their ports.
         std::fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")?;
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 65535")?;
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-        let has = |part| self.only.is_empty() || self.only.contains(&part);
         let peer = has(Part::Peer)
             .then(|| peer::Programs::find(self.kubernetes.as_deref()))
             .transpose()?;
@@ -176,6 +184,7 @@ impl Bench {
                     peer::measure(self, programs, &mut report).await?;
                 }
             }
+            pods::add(&pods, &mut report)?;
             Ok(report)
         })
     }

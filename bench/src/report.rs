@@ -15,7 +15,7 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 20] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 23] = {
     use Target::*;
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
@@ -39,6 +39,9 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 20] = {
         ("transfer_mib", "transfer_mib", None, AtMost(64.0)),
         ("service_rollout", "service_rollout", None, AtMost(5.0)),
         ("service_mib", "service_mib", None, AtMost(2.0)),
+        ("kubernetes_vs_peer", "kubernetes_pod_ms", Some("peer_pod_ms"), AtMost(0.7)),
+        ("kubernetes_join_vs_peer", "kubernetes_join_ms", Some("peer_join_ms"), AtMost(0.7)),
+        ("kubernetes_memory", "kubernetes_mib", Some("peer_node_mib"), AtMost(1.1)),
         ("worker_mib", "worker_mib", None, AtMost(20.0)),
         ("memory_vs_peer", "peer_mib", Some("member_with_etcd_mib"), AtLeast(6.0)),
         ("kib_per_node", "kib_per_node", None, AtMost(64.0)),

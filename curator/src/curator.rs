@@ -106,7 +106,7 @@ impl Curator {
 
     /// A backup's summary and its file.
     pub async fn back_up(&self) -> Result<(Summary, Vec<u8>), Refusal> {
-        backup::create(self.store()).await
+        backup::finish(backup::begin(self.store()).await?, &self.0.handlers.sessions).await
     }
 
     /// The directory, and the nodes that may not have it. There are none unless this member leads.

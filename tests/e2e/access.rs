@@ -39,7 +39,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     // Only a neighbour of the node that is asked, which a member never has.
     ("AskNeighbour", &[]),
     ("GetKubernetes CertifyKubernetesUser", VIEWERS),
-    ("EnableKubernetes UpgradeKubernetes DisableKubernetes ImportKubernetesImage", ADMINS),
+    ("EnableKubernetes UpgradeKubernetes DisableKubernetes", ADMINS),
+    ("RestoreKubernetes ImportKubernetesImage", ADMINS),
     ("CertifyKubernetesNode WatchKubernetesNodes RecordKubernetesMembers", &["node"]),
     ("ListUpdates", VIEWERS),
     ("PauseUpdate", OPERATORS),

@@ -4,8 +4,8 @@
 #[path = "../e2e/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the loopback tests use the rest")]
 mod harness;
-mod rig;
 
+mod cluster;
 mod controllers;
 mod story;
 mod workers;

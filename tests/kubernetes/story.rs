@@ -4,34 +4,33 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
+use crate::cluster::*;
 use crate::harness::*;
-use crate::rig::*;
 
 #[test]
 fn two_nodes_run_pods_that_reach_each_other_and_disable_leaves_nothing() {
-    with_rig(|rig| {
-        let first = rig.first_node("HEARTH_BUNDLE", "");
-        rig.json("node role add kubernetes-worker node-2");
-        assert_eq!(rig.json("kubernetes enable k8s")["controllers"], json!(["node-2"]));
-        assert_eq!(rig.json("kubernetes enable k8s")["changed"], false);
-        let second = rig.add_node(3, &format!("{WORKER} --label shop=a"));
-        rig.import_box();
-        rig.wait_ready(2);
-        let node = rig.get("node node-3");
+    with_lab(|lab| {
+        let first = lab.first_node("HEARTH_BUNDLE", WORKER);
+        assert_eq!(lab.json("kubernetes enable k8s")["controllers"], json!(["node-2"]));
+        assert_eq!(lab.json("kubernetes enable k8s")["changed"], false);
+        let second = lab.add_node(3, &format!("{WORKER} --label shop=a"));
+        lab.import_box();
+        lab.wait_ready(2);
+        let node = lab.get("node node-3");
         assert_eq!(
             [&node["metadata"]["labels"]["shop"], &node["spec"]["podCIDR"]],
             ["a", "10.244.1.0/24"]
         );
-        rig.json("node label node-3 shop- ring=first");
-        let labels = || rig.get("node node-3")["metadata"]["labels"].clone();
+        lab.json("node label node-3 shop- ring=first");
+        let labels = || lab.get("node node-3")["metadata"]["labels"].clone();
         eventually(labels, |labels| labels["ring"] == "first" && labels["shop"].is_null());
 
-        rig.deploy_web(2);
-        let pods = rig.wait_web(&[&first, &second]);
+        lab.deploy_web(2);
+        let pods = lab.wait_web(&[&first, &second]);
         let [name, address] =
             [text(&pods[1]["metadata"]["name"]), text(&pods[1]["status"]["podIP"])];
-        assert_eq!(rig.exec(&pods[0], &format!("wget -qO- {address}")), "node-3");
-        rig.exec(&pods[0], "wget -qO- web.default.svc.cluster.local | grep node-3");
+        assert_eq!(lab.exec(&pods[0], &format!("wget -qO- {address}")), "node-3");
+        lab.exec(&pods[0], "wget -qO- web.default.svc.cluster.local | grep node-3");
         assert!(
             !first
                 .sh("/run/hearth-kubernetes/tools/bin/wg show hearth-wg latest-handshakes")
@@ -46,12 +45,12 @@ fn two_nodes_run_pods_that_reach_each_other_and_disable_leaves_nothing() {
             );
         };
         fetch(&format!("{}:30080", first.ip()), "node-3");
-        assert_eq!(rig.until(&format!("logs {name}")), "serving\n");
+        assert_eq!(lab.until(&format!("logs {name}")), "serving\n");
         assert_eq!(
-            rig.exec(&pods[1], "cat /secret/pin /settings/colour"),
+            lab.exec(&pods[1], "cat /secret/pin /settings/colour"),
             "the-pin-is-8271the-colour-is-teal"
         );
-        let mut forward = rig
+        let mut forward = lab
             .kubectl_command(&format!("port-forward {name} 8080:80"))
             .stdout(Stdio::null())
             .spawn()
@@ -60,9 +59,9 @@ fn two_nodes_run_pods_that_reach_each_other_and_disable_leaves_nothing() {
         forward.kill().and_then(|()| forward.wait()).unwrap();
 
         // A pod's token is good, and no one gets in without one.
-        let token = rig.exec(&pods[1], "cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+        let token = lab.exec(&pods[1], "cat /var/run/secrets/kubernetes.io/serviceaccount/token");
         assert_mentions(
-            &rig.until(&format!("--token {token} auth whoami")),
+            &lab.until(&format!("--token {token} auth whoami")),
             &["system:serviceaccount:default:default"],
         );
         for url in [
@@ -74,7 +73,7 @@ fn two_nodes_run_pods_that_reach_each_other_and_disable_leaves_nothing() {
                 &["Unauthorized"],
             );
         }
-        assert_eq!(rig.get("csr")["items"], json!([]));
+        assert_eq!(lab.get("csr")["items"], json!([]));
         let stored = |words: &str| {
             run(Command::new("grep")
                 .args(["-rqaF", words, "--include=db", "--include=*.wal"])
@@ -86,20 +85,25 @@ fn two_nodes_run_pods_that_reach_each_other_and_disable_leaves_nothing() {
         // The pods outlast their daemon, whether that is stopped or killed.
         let process = || second.sh("pgrep -x httpd").succeeds().stdout;
         let before = process();
+        let shims = second
+            .sh("cat $(pgrep containerd-shim | sed 's|.*|/proc/&/cgroup|')")
+            .succeeds()
+            .stdout;
+        assert_mentions(&shims, &[":/hearth-shims"]);
         for signal in ["TERM", "KILL"] {
             let kubelet = || second.sh("pgrep -x kubelet").stdout;
             let old = kubelet();
             second.sh(&format!("kill -{signal} $(cat /run/command.pid)")).succeeds();
             eventually(kubelet, |new| !new.is_empty() && *new != old);
-            rig.wait_ready(2);
+            lab.wait_ready(2);
         }
-        rig.exec(&pods[0], &format!("wget -qO- {address}"));
+        lab.exec(&pods[0], &format!("wget -qO- {address}"));
         assert_eq!(process(), before);
 
-        rig.ctl("artifact delete k8s --yes").fails(1, &["in use by kubernetes"]);
-        rig.ctl("kubernetes disable").fails(2, &["--yes"]);
-        rig.json("kubernetes disable --yes");
+        lab.ctl("artifact delete k8s --yes").fails(1, &["in use by kubernetes"]);
+        lab.ctl("kubernetes disable").fails(2, &["--yes"]);
+        lab.json("kubernetes disable --yes");
         [&first, &second].into_iter().for_each(Node::wait_clean);
-        assert_eq!(rig.json("kubernetes status")["nodes"], json!([]));
+        assert_eq!(lab.json("kubernetes status")["nodes"], json!([]));
     });
 }

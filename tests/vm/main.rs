@@ -4,12 +4,16 @@
 #[path = "../e2e/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the loopback tests use the rest")]
 mod harness;
+#[path = "../kubernetes/cluster.rs"]
+#[allow(dead_code, reason = "the tests of Kubernetes use the rest")]
+mod kubernetes_cluster;
 mod rig;
 mod shell;
 
 mod boot_states;
 mod building;
 mod init;
+mod kubernetes;
 mod recovery;
 mod rescue;
 mod services;

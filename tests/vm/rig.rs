@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Deref;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::{PoisonError, RwLock};
 
@@ -40,12 +40,6 @@ pub fn with_rig_alone(test: impl FnOnce(&Rig)) {
 }
 
 impl Rig {
-    /// A shell command in the lab's directory, which must succeed.
-    #[track_caller]
-    pub fn sh(&self, script: &str) -> String {
-        run(Command::new("sh").args(["-ec", script]).current_dir(self.path(""))).succeeds().stdout
-    }
-
     pub fn serve(&self, name: &str, arguments: &str) -> Service {
         let (service, mut command) = (Service::new(&self.path(""), name), Command::new(name));
         command.args(arguments.split_whitespace()).current_dir(self.path(""));
@@ -221,12 +215,6 @@ impl Drop for Guest {
         }
         self.stop(Stop::AtOnce).unwrap();
     }
-}
-
-pub fn variable(name: &str) -> PathBuf {
-    std::env::var_os(name)
-        .unwrap_or_else(|| panic!("{name} is not set; run `./dev test-vm`"))
-        .into()
 }
 
 /// The value of a key in a node file.

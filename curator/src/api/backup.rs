@@ -16,8 +16,9 @@ serve! { backup_service_server::BackupService:
 }
 
 async fn create_backup(call: Call, _: CreateBackupRequest) -> StreamReply<CreateBackupResponse> {
-    let (summary, file) = backup::create(&call.store).await?;
+    let (backup, sessions) = (backup::begin(&call.store).await?, call.sessions.clone());
     tracing::info!("sending a backup to {}", call.who.peer().address);
+    let summary = backup.summary();
     let record = |txn: &mut Txn| {
         txn.put(&Only, &LastBackupRecord { taken: summary.taken });
         txn.describe(format_args!("revision {}", summary.revision));
@@ -28,7 +29,10 @@ async fn create_backup(call: Call, _: CreateBackupRequest) -> StreamReply<Create
     if let Err(refusal) = call.store.transact(record).await {
         tracing::warn!("cannot record the backup in the audit log: {refusal}");
     }
-    call.stream(|outbox| send(summary, file, outbox))
+    call.stream(async move |outbox| {
+        let (summary, file) = backup::finish(backup, &sessions).await?;
+        send(summary, file, outbox).await
+    })
 }
 
 async fn send(summary: Summary, file: Vec<u8>, outbox: Outbox<CreateBackupResponse>) -> Reply<()> {
@@ -40,6 +44,7 @@ async fn send(summary: Summary, file: Vec<u8>, outbox: Outbox<CreateBackupRespon
         nodes: summary.nodes as u64,
         size: file.len() as u64,
         damaged_records: summary.damaged_records,
+        kubernetes_problem: summary.kubernetes_problem.unwrap_or_default(),
     });
     for piece in file.chunks(PIECE) {
         outbox.send(CreateBackupResponse { info: info.take(), data: piece.into() }).await?;

@@ -43,7 +43,8 @@ async fn get_tree(call: Call, asked: GetTreeRequest) -> Reply<GetTreeResponse> {
     let id = references::resolve(&call.store.cached(), &asked.node)?;
     call.sessions.await_connection(id).await;
     let topic = Some(question::Topic::Tree(Default::default()));
-    let tree = match call.sessions.ask(id, Question { id: 0, topic }).await?.content {
+    let tree = match call.sessions.ask(id, Question { topic, ..Default::default() }).await?.content
+    {
         Some(answer::Content::Tree(tree)) => Some(tree),
         _ => None,
     };
@@ -90,7 +91,7 @@ async fn send_logs(
     let mut goal = None;
     loop {
         let topic = Some(question::Topic::Logs(filter.clone()));
-        let page = match sessions.ask(id, Question { id: 0, topic }).await?.content {
+        let page = match sessions.ask(id, Question { topic, ..Default::default() }).await?.content {
             Some(answer::Content::Logs(page)) => page,
             _ => return Ok(()),
         };

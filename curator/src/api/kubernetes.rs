@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hearth_model::kubernetes::USER_CERTIFICATE_LIFETIME;
+use hearth_model::kubernetes::{LEAST_NODE_CERTIFICATE_LIFETIME, USER_CERTIFICATE_LIFETIME};
 use hearth_model::{Invalid, NodeId, Reason, Refusal};
 use hearth_pki::kubernetes::Keys;
 use hearth_pki::{Bytes, Validity};
@@ -26,6 +26,7 @@ const TARGET: &str = "kubernetes";
 serve! { kubernetes_service_server::KubernetesService:
     enable_kubernetes(EnableKubernetesRequest) -> EnableKubernetesResponse;
     upgrade_kubernetes(UpgradeKubernetesRequest) -> UpgradeKubernetesResponse;
+    restore_kubernetes(RestoreKubernetesRequest) -> RestoreKubernetesResponse;
     disable_kubernetes(DisableKubernetesRequest) -> DisableKubernetesResponse;
     get_kubernetes(GetKubernetesRequest) -> GetKubernetesResponse as GetKubernetesStream;
     import_kubernetes_image(ImportKubernetesImageRequest) -> ImportKubernetesImageResponse;
@@ -62,6 +63,23 @@ async fn upgrade_kubernetes(
         call.audited(Target::new(TARGET), start).await
     };
     Ok(UpgradeKubernetesResponse { changed: changed? })
+}
+
+async fn restore_kubernetes(
+    call: Call,
+    asked: RestoreKubernetesRequest,
+) -> Reply<RestoreKubernetesResponse> {
+    // Serde's message may quote the value, and the record holds keys.
+    let saved: KubernetesRecord = serde_json::from_str(&asked.record)
+        .map_err(|_| Invalid::new("the backup's record of Kubernetes is not valid"))?;
+    let data = (!asked.data.is_empty()).then(|| asked.data.parse()).transpose()?;
+    let restore =
+        |txn: &mut Txn| kubernetes::restore(txn, &saved, data.as_ref(), call.request(false)?);
+    match data {
+        Some(_) => call.audited(Target::new(TARGET), restore).await?,
+        None => call.store.dry_run(restore)?,
+    }
+    Ok(RestoreKubernetesResponse {})
 }
 
 async fn disable_kubernetes(
@@ -126,7 +144,11 @@ async fn certify_kubernetes_node(
             &id,
             &KubernetesNodeRecord { address: Some(address), wireguard_key, ..place.clone() },
         );
-        let lifetime = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
+        let lifetime = txn
+            .single::<ClusterRecord>()?
+            .config
+            .certificate_lifetime
+            .max(LEAST_NODE_CERTIFICATE_LIFETIME);
         let identities = parts
             .iter()
             .flat_map(|part| certificates::of_part(record, *part, (id, &place.name, address)));
@@ -201,9 +223,7 @@ fn place_of<'a>(
     let parts =
         txn.get::<NodeRecord>(&id).map(|node| kubernetes::parts(txn.unguarded(), record, id, node));
     let parts: Vec<_> = parts.into_iter().flatten().collect();
-    let place = txn
-        .get::<KubernetesNodeRecord>(&id)
-        .filter(|place| place.cluster_id == record.id && !parts.is_empty());
+    let place = txn.get::<KubernetesNodeRecord>(&id).filter(|_| !parts.is_empty());
     Ok((record, place.ok_or_else(|| not_allowed("this node has no role in Kubernetes"))?, parts))
 }
 
@@ -215,7 +235,7 @@ async fn send_nodes(
     let (mut feed, mut changes) = (store.changes().node_feed(), store.changes().subscribe(None));
     // Hashes, since a curator holds this for each of its readers.
     let (mut sent, mut changed) = (BTreeMap::<NodeId, [u8; 8]>::new(), None::<BTreeSet<NodeId>>);
-    let mut view = None;
+    let (mut view, mut members) = (None, Default::default());
     loop {
         let is_first = view.is_none();
         let (mut nodes, mut removed) = (Vec::new(), Vec::new());
@@ -229,6 +249,11 @@ async fn send_nodes(
                     Reason::Conflict,
                     "this node's part in Kubernetes has changed",
                 ));
+            }
+            // Of all that concerns everyone, only this changes how a node is described.
+            let now_members = (record.voters.clone(), record.learners.clone());
+            if std::mem::replace(&mut members, now_members) != members {
+                changed = None;
             }
             let all = || {
                 state.table::<KubernetesNodeRecord>().keys().chain(sent.keys()).copied().collect()
@@ -256,7 +281,7 @@ async fn send_nodes(
             outbox.send(WatchKubernetesNodesResponse { removed, ..Default::default() }).await?;
         }
         changed = tokio::select! {
-            () = changes.changed() => None,
+            () = changes.changed() => Some(BTreeSet::new()),
             id = feed.recv() => id.ok().map(|id| [id].into()),
         };
         loop {

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::Reply;
 use crate::records::*;
+use crate::rules::artifacts;
 use crate::rules::kubernetes::{has_role, parts, places, report};
 use crate::rules::rollout::{self, Rollout};
 use crate::store::State;
@@ -111,7 +112,15 @@ fn condition(
         (Ready, _) if parts.contains(&Part::Etcd) && !record.voters.contains(&id) => {
             (Starting, None)
         }
-        (Ready, Some(image)) => (Starting, Some(format!("it has not imported {image} yet"))),
+        (Ready, Some(image)) => {
+            let fetch =
+                || artifacts::failure(state, id, &state.get::<ArtifactRecord>(image)?.digest);
+            let cause = fetch()
+                .or(report.reason.as_deref())
+                .map(|cause| format!(": {cause}"))
+                .unwrap_or_default();
+            (Starting, Some(format!("it has not imported {image} yet{cause}")))
+        }
         (own, _) => (own, report.reason.clone()),
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A backup is the decrypted records at one revision, and is held whole in memory.
 
+mod kubernetes;
 mod restore;
 
 use std::path::Path;
@@ -13,7 +14,7 @@ use jiff::Timestamp;
 pub use restore::SoleMember;
 
 use crate::records::*;
-use crate::sessions::AbsentNode;
+use crate::sessions::{AbsentNode, NodeSessions};
 use crate::store::{Etcd, State, Store, StoreKeys, check_level, damage, in_background};
 
 /// Records that have been checked to make a cluster.
@@ -39,6 +40,8 @@ pub struct Summary {
     pub recovery_key: RecoveryPublicKey,
     /// The paths of the records that it lacks because they were damaged, less those that do not matter.
     pub damaged_records: Vec<String>,
+    /// Why a backup that has just been taken lacks Kubernetes' data.
+    pub kubernetes_problem: Option<String>,
 }
 
 impl Backup {
@@ -158,6 +161,7 @@ impl Backup {
                 ca_bundle: state.single::<AuthorityRecord>()?.bundle.clone(),
                 recovery_key: state.single::<OwnerRecord>()?.recovery_key.clone(),
                 damaged_records: contents.damaged.clone(),
+                kubernetes_problem: None,
             })
         };
         let summary = summarise().map_err(|refusal: Refusal| Invalid::new(refusal.message))?;
@@ -167,12 +171,28 @@ impl Backup {
     }
 }
 
-/// Backs up a store that is being served. Returns the summary and the file.
-pub(crate) async fn create(store: &Store) -> Result<(Summary, Vec<u8>), Refusal> {
+/// Reads a store that is being served.
+pub(crate) async fn begin(store: &Store) -> Result<Backup, Refusal> {
     if store.cached().all::<MemberRecord>().len() == 1 {
         store.repair_from_cache().await?;
     }
-    let backup = Backup::take(store.etcd(), store.keys(), Some(Timestamp::now())).await?;
+    Backup::take(store.etcd(), store.keys(), Some(Timestamp::now())).await
+}
+
+/// Adds Kubernetes' data, which can take minutes. Returns the summary and the file.
+pub(crate) async fn finish(
+    mut backup: Backup,
+    sessions: &NodeSessions,
+) -> Result<(Summary, Vec<u8>), Refusal> {
+    // Hearth's own records are worth keeping whatever has become of Kubernetes.
+    if let Some(record) =
+        backup.state.get::<KubernetesRecord>(&Only).filter(|record| !record.voters.is_empty())
+    {
+        match kubernetes::fetch(sessions, record).await {
+            Ok(data) => backup.contents.kubernetes = Some(data),
+            Err(refusal) => backup.summary.kubernetes_problem = Some(refusal.message),
+        }
+    }
     in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await
 }
 

@@ -35,6 +35,8 @@ pub struct FirstNode {
     pub node_key: PublicKey,
     pub cluster_unlock_key: ClusterUnlockKey,
     pub labels: Labels,
+    /// Besides `consensus`.
+    pub roles: std::collections::BTreeSet<Role>,
     pub tpm_usage: TpmUsage,
     pub storage: StorageMode,
 }
@@ -116,7 +118,7 @@ impl FirstNode {
             labels: self.labels.clone(),
             // They come from the owner's own file.
             claimed_labels: Default::default(),
-            roles: [Role::consensus()].into(),
+            roles: self.roles.iter().cloned().chain([Role::consensus()]).collect(),
             tpm_usage: self.tpm_usage,
             storage: self.storage,
             token: None,

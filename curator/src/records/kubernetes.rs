@@ -29,20 +29,21 @@ pub(crate) struct KubernetesRecord {
     pub learners: BTreeSet<NodeId>,
     /// The controller that is to make etcd's first data, until there is a voter.
     pub founder: Option<NodeId>,
+    /// In a restore, the artifact that the founder begins with.
+    pub first_data: Option<ArtifactName>,
     pub upgrade: Option<Upgrade>,
 }
 
 /// A node removes its part of a cluster only on this record's word, and never because a record is absent.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct KubernetesEndRecord {
-    /// Of the last cluster that was disabled.
+    /// Every cluster up to this one is disabled.
     pub id: u64,
 }
 
-/// A node's place in Kubernetes. It stays the same until the node has left.
+/// A node's place in Kubernetes. It stays the same until the node has left, also through a restore.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct KubernetesNodeRecord {
-    pub cluster_id: u64,
     pub name: String,
     pub pod_cidr: PodCidr,
     /// These two are what the node has last said.
@@ -77,8 +78,8 @@ pub(crate) struct Upgrade {
     pub from: Bundle,
     pub batch: Option<u32>,
     pub progress: Progress,
-    /// If this takes an unfinished upgrade back: how far that one had got.
-    pub undoes: Option<Progress>,
+    /// The unfinished upgrades that this one has replaced, the earliest first, each with how far it had got.
+    pub replaced: Vec<(Bundle, Progress)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,17 +118,25 @@ impl KubernetesRecord {
 
     /// The one that a node is to run a part from now.
     pub fn bundle_for(&self, part: Part, node: NodeId) -> &Bundle {
-        // The wave that was under way goes back at once, since it may be what has failed.
-        let had_it = |undone: &Progress| {
-            undone.has_reached(part, node) && !(undone.part == part && undone.wave.contains(&node))
+        let Some(Upgrade { from, progress, replaced, .. }) = &self.upgrade else {
+            return &self.bundle;
         };
-        let is_due = |upgrade: &&Upgrade| {
-            !upgrade.progress.has_reached(part, node) && upgrade.undoes.as_ref().is_none_or(had_it)
-        };
-        self.upgrade.as_ref().filter(is_due).map_or(&self.bundle, |upgrade| &upgrade.from)
+        // A wave that was under way changes at once, since it may be what has failed.
+        let was_in_wave =
+            replaced.iter().any(|(_, old)| old.part == part && old.wave.contains(&node));
+        if was_in_wave || progress.has_reached(part, node) {
+            return &self.bundle;
+        }
+        replaced
+            .iter()
+            .rfind(|(_, old)| old.has_reached(part, node))
+            .map_or(from, |(bundle, _)| bundle)
     }
 
     pub fn bundles(&self) -> impl Iterator<Item = &Bundle> {
-        self.upgrade.iter().map(|upgrade| &upgrade.from).chain([&self.bundle])
+        let earlier = self.upgrade.iter().flat_map(|upgrade| {
+            upgrade.replaced.iter().map(|(bundle, _)| bundle).chain([&upgrade.from])
+        });
+        earlier.chain([&self.bundle])
     }
 }

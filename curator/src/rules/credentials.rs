@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use hearth_model::{NodeId, Reason, Refusal, UserName, format_time};
+use hearth_model::{NodeId, Reason, Refusal, Role, UserName, UserRole, format_time};
 use jiff::Timestamp;
 
 use super::{policy, seals, users};
@@ -141,6 +141,30 @@ pub(crate) fn list(
     }
     found.sort_by(|one, other| one.author.user.cmp(&other.author.user));
     found
+}
+
+/// A credential that can still give a node this role, and that someone who is no admin has made or seen.
+pub(crate) fn lesser_grant_of(state: &State, role: &Role, now: Timestamp) -> Option<Credential> {
+    let is_admin = |author: &Author| {
+        author.user == UserName::owner()
+            || state
+                .get::<UserRecord>(&author.user)
+                .is_some_and(|user| user.role == UserRole::Admin)
+    };
+    let policy = |Credential { kind, id, .. }: &Credential| match kind {
+        Kind::Token => Some(&state.get::<TokenRecord>(&id.parse().ok()?)?.policy),
+        Kind::Registration => Some(&state.get::<RegistrationRecord>(&id.parse().ok()?)?.policy),
+        Kind::Host => state
+            .all::<HostRecord>()
+            .find(|(node, host)| {
+                host.name.as_str() == id && state.get::<NodeRecord>(node).is_none()
+            })
+            .map(|(_, host)| &host.policy),
+        _ => None,
+    };
+    list(state, |author| !is_admin(author), now)
+        .into_iter()
+        .find(|one| policy(one).is_some_and(|policy| policy.roles.contains(role)))
 }
 
 fn admitted(node: &NodeId) -> String {

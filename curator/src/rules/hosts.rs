@@ -36,7 +36,7 @@ impl Resource for HostRecord {
         }
         policy::check(txn.unguarded(), &host.policy, "", by)?;
         policy::check_node(txn, id, by)?;
-        super::kubernetes::places::check_host(txn.unguarded(), id, host)?;
+        super::kubernetes::places::check_host(txn.unguarded(), id, host, by)?;
         if enrolment::record_to_serve(txn.unguarded(), id)
             .is_err_and(|refusal| refusal.reason == Reason::Decommissioned)
         {

@@ -162,7 +162,8 @@ impl Rollout for UpdateRecord {
         self.software_of(state, id).is_some_and(|software| !self.is_committed(software))
     }
 
-    /// Canaries come first. Among them and among the rest, members come last: a member is the worst node to lose.
+    /// Canaries come first. Among them and among the rest, Kubernetes' controllers and then the members come
+    /// last: a member is the worst node to lose.
     fn queue(&self, state: &State, _: &ArtifactName) -> impl Iterator<Item = Turn> {
         let nodes: Vec<_> = (self.nodes(state))
             .filter_map(|(id, node)| Some((id, self.is_canary(node), software(state, id)?)))
@@ -176,18 +177,22 @@ impl Rollout for UpdateRecord {
                 .any(|(_, is_canary, software)| *is_canary || self.is_committed(software));
         let turn = |(id, is_canary, software): (NodeId, bool, &SoftwareReport)| {
             let is_member = state.get::<MemberRecord>(&id).is_some();
+            let can_be_spared = super::kubernetes::can_spare(state, id);
             let hold = if lacks_canary {
                 Some("must follow a canary, and no node is one")
             } else if !state.is_present(id) {
                 (is_member || is_canary && !has_canary_passed).then_some("is not connected")
             } else if self.progress(software).0 != UpdateState::Staged {
                 Some("has not staged the update yet")
+            } else if can_be_spared == Some(false) {
+                Some("is a controller that Kubernetes' quorum needs now")
             } else {
                 (is_member && !may_restart(state, id))
                     .then_some("is a member that the quorum needs now")
             };
-            let group = u8::from(!is_canary) * 2 + u8::from(is_member);
-            Turn { id, group, goes_alone: is_member, hold }
+            let group = u8::from(!is_canary) * 3
+                + if is_member { 2 } else { u8::from(can_be_spared.is_some()) };
+            Turn { id, group, goes_alone: is_member || can_be_spared.is_some(), hold }
         };
         let due = nodes.into_iter().filter(|(_, _, software)| !self.is_committed(software));
         let mut turns: Vec<_> = due.map(turn).collect();

@@ -6,7 +6,7 @@ use hearth_proto::convert::{duration_to_wire, list_to_wire};
 use hearth_proto::v1::{self, KubernetesMembers, KubernetesNode, KubernetesOrder};
 
 use crate::records::*;
-use crate::rules::kubernetes::{has_role, parts, report};
+use crate::rules::kubernetes::{has_role, has_working_etcd, parts, report};
 use crate::store::State;
 
 /// More than can be assigned.
@@ -23,8 +23,7 @@ pub(super) fn order(state: &State, id: NodeId, node: &NodeRecord) -> Option<Kube
     if parts.is_empty() {
         return present.map(|_| KubernetesOrder { cluster_id: record.id, ..Default::default() });
     }
-    let place =
-        state.get::<KubernetesNodeRecord>(&id).filter(|place| place.cluster_id == record.id)?;
+    let place = state.get::<KubernetesNodeRecord>(&id)?;
     let [etcd_bundle, controller_bundle, worker_bundle] = Part::ALL.map(|part| {
         if parts.contains(&part) {
             record.bundle_for(part, id).digest.to_string()
@@ -46,6 +45,7 @@ pub(super) fn order(state: &State, id: NodeId, node: &NodeRecord) -> Option<Kube
             learners: list_to_wire(&record.learners),
         }),
         is_founder: record.founder == Some(id),
+        first_data: record.first_data.iter().filter_map(image).map(|(_, digest)| digest).collect(),
         images: record
             .images
             .iter()
@@ -85,8 +85,7 @@ pub(crate) fn describe(
     id: NodeId,
     to_controller: bool,
 ) -> Option<KubernetesNode> {
-    let place =
-        state.get::<KubernetesNodeRecord>(&id).filter(|place| place.cluster_id == record.id)?;
+    let place = state.get::<KubernetesNodeRecord>(&id)?;
     let node = state.get::<NodeRecord>(&id)?;
     let parts: Vec<_> = parts(state, record, id, node).collect();
     let mut told = KubernetesNode {
@@ -116,6 +115,7 @@ pub(crate) fn describe(
     {
         (told.endpoint, told.join_key) =
             (status.address.to_string(), node.join_key.as_bytes().into());
+        told.has_working_etcd = has_working_etcd(state, record, id);
         told.wants_etcd_data = state.is_present(id)
             && report(state, record, id).is_some_and(|report| report.wants_etcd_data);
     }

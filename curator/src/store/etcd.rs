@@ -53,7 +53,7 @@ pub struct EtcdStatus {
     pub(crate) size: u64,
     pub(crate) used: u64,
     /// A member has reached its quota, and the cluster takes no writes.
-    pub(crate) is_full: bool,
+    pub is_full: bool,
 }
 
 impl Etcd {

@@ -1,6 +1,6 @@
 //! Reading the whole store at one revision, a page at a time.
 
-use etcd_client::{Client, GetOptions, KeyValue};
+use etcd_client::{Client, GetOptions, KeyValue, Txn, TxnOp};
 use hearth_model::Refusal;
 
 use super::Etcd;
@@ -23,6 +23,37 @@ impl Etcd {
     /// With the revision 0, it reads at the latest. Any other must be one that this copy has reached.
     pub(crate) fn scan(&self, revision: i64) -> Scan<'_> {
         Scan { etcd: self, revision, next_key: Some(vec![0]), page_size: SMALLEST_PAGE }
+    }
+
+    /// Up to `limit` entries from a key on, as `(key, value, whether a lease holds it)`, and the revision that they are
+    /// of. It is for an etcd that is not the store.
+    #[doc(hidden)]
+    pub async fn read_page(
+        &self,
+        revision: i64,
+        from: &str,
+        limit: i64,
+    ) -> Result<(Vec<(String, Vec<u8>, bool)>, i64), Refusal> {
+        let mut scan =
+            Scan { etcd: self, revision, next_key: Some(from.max("\0").into()), page_size: limit };
+        let entry = |entry: KeyValue| {
+            (String::from_utf8_lossy(entry.key()).into(), entry.value().into(), entry.lease() != 0)
+        };
+        let page = scan.next_page().await?.into_iter().flatten().map(entry).collect();
+        Ok((page, scan.revision))
+    }
+
+    /// Writes entries as they are, in one transaction.
+    #[doc(hidden)]
+    pub async fn put_all(&self, entries: &[(&str, &[u8])]) -> Result<(), Refusal> {
+        let puts: Vec<_> =
+            entries.iter().map(|(key, value)| TxnOp::put(*key, *value, None)).collect();
+        let txn = Txn::new().and_then(puts);
+        let send = |client: Client| {
+            let txn = txn.clone();
+            async move { client.kv_client().txn(txn).await }
+        };
+        self.through_elections(send).await.map(drop)
     }
 }
 

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
+use crate::KubernetesData;
+
 const VERSION: u32 = 1;
 const FIRST_WORDS: &str = "hearth backup ";
 const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
@@ -26,6 +28,8 @@ pub struct Contents {
     /// The paths of the records that are missing because the store could not read them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub damaged: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesData>,
 }
 
 impl Contents {

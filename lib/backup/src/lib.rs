@@ -4,9 +4,11 @@
 //! of. Only the curator knows every kind of record, so a restore checks more than this crate does.
 
 mod file;
+mod kubernetes;
 mod summary;
 mod versions;
 
 pub use file::Contents;
+pub use kubernetes::KubernetesData;
 pub use summary::{Backup, Summary};
 pub use versions::{FORMAT_LEVEL, check_etcd_version, check_format_level};

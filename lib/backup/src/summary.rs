@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Contents, check_format_level};
+use crate::{Contents, KubernetesData, check_format_level};
 
 /// A backup that opens, is of a format level that this release serves, and names a cluster.
 pub struct Backup {
@@ -67,6 +67,10 @@ impl Backup {
     /// The record at a path, as JSON.
     pub fn record(&self, path: &str) -> Option<&str> {
         self.contents.record(path)
+    }
+
+    pub fn kubernetes(&self) -> Option<&KubernetesData> {
+        self.contents.kubernetes.as_ref()
     }
 
     fn check(contents: Contents) -> Result<Self, Invalid> {

@@ -37,6 +37,9 @@ const DIRECTORIES: &[&str] = &[
 const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc lpc_ich i2c_i801 nls_ascii nls_cp437 nls_iso8859_1 \
                      nls_utf8 overlay sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
                      xen_blkfront xen_netfront";
+/// For Kubernetes: the pods' links, the rules for services, and WireGuard.
+const NETWORK_NAMES: &str = "nf_conntrack_netlink nf_tables nft_chain_nat nft_ct nft_fib_ipv4 nft_fib_ipv6 nft_masq nft_nat nft_numgen \
+                             nft_reject_ipv4 nft_reject_ipv6 veth wireguard";
 /// No node runs without these.
 const NEEDED: [&str; 3] = ["dm_crypt", "ext4", "vfat"];
 /// What depmod and modprobe read besides the modules.
@@ -101,7 +104,7 @@ fn choose<'a>(
     let is_wanted = |name: &String, path: &str| {
         let inner = path.strip_prefix("kernel/").unwrap_or(path);
         asked.contains(name)
-            || NAMES.split(' ').any(|known| known == name)
+            || NAMES.split(' ').chain(NETWORK_NAMES.split(' ')).any(|known| known == name)
             || DIRECTORIES.iter().any(|dir| inner.starts_with(dir))
     };
     let wanted = modules.iter().filter(|(name, (path, _))| is_wanted(name, path));

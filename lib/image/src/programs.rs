@@ -22,6 +22,8 @@ const TOOLS: [(&str, &str); 3] =
     [("cryptsetup", "cryptsetup-bin"), ("mke2fs", "e2fsprogs"), ("modprobe", "kmod")];
 /// libtss2 loads this only when it opens the TPM, so `ldd` does not list it.
 const TPM_DRIVER: &str = "libtss2-tcti-device.so.0";
+/// The small parts of the C library. A program that is shipped later may need one, and cannot bring its own.
+const C_LIBRARY: [&str; 4] = ["libdl.so.2", "libpthread.so.0", "libresolv.so.2", "librt.so.1"];
 
 pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow::Result<()> {
     let libraries = add_one(root, "usr/bin/hearthd", hearthd).await?;
@@ -29,6 +31,11 @@ pub(crate) async fn add(root: &mut Root, hearthd: &Path, etcd: &Path) -> anyhow:
     let loader = loader.with_context(|| format!("{} is not hearthd", hearthd.display()))?;
     let driver = Path::new(loader).with_file_name(TPM_DRIVER);
     add_one(root, &driver.to_string_lossy(), &driver).await?;
+    for part in
+        C_LIBRARY.map(|name| driver.with_file_name(name)).iter().filter(|part| part.exists())
+    {
+        add_one(root, &part.to_string_lossy(), part).await?;
+    }
     add_one(root, "usr/bin/etcd", etcd).await?;
     for (name, package) in TOOLS {
         add_one(root, &format!("usr/sbin/{name}"), &require(name, package)?).await?;

@@ -83,6 +83,8 @@ rm -f /etc/resolv.conf
 touch /etc/resolv.conf
 mount --make-rshared /
 
+# As under the systemd unit.
+umask 077
 cd "$dir"
 while :; do
     "$@" &

@@ -20,6 +20,8 @@ pub const DEFAULT_POD_CIDR: &str = "10.244.0.0/16";
 pub const DEFAULT_SERVICE_CIDR: &str = "10.96.0.0/16";
 /// Kubernetes cannot revoke a certificate, so this is how long a revoked user stays in.
 pub const USER_CERTIFICATE_LIFETIME: Duration = Duration::from_mins(5);
+/// The programs read a new certificate only every five minutes, and a node renews at a third of the life.
+pub const LEAST_NODE_CERTIFICATE_LIFETIME: Duration = Duration::from_mins(10);
 /// A node's certificates are in this group, with the node's id at its end. An API server refuses them once that
 /// node is out.
 pub const NODE_GROUP_PREFIX: &str = "hearth:node:";
@@ -72,7 +74,8 @@ pub struct Version {
 /// What a bundle says of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BundleInfo {
-    pub format: u32,
+    /// Of the bundle's own format.
+    pub version: u32,
     /// As Rust names it, such as `x86_64`.
     pub architecture: String,
     pub kubernetes: Version,
@@ -124,10 +127,10 @@ impl BundleInfo {
     pub const FORMAT: u32 = 1;
 
     pub fn check_format(&self) -> Result<(), Invalid> {
-        if self.format == Self::FORMAT {
+        if self.version == Self::FORMAT {
             return Ok(());
         }
-        let format = self.format;
+        let format = self.version;
         Err(Invalid::new(format!(
             "the bundle has format version {format}, which this release does not read; upgrade Hearth"
         )))
@@ -288,6 +291,17 @@ mod tests {
         for name in ["rack 4 $(x)", "10.0.0.1", "-", &"x".repeat(253)] {
             assert!(names(name).iter().all(|name| name.len() <= 63 && is_domain(name)), "{name}");
         }
+    }
+
+    #[test]
+    fn a_bundle_of_version_one_is_read_and_written_as_it_was() {
+        let golden = include_str!("../golden/hearth-kubernetes-1.json");
+        let info: BundleInfo = serde_json::from_str(golden).unwrap();
+        assert_eq!(
+            (info.check_format(), serde_json::to_string_pretty(&info).unwrap()),
+            (Ok(()), golden.into())
+        );
+        assert!(BundleInfo { version: 2, ..info }.check_format().is_err());
     }
 
     #[test]

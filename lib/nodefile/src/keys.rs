@@ -3,7 +3,8 @@
 use hearth_model::ClusterConfig;
 
 pub(crate) const TOP: &[&str] = &["version", "labels", "bootstrap", "register", "network"];
-pub(crate) const BOOTSTRAP: &[&str] = &["owner_key", "recovery_key", "claim_secret", "cluster"];
+pub(crate) const BOOTSTRAP: &[&str] =
+    &["owner_key", "recovery_key", "claim_secret", "roles", "cluster"];
 pub(crate) const REGISTER: &[&str] = &["endpoints", "ca_pins", "token", "policy"];
 pub(crate) const POLICY: &[&str] =
     &["ttl", "uses", "auto_approve", "roles", "labels", "description"];

@@ -19,8 +19,10 @@ mod service_text;
 mod value;
 mod write;
 
+use std::collections::BTreeSet;
+
 pub use error::Error;
-use hearth_model::{Address, CaPin, ClusterConfig, Labels, Ticket, TokenTerms};
+use hearth_model::{Address, CaPin, ClusterConfig, Labels, Role, Ticket, TokenTerms};
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
 pub use hosts::Host;
 pub use invitation::Invitation;
@@ -52,6 +54,8 @@ pub struct Bootstrap {
     pub recovery_key: RecoveryPublicKey,
     pub claim_secret: ClaimSecret,
     pub cluster: ClusterConfig,
+    /// The first node's, besides `consensus`.
+    pub roles: BTreeSet<Role>,
 }
 
 /// The `[register]` table.
@@ -79,7 +83,7 @@ impl Bootstrap {
         claim_secret: ClaimSecret,
         cluster: ClusterConfig,
     ) -> Self {
-        Self { owner_key, recovery_key, claim_secret, cluster }
+        Self { owner_key, recovery_key, claim_secret, cluster, roles: BTreeSet::new() }
     }
 }
 

@@ -73,6 +73,7 @@ fn bootstrap(table: &Item) -> Result<Bootstrap, Error> {
         owner_key: fields.require("owner_key", hint)?.parse()?,
         recovery_key: fields.require("recovery_key", hint)?.parse()?,
         claim_secret: fields.require("claim_secret", hint)?.parse()?,
+        roles: fields.list("roles")?.into_iter().collect(),
         cluster: fields.get("cluster").map(cluster).transpose()?.unwrap_or_default(),
     })
 }

@@ -28,6 +28,7 @@ impl NodeFile {
                     "owner_key": table.owner_key.to_string(),
                     "recovery_key": table.recovery_key,
                     "cluster": table.cluster,
+                    "roles": table.roles,
                 },
             }),
             Way::Register(table) => json!({
@@ -55,7 +56,11 @@ impl NodeFile {
                 format!("owner_key = {}", text(table.owner_key)),
                 format!("recovery_key = {}", text(&table.recovery_key)),
                 format!("claim_secret = {}", text(show(table.claim_secret.expose()))),
-                "\n[bootstrap.cluster]".into(),
+                // An earlier release refuses the key.
+                match Vec::from_iter(&table.roles).as_slice() {
+                    [] => "\n[bootstrap.cluster]".into(),
+                    roles => format!("roles = {}\n\n[bootstrap.cluster]", list(roles)),
+                },
                 format!("domain = {}", text(&table.cluster.domain)),
                 format!("tpm = {}", text(table.cluster.tpm)),
                 format!("pcrs = {}", Value::from_iter(table.cluster.pcrs.iter().map(i64::from))),

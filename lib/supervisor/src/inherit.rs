@@ -58,3 +58,14 @@ fn close_others_on_exec() -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Gives the program the usual umask, whatever this process has.
+#[expect(unsafe_code, reason = "it can be done only between fork and exec")]
+pub fn use_usual_umask(command: &mut Command) {
+    let set = || {
+        rustix::process::umask(Mode::from_raw_mode(0o022));
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
+    unsafe { command.pre_exec(set) };
+}

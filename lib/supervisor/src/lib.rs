@@ -46,7 +46,7 @@ use std::time::Duration;
 
 pub use backoff::Backoff;
 pub use context::{Context, Group, Runnable, SpawnError, StopSignal, runnable};
-pub use inherit::{inherit_only_stdio, raise_file_limit};
+pub use inherit::{inherit_only_stdio, raise_file_limit, use_usual_umask};
 pub use latest::{Latest, Published};
 pub use log::{Excerpt, LogLayer, LogLine};
 pub use process::{Process, die_with_parent};

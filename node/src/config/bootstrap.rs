@@ -1,8 +1,10 @@
 //! What makes a cluster. It comes from the node file or from a library's caller, `enrolment` seals it as the
 //! node's intent, and `workers::consensus` makes the cluster from it.
 
+use std::collections::BTreeSet;
+
 use hearth_curator::FirstNode;
-use hearth_model::{Address, ClusterConfig, Labels, NodeName, StorageMode, TpmUsage};
+use hearth_model::{Address, ClusterConfig, Labels, NodeName, Role, StorageMode, TpmUsage};
 use hearth_pki::{
     ClaimSecret, ClusterUnlockKey, NodeUnlockKey, PrivateKey, PublicKey, RecoveryPublicKey,
     SecretKey,
@@ -39,6 +41,9 @@ pub struct BootstrapCluster {
     pub recovery_public_key: RecoveryPublicKey,
     pub claim_secret: ClaimSecret,
     pub configuration: ClusterConfig,
+    /// The first node's, besides `consensus`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub first_roles: BTreeSet<Role>,
 }
 
 impl BootstrapData {
@@ -74,6 +79,7 @@ impl BootstrapNode {
             node_key: self.private_key.public(),
             cluster_unlock_key: self.cluster_unlock_key.clone(),
             labels: self.labels.clone(),
+            roles: BTreeSet::new(),
             tpm_usage: self.tpm_usage,
             storage,
         }
@@ -87,6 +93,12 @@ impl BootstrapCluster {
         claim_secret: ClaimSecret,
         configuration: ClusterConfig,
     ) -> Self {
-        Self { initial_owner_key, recovery_public_key, claim_secret, configuration }
+        Self {
+            initial_owner_key,
+            recovery_public_key,
+            claim_secret,
+            configuration,
+            first_roles: BTreeSet::new(),
+        }
     }
 }

@@ -48,12 +48,17 @@ impl Enrolment {
                 recovery_key,
                 claim_secret,
                 cluster,
+                roles,
                 ..
             }) => {
                 let usage = cluster.tpm.usage(self.has_tpm()).map_err(unusable)?;
                 let cluster = BootstrapCluster::new(owner_key, recovery_key, claim_secret, cluster);
                 let node = BootstrapNode { join_key, ..BootstrapNode::generate(usage, labels) };
-                self.begin_bootstrap(BootstrapData::new(node, cluster)).await
+                self.begin_bootstrap(BootstrapData::new(
+                    node,
+                    BootstrapCluster { first_roles: roles, ..cluster },
+                ))
+                .await
             }
             hearth_nodefile::Way::Register(table) => {
                 self.begin_registration(table, labels, join_key).await

@@ -1,4 +1,4 @@
-//! Answers a curator's questions about this node: its log, its tree and its time.
+//! Answers a curator's questions about this node: its log, its tree, its time, and Kubernetes' data.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::Level;
 
+use super::kubernetes::Kubernetes;
 use crate::session;
 
 /// A page is then at most half a megabyte.
@@ -30,6 +31,7 @@ pub(super) struct Logs {
     pub questions: Latest<mpsc::Sender<session::Question>>,
     pub tree: Tree,
     pub instance: u64,
+    pub kubernetes: Kubernetes,
 }
 
 pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
@@ -39,7 +41,7 @@ pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             Some((question, outbox)) = questions.recv() => if answering.len() < MAX_ANSWERS {
-                let answer = answer(logs.tree.clone(), logs.instance, question);
+                let answer = answer(logs.clone(), question);
                 answering.spawn(async move {
                     tokio::select! {
                         answer = answer => drop(outbox.send(answer).await),
@@ -53,13 +55,25 @@ pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
     }
 }
 
-async fn answer(tree: Tree, instance: u64, question: Question) -> Answer {
-    let content = match question.topic {
-        Some(question::Topic::Logs(filter)) => Some(logs(&tree, instance, filter).await),
-        Some(question::Topic::Tree(_)) => Some(answer::Content::Tree(runnables(&tree))),
-        None => None,
-    };
-    Answer { id: question.id, time: Some(time_to_wire(Timestamp::now())), content }
+async fn answer(Logs { tree, instance, kubernetes, .. }: Logs, question: Question) -> Answer {
+    let mut answer = Answer { id: question.id, ..Default::default() };
+    match (question.topic, question.kubernetes) {
+        (Some(question::Topic::Logs(filter)), _) => {
+            answer.content = Some(logs(&tree, instance, filter).await)
+        }
+        (Some(question::Topic::Tree(_)), _) => {
+            answer.content = Some(answer::Content::Tree(runnables(&tree)))
+        }
+        (None, Some(cursor)) => match kubernetes.read_page(cursor).await {
+            Ok(page) => answer.kubernetes = Some(page),
+            Err(error) => {
+                answer.content =
+                    Some(answer::Content::Failure(format!("cannot read it: {error:#}")))
+            }
+        },
+        (None, None) => {}
+    }
+    Answer { time: Some(time_to_wire(Timestamp::now())), ..answer }
 }
 
 fn runnables(tree: &Tree) -> v1::Tree {

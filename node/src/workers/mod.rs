@@ -149,7 +149,9 @@ impl Wiring {
         };
         children.start("sealing", runnable(&sealing, sealing::run))?;
 
+        let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
         let logs = logs::Logs {
+            kubernetes: kubernetes.clone(),
             questions: questions.clone(),
             tree: self.tree.clone(),
             instance: self.instance,
@@ -180,7 +182,6 @@ impl Wiring {
         };
         children.start("offline", runnable(&grant, offline::run))?;
 
-        let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
         let report = Report::default()
             .with(kubernetes.report.subscribe())
             .with(grant.saved.subscribe())

@@ -103,6 +103,12 @@ impl Lab {
         self.dir.path().join(name)
     }
 
+    /// A shell command in the lab's directory, which must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        run(Command::new("sh").args(["-ec", script]).current_dir(self.path(""))).succeeds().stdout
+    }
+
     /// A file of the default context.
     pub fn context_file(&self, name: &str) -> PathBuf {
         self.path("contexts/default").join(name)
@@ -210,6 +216,13 @@ pub fn program(name: &str) -> PathBuf {
     let path = std::env::var_os("HEARTH_PROGRAMS").map_or_else(beside, PathBuf::from).join(name);
     assert!(path.is_file(), "{} is not built; run `./dev test`", path.display());
     path
+}
+
+/// A path that `./dev` gives the tests.
+pub fn variable(name: &str) -> PathBuf {
+    std::env::var_os(name)
+        .unwrap_or_else(|| panic!("{name} is not set; run the tests with `./dev`"))
+        .into()
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {

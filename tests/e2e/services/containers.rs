@@ -11,16 +11,9 @@ use crate::harness::*;
 
 const SHOPS: &str = include_str!("../../../docs/shops.md");
 
-#[track_caller]
-fn sh(lab: &Lab, script: &str) -> String {
-    run(Command::new("sh").args(["-ec", script]).current_dir(lab.path(""))).succeeds().stdout
-}
-
 /// The layout `images` with the tag `base`: BusyBox, and a user `till`.
 fn make_base(lab: &Lab) {
-    sh(
-        lab,
-        r#"umoci init --layout images; umoci new --image images:base; umoci unpack --image images:base bundle
+    lab.sh(r#"umoci init --layout images; umoci new --image images:base; umoci unpack --image images:base bundle
         cd bundle/rootfs; mkdir -p usr/bin etc old; ln -s usr/bin bin; cp /bin/busybox usr/bin
         for name in $(/bin/busybox --list); do [ -e "bin/$name" ] || ln -s /usr/bin/busybox "bin/$name"; done
         echo 'till:x:1234:99::/old:/bin/sh' >etc/passwd; echo gone >old/file; echo text >etc/one; ln etc/one etc/two
@@ -45,7 +38,7 @@ fn an_image_comes_from_a_registry_and_runs_with_its_own_settings() {
             echo "$0 $(id -u):$(id -g) $PWD $COLOUR $SIZE [$(ls)] $(stat -c %h /etc/two) $(cat $HEARTH_RUN_DIR/secrets/pin)"
             touch scratch $HEARTH_DATA_DIR/kept; while :; do sleep 0.1; done"#;
         fs::write(lab.path("bundle/rootfs/usr/bin/start"), script).unwrap();
-        sh(&lab, "rm bundle/rootfs/old/file; umoci repack --image images:app bundle
+        lab.sh("rm bundle/rootfs/old/file; umoci repack --image images:app bundle
             umoci config --image images:app --config.entrypoint sh --config.cmd /bin/start --config.user till \
                 --config.env COLOUR=red --config.env SIZE=small --config.workingdir /old --config.stopsignal SIGINT
             umoci config --image images:app --tag foreign --architecture s390x
@@ -63,7 +56,7 @@ fn an_image_comes_from_a_registry_and_runs_with_its_own_settings() {
         serve.args(["serve", "registry.yml"]).current_dir(lab.path(""));
         drop(registry.start(serve).unwrap());
         eventually(|| TcpStream::connect(&address).is_ok(), |is_up| *is_up);
-        sh(&lab, &format!("export REGISTRY_AUTH_FILE=login.json; skopeo login --tls-verify=false -u ann -p secret {address}
+        lab.sh(&format!("export REGISTRY_AUTH_FILE=login.json; skopeo login --tls-verify=false -u ann -p secret {address}
             skopeo copy -q --dest-tls-verify=false oci:images:app docker://{address}/app:1"));
         let pull = |login: &str| {
             run(lab
@@ -127,10 +120,8 @@ fn the_chain_of_shops_catches_a_bad_release_and_opens_with_no_uplink() {
         let (lab, [member, hosts @ ..]) = Lab::with_members::<5>(1, "");
         make_base(&lab);
         // The manual's application is not the test's to choose, so it gets one of psql and BusyBox's web server.
-        let programs = sh(&lab, "ls -d /usr/lib/postgresql/*/bin | tail -n 1");
-        sh(
-            &lab,
-            &format!(
+        let programs = lab.sh("ls -d /usr/lib/postgresql/*/bin | tail -n 1");
+        lab.sh(&format!(
                 r#"cd bundle/rootfs; cp {0}/psql usr/bin; mkdir -p www/cgi-bin
             ldd {0}/psql | grep -o '/[^ ]*' | xargs cp -L --parents -t .
             cat >www/cgi-bin/ready <<'END'

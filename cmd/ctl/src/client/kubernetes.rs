@@ -26,6 +26,8 @@ pub enum Goal {
     AllReady,
     Workers(usize),
     Upgraded,
+    /// Its etcd has a voter.
+    Serving,
     /// From every node that is connected.
     Removed,
 }
@@ -38,6 +40,12 @@ impl Kubernetes {
                 "Kubernetes is not enabled; see `ctl kubernetes enable --help`",
             )
         })
+    }
+
+    /// Whether no other node has Kubernetes' data.
+    pub fn has_all_data_on(&self, ids: &[String]) -> bool {
+        let voters = || self.nodes.iter().filter(|node| node.etcd == "voter");
+        voters().next().is_some() && voters().all(|node| ids.contains(&node.id))
     }
 
     fn drain_timeout(&self) -> Duration {
@@ -65,6 +73,10 @@ impl Kubernetes {
                 let old = self.nodes.iter().filter(|node| node.version != cluster.version).count();
                 let cause = first(Ready).map(|(_, words)| format!("; {words}")).unwrap_or_default();
                 (!cluster.upgrade.is_empty()).then(|| (old, format!("{}{cause}", cluster.upgrade)))
+            }
+            Goal::Serving => {
+                let is_serving = self.nodes.iter().any(|node| node.etcd == "voter");
+                self.enabled().map(|_| first(Ready).filter(|_| !is_serving))?
             }
             Goal::AllReady => self.enabled().map(|_| first(Ready))?,
             Goal::Workers(count) => {
@@ -125,15 +137,20 @@ pub async fn wait(session: &Session, goal: Goal, globals: &Globals) -> Result<Ku
 
 /// Takes these nodes' roles in Kubernetes, and waits until those that are connected have handed everything over.
 /// Only a refusal fails it: a node that does not leave in time must not keep itself in the cluster by that.
-pub async fn withdraw(session: &Session, ids: &[String]) -> Result<(), Failure> {
-    let state = get_if_any(session).await?;
+pub async fn withdraw(
+    session: &Session,
+    state: &Kubernetes,
+    ids: &[String],
+) -> Result<(), Failure> {
     let is_awaited =
         |node: &&KubernetesNodeStatus| ids.contains(&node.id) && node.state != Unreachable.as_str();
     let nodes: Vec<_> = state.nodes.iter().filter(is_awaited).map(|node| node.id.clone()).collect();
-    if nodes.is_empty() || state.cluster.is_none() {
+    // The decommission itself then says why that is refused.
+    if nodes.is_empty() || state.cluster.is_none() || state.has_all_data_on(&nodes) {
         return Ok(());
     }
-    for role in [Role::kubernetes_controller(), Role::kubernetes_worker()] {
+    // The first is refused wherever a decommission would be, and before any pod has moved.
+    for role in [Role::consensus(), Role::kubernetes_controller(), Role::kubernetes_worker()] {
         call!(
             session,
             nodes.remove_role,

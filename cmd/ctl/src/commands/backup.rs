@@ -17,6 +17,7 @@ use crate::output::{self, OutFile};
 
 /// A transfer that breaks begins again, from whichever curator answers.
 const TRIES: usize = 3;
+pub const KUBERNETES_RECORD: &str = "/hearth/kubernetes";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -51,9 +52,37 @@ impl Command {
 async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failure> {
     let out = OutFile::check(path, force)?;
     let session = Session::open(globals).await?;
+    let info = save(&session, &out).await?;
+    if !info.kubernetes_problem.is_empty() {
+        warn(format_args!(
+            "the backup lacks Kubernetes' data: {}",
+            hearth_model::one_line(&info.kubernetes_problem)
+        ));
+    }
+    let json = json!({
+        "changed": true,
+        "out": path.display().to_string(),
+        "cluster_id": info.cluster_id,
+        "epoch": info.epoch,
+        "revision": info.revision,
+        "taken": output::time(info.taken),
+        "nodes": info.nodes,
+        "size": info.size,
+        "kubernetes_problem": output::or_null(&info.kubernetes_problem),
+    });
+    let text = format!(
+        "Wrote {}, with the records of {} nodes. Only the recovery key opens the backup.",
+        path.display(),
+        info.nodes
+    );
+    globals.terminal.result(json, text);
+    Ok(())
+}
+
+pub async fn save(session: &Session, out: &OutFile) -> Result<BackupInfo, Failure> {
     let mut tries = 1..TRIES;
     let (info, file) = loop {
-        match download(&session).await {
+        match download(session).await {
             Err(failure)
                 if matches!(failure.reason(), Reason::Unavailable | Reason::CertificateExpired)
                     && tries.next().is_some() =>
@@ -65,23 +94,7 @@ async fn create(path: &Path, force: bool, globals: &Globals) -> Result<(), Failu
     };
     out.write(&file)?;
     warn_of_damage(&info.damaged_records);
-    let json = json!({
-        "changed": true,
-        "out": path.display().to_string(),
-        "cluster_id": info.cluster_id,
-        "epoch": info.epoch,
-        "revision": info.revision,
-        "taken": output::time(info.taken),
-        "nodes": info.nodes,
-        "size": info.size,
-    });
-    let text = format!(
-        "Wrote {}, with the records of {} nodes. Only the recovery key opens the backup.",
-        path.display(),
-        info.nodes
-    );
-    globals.terminal.result(json, text);
-    Ok(())
+    Ok(info)
 }
 
 async fn download(session: &Session) -> Result<(BackupInfo, Vec<u8>), Failure> {
@@ -127,6 +140,9 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
     let backup = open(file, key_file, globals)?;
     let summary = backup.summary();
     warn_of_damage(&summary.damaged_records);
+    if backup.record(KUBERNETES_RECORD).is_some() && backup.kubernetes().is_none() {
+        warn("the backup has Kubernetes' keys, and lacks its data");
+    }
     if let Some(own) = own.filter(|own| *own != summary.cluster_id) {
         warn(format_args!("this backup is not from the context's cluster, {own}"));
     }
@@ -138,6 +154,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         "taken": format_time(summary.taken),
         "nodes": summary.nodes,
         "ca_pin": summary.ca_bundle.pins().first(),
+        "kubernetes_objects": backup.kubernetes().map(|data| data.entries.len()),
     });
     let fields = output::fields([
         ("Cluster", summary.cluster_id.to_string()),

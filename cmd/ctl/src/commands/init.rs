@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hearth_model::{AttestationMode, ClusterConfig, Domain, Labels, StorageMode, TpmMode};
+use hearth_model::{AttestationMode, ClusterConfig, Domain, Labels, Role, StorageMode, TpmMode};
 use hearth_nodefile::{Bootstrap, NodeFile, Way};
 use hearth_pki::RecoveryPublicKey;
 use hearth_terminal::{Failure, note, shell_word, warn};
@@ -25,6 +25,11 @@ pub struct Init {
     /// A label for the first node
     #[arg(long, value_name = "K=V")]
     label: Vec<String>,
+
+    /// A role for the first node, besides consensus
+    #[arg(long)]
+    role: Vec<Role>,
+
     #[command(flatten)]
     cluster: NewCluster,
 }
@@ -85,7 +90,8 @@ impl Init {
             ));
         }
         note_storage(config.storage);
-        let table = bootstrap_table(&context, config, recipient)?;
+        let mut table = bootstrap_table(&context, config, recipient)?;
+        table.roles = self.role.into_iter().collect();
         let is_kept_here = context.recovery_key()?.map(|key| key.public() == table.recovery_key);
         let result = json!({
             "changed": true,

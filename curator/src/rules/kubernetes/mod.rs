@@ -17,7 +17,7 @@ use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role, UserRole, 
 use hearth_pki::kubernetes::Keys;
 
 use super::resource::{self, Request};
-use super::{members, nodes};
+use super::{credentials, members, nodes};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -59,13 +59,7 @@ pub(crate) fn enable(
         }
         return Ok(txn.put(&Only, &KubernetesRecord { drain_timeout, ..old.clone() }));
     }
-    let state = txn.unguarded();
-    let mut nodes = state.all::<NodeRecord>();
-    if !nodes.any(|(_, node)| has_role(node, Part::Controller)) {
-        for id in members::voters(state) {
-            nodes::set_role(txn, id, &Role::kubernetes_controller(), true, request.now)?;
-        }
-    }
+    let id = begin(txn, |_| true, request)?;
     txn.describe(format_args!(
         "{}; pods: {}; services: {}; network: {}",
         bundle.artifact,
@@ -74,7 +68,7 @@ pub(crate) fn enable(
         networks.pod_network
     ));
     let record = KubernetesRecord {
-        id: txn.single::<ClusterRecord>()?.epoch << 40 | state.revision.unsigned_abs(),
+        id,
         bundle,
         networks,
         drain_timeout,
@@ -83,16 +77,100 @@ pub(crate) fn enable(
         voters: BTreeSet::new(),
         learners: BTreeSet::new(),
         founder: None,
+        first_data: None,
         upgrade: None,
     };
     Ok(txn.put(&Only, &record))
 }
 
+/// Makes a new cluster from a backup's record. `data` is the artifact that has the backup's data.
+pub(crate) fn restore(
+    txn: &mut Txn,
+    saved: &KubernetesRecord,
+    data: Option<&ArtifactName>,
+    request: Request,
+) -> Result<(), Refusal> {
+    let (state, old) = (txn.unguarded(), txn.get::<KubernetesRecord>(&Only));
+    if old.is_some_and(|old| old.networks != saved.networks) {
+        return Err(conflict(
+            "Kubernetes has other networks now than in the backup; first run `ctl kubernetes disable`",
+        ));
+    }
+    // The call has been repeated.
+    if old.is_some_and(|old| data.is_some() && old.first_data.as_ref() == data) {
+        return Ok(());
+    }
+    let Bundle { artifact, digest, .. } = &saved.bundle;
+    if txn.get::<ArtifactRecord>(artifact).is_none_or(|found| found.digest != *digest) {
+        return Err(conflict(format!(
+            "the backup's Kubernetes ran from the artifact {artifact} ({digest}); push that bundle again"
+        )));
+    }
+    data.map(|data| resource::get::<ArtifactRecord>(txn, data, request.by)).transpose()?;
+    let record = KubernetesRecord {
+        id: begin(txn, |id| state.is_present(id), request)?,
+        images: saved
+            .images
+            .iter()
+            .filter(|name| state.get::<ArtifactRecord>(name).is_some())
+            .cloned()
+            .collect(),
+        voters: BTreeSet::new(),
+        learners: BTreeSet::new(),
+        founder: None,
+        first_data: data.cloned(),
+        upgrade: None,
+        ..saved.clone()
+    };
+    txn.describe(artifact);
+    txn.put(&Only, &record);
+    Ok(())
+}
+
+/// Returns the id for a new cluster. If no controller `counts`, the members become the controllers.
+fn begin(txn: &mut Txn, counts: impl Fn(NodeId) -> bool, request: Request) -> Result<u64, Refusal> {
+    let (state, role) = (txn.unguarded(), Role::kubernetes_controller());
+    if state.get::<KubernetesRecord>(&Only).is_none() {
+        if !state.table::<KubernetesNodeRecord>().is_empty() {
+            return Err(Refusal::new(
+                Reason::Unavailable,
+                "the last Kubernetes cluster is still being removed",
+            ));
+        }
+        if let Some(one) = credentials::lesser_grant_of(state, &role, request.now) {
+            let (kind, id, user) = (one.kind.as_str(), one.id, one.author.user);
+            return Err(conflict(format!(
+                "{user}, who is no admin, could make a controller with the {kind} {id}; end that {kind} first"
+            )));
+        }
+    }
+    if !state.all::<NodeRecord>().any(|(id, node)| has_role(node, Part::Controller) && counts(*id))
+    {
+        for id in members::voters(state) {
+            nodes::set_role(txn, id, &role, true, request.now)?;
+        }
+    }
+    next_id(txn)
+}
+
+fn next_id(txn: &mut Txn) -> Result<u64, Refusal> {
+    Ok(txn.single::<ClusterRecord>()?.epoch << 40 | txn.unguarded().revision.unsigned_abs())
+}
+
 /// Returns whether that is a change. The nodes keep their roles, which then mean nothing again.
 pub(crate) fn disable(txn: &mut Txn) -> Result<bool, Refusal> {
-    let Some(record) = txn.get::<KubernetesRecord>(&Only) else { return Ok(false) };
+    let has_remains =
+        txn.unguarded().all::<StatusRecord>().filter_map(|(_, status)| status.kubernetes.as_ref());
+    let ended = txn.get::<KubernetesEndRecord>(&Only).map_or(0, |end| end.id);
+    // After Hearth is restored from an older backup, nodes can have a cluster of which there is no record.
+    if txn.get::<KubernetesRecord>(&Only).is_none()
+        && has_remains.map(|report| report.cluster_id).all(|id| id <= ended)
+    {
+        return Ok(false);
+    }
     txn.delete::<KubernetesRecord>(&Only);
-    Ok(txn.put(&Only, &KubernetesEndRecord { id: record.id }))
+    let id = next_id(txn)?;
+    Ok(txn.put(&Only, &KubernetesEndRecord { id }))
 }
 
 /// Returns whether that is a change.
@@ -131,7 +209,10 @@ pub(crate) fn record_members(
 ) -> Result<bool, Refusal> {
     let old = enabled(txn)?;
     // A learner can have been promoted, and elected, since the last record.
-    if old.id != cluster_id || !(old.is_etcd_member(leader) || old.founder == Some(leader)) {
+    let is_promoted = old.learners.contains(&leader) && !old.voters.is_disjoint(voters);
+    if old.id != cluster_id
+        || !(old.voters.contains(&leader) || is_promoted || old.founder == Some(leader))
+    {
         return Err(super::not_allowed(
             "this node is not on record as a member of Kubernetes' etcd",
         ));
@@ -146,7 +227,10 @@ pub(crate) fn record_members(
     };
     txn.describe(format!("voters: [{}]; learners: [{}]", names(voters), names(learners)));
     let (voters, learners) = (voters.clone(), learners.clone());
-    Ok(txn.put(&Only, &KubernetesRecord { voters, learners, founder: None, ..old.clone() }))
+    Ok(txn.put(
+        &Only,
+        &KubernetesRecord { voters, learners, founder: None, first_data: None, ..old.clone() },
+    ))
 }
 
 /// Refuses to take the nodes in `going` from Kubernetes if its etcd could not do without them. A node that loses
@@ -187,7 +271,9 @@ pub(crate) fn parts(
     id: NodeId,
     node: &NodeRecord,
 ) -> impl Iterator<Item = Part> + use<> {
-    let has_pods = report(state, record, id).is_some_and(|report| report.has_pods);
+    // A node's word keeps a place that it has, and gets it none.
+    let has_pods = state.get::<KubernetesNodeRecord>(&id).is_some()
+        && report(state, record, id).is_some_and(|report| report.has_pods);
     let kept = [record.is_etcd_member(id), false, has_pods];
     let runs = Part::ALL
         .map(|part| has_role(node, part) || node.state == NodeState::Up && kept[part as usize]);
@@ -201,6 +287,25 @@ pub(crate) fn has_role(node: &NodeRecord, part: Part) -> bool {
         Role::kubernetes_controller()
     };
     node.state == NodeState::Up && node.roles.contains(&role)
+}
+
+pub(crate) fn has_working_etcd(state: &State, record: &KubernetesRecord, id: NodeId) -> bool {
+    state.is_present(id)
+        && report(state, record, id)
+            .is_some_and(|report| report.working[Part::Etcd as usize].is_some())
+}
+
+/// Whether Kubernetes' etcd can do without a node for a while, or `None` if the node has no vote in it. With one or
+/// two voters it cannot, and yet they must be updated, so there all the others must be working.
+pub(crate) fn can_spare(state: &State, id: NodeId) -> Option<bool> {
+    let record =
+        state.get::<KubernetesRecord>(&Only).filter(|record| record.voters.contains(&id))?;
+    let working = record
+        .voters
+        .iter()
+        .filter(|other| **other != id && has_working_etcd(state, record, **other))
+        .count();
+    Some(working >= (record.voters.len() / 2 + 1).min(record.voters.len() - 1))
 }
 
 /// What a node has last said of this cluster.
@@ -225,12 +330,19 @@ pub(crate) fn artifacts<'a>(
     let Some(record) = state.get::<KubernetesRecord>(&Only) else { return Vec::new() };
     let Some(last) = parts(state, record, id, node).last() else { return Vec::new() };
     let images = record.images.iter().filter(|_| last == Part::Worker);
-    record.bundles().map(|bundle| &bundle.artifact).chain(images).collect()
+    record
+        .bundles()
+        .map(|bundle| &bundle.artifact)
+        .chain(images)
+        .chain(record.first_data.iter().filter(|_| record.founder == Some(id)))
+        .collect()
 }
 
 pub(crate) fn uses(state: &State, name: &ArtifactName) -> bool {
     state.get::<KubernetesRecord>(&Only).is_some_and(|record| {
-        record.images.contains(name) || record.bundles().any(|bundle| bundle.artifact == *name)
+        record.images.contains(name)
+            || record.first_data.as_ref() == Some(name)
+            || record.bundles().any(|bundle| bundle.artifact == *name)
     })
 }
 

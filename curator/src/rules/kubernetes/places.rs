@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use hearth_model::kubernetes::{KubernetesState, MAX_NODES, node_names};
-use hearth_model::{NodeId, PodCidr, Refusal};
+use hearth_model::{NodeId, PodCidr, Refusal, UserRole};
 
 use super::{MAX_CONTROLLERS, conflict, has_role, parts};
 use crate::records::*;
+use crate::rules::not_allowed;
 use crate::store::{State, Txn};
 
 /// Within etcd's limit on the comparisons of a transaction.
@@ -24,9 +25,8 @@ pub(crate) fn settle(txn: &mut Txn) -> Result<bool, Refusal> {
         return Ok(false);
     }
     let record = txn.get::<KubernetesRecord>(&Only);
-    let has_left = |(id, place): &(&NodeId, &KubernetesNodeRecord)| {
-        let both =
-            record.filter(|record| record.id == place.cluster_id).zip(state.get::<NodeRecord>(id));
+    let has_left = |(id, _): &(&NodeId, &KubernetesNodeRecord)| {
+        let both = record.zip(state.get::<NodeRecord>(id));
         both.is_none_or(|(record, node)| parts(state, record, **id, node).next().is_none())
     };
     for (id, _) in state.all::<KubernetesNodeRecord>().filter(has_left).take(BATCH) {
@@ -57,11 +57,32 @@ pub(crate) fn obstacles(state: &State, record: &KubernetesRecord) -> BTreeMap<No
         .collect()
 }
 
-/// Refuses a Host's ranges if other nodes' pods have them.
-pub(crate) fn check_host(state: &State, id: NodeId, host: &HostRecord) -> Result<(), Refusal> {
-    let others = state
-        .all::<KubernetesNodeRecord>()
-        .filter(|(other, _)| **other != id && !host.pod_cidrs.is_empty());
+/// Refuses a Host's ranges if Kubernetes cannot honour them. Every node routes a pod CIDR to the node that has it, so
+/// one outside the cluster's is left to admins.
+pub(crate) fn check_host(
+    state: &State,
+    id: NodeId,
+    host: &HostRecord,
+    by: UserRole,
+) -> Result<(), Refusal> {
+    let Some((record, own)) = state.get::<KubernetesRecord>(&Only).zip(own_range(host)) else {
+        return Ok(());
+    };
+    let (name, all) = (&host.name, record.networks.pod_cidr());
+    if by < UserRole::Admin && !all.net().contains(&own.net()) {
+        return Err(not_allowed(format!(
+            "the pod CIDR {own} of {name} is outside Kubernetes' {all}, so it needs the role admin"
+        )));
+    }
+    if let Some(place) =
+        state.get::<KubernetesNodeRecord>(&id).filter(|place| place.pod_cidr != own)
+    {
+        return Err(conflict(format!(
+            "{name} has the pod CIDR {} in Kubernetes; to change that, first take its roles there away",
+            place.pod_cidr
+        )));
+    }
+    let others = state.all::<KubernetesNodeRecord>().filter(|(other, _)| **other != id);
     for (other, KubernetesNodeRecord { pod_cidr: taken, .. }) in others {
         if let Some(range) = host.pod_cidrs.iter().find(|range| range.overlaps(taken)) {
             let (name, other) = (&host.name, state.name(other));
@@ -71,6 +92,10 @@ pub(crate) fn check_host(state: &State, id: NodeId, host: &HostRecord) -> Result
         }
     }
     Ok(())
+}
+
+fn own_range(host: &HostRecord) -> Option<PodCidr> {
+    host.pod_cidrs.iter().copied().find(|range| range.net().addr().is_ipv4())
 }
 
 /// No API server starts before the first voter is on record, so a founder that is replaced has nothing to lose.
@@ -86,9 +111,10 @@ fn choose_founder(txn: &mut Txn, record: &KubernetesRecord) {
         super::report(state, record, *id).is_some_and(|report| report.wants_etcd_data)
     };
     let fit = || state.table::<KubernetesNodeRecord>().keys().copied().filter(is_fit);
+    // A node of an earlier release never reports.
     let is_failing = |id: &NodeId| {
         super::report(state, record, *id)
-            .is_some_and(|report| report.state == KubernetesState::Failing)
+            .is_none_or(|report| report.state == KubernetesState::Failing)
     };
     let founder = match record.founder.filter(is_fit) {
         Some(old) if is_failing(&old) => {
@@ -158,9 +184,16 @@ impl<'a> Places<'a> {
         }
         let name = node_names(&node.name, id).find(|name| !self.names.contains(name));
         let name = name.ok_or("another node has its name in Kubernetes")?;
-        let mut own =
-            self.state.get::<HostRecord>(&id).into_iter().flat_map(|host| &host.pod_cidrs);
-        let pod_cidr = match own.find(|range| range.net().addr().is_ipv4()) {
+        let has_node = |range: &PodCidr| {
+            self.state
+                .all::<StatusRecord>()
+                .filter_map(|(_, status)| status.address.ip())
+                .any(|address| range.net().contains(&address))
+        };
+        let pod_cidr = match &self.state.get::<HostRecord>(&id).and_then(own_range) {
+            Some(own) if has_node(own) => {
+                return Err(format!("its Host's pod CIDR {own} has the address of a node in it"));
+            }
             Some(own) if own.overlaps(&networks.service_cidr()) || overlaps(&self.given, own) => {
                 return Err(format!(
                     "its Host's pod CIDR {own} overlaps the service CIDR, or another node's pod CIDR"
@@ -182,13 +215,7 @@ impl<'a> Places<'a> {
         self.controllers += usize::from(is_controller);
         self.given.insert(pod_cidr);
         self.names.insert(name.clone());
-        Ok(KubernetesNodeRecord {
-            cluster_id: self.record.id,
-            name,
-            pod_cidr,
-            address: None,
-            wireguard_key: None,
-        })
+        Ok(KubernetesNodeRecord { name, pod_cidr, address: None, wireguard_key: None })
     }
 }
 

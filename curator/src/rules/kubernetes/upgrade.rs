@@ -14,7 +14,10 @@ use crate::records::*;
 use crate::rules::rollout::{Position, Rollout, Turn};
 use crate::store::{State, Txn};
 
-/// Returns whether that is a change.
+/// Each keeps a bundle on every node.
+const MAX_REPLACED: usize = 4;
+
+/// Returns whether that is a change. It may replace an upgrade that is unfinished, also by going back.
 pub(crate) fn start(
     txn: &mut Txn,
     artifact: &ArtifactName,
@@ -28,28 +31,30 @@ pub(crate) fn start(
     if new.digest == old.bundle.digest {
         return Ok(false);
     }
-    let (mut from, to) = (old.bundle.versions, new.versions);
-    let undoes = match &old.upgrade {
-        None => None,
-        Some(upgrade) if upgrade.from.digest == new.digest && upgrade.undoes.is_none() => {
-            // No API server has run the later version yet, so none has written in its formats.
-            if upgrade.progress.part == Part::Etcd {
-                from.kubernetes = to.kubernetes;
-            }
-            Some(upgrade.progress.clone())
-        }
-        Some(_) => {
-            let target = &old.bundle.artifact;
-            return Err(conflict(format!(
-                "the upgrade to {target} is not finished; see `ctl kubernetes status`"
-            )));
+    let (from, mut replaced) = match old.upgrade.clone() {
+        None => (old.bundle.clone(), Vec::new()),
+        Some(Upgrade { from, mut replaced, progress, .. }) => {
+            replaced.push((old.bundle.clone(), progress));
+            (from, replaced)
         }
     };
-    check_step("Kubernetes", from.kubernetes, to.kubernetes)?;
-    check_step("etcd", from.etcd, to.etcd)?;
+    replaced.retain(|(_, progress)| (progress.part, progress.reach) > (Part::Etcd, Reach::NoOne));
+    if replaced.len() > MAX_REPLACED {
+        return Err(conflict(format!(
+            "{MAX_REPLACED} upgrades in a row are unfinished; let this one finish, or restore a backup"
+        )));
+    }
+    // A program that no node has run yet has written nothing in its own formats.
+    let begun = replaced.iter().map(|(bundle, progress)| (bundle, progress.part > Part::Etcd));
+    for (earlier, has_served) in begun.chain([(&from, true)]) {
+        if has_served {
+            check_step("Kubernetes", earlier.versions.kubernetes, new.versions.kubernetes)?;
+        }
+        check_step("etcd", earlier.versions.etcd, new.versions.etcd)?;
+    }
     txn.describe(format_args!("from {} to {artifact}", old.bundle.artifact));
     let progress = Progress { part: Part::Etcd, reach: Reach::NoOne, wave: BTreeSet::new() };
-    let upgrade = Some(Upgrade { from: old.bundle.clone(), batch, progress, undoes });
+    let upgrade = Some(Upgrade { from, batch, progress, replaced });
     Ok(txn.put(&Only, &KubernetesRecord { bundle: new, upgrade, ..old.clone() }))
 }
 

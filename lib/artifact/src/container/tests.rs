@@ -124,7 +124,7 @@ fn the_stored_form_never_changes() {
         &[layer("app=1 same=>app passwd=till:x:7:7 etc/passwd->../passwd")],
     );
     let packed = flatten(dir.path(), &[manifest], &Choice::default()).unwrap();
-    assert!(packed == golden);
+    assert!(packed == include_bytes!("../../golden/container-1-entry-point.tar"));
     let (_dir, root) = unpacked(golden);
     let config = Config::read(&root).unwrap();
     assert_eq!(
@@ -183,4 +183,16 @@ fn fuzz_layers() {
         );
         tree.add_layer(Box::new(bytes)).and_then(|()| tree.write(b"", io::sink())).is_ok()
     });
+}
+
+#[test]
+fn an_exported_image_is_the_same_when_it_is_pushed_again() {
+    let (dir, golden) =
+        (tempfile::tempdir().unwrap(), include_bytes!("../../golden/container-1-entry-point.tar"));
+    let (path, spool) = (dir.path().join("image.tar"), || tempfile::tempfile().unwrap());
+    export(&golden[..], "till:1", spool(), File::create(&path).unwrap()).unwrap();
+    let (layout, mut packed) =
+        (Layout::open(&path, tempfile::tempfile).unwrap().unwrap(), Vec::new());
+    pack(&layout, &Choice::default(), spool(), &mut packed, Limits::default()).unwrap();
+    assert!(packed == golden);
 }

@@ -140,7 +140,15 @@ pub(super) async fn run(local: &LocalPeer, store: Store) -> anyhow::Result<()> {
         }
         tokio::select! {
             changed = others.changed() => changed?,
-            Some(Ok(failed)) = tasks.join_next() => return failed,
+            Some(Ok(Err(error))) = tasks.join_next() => {
+                if store == Store::Hearth {
+                    return Err(error);
+                }
+                // Kubernetes' trouble must not end the tunnels of Hearth's own etcd.
+                tracing::warn!("{error:#}");
+                sleep(MAX_WAIT * 10).await;
+                sockets.retain(|_, task| !task.is_finished());
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Making a cluster from a [`BootstrapData`]. Every step can be repeated after a crash.
 
-use hearth_curator::NewCluster;
+use hearth_curator::{FirstNode, NewCluster};
 use hearth_model::Address;
 
 use super::Controller;
@@ -24,7 +24,10 @@ impl Controller {
             owner_key: data.cluster.initial_owner_key,
             recovery_key: data.cluster.recovery_public_key,
             claim_secret: data.cluster.claim_secret,
-            node: data.node.to_first_node(member.options.name_to_enrol(), address, sealed.storage),
+            node: FirstNode {
+                roles: data.cluster.first_roles,
+                ..data.node.to_first_node(member.options.name_to_enrol(), address, sealed.storage)
+            },
         };
         let created = cluster.create(&etcd, &member.store()?.keys).await?;
         for pin in created.ca_bundle.pins() {

@@ -62,6 +62,17 @@ impl Shared {
         }
     }
 
+    /// Resolves once the present certificate for a use has been replaced, and has had most of its life.
+    pub(super) async fn outdated(&self, usage: &str) {
+        let validity =
+            self.certified(usage).await.certificates.get(usage).and_then(Certificate::validity);
+        let mut changes = self.credentials.subscribe();
+        while changes.changed().await.is_ok()
+            && validity.is_some_and(|dates| (-0.5..0.6).contains(&dates.spent(Timestamp::now())))
+        {
+        }
+    }
+
     /// Writes the file with which a program calls the API server at a port of this machine, and returns its path.
     pub(super) async fn kubeconfig(&self, usage: &str, port: u16) -> anyhow::Result<String> {
         self.certified(usage).await;

@@ -3,25 +3,40 @@
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use hearth_curator::{Etcd, maintain_etcd};
-use hearth_model::{Reason, Refusal};
+use hearth_model::{NodeId, Reason, Refusal};
 use hearth_supervisor::{Context, Group, runnable};
 use tokio::time::{Instant, sleep};
 
 use super::order::Order;
 use super::programs::{Programs, pause};
-use super::{Shared, machine, members};
-use crate::etcd::{CLEAN_EXIT, CLIENT_SOCKET, Launch, Start, check_version};
+use super::{Shared, data, machine, members};
+use crate::etcd::{CLEAN_EXIT, CLIENT_SOCKET, Launch, Start, check_version, may_be_damage};
 use crate::net::KubernetesPeers;
 
 /// In its data directory, once it has answered. Until then the data may be of a first start that was cut off.
 const HAS_SERVED: &str = "served";
+/// Likewise for a founder, until that is on record as a voter. Another controller may yet take its place.
+const HAS_FOUNDED: &str = "founded";
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long it may be silent before it is started again.
 const HUNG: Duration = Duration::from_mins(2);
+/// This many failures, with no run this long between them, put its data under suspicion.
+const DAMAGE_FAILURES: u32 = 3;
+const GOOD_RUN: Duration = Duration::from_mins(1);
+
+#[derive(Clone)]
+struct Process {
+    shared: Shared,
+    programs: Programs,
+    has_peers: bool,
+    /// In a row, of the kind that damaged data would cause.
+    failures: Arc<AtomicU32>,
+}
 
 pub(super) fn has_served(dir: &Path) -> bool {
     dir.join(HAS_SERVED).exists()
@@ -62,7 +77,15 @@ pub(super) async fn run(state: (Shared, Programs), context: Context) -> anyhow::
         // The timing that suits a sole member is not safe with peers.
         if had_peers.is_none_or(|had| has_peers && !had) {
             context.stop_child("process").await;
-            let process = runnable(&(state.clone(), has_peers), run_process);
+            let process = runnable(
+                &Process {
+                    shared: shared.clone(),
+                    programs: state.1.clone(),
+                    has_peers,
+                    failures: Arc::default(),
+                },
+                run_process,
+            );
             context.spawn_group(
                 Group::new()
                     .with("process", process)
@@ -76,7 +99,7 @@ pub(super) async fn run(state: (Shared, Programs), context: Context) -> anyhow::
 }
 
 async fn run_process(
-    ((shared, programs), has_peers): ((Shared, Programs), bool),
+    Process { shared, programs, has_peers, failures }: Process,
     context: Context,
 ) -> anyhow::Result<()> {
     let (layout, id) = (shared.worker.disk.layout(), shared.worker.node_id);
@@ -84,11 +107,13 @@ async fn run_process(
     let has_log = hearth_files::list(&dir.join("member/wal"))?
         .iter()
         .any(|file| file.extension().is_some_and(|end| end == "wal"));
-    let start = if has_served(&dir) && has_log {
-        Start::Resume
-    } else {
-        wait_for_first_start(&shared).await?
-    };
+    let is_whole = has_served(&dir)
+        || dir.join(HAS_FOUNDED).exists() && is_founding(&shared, &shared.orders.borrow());
+    let start =
+        if is_whole && has_log { Start::Resume } else { wait_for_first_start(&shared).await? };
+    let (is_new, is_own) =
+        (matches!(start, Start::New(_)), !has_served(&dir) && !matches!(start, Start::Join(_)));
+    let started = Instant::now();
     let launch = Launch {
         program: programs.path("bin/etcd"),
         data: dir.clone(),
@@ -101,18 +126,47 @@ async fn run_process(
     launch.prepare()?;
     let error = tokio::select! {
         biased;
+        () = replaced(&shared, &dir), if is_own => anyhow!("another controller makes the first data"),
         ended = launch.process().run(&context) => match ended {
             Ok(()) => return Ok(()),
             Err(error) => error,
         },
-        Err(error) = watch_over(&shared, &dir, &context) => error,
+        Err(error) = watch_over(&shared, &dir, is_new, &context) => error,
     };
+    let words = format!("{error:#}");
+    let is_suspect = may_be_damage(&words) && started.elapsed() < GOOD_RUN;
+    let in_a_row = if is_suspect { failures.load(Ordering::Relaxed) + 1 } else { 0 };
+    failures.store(in_a_row % DAMAGE_FAILURES, Ordering::Relaxed);
     // The other members and the cluster's record must both say that this one is out.
-    if error.to_string().contains(CLEAN_EXIT) && !is_listed(&shared, &shared.orders.borrow()) {
+    let is_out = words.contains(CLEAN_EXIT) && !is_listed(&shared, &shared.orders.borrow());
+    if is_out || in_a_row >= DAMAGE_FAILURES && others_have_quorum(&shared) {
         machine::move_etcd_aside(layout)?;
         output.note(|facts| facts.wants_etcd_data = true);
     }
     Err(error)
+}
+
+/// Whether data that this node has made itself is the cluster's. A learner's place is in another controller's etcd.
+fn is_founding(shared: &Shared, order: &Order) -> bool {
+    order.is_founder || order.members.voters.contains(&shared.worker.node_id)
+}
+
+/// Resolves if another controller takes this one's place as the founder.
+async fn replaced(shared: &Shared, dir: &Path) {
+    let mut orders = shared.orders.clone();
+    if orders.wait_for(|order| !is_founding(shared, order)).await.is_err() || has_served(dir) {
+        std::future::pending().await
+    }
+}
+
+/// Whether the other voters have a quorum by themselves, and so can give this one their data.
+fn others_have_quorum(shared: &Shared) -> bool {
+    let (voters, nodes) =
+        (shared.orders.borrow().members.voters.clone(), shared.nodes.get().unwrap_or_default());
+    let works = |id: &&NodeId| {
+        **id != shared.worker.node_id && nodes.all.get(id).is_some_and(|node| node.has_working_etcd)
+    };
+    nodes.is_current && voters.iter().filter(works).count() * 2 > voters.len()
 }
 
 fn is_listed(shared: &Shared, order: &Order) -> bool {
@@ -134,7 +188,7 @@ async fn wait_for_first_start(shared: &Shared) -> anyhow::Result<Start> {
         }
         if order.members.voters.contains(&id) && order.members.voters.len() <= 2 {
             bail!(
-                "its data is missing, and too few other controllers have it to form a quorum; a new cluster is never made in its place"
+                "its data is missing, and too few other controllers have it to form a quorum; see `ctl kubernetes restore`"
             );
         }
         orders.changed().await?;
@@ -142,23 +196,43 @@ async fn wait_for_first_start(shared: &Shared) -> anyhow::Result<Start> {
 }
 
 /// Notes that etcd has answered, says whether it leads, and keeps its database in shape.
-async fn watch_over(shared: &Shared, dir: &Path, context: &Context) -> anyhow::Result<Infallible> {
+async fn watch_over(
+    shared: &Shared,
+    dir: &Path,
+    is_new: bool,
+    context: &Context,
+) -> anyhow::Result<Infallible> {
     let etcd = client().await?.with_data_dir(dir);
+    if is_new {
+        etcd.serving().await;
+        let first_data = shared.orders.borrow().first_data;
+        if let Some(artifact) = first_data {
+            data::load(shared, &etcd, artifact).await?;
+        }
+        hearth_files::replace(&dir.join(HAS_FOUNDED), &[])?;
+    }
     let (mut leads, mut served, mut answered) = (None, Instant::now(), None::<Instant>);
     loop {
         match etcd.status().await {
             Ok(status) => {
                 check_version(&status.version)?;
                 if !has_served(dir) {
-                    hearth_files::replace(&dir.join(HAS_SERVED), &[])?;
+                    let order = shared.orders.borrow().clone();
+                    if !order.is_founder
+                        && (is_founding(shared, &order) || !dir.join(HAS_FOUNDED).exists())
+                    {
+                        hearth_files::replace(&dir.join(HAS_SERVED), &[])?;
+                    }
                 }
                 shared.worker.output.note(|facts| facts.wants_etcd_data = false);
                 context.healthy();
                 if status.is_leader != leads.is_some() {
                     leads = status.is_leader.then(|| shared.leads.publish(()));
                 }
-                if let Err(refusal) =
-                    maintain_etcd(&etcd, &status, shared.worker.etcd_quota, None).await
+                // The API servers compact it, and a backup needs the history that they leave.
+                if status.is_full
+                    && let Err(refusal) =
+                        maintain_etcd(&etcd, &status, shared.worker.etcd_quota, None).await
                 {
                     tracing::warn!("{refusal}");
                     sleep(CHECK_INTERVAL * 10).await;

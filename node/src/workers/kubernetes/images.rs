@@ -1,12 +1,12 @@
 //! Keeps the bundle's images, and those that users have imported, in containerd.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, bail};
+use anyhow::Context as _;
 use hearth_artifact::{Reserve, blocking, container};
 use hearth_model::artifact::Digest;
 use hearth_model::kubernetes::{DNS_IMAGE, PAUSE_IMAGE, image_reference};
@@ -33,7 +33,8 @@ pub(super) async fn run(
 ) -> anyhow::Result<()> {
     let (mut orders, mut artifacts, mut published) =
         (shared.orders.clone(), shared.worker.artifacts.subscribe(), None);
-    let containerd = Containerd(programs.clone());
+    // An import is much work, so one that has failed waits for the recheck.
+    let (containerd, mut failed) = (Containerd(programs.clone()), BTreeMap::new());
     let bundle = shared
         .worker
         .output
@@ -52,20 +53,28 @@ pub(super) async fn run(
             }
             has_pause.publish_in(&mut published, ());
         }
-        let (mut imported, mut wanted, mut outcome) =
-            (BTreeSet::new(), BTreeSet::from([PAUSE_IMAGE, DNS_IMAGE].map(String::from)), Ok(()));
+        let (mut imported, mut wanted) =
+            (BTreeSet::new(), BTreeSet::from([PAUSE_IMAGE, DNS_IMAGE].map(String::from)));
+        failed.retain(|digest, _| order.images.values().any(|wanted| wanted == digest));
         for (artifact, digest) in &order.images {
             let Some(name) = image_reference(artifact) else { continue };
-            // One that fails keeps no other from being imported.
-            match import_artifact(&shared, &containerd, &name, *digest, order.reserve).await {
-                Ok(is_there) => imported.extend(is_there.then_some(*digest)),
-                Err(error) => outcome = Err(error.context(format!("cannot import {artifact}"))),
+            if !failed.contains_key(digest) {
+                match import_artifact(&shared, &containerd, &name, *digest, order.reserve).await {
+                    Ok(is_there) => imported.extend(is_there.then_some(*digest)),
+                    Err(error) => {
+                        drop(failed.insert(*digest, format!("cannot import {artifact}: {error:#}")))
+                    }
+                }
             }
             wanted.insert(name);
         }
-        let is_fetching = order.images.values().any(|digest| !imported.contains(digest));
-        shared.worker.output.note(|facts| facts.images = imported);
-        outcome?;
+        let is_fetching = order
+            .images
+            .values()
+            .any(|digest| !imported.contains(digest) && !failed.contains_key(digest));
+        shared.worker.output.note(|facts| {
+            (facts.images, facts.image_problem) = (imported, failed.values().next().cloned())
+        });
         for name in
             containerd.list(&format!("labels.\"{SOURCE_LABEL}\"")).await?.difference(&wanted)
         {
@@ -75,7 +84,7 @@ pub(super) async fn run(
         tokio::select! {
             changed = async { orders.wait_for(|new| new.images != order.images).await.map(drop) } => changed?,
             _ = artifacts.changed(), if is_fetching => {}
-            () = sleep(RECHECK) => {}
+            () = sleep(RECHECK) => failed.clear(),
         }
     }
 }
@@ -94,7 +103,6 @@ async fn import_artifact(
     let status = shared.worker.artifacts.borrow().get(&digest).cloned();
     let source = match status {
         Some(ArtifactStatus::Ready(file)) => file,
-        Some(ArtifactStatus::Failing(why)) => bail!(why),
         _ => return Ok(false),
     };
     let archive = machine::worker_dir(shared.worker.disk.layout()).join("import.tar");

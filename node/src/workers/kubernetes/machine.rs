@@ -91,11 +91,7 @@ pub(super) fn has_other_kubelet(layout: &Layout) -> bool {
 /// Ends the pods, and leaves nothing that keeps the node's storage in use, and no key. The data stays.
 pub(super) fn release(layout: &Layout) -> anyhow::Result<()> {
     stop_pods(layout)?;
-    // The links to the programs stay, since it takes those to remove the network's rules.
-    for name in ["pki", "config"] {
-        hearth_files::remove(&run_file(name))?;
-    }
-    Ok(())
+    Ok(hearth_files::remove(RUN.as_ref()).map(drop)?)
 }
 
 pub(super) fn remove_pods(layout: &Layout) -> anyhow::Result<()> {
@@ -103,13 +99,19 @@ pub(super) fn remove_pods(layout: &Layout) -> anyhow::Result<()> {
     Ok(hearth_files::remove(&worker_dir(layout)).map(drop)?)
 }
 
-/// What has ever served replaces what was moved aside before.
+/// Data that has served is kept by its cluster's id. That of the cluster before stays too, since a restore that has
+/// replaced it may be tried again.
 pub(super) fn move_etcd_aside(layout: &Layout) -> anyhow::Result<()> {
-    let (dir, aside) = (etcd_dir(layout), layout.former_kubernetes_etcd());
+    let (dir, former) = (etcd_dir(layout), layout.former_kubernetes_etcd());
     if super::etcd::has_served(&dir) {
+        let aside = former.join(format!("{:020}", cluster_on_disk(layout).unwrap_or(0)));
+        hearth_files::create_dir(&former)?;
         hearth_files::remove(&aside)?;
         hearth_files::rename(&dir, &aside)?;
         tracing::warn!("the former data of Kubernetes' etcd is kept in {}", aside.display());
+        for old in hearth_files::list(&former)?.iter().rev().skip(2) {
+            hearth_files::remove(old)?;
+        }
     }
     Ok(hearth_files::remove(&dir).map(drop)?)
 }
@@ -117,9 +119,10 @@ pub(super) fn move_etcd_aside(layout: &Layout) -> anyhow::Result<()> {
 /// Only a user's `disable` destroys etcd's data.
 pub(super) fn remove(layout: &Layout, is_disabled: bool) -> anyhow::Result<()> {
     remove_pods(layout)?;
-    move_etcd_aside(layout)?;
     if is_disabled {
         hearth_files::remove(&layout.former_kubernetes_etcd())?;
+    } else {
+        move_etcd_aside(layout)?;
     }
     // The cluster's directory goes last, since it shows that there is something left to do.
     for path in [RUN.into(), bundles(layout), layout.kubernetes()] {

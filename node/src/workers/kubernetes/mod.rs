@@ -7,6 +7,7 @@ mod api;
 mod authorizer;
 mod control_plane;
 mod credentials;
+mod data;
 mod drain;
 mod etcd;
 mod images;
@@ -100,8 +101,8 @@ pub(super) async fn run(worker: Worker, context: Context) -> anyhow::Result<()> 
         () = stop.raised() => {}
     }
     if (worker.takes_pods_along)() && worker.output.is_present() {
-        let layout = worker.disk.layout().clone();
-        tokio::task::spawn_blocking(move || machine::release(&layout)).await??;
+        let (layout, unplugged) = (worker.disk.layout().clone(), Box::pin(network::remove()).await);
+        tokio::task::spawn_blocking(move || machine::release(&layout)).await?.and(unplugged)?;
     }
     Ok(())
 }

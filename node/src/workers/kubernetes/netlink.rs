@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use ipnet::{IpNet, Ipv4Net};
 use rtnetlink::packet_route::link::LinkAttribute;
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope,
+    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
 use rtnetlink::{LinkUnspec, LinkVeth, LinkWireguard, RouteMessageBuilder};
 use tokio::task::JoinSet;
@@ -110,6 +110,28 @@ impl Netlink {
             }
             None => Ok(()),
         }
+    }
+
+    /// Removes the interfaces that lead to nothing but one of these addresses.
+    pub async fn remove_links_to(&self, addresses: &[Ipv4Addr]) -> anyhow::Result<()> {
+        for route in self.routes().await? {
+            let is_pods = route.header.scope == RouteScope::Host
+                && destination(&route)
+                    .is_some_and(|to| to.prefix_len() == 32 && addresses.contains(&to.addr()));
+            for attribute in route
+                .attributes
+                .iter()
+                .filter(|_| is_pods && route.header.kind == RouteType::Unicast)
+            {
+                if let RouteAttribute::Oif(index) = attribute {
+                    // It fails if the link has just gone by itself.
+                    drop(
+                        ask("remove an interface", self.handle.link().del(*index).execute()).await,
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Where the routes that are not Hearth's lead.

@@ -19,6 +19,8 @@ use super::programs::{Programs, supervise, until};
 use super::{Shared, machine, pods};
 
 pub(super) const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+/// Of the pods' network, for the CNI plugins.
+const NAME: &str = "hearth";
 const INTERFACE: &str = "hearth-wg";
 const WIREGUARD_PORT: u16 = 7836;
 /// The headers of IPv4, UDP and WireGuard.
@@ -53,21 +55,25 @@ pub(super) async fn run(shared: Shared, context: Context) -> anyhow::Result<()> 
 
 /// The configuration of the CNI plugins. Each pod has a link of its own, so the kernel needs no bridge.
 pub(super) async fn cni_configuration(shared: &Shared) -> anyhow::Result<Value> {
-    let addresses = machine::run_file(pods::STATE).join("addresses");
     Ok(json!({
         "cniVersion": "1.0.0",
-        "name": "hearth",
+        "name": NAME,
         "plugins": [{
             "type": "ptp",
             "mtu": pod_mtu(shared, &Netlink::open()?).await?,
             "ipam": {
                 "type": "host-local",
-                "dataDir": addresses,
+                "dataDir": addresses_dir(),
                 "ranges": [[{"subnet": shared.place.pod_cidr}]],
                 "routes": [{"dst": "0.0.0.0/0"}],
             },
         }],
     }))
+}
+
+/// The plugin `host-local` keeps a file there for each address that it has given.
+fn addresses_dir() -> std::path::PathBuf {
+    machine::run_file(pods::STATE).join("addresses")
 }
 
 /// Takes away every rule, route and interface of Kubernetes'.
@@ -78,10 +84,15 @@ pub(super) async fn remove() -> anyhow::Result<()> {
     let netlink = Netlink::open()?;
     netlink.set_routes(&BTreeMap::new()).await?;
     netlink.remove_link(INTERFACE).await?;
-    remove_tables(&["ip hearth"]).await.and(remove_service_rules().await)
+    remove_tables(&["ip hearth"]).await.and(remove_worker().await)
 }
 
-pub(super) async fn remove_service_rules() -> anyhow::Result<()> {
+/// Takes away the services' rules, and the pods' links. A link would last as long as its pod's last socket.
+pub(super) async fn remove_worker() -> anyhow::Result<()> {
+    let leases = hearth_files::list(&addresses_dir().join(NAME))?;
+    let addresses: Vec<_> =
+        leases.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect();
+    Netlink::open()?.remove_links_to(&addresses).await?;
     remove_tables(&["ip kube-proxy", "ip6 kube-proxy"]).await
 }
 
@@ -135,7 +146,12 @@ async fn apply(
     };
     let route =
         |peer: &Peer| (peer.pods, interface.map_or(Hop::Gateway(peer.address), Hop::Interface));
-    netlink.set_routes(&peers.iter().map(route).collect()).await
+    let refusal = netlink.set_routes(&peers.iter().map(route).collect()).await.err();
+    shared
+        .worker
+        .output
+        .note(|facts| facts.route_problem = refusal.map(|error| format!("{error:#}")));
+    Ok(())
 }
 
 /// Returns the interface's index.

@@ -36,6 +36,7 @@ pub(super) struct Node {
     /// There if it runs etcd.
     pub peer: Option<(PublicKey, Address)>,
     pub wants_etcd_data: bool,
+    pub has_working_etcd: bool,
 }
 
 impl TryFrom<v1::KubernetesNode> for Node {
@@ -53,6 +54,7 @@ impl TryFrom<v1::KubernetesNode> for Node {
             labels: wire.labels,
             peer: wire.join_key.as_slice().try_into().ok().zip(wire.endpoint.parse().ok()),
             wants_etcd_data: wire.wants_etcd_data,
+            has_working_etcd: wire.has_working_etcd,
         })
     }
 }

@@ -79,18 +79,7 @@ async fn keep(shared: &Shared, api: &Api, context: &Context) -> anyhow::Result<(
             for (id, node) in nodes.all.iter().filter(|(_, node)| node.has_pods) {
                 if present.get(&node.name).is_none_or(|(_, applied)| applied.as_ref() != Some(node))
                 {
-                    let reply = api
-                        .apply(&format!("/api/v1/nodes/{}", node.name), &node_object(*id, node))
-                        .await?;
-                    // One node that Kubernetes refuses must not hold up the others.
-                    match reply.status {
-                        StatusCode::UNPROCESSABLE_ENTITY => reply
-                            .success()
-                            .err()
-                            .into_iter()
-                            .for_each(|error| tracing::warn!("{}: {error}", node.name)),
-                        _ => drop(reply.success()?),
-                    }
+                    apply_node(api, *id, node).await?;
                     present.insert(node.name.clone(), (*id, Some(node.clone())));
                 }
             }
@@ -100,9 +89,29 @@ async fn keep(shared: &Shared, api: &Api, context: &Context) -> anyhow::Result<(
     }
 }
 
+async fn apply_node(api: &Api, id: NodeId, node: &Node) -> anyhow::Result<()> {
+    let (path, object) = (format!("/api/v1/nodes/{}", node.name), node_object(id, node));
+    let mut reply = api.apply(&path, &object).await?;
+    // A restored object may have another pod CIDR, and that cannot be changed.
+    if reply.status == StatusCode::UNPROCESSABLE_ENTITY
+        && reply.body["message"].as_str().is_some_and(|words| words.contains("spec.podCIDR"))
+    {
+        api.delete(&path).await?.success_or(StatusCode::NOT_FOUND)?;
+        reply = api.apply(&path, &object).await?;
+    }
+    // One node that Kubernetes refuses must not hold up the others.
+    match (reply.status, reply.success()) {
+        (StatusCode::UNPROCESSABLE_ENTITY, Err(error)) => tracing::warn!("{}: {error}", node.name),
+        (_, outcome) => drop(outcome?),
+    }
+    Ok(())
+}
+
 fn node_object(id: NodeId, node: &Node) -> Value {
     let mut labels = node.labels.clone();
     labels.insert(ID_LABEL.into(), id.to_string());
+    // The kubelet sets this only when it starts.
+    labels.insert("kubernetes.io/hostname".into(), node.name.clone());
     let roles = ["worker"].into_iter().chain(node.is_controller.then_some("control-plane"));
     labels.extend(roles.map(|role| (format!("node-role.kubernetes.io/{role}"), String::new())));
     json!({

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, bail, ensure};
 use hearth_model::artifact::Digest;
 use hearth_model::kubernetes::{KubernetesState, PodNetwork};
 use hearth_supervisor::{Backoff, Context, Runnable, runnable};
@@ -29,6 +29,8 @@ struct Parts<'a> {
     children: Vec<&'static str>,
     /// For each [`Part`] that is started.
     bundles: [Option<(Digest, Unpacked)>; 3],
+    /// The bundle that was linked last. It outlasts its part, since it takes that to remove the network's rules.
+    tools: Option<Unpacked>,
 }
 
 pub(super) async fn run(
@@ -45,6 +47,7 @@ pub(super) async fn run(
         shared: None,
         children: Vec::new(),
         bundles: Default::default(),
+        tools: None,
     };
     let (mut artifacts, mut backoff) = (
         worker.artifacts.subscribe(),
@@ -78,6 +81,12 @@ impl Parts<'_> {
     /// Returns whether it had every bundle that it needs.
     async fn apply(&mut self, order: &Order) -> anyhow::Result<bool> {
         let layout = self.worker.disk.layout();
+        // Hearth has been restored from a backup that is older than this node's Kubernetes.
+        ensure!(
+            order.cluster_id == 0
+                || machine::cluster_on_disk(layout).is_none_or(|id| id <= order.cluster_id),
+            "the cluster's records are of an earlier Kubernetes than this node's, which it keeps; see `ctl kubernetes restore`"
+        );
         if self.shared.as_ref().is_some_and(|own| {
             (own.cluster_id, Some(&own.place)) != (order.cluster_id, order.place.as_ref())
         }) {
@@ -111,7 +120,7 @@ impl Parts<'_> {
             outcome = outcome.and_then(|had_all| Ok(had_all & own?));
             self.note();
         }
-        if matches!(outcome, Ok(true)) {
+        if matches!(outcome, Ok(true)) && self.tools.is_some() {
             self.unpacker.sweep().await?;
         }
         outcome
@@ -189,6 +198,7 @@ impl Parts<'_> {
             return self.remove(part).await.map(|()| true);
         };
         let programs = Programs::link(part, &dir)?;
+        self.tools = Some(dir.clone());
         preflight::check_part(part, &programs).await?;
         if shared.place.networks.pod_network != PodNetwork::None
             && !self.children.contains(&"network")
@@ -225,7 +235,7 @@ impl Parts<'_> {
             Part::Etcd => self.on_disk(machine::move_etcd_aside).await,
             Part::Controller => Ok(()),
             Part::Worker if machine::has_pods(self.worker.disk.layout()) => {
-                network::remove_service_rules().await?;
+                network::remove_worker().await?;
                 self.on_disk(machine::remove_pods).await
             }
             Part::Worker => Ok(()),

@@ -13,10 +13,22 @@ use super::machine::run_file;
 
 /// Under the run directory: containerd's socket, its tasks, and the pods' network namespaces and addresses.
 pub(super) const STATE: &str = "containerd";
+const SHIM_GROUP: &str = "hearth-shims";
 const DEADLINE: Duration = Duration::from_secs(10);
 
 pub(super) fn containerd_socket() -> String {
     run_file(STATE).join("containerd.sock").display().to_string()
+}
+
+/// Makes a control group for the shims, and returns its name, or none. When systemd stops the daemon, it kills what is
+/// left in the daemon's group.
+pub(super) fn make_shim_group() -> String {
+    let top = Path::new("/sys/fs/cgroup");
+    let hierarchy =
+        if top.join("cgroup.controllers").exists() { top.into() } else { top.join("systemd") };
+    let is_made = hierarchy.join("cgroup.procs").exists()
+        && std::fs::create_dir_all(hierarchy.join(SHIM_GROUP)).is_ok();
+    if is_made { format!("/{SHIM_GROUP}") } else { String::new() }
 }
 
 /// Then unmounts these directories, and all that is below them.
@@ -29,7 +41,9 @@ pub(super) fn end(dirs: &[PathBuf]) -> anyhow::Result<()> {
             // A share that does not answer must not hold this up. One that has gone with its parent is no error.
             let _ = rustix::mount::unmount(&mount.mount_point, UnmountFlags::DETACH);
         } else if mount.fs_type.starts_with("cgroup") {
-            remove_groups(&mount.mount_point.join("kubepods"));
+            ["kubepods", SHIM_GROUP]
+                .iter()
+                .for_each(|name| remove_groups(&mount.mount_point.join(name)));
         }
     }
     Ok(())

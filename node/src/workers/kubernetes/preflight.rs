@@ -26,7 +26,7 @@ pub(super) async fn check_machine(own: &Worker, place: &Place) -> anyhow::Result
         rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN);
     ensure!(
         has_network && rustix::fs::access(network::FORWARDING, Access::WRITE_OK).is_ok(),
-        "hearthd may not change the network; under systemd, install the drop-in that docs/kubernetes.md names"
+        "hearthd may not change the network; under systemd, copy /usr/share/hearth/unconfined.conf to /etc/systemd/system/hearthd.service.d/"
     );
     ensure!(
         !machine::has_other_kubelet(own.disk.layout()),
@@ -45,8 +45,8 @@ pub(super) async fn check_machine(own: &Worker, place: &Place) -> anyhow::Result
         .context("give the node another with --advertise")?;
     let netlink = Netlink::open()?;
     netlink.mtu_at(address).await?;
-    // Later in this boot, routes to pods may be there, also those of another CNI plugin.
-    if Programs::tools().is_none() {
+    // Once the node has had a part, routes to pods may be there, also those of another CNI plugin.
+    if machine::cluster_on_disk(own.disk.layout()).is_none() {
         check_routes(&netlink.destinations().await?, place)?;
     }
     Ok(address)

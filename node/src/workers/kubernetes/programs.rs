@@ -56,6 +56,8 @@ impl Programs {
         let mut command = Command::new(self.path("bin").join(name));
         command.env_clear().current_dir("/").env("LD_LIBRARY_PATH", self.path("lib"));
         command.env("PATH", format!("{}:{SYSTEM_PATH}", self.path("bin").display()));
+        // Pods that are not root must be able to read the files that are made for them.
+        hearth_supervisor::use_usual_umask(&mut command);
         command
     }
 

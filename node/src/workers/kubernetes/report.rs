@@ -37,6 +37,9 @@ pub(super) struct Facts {
     pub wants_etcd_data: bool,
     pub drains: usize,
     pub images: BTreeSet<Digest>,
+    /// These two are shown, and the node is ready all the same. A restart would mend neither.
+    pub route_problem: Option<String>,
+    pub image_problem: Option<String>,
 }
 
 impl ReportPart for Option<v1::KubernetesReport> {
@@ -129,7 +132,10 @@ fn summarise(facts: &Facts, tree: &[Snapshot], prefix: &str) -> Option<v1::Kuber
         .or(awaited.map(|reason| (KubernetesState::Starting, reason)))
         .unwrap_or(match facts.started {
             [None, None, None] => (KubernetesState::Starting, "waiting for its order".into()),
-            _ => (KubernetesState::Ready, String::new()),
+            _ => (
+                KubernetesState::Ready,
+                facts.image_problem.clone().or(facts.route_problem.clone()).unwrap_or_default(),
+            ),
         });
     Some(v1::KubernetesReport {
         cluster_id: facts.cluster_id?,

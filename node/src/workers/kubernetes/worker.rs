@@ -1,6 +1,6 @@
 //! A worker's programs: containerd, the kubelet and kube-proxy.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use hearth_model::kubernetes::{DNS_DOMAIN, PAUSE_IMAGE, PodNetwork};
 use hearth_supervisor::{Context, Latest, runnable};
@@ -96,9 +96,10 @@ registry = {{ config_path = "/etc/containerd/certs.d" }}
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
-options = {{ Root = "{state}/runc", NoPivotRoot = {is_on_initramfs} }}
+options = {{ Root = "{state}/runc", NoPivotRoot = {is_on_initramfs}, ShimCgroup = "{shim_group}" }}
 "#,
         restricts = !may_lower_oom_score,
+        shim_group = pods::make_shim_group(),
         is_on_initramfs = shared.worker.is_image,
     );
     let mut command = programs.command("containerd");
@@ -144,23 +145,34 @@ async fn kubelet(
         "containerRuntimeEndpoint": format!("unix://{}", pods::containerd_socket()),
         "cgroupDriver": "cgroupfs",
         "failCgroupV1": false,
+        // They are only for kube-proxy's iptables mode, and would outlast Kubernetes.
+        "makeIPTablesUtilChains": false,
         "volumePluginDir": format!("{KUBELET_DIR}/volume-plugins"),
         // The range's first and last addresses, and the gateway's, are no pod's.
         "maxPods": MAX_PODS.min(addresses.saturating_sub(3)),
         // So that pods cannot take the memory of hearthd and of these programs.
         "systemReserved": {"memory": "256Mi"},
     });
-    let mut command = programs.command("kubelet");
-    command.args([
+    let flags = [
         format!("--config={}", machine::write("config/kubelet.json", configuration.to_string())?),
         format!("--kubeconfig={kubeconfig}"),
         format!("--hostname-override={}", place.name),
         format!("--node-ip={}", shared.address),
-    ]);
+    ];
     // It would back off for seconds if either were missing.
     api_server.wait().await;
     has_pause.wait().await;
-    supervise(command, listening(KUBELET_PORT), &context).await
+    loop {
+        let mut command = programs.command("kubelet");
+        command.args(&flags);
+        tokio::select! {
+            biased;
+            // To a caller that has dialled an address, the kubelet shows only the certificate that it has started with.
+            () = shared.outdated("kubelet-server") => tracing::info!("the kubelet starts again, with its new certificate"),
+            ended = supervise(command, listening(KUBELET_PORT), &context) => return ended,
+        }
+        until(|| async { TcpListener::bind((Ipv4Addr::UNSPECIFIED, KUBELET_PORT)).is_ok() }).await;
+    }
 }
 
 async fn kube_proxy(

@@ -78,6 +78,23 @@ impl From<&Assignment> for Assigned {
     }
 }
 
+impl Assigned {
+    /// By the curator's clock.
+    fn now(&self) -> Timestamp {
+        self.curator_time
+            .and_then(|(time, read)| time.checked_add(read.elapsed()).ok())
+            .unwrap_or_else(Timestamp::now)
+    }
+
+    fn is_turn_for(&self, attempt: Attempt) -> bool {
+        self.order.as_ref().is_some_and(|order| {
+            order.attempt == attempt
+                && order.may_try
+                && order.window.as_ref().is_none_or(|window| window.is_open(self.now()))
+        })
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Updater {
     pub inbox: Inbox<Assigned>,
@@ -189,12 +206,7 @@ impl Updater {
             }
             return Ok(Some((UpdateState::Staged, String::new())));
         }
-        let now =
-            assigned.curator_time.and_then(|(time, read)| time.checked_add(read.elapsed()).ok());
-        let closed = order
-            .window
-            .as_ref()
-            .filter(|window| !window.is_open(now.unwrap_or_else(Timestamp::now)));
+        let closed = order.window.as_ref().filter(|window| !window.is_open(assigned.now()));
         let reason = match closed {
             _ if !order.may_try => String::new(),
             Some(window) => format!("waiting for the window {window}"),
@@ -202,12 +214,11 @@ impl Updater {
             None if self.tpm.is_some() && self.storage.configuration().permit.is_some() => {
                 "it has a permit to reseal; reboot it, or cancel the permit".into()
             }
-            None => {
-                return Err(self
-                    .arm(order, file)
-                    .await
-                    .map_or_else(Stop::Failed, |()| Stop::Armed));
-            }
+            None => match self.arm(order, file).await {
+                Ok(true) => return Err(Stop::Armed),
+                Ok(false) => "its turn has ended during its drain".into(),
+                Err(error) => return Err(Stop::Failed(error)),
+            },
         };
         Ok(Some((UpdateState::Staged, reason)))
     }
@@ -220,11 +231,19 @@ impl Updater {
         Ok(())
     }
 
-    async fn arm(&self, order: &Order, file: PathBuf) -> anyhow::Result<()> {
+    /// Returns whether it was still the node's turn after its drain.
+    async fn arm(&self, order: &Order, file: PathBuf) -> anyhow::Result<bool> {
         let Order { attempt, digest, healthy_after, fall_back_after, .. } = *order;
         let had_kubernetes_problem = self.kubernetes.why_not_ready().is_some();
-        // Pods outlast the restart of a daemon.
-        let drained = if self.tpm.is_some() { self.kubernetes.drain().await } else { None };
+        // Pods outlast the restart of a daemon, unless its volume closes then.
+        let ends_pods = self.tpm.is_some() || self.storage.disk().device.is_some();
+        let drained = if ends_pods { self.kubernetes.drain().await } else { None };
+        // With no curator just now, the last order stands.
+        if drained.is_some()
+            && self.inbox.clone().current().is_some_and(|(_, now)| !now.is_turn_for(attempt))
+        {
+            return Ok(false);
+        }
         if let Some(tpm) = &self.tpm {
             let sealed = seals::add(&self.updates, &self.storage, tpm, (file, digest)).await;
             sealed.map_err(|error| error.context("cannot seal for the new system"))?;
@@ -255,7 +274,7 @@ impl Updater {
         self.updates.slots.restart("an update is to be tried");
         // The node stays cordoned until the next system is ready.
         std::mem::forget(drained);
-        Ok(())
+        Ok(true)
     }
 
     fn judge(&mut self, trial: &Trial) -> Verdict {

@@ -15,7 +15,6 @@ use hearth_terminal::Failure;
 use indicatif::ProgressBar;
 
 use super::registry;
-use crate::client::context::read_json;
 
 pub struct Input {
     pub file: File,
@@ -33,8 +32,10 @@ impl Input {
     }
 
     fn prepare(path: &Path, choice: &Choice, bar: &ProgressBar) -> Result<Self, Failure> {
-        let bundle =
-            if path.is_dir() { read_json::<BundleInfo>(&path.join(BUNDLE_INFO))? } else { None };
+        let info = if path.is_dir() { hearth_files::read(&path.join(BUNDLE_INFO))? } else { None };
+        let bundle = info.map(|json| serde_json::from_slice::<BundleInfo>(&json)).transpose();
+        let bundle = bundle
+            .map_err(|error| Failure::invalid(format!("{BUNDLE_INFO} is damaged: {error}")))?;
         bundle.iter().try_for_each(BundleInfo::check_format)?;
         let (file, kind, system) = open(path, choice)?;
         let size = file.metadata().map_err(Failure::failed)?.len();

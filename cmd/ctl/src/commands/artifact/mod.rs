@@ -12,6 +12,7 @@ use hearth_model::printable;
 use hearth_proto::v1::Artifact;
 use hearth_terminal::Failure;
 use indicatif::HumanBytes;
+pub(super) use push::push;
 use serde_json::{Value, json};
 
 use crate::client::{Globals, Session};

@@ -30,6 +30,18 @@ pub async fn run(
     choice: &Choice,
     globals: &Globals,
 ) -> Result<(), Failure> {
+    let (json, text) = push(name, path, choice, globals).await?;
+    globals.terminal.result(json, text);
+    Ok(())
+}
+
+/// Returns the result, as JSON and as text.
+pub async fn push(
+    name: &ArtifactName,
+    path: &Path,
+    choice: &Choice,
+    globals: &Globals,
+) -> Result<(serde_json::Value, String), Failure> {
     // It draws only on a terminal.
     let style = ProgressStyle::with_template(BAR).map_err(Failure::failed)?;
     let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -52,8 +64,7 @@ pub async fn run(
         HumanBytes(size),
         HumanBytes(uploaded),
     );
-    globals.terminal.result(json, text);
-    Ok(())
+    Ok((json, text))
 }
 
 struct Push<'a> {

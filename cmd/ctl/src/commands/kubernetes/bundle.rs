@@ -15,7 +15,7 @@ use hearth_supervisor::Process;
 use hearth_terminal::{Failure, Terminal, note, shell_word};
 use serde_json::json;
 
-use crate::client::context::{path_variable, write_json};
+use crate::client::context::path_variable;
 use crate::output;
 
 const KUBERNETES: [&str; 5] =
@@ -66,7 +66,10 @@ pub async fn make(out: &Path, from: &[PathBuf], terminal: &Terminal) -> Result<(
         .and_then(|()| tempfile::tempdir_in(parent))
         .map_err(Error::at("write in", parent))?;
     fill(dir.path(), &found).await?;
-    write_json(&dir.path().join(BUNDLE_INFO), &info)?;
+    hearth_files::replace(
+        &dir.path().join(BUNDLE_INFO),
+        &serde_json::to_vec_pretty(&info).map_err(Failure::failed)?,
+    )?;
     hearth_files::rename(dir.path(), &out)?;
 
     let BundleInfo { architecture, kubernetes, etcd, containerd, coredns, .. } = info;
@@ -169,7 +172,7 @@ async fn check_versions(found: &Found) -> Result<BundleInfo, Failure> {
     let (architecture, coredns) =
         (std::env::consts::ARCH.into(), at_least("coredns", OLDEST_COREDNS).await?);
     Ok(BundleInfo {
-        format: BundleInfo::FORMAT,
+        version: BundleInfo::FORMAT,
         architecture,
         kubernetes,
         etcd,

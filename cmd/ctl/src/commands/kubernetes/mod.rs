@@ -2,20 +2,23 @@
 
 mod bundle;
 mod kubeconfig;
+mod restore;
 mod status;
+mod upgrade;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use hearth_model::artifact::ArtifactName;
 use hearth_model::kubernetes::{DEFAULT_POD_CIDR, DEFAULT_SERVICE_CIDR, Networks, PodNetwork};
-use hearth_model::{PodCidr, parse_duration, short_list};
+use hearth_model::{PodCidr, Role, parse_duration, short_list};
 use hearth_proto::convert::duration_to_wire;
+use hearth_proto::v1::Node;
 use hearth_terminal::{Failure, note};
 use serde_json::json;
 
 use crate::client::kubernetes::{self, Goal};
-use crate::client::{Globals, Session};
+use crate::client::{Globals, Session, nodes};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -40,17 +43,9 @@ pub enum Command {
         nodes: Option<usize>,
     },
     /// Go to another bundle: first etcd, then the control plane, and then the workers
-    Upgrade {
-        artifact: ArtifactName,
-
-        /// How many workers upgrade at once [default: a tenth of them]
-        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-        batch: Option<u32>,
-
-        /// Return only when the upgrade is complete
-        #[arg(long)]
-        wait: bool,
-    },
+    Upgrade(upgrade::Upgrade),
+    /// Put Kubernetes back as it was in a backup; every pod starts again
+    Restore(restore::Restore),
     /// Write the file with which kubectl calls the cluster as you
     Kubeconfig {
         /// [default: standard output]
@@ -118,9 +113,8 @@ impl Command {
                 );
                 Ok(())
             }
-            Self::Upgrade { artifact, batch, wait } => {
-                upgrade(&open.await?, &artifact, batch.unwrap_or(0), wait, globals).await
-            }
+            Self::Upgrade(upgrade) => upgrade.execute(globals).await,
+            Self::Restore(restore) => restore.execute(globals).await,
             Self::Kubeconfig { out, force } => {
                 kubeconfig::write(out.as_deref(), force, globals).await
             }
@@ -149,6 +143,9 @@ impl Enable {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let networks = Networks::new(self.pod_cidr, self.service_cidr, self.network)?;
         let session = Session::open(globals).await?;
+        if globals.terminal.is_attended() && kubernetes::get(&session).await?.cluster.is_none() {
+            confirm_controllers(&session, globals).await?;
+        }
         let reply = call!(
             session,
             kubernetes.enable_kubernetes,
@@ -177,37 +174,24 @@ impl Enable {
     }
 }
 
-async fn upgrade(
-    session: &Session,
-    artifact: &ArtifactName,
-    batch: u32,
-    wait: bool,
-    globals: &Globals,
-) -> Result<(), Failure> {
-    let start = async |dry_run| {
-        call!(
-            session,
-            kubernetes.upgrade_kubernetes,
-            UpgradeKubernetesRequest { artifact: artifact.to_string(), batch, dry_run }
-        )
-    };
-    let changed = start(false).await?.changed;
-    if wait {
-        kubernetes::wait(session, Goal::Upgraded, globals).await?;
+/// Until now the role has meant nothing, so an operator may have given it.
+async fn confirm_controllers(session: &Session, globals: &Globals) -> Result<(), Failure> {
+    let has = |node: &Node, role: Role| node.roles.iter().any(|own| own == role.as_str());
+    let mut named = nodes::list(session, &Default::default()).await?;
+    named.retain(|node| has(node, Role::kubernetes_controller()) && !has(node, Role::consensus()));
+    if named.is_empty() {
+        return Ok(());
     }
-    let is_over = kubernetes::get(session).await?.enabled()?.upgrade.is_empty();
-    let text = match is_over {
-        true => format!("Kubernetes runs from {artifact}."),
-        false => format!("Kubernetes is upgrading to {artifact}; see `ctl kubernetes status`."),
-    };
-    globals
-        .terminal
-        .result(json!({"changed": changed, "artifact": artifact, "complete": is_over}), text);
-    Ok(())
+    let names =
+        short_list(named.iter().map(|node| format!("{} ({})", node.name, node.id)), named.len());
+    globals.terminal.ask(format_args!(
+        "This gives the keys of Kubernetes to {names}, and with them root on every worker."
+    ))
 }
 
 async fn disable(session: &Session, globals: &Globals) -> Result<(), Failure> {
-    if kubernetes::get(session).await?.cluster.is_some() {
+    let state = kubernetes::get(session).await?;
+    if state.cluster.is_some() || !state.nodes.is_empty() {
         globals
             .terminal
             .confirm("This ends every pod, and destroys all of Kubernetes' objects and keys.")?;

@@ -224,11 +224,17 @@ impl Command {
             Self::Decommission { nodes: Nodes { nodes }, no_drain } => {
                 let session = open.await?;
                 let (ids, names) = resolve(&session, nodes).await?;
+                let state = kubernetes::get_if_any(&session).await?;
+                let more = if state.has_all_data_on(&ids) {
+                    " No other node has Kubernetes' data."
+                } else {
+                    ""
+                };
                 terminal.confirm(format_args!(
-                    "This decommissions {names}, whose data will never open again."
+                    "This decommissions {names}, whose data will never open again.{more}"
                 ))?;
                 if !no_drain {
-                    kubernetes::withdraw(&session, &ids).await?;
+                    kubernetes::withdraw(&session, &state, &ids).await?;
                 }
                 let is_out = |node: &Node| node.state == NodeState::Decommissioned.as_str();
                 let before = get(&session, ids.clone()).await?.into_iter();

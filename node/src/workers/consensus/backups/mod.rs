@@ -16,6 +16,7 @@ use crate::status::{StatusBoard, Topic};
 
 /// The longest that a member with no backup goes without one, and the pause after a failure.
 const SOON: Duration = Duration::from_mins(1);
+const WITHOUT_KUBERNETES: &str = "without-kubernetes.age";
 /// The longest between two checks of the backups that are kept.
 const CHECK_INTERVAL: Duration = Duration::from_hours(24);
 
@@ -77,6 +78,19 @@ impl Schedule {
         if let Some(path) = backup.iter().flat_map(|(summary, _)| &summary.damaged_records).next() {
             anyhow::bail!(
                 "{path} is damaged, so the earlier backups are kept, and no new backup is taken"
+            );
+        }
+        // Likewise for Kubernetes' data. Hearth's own records are still kept current, in a file beside the others.
+        if let Some((summary, file)) = &backup
+            && let Some(problem) = &summary.kubernetes_problem
+        {
+            let (path, file) = (dir.join(WITHOUT_KUBERNETES), file.clone());
+            disk.with(move |_| {
+                hearth_files::create_dir(&dir).and_then(|()| hearth_files::replace(&path, &file))
+            })
+            .await?;
+            anyhow::bail!(
+                "{WITHOUT_KUBERNETES} has only Hearth's records, and the earlier backups are kept: {problem}"
             );
         }
         let save = move |layout: &Layout| {

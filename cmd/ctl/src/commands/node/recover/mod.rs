@@ -6,7 +6,6 @@
 mod machine;
 mod trust;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -290,23 +289,24 @@ async fn look_up(reference: &str, globals: &Globals) -> Result<Option<Node>, Fai
     }
 }
 
-/// What is inside a backup, once it is known to be whole.
+/// What is inside a backup, once it is known to be whole. Kubernetes' data is restored apart, and is left out.
 fn open_backup(path: &Path, key: &RecoveryKey) -> Result<Zeroizing<Vec<u8>>, Failure> {
-    let mut file = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|opened| opened.take(MAX_BACKUP_BYTES + 1).read_to_end(&mut file))
+    let without_kubernetes = |mut contents: hearth_backup::Contents| {
+        contents.kubernetes = None;
+        Ok(contents.to_plain())
+    };
+    path.metadata()
         .map_err(|error| Failure::invalid(hearth_files::Error::at("read", path)(error)))?;
-    if file.len() as u64 > MAX_BACKUP_BYTES {
+    let plain =
+        hearth_backup::Contents::load(path, key, without_kubernetes).map_err(Failure::failed)?;
+    if plain.len() as u64 > MAX_BACKUP_BYTES {
         return Err(Failure::invalid(format_args!(
-            "{} is over {} MiB; restore from a rescue system",
+            "the records in {} are over {} MiB; restore from a rescue system",
             path.display(),
             MAX_BACKUP_BYTES >> 20
         )));
     }
-    let plain = key.decrypt(&file);
-    plain.and_then(|plain| hearth_backup::Contents::parse(&plain).map(|_| plain)).map_err(|cause| {
-        Failure::failed(format_args!("cannot use the backup {}: {cause}", path.display()))
-    })
+    Ok(plain)
 }
 
 fn read_node_file(path: &Path) -> Result<Vec<u8>, Failure> {

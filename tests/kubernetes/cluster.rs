@@ -1,7 +1,6 @@
 //! A lab whose machines can run a kubelet, and the owner's kubectl.
 
 use std::net::Ipv4Addr;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,33 +11,17 @@ use crate::harness::*;
 
 pub const WORKER: &str = "--role kubernetes-worker";
 
-pub struct Rig(Lab);
-
 pub struct Node {
     machine: Machine,
     sandbox: Sandbox,
 }
 
-impl Deref for Rig {
-    type Target = Lab;
-
-    fn deref(&self) -> &Lab {
-        &self.0
-    }
-}
-
 /// Whatever the test starts ends with its namespaces.
-pub fn with_rig(test: impl FnOnce(&Rig)) {
-    in_own_namespaces(|| test(&Rig(Lab::new())));
+pub fn with_lab(test: impl FnOnce(&Lab)) {
+    in_own_namespaces(|| test(&Lab::new()));
 }
 
-pub fn variable(name: &str) -> PathBuf {
-    std::env::var_os(name)
-        .unwrap_or_else(|| panic!("{name} is not set; run `./dev test-kubernetes`"))
-        .into()
-}
-
-impl Rig {
+impl Lab {
     /// The cluster's member, `node-2`, with a bundle pushed as `k8s`.
     pub fn first_node(&self, bundle: &str, flags: &str) -> Node {
         let first = self.node_from(2, &self.init(flags));
@@ -82,11 +65,6 @@ impl Rig {
             umoci repack --image images:box root; umoci config --image images:box --config.entrypoint sh --config.entrypoint -c --config.cmd false"#);
         self.json("artifact push box:1 images");
         self.json("kubernetes import-image box:1");
-    }
-
-    #[track_caller]
-    pub fn sh(&self, script: &str) -> String {
-        run(Command::new("sh").args(["-ec", script]).current_dir(self.path(""))).succeeds().stdout
     }
 
     pub fn kubectl_command(&self, words: &str) -> Command {
@@ -221,10 +199,17 @@ impl Node {
         self.machine.state_dir().join(path)
     }
 
+    /// A command that has not started.
+    pub fn hearthd(&self, words: &str) -> Command {
+        let mut command = self.machine.command(&program("hearthd"));
+        command.args(words.split_whitespace());
+        command
+    }
+
     pub fn switch_on(&self) {
-        let mut daemon = self.machine.command(&program("hearthd"));
-        daemon.args(["run", "--tpm", "none", "--name", self.name()]);
-        self.sandbox.start(&daemon).unwrap();
+        self.sandbox
+            .start(&self.hearthd(&format!("run --tpm none --name {}", self.name())))
+            .unwrap();
     }
 
     pub fn cut_power(&self) {
@@ -242,7 +227,7 @@ impl Node {
         let script = "ps -eo comm | grep -E 'kube|containerd|httpd|coredns|wireguard|^sleep' || :
             grep -E 'kubelet|containerd|/var/log/' /proc/mounts || :
             nft list tables; ip -brief route show root 10.244.0.0/16; ip -brief link | grep -Ev '^(lo|eth0)' || :
-            ls -d /run/hearth-kubernetes /sys/fs/cgroup/kubepods /sys/fs/cgroup/*/kubepods 2>/dev/null || :";
+            ls -d /run/hearth-kubernetes /sys/fs/cgroup/kubepods /sys/fs/cgroup/*/kubepods /sys/fs/cgroup/*/hearth-shims 2>/dev/null || :";
         eventually(|| self.sh(script).succeeds().stdout, String::is_empty);
         eventually(|| self.file("data/kubernetes").exists(), |is_there| !is_there);
     }
