@@ -241,9 +241,7 @@ impl Plan<'_> {
             return Some("it is not connected".into());
         }
         if !super::services::can_keep(self.state, id) {
-            return Some(
-                "its release does not know all that the cluster's services use; update it".into(),
-            );
+            return Some("its release does not know all that the cluster uses; update it".into());
         }
         let eviction = self.state.get::<EvictionRecord>(&id)?;
         let pause = Duration::from_secs(4u64.saturating_pow(eviction.count)).min(LONGEST_PAUSE);

@@ -164,7 +164,11 @@ impl<'a> Cluster<'a> {
             "name = 'job'\nselector = ''\ncommand = ['true']\nschedule = 'once'",
         )
         .unwrap();
-        for words in ["service apply job.toml", "offline allow shops -l shop --for 1h"] {
+        for words in [
+            "service apply job.toml",
+            "offline allow shops -l shop --for 1h",
+            "kubernetes enable next",
+        ] {
             lab.ctl(&format!("{words} --endpoint {}", new.address()))
                 .fails(1, &["update every member first"]);
             lab.ctl(&format!("{words} --endpoint {}", old.address())).fails(1, &["release"]);

@@ -17,7 +17,7 @@ use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role, UserRole, 
 use hearth_pki::kubernetes::Keys;
 
 use super::resource::{self, Request};
-use super::{credentials, members, nodes};
+use super::{credentials, members, nodes, services};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -44,6 +44,7 @@ pub(crate) fn enable(
     if drain_timeout > LONGEST_DRAIN {
         return Err(Invalid::new("--drain-timeout is at most 24h").into());
     }
+    services::require_level(txn.unguarded(), 1)?;
     let bundle = bundle(txn, &spec.artifact, request.by)?;
     if let Some(old) = txn.get::<KubernetesRecord>(&Only) {
         if old.bundle.digest != bundle.digest {

@@ -52,6 +52,14 @@ impl Fleet {
                 })
                 .unwrap();
         }
+        for member in Vec::from_iter(fleet.0.table::<MemberRecord>().keys().copied()) {
+            let status = StatusRecord::new("192.168.0.1".parse().unwrap(), Timestamp::MIN);
+            fleet
+                .change(|txn| {
+                    Ok(txn.put(&member, &StatusRecord { service_level: 1, ..status.clone() }))
+                })
+                .unwrap();
+        }
         let host = HostRecord {
             name: node.name,
             join_key: node.join_key,
