@@ -147,12 +147,20 @@ mod tests {
 
     #[tokio::test]
     async fn a_question_gets_its_own_answer() {
-        let logs =
-            Logs { questions: Latest::default(), tree: Supervisor::new().tree(), instance: 1 };
+        let logs = Logs {
+            questions: Latest::default(),
+            tree: Supervisor::new().tree(),
+            instance: 1,
+            kubernetes: Default::default(),
+        };
         run_worker(runnable(&logs, run), async |_| {
             let (outbox, mut answers) = mpsc::channel(1);
             let filter = LogFilter { path: "root.absent".into(), ..Default::default() };
-            let question = Question { id: 9, topic: Some(question::Topic::Logs(filter)) };
+            let question = Question {
+                id: 9,
+                topic: Some(question::Topic::Logs(filter)),
+                ..Default::default()
+            };
             logs.questions.wait().await.send((question, outbox)).await.unwrap();
             let Answer { id, content, .. } = answers.recv().await.unwrap();
             let Some(answer::Content::Failure(words)) = content else { panic!("{content:?}") };

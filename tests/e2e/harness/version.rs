@@ -22,6 +22,5 @@ impl Version {
 
 /// A path in the release's directory, which has its programs in `bin` and its files in `source`.
 pub fn released(path: &str) -> PathBuf {
-    let dir = std::env::var_os("HEARTH_RELEASE");
-    PathBuf::from(dir.expect("HEARTH_RELEASE is not set; run `./dev test`")).join(path)
+    super::variable("HEARTH_RELEASE").join(path)
 }

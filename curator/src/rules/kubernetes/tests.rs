@@ -64,7 +64,7 @@ impl Fleet {
             name: node.name,
             join_key: node.join_key,
             policy: Default::default(),
-            pod_cidrs: vec![host_range.parse().unwrap()],
+            pod_cidrs: [host_range.parse().unwrap()].into(),
             made_by: None,
         };
         fleet.change(|txn| Ok(txn.put(&id(5), &host))).unwrap();
@@ -200,7 +200,7 @@ fn nodes_get_their_own_names_and_ranges_and_a_host_keeps_its_range() {
         ("10.244.2.0/25", 6, UserRole::Admin, "overlaps 10.244.2.0/24"),
         ("172.16.0.0/24", 6, UserRole::Operator, "needs the role admin"),
     ] {
-        host.pod_cidrs = vec![range.parse().unwrap()];
+        host.pod_cidrs = [range.parse().unwrap()].into();
         assert!(
             places::check_host(&fleet.0, id(node), &host, by).unwrap_err().message.contains(words),
             "{range}"
