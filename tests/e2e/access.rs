@@ -108,7 +108,13 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
         let paths = methods();
         assert!(hearth_proto::declared_access().values().all(|access| !access.action.is_empty()));
         assert_eq!(paths.len(), RIGHTS.iter().flat_map(|(names, _)| names.split(' ')).count());
-        for (kind, credential) in callers {
+        for (number, (kind, credential)) in (1..).zip(callers) {
+            // One address may fail only 1,200 times a minute, and a restart forgets the count.
+            if number % (1000 / paths.len()) == 0 {
+                first.kill();
+                first.start();
+                first.wait_well();
+            }
             let client = lab.client(&first, credential);
             for path in &paths {
                 let rights = RIGHTS.iter().find(|(names, _)| {

@@ -87,7 +87,9 @@ fn readiness_and_the_quorum_margin_follow_the_loss_of_members() {
     wait_metrics(&first, &["hearth_quorum_margin 0\n"]);
     second.kill();
     wait_metrics(&first, &["hearth_quorum_margin -1\n", "hearth_connected 0\n"]);
-    assert_eq!([check("healthz"), check("readyz")], ["ok\n200", "no curator\n503"]);
+    // Its own curator may take it in for a moment, until etcd has noticed that it has no leader.
+    eventually(|| check("readyz"), |answer| answer == "no curator\n503");
+    assert_eq!(check("healthz"), "ok\n200");
     assert!(check("other").ends_with("404"));
 }
 

@@ -199,6 +199,10 @@ impl Node {
         self.machine.state_dir().join(path)
     }
 
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.sandbox.service().log_file()).unwrap_or_default()
+    }
+
     /// A command that has not started.
     pub fn hearthd(&self, words: &str) -> Command {
         let mut command = self.machine.command(&program("hearthd"));
@@ -236,8 +240,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log =
-                std::fs::read_to_string(self.sandbox.service().log_file()).unwrap_or_default();
+            let log = self.log();
             let lines: Vec<_> = log.lines().collect();
             eprintln!(
                 "--- {}\n{}",

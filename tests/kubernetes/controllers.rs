@@ -91,7 +91,9 @@ fn an_upgrade_by_a_minor_version_goes_part_by_part_under_load() {
         let first = lab.first_node("HEARTH_OLD_BUNDLE", "");
         lab.json("node role add kubernetes-worker node-2");
         lab.json("kubernetes enable k8s");
-        let second = lab.add_node(3, WORKER);
+        let second = lab.add_node(3, &format!("{WORKER} --role kubernetes-controller"));
+        let _third = lab.add_node(4, "--role kubernetes-controller");
+        lab.json("cluster wait --nodes 3");
         lab.import_box();
         lab.push("new", "HEARTH_BUNDLE");
         assert!(text(&lab.wait_ready(2)["version"]).starts_with("1.33."));

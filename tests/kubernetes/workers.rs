@@ -82,6 +82,37 @@ fn a_worker_drains_within_its_budget_and_is_refused_once_it_is_out() {
 }
 
 #[test]
+fn an_operators_decommission_drains_until_the_deadline_and_a_backup_says_what_it_lacks() {
+    with_lab(|lab| {
+        let member = lab.first_node("HEARTH_BUNDLE", "");
+        let controller = lab.add_node(3, "--role kubernetes-controller");
+        let worker = lab.add_node(4, WORKER);
+        lab.json("cluster wait --nodes 3");
+        lab.json("kubernetes enable k8s --drain-timeout 10s");
+        lab.import_box();
+        lab.wait_ready(1);
+        lab.deploy_web(1);
+        lab.wait_web(&[&worker]);
+        lab.kubectl("create poddisruptionbudget web --selector app=web --min-available 1")
+            .succeeds();
+        lab.add_user("bob", "operator");
+        lab.ctl_as("bob", "node decommission node-3 --yes").fails(1, &["needs the role admin"]);
+        lab.ctl_as("bob", "node decommission node-4 --yes").succeeds();
+        assert_mentions(&worker.log(), &["the drain is given up", "pods are left after 10s"]);
+        worker.wait_clean();
+
+        controller.cut_power();
+        assert!(lab.json("backup create --out backup.age")["kubernetes_problem"].is_string());
+        lab.ctl("kubernetes restore backup.age --yes").fails(2, &["no data of Kubernetes'"]);
+        lab.json("cluster configure --set backup_interval=1s");
+        eventually(
+            || files_under(&member.file("backups")),
+            |files| files.iter().any(|file| file.ends_with("without-kubernetes.age")),
+        );
+    });
+}
+
+#[test]
 fn users_have_their_roles_and_what_stands_in_the_way_is_named() {
     with_lab(|lab| {
         let first = lab.first_node("HEARTH_BUNDLE", "");
@@ -97,6 +128,12 @@ fn users_have_their_roles_and_what_stands_in_the_way_is_named() {
         wait_reason("10.9.0.2 is inside the service CIDR");
         assert_mentions(&lab.ctl("doctor").stdout, &["Not ready in Kubernetes: node-2"]);
         enable("").fails(1, &["other networks"]);
+        lab.json("kubernetes disable --yes");
+
+        first.sh(r"setsid perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 7836, Proto => udp) or die; fork or sleep' >/dev/null 2>&1").succeeds();
+        enable("").succeeds();
+        wait_reason("needs the UDP port 7836");
+        first.sh("! pgrep kube && kill $(pgrep -x perl)").succeeds();
         lab.json("kubernetes disable --yes");
 
         first.sh("echo '/dev/sdb2 partition' >>/run/fakeswaps; setsid -f busybox httpd -f -p 6443 >/dev/null 2>&1").succeeds();

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use hearth_launcher::Firmware;
 
 use crate::harness::*;
-use crate::rig::{Guest, Rig, variable};
+use crate::rig::{Guest, Rig};
 
 pub struct Shell(BufReader<UnixStream>);
 

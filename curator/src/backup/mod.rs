@@ -185,8 +185,10 @@ pub(crate) async fn finish(
     sessions: &NodeSessions,
 ) -> Result<(Summary, Vec<u8>), Refusal> {
     // Hearth's own records are worth keeping whatever has become of Kubernetes.
-    if let Some(record) =
-        backup.state.get::<KubernetesRecord>(&Only).filter(|record| !record.voters.is_empty())
+    if let Some(record) = backup
+        .state
+        .get::<KubernetesRecord>(&Only)
+        .filter(|record| !record.voters.is_empty() || record.first_data.is_some())
     {
         match kubernetes::fetch(sessions, record).await {
             Ok(data) => backup.contents.kubernetes = Some(data),

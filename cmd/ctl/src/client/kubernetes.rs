@@ -149,13 +149,18 @@ pub async fn withdraw(
     if nodes.is_empty() || state.cluster.is_none() || state.has_all_data_on(&nodes) {
         return Ok(());
     }
+    let all = super::nodes::list(session, &Default::default()).await?;
     // The first is refused wherever a decommission would be, and before any pod has moved.
     for role in [Role::consensus(), Role::kubernetes_controller(), Role::kubernetes_worker()] {
-        call!(
-            session,
-            nodes.remove_role,
-            RemoveRoleRequest { nodes: nodes.clone(), role: role.to_string() }
-        )?;
+        // An operator may not even name the first two.
+        if all.iter().any(|node| nodes.contains(&node.id) && node.roles.contains(&role.to_string()))
+        {
+            call!(
+                session,
+                nodes.remove_role,
+                RemoveRoleRequest { nodes: nodes.clone(), role: role.to_string() }
+            )?;
+        }
     }
     note("Draining first. For a machine that is stolen, use --no-drain.");
     let mut wait = Wait::new(state.drain_timeout() + STOPPING);

@@ -3,6 +3,7 @@
 //! The mark that it has cordoned itself is on its object in Kubernetes, so that outlasts a reboot. A node that a
 //! user has cordoned stays so.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail};
@@ -10,10 +11,12 @@ use hearth_model::{format_duration, one_line};
 use hearth_supervisor::Context;
 use http::StatusCode;
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::api::Api;
 use super::programs::pause;
+use super::worker::KUBELET_PORT;
 use super::{Kubernetes, Shared};
 
 const MARK: &str = "hearth.internal/cordoned";
@@ -124,6 +127,10 @@ impl Drainer {
 
     /// Fails unless the node is ready.
     async fn check(&self, may_uncordon: bool) -> anyhow::Result<()> {
+        // For a while after an upgrade, the object has the word of the kubelet that was stopped.
+        TcpStream::connect((Ipv4Addr::LOCALHOST, KUBELET_PORT))
+            .await
+            .context("the kubelet does not listen")?;
         let node = self.node().await?;
         let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
         let ready = conditions

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use data_encoding::BASE64;
 use hearth_model::kubernetes::PodNetwork;
 use hearth_supervisor::{Context, runnable};
@@ -21,8 +21,8 @@ use super::{Shared, machine, pods};
 pub(super) const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 /// Of the pods' network, for the CNI plugins.
 const NAME: &str = "hearth";
-const INTERFACE: &str = "hearth-wg";
-const WIREGUARD_PORT: u16 = 7836;
+pub(super) const INTERFACE: &str = "hearth-wg";
+pub(super) const WIREGUARD_PORT: u16 = 7836;
 /// The headers of IPv4, UDP and WireGuard.
 const WIREGUARD_OVERHEAD: u32 = 60;
 /// Routes go when their link does, and other programs may flush the rules.
@@ -197,10 +197,6 @@ async fn make_interface(
     {
         return Ok(());
     }
-    ensure!(
-        tools.path("bin/wireguard-go").exists(),
-        "the kernel lacks the module wireguard, and the bundle has no wireguard-go; add either, or use --network routes"
-    );
     let answers = |tools: Programs| async move {
         tools.output("wg", &["show", INTERFACE, "listen-port"], "").await.is_ok()
     };

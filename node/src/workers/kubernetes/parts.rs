@@ -200,9 +200,11 @@ impl Parts<'_> {
         let programs = Programs::link(part, &dir)?;
         self.tools = Some(dir.clone());
         preflight::check_part(part, &programs).await?;
-        if shared.place.networks.pod_network != PodNetwork::None
-            && !self.children.contains(&"network")
-        {
+        let pod_network = shared.place.networks.pod_network;
+        if pod_network != PodNetwork::None && !self.children.contains(&"network") {
+            if pod_network == PodNetwork::WireGuard {
+                preflight::check_wireguard(&programs).await?;
+            }
             self.start("network", runnable(shared, network::run))?;
         }
         let state = (shared.clone(), programs);

@@ -1,6 +1,6 @@
 //! Finds what would keep Kubernetes from working on this machine, before a program is started.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
@@ -66,6 +66,22 @@ pub(super) async fn check_part(part: Part, programs: &Programs) -> anyhow::Resul
     if part == Part::Worker {
         check_kernel(programs).await?;
     }
+    Ok(())
+}
+
+pub(super) async fn check_wireguard(programs: &Programs) -> anyhow::Result<()> {
+    let (netlink, port) = (Netlink::open()?, network::WIREGUARD_PORT);
+    if netlink.index_of(network::INTERFACE).await.is_some() {
+        return Ok(());
+    }
+    UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).with_context(|| {
+        format!("WireGuard needs the UDP port {port}; stop the program that has it")
+    })?;
+    ensure!(
+        programs.path("bin/wireguard-go").exists()
+            || netlink.add_wireguard(network::INTERFACE).await.is_ok(),
+        "the kernel lacks the module wireguard, and the bundle has no wireguard-go; add either, or use --network routes"
+    );
     Ok(())
 }
 

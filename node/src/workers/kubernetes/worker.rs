@@ -14,7 +14,7 @@ use super::machine::{self, CONTAINERD_DIR, KUBELET_DIR, RUN};
 use super::programs::{Programs, listening, supervise, until};
 use super::{Shared, drain, images, network, pods, proxy};
 
-const KUBELET_PORT: u16 = 10250;
+pub(super) const KUBELET_PORT: u16 = 10250;
 const KUBE_PROXY_HEALTH_PORT: u16 = 10256;
 /// The last two are the kubelet's health, and kube-proxy's metrics.
 pub(super) const PORTS: [u16; 5] =
