@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::api::Api;
 use super::programs::pause;
-use super::worker::KUBELET_PORT;
+use super::worker::KUBELET_HEALTH_PORT;
 use super::{Kubernetes, Shared};
 
 const MARK: &str = "hearth.internal/cordoned";
@@ -128,7 +128,7 @@ impl Drainer {
     /// Fails unless the node is ready.
     async fn check(&self, may_uncordon: bool) -> anyhow::Result<()> {
         // For a while after an upgrade, the object has the word of the kubelet that was stopped.
-        TcpStream::connect((Ipv4Addr::LOCALHOST, KUBELET_PORT))
+        TcpStream::connect((Ipv4Addr::LOCALHOST, KUBELET_HEALTH_PORT))
             .await
             .context("the kubelet does not listen")?;
         let node = self.node().await?;

@@ -14,11 +14,13 @@ use super::machine::{self, CONTAINERD_DIR, KUBELET_DIR, RUN};
 use super::programs::{Programs, listening, supervise, until};
 use super::{Shared, drain, images, network, pods, proxy};
 
-pub(super) const KUBELET_PORT: u16 = 10250;
+const KUBELET_PORT: u16 = 10250;
+/// In plain HTTP, so the kubelet logs no error for a connection that says nothing.
+pub(super) const KUBELET_HEALTH_PORT: u16 = 10248;
 const KUBE_PROXY_HEALTH_PORT: u16 = 10256;
-/// The last two are the kubelet's health, and kube-proxy's metrics.
+/// The last is for kube-proxy's metrics.
 pub(super) const PORTS: [u16; 5] =
-    [proxy::PORT, KUBELET_PORT, KUBE_PROXY_HEALTH_PORT, 10248, 10249];
+    [proxy::PORT, KUBELET_PORT, KUBE_PROXY_HEALTH_PORT, KUBELET_HEALTH_PORT, 10249];
 /// systemd-resolved's own file names only a server on loopback, which no pod can reach.
 const RESOLVERS: [&str; 2] = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"];
 /// Kubernetes' own default.
