@@ -68,8 +68,19 @@ impl Tree {
         self.layer += 1;
         let allowance = Cell::new(MAX_HEADER_BYTES);
         let mut archive = tar::Archive::new(Metered { source, allowance: &allowance });
+        let mut is_last_whole = false;
         for entry in archive.entries()? {
-            let mut entry = entry?;
+            let mut entry = match entry {
+                // `umoci insert` ends a layer with its last file's last byte, and every runtime takes that.
+                Err(error) if is_last_whole && allowance.get() == MAX_HEADER_BYTES => {
+                    return if archive.into_inner().read(&mut [0])? == 0 {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    };
+                }
+                entry => entry?,
+            };
             (self.entries, self.bytes) =
                 (self.entries + 1, self.bytes.saturating_add(entry.size()));
             check_limits(self.limits, self.bytes, self.entries).map_err(io::Error::other)?;
@@ -82,7 +93,7 @@ impl Tree {
                 ))
             })?;
             io::copy(&mut entry, &mut io::sink())?;
-            allowance.set(MAX_HEADER_BYTES);
+            is_last_whole = allowance.replace(MAX_HEADER_BYTES) == MAX_HEADER_BYTES;
         }
         Ok(())
     }

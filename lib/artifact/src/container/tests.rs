@@ -196,3 +196,14 @@ fn an_exported_image_is_the_same_when_it_is_pushed_again() {
     pack(&layout, &Choice::default(), spool(), &mut packed, Limits::default()).unwrap();
     assert!(packed == golden);
 }
+
+#[test]
+fn a_layer_may_end_with_its_last_byte_of_data_and_no_earlier() {
+    let flatten_start = |length: usize| {
+        let dir = tempfile::tempdir().unwrap();
+        let manifest = image(dir.path(), "amd64", &[layer("app=three")[..length].into()]);
+        flatten(dir.path(), &[manifest], &Choice::default())
+    };
+    assert_eq!(flatten_start(512 + 5).unwrap(), flatten_start(2048).unwrap());
+    assert!([500, 512, 512 + 4].into_iter().all(|length| flatten_start(length).is_err()));
+}
