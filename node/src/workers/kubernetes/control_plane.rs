@@ -100,6 +100,9 @@ async fn controller_manager(
             format!("--service-account-private-key-file={RUN}/{SERVICE_ACCOUNT_KEY}"),
             format!("--flex-volume-plugin-dir={RUN}/volume-plugins"),
             "--use-service-account-credentials=true".into(),
+            // At the usual 20 a second, it takes five seconds to get a token for each of its controllers.
+            "--kube-api-qps=100".into(),
+            "--kube-api-burst=200".into(),
         ],
     );
     supervise(command, listening(CONTROLLER_MANAGER_PORT), &context).await
