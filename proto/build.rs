@@ -9,6 +9,7 @@ use tonic_prost_build::Config;
 const SECRET: &[&str] = &[
     "RefreshTokenRequest",
     "InviteUserRequest",
+    "InviteWithRightsRequest",
     "LoginRequest",
     "Registration",
     "CreateRegistrationResponse",

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use hearth_model::UserRole;
+use hearth_model::{MachineRole, UserRole};
 use prost::Message;
 
 use crate::DESCRIPTOR;
@@ -17,6 +17,9 @@ pub struct Access {
     pub callers: Vec<Caller>,
     /// The least that a user needs. With `None`, no user may call.
     pub role: Option<UserRole>,
+    /// These may call it whatever its role.
+    pub machine_roles: Vec<MachineRole>,
+    pub keeps_to_selector: bool,
     /// Its name in the audit log.
     pub action: String,
 }
@@ -38,7 +41,17 @@ pub fn declared_access() -> HashMap<String, Access> {
                 };
                 methods.insert(
                     path,
-                    Access { callers: options.allow().collect(), role, action: options.action },
+                    Access {
+                        callers: options.allow().collect(),
+                        role,
+                        machine_roles: options
+                            .machine_role
+                            .iter()
+                            .flat_map(|name| name.parse())
+                            .collect(),
+                        keeps_to_selector: options.keeps_to_selector,
+                        action: options.action,
+                    },
                 );
             }
         }
@@ -84,4 +97,8 @@ struct Options {
     role: i32,
     #[prost(string, tag = "57837")]
     action: String,
+    #[prost(string, repeated, tag = "57838")]
+    machine_role: Vec<String>,
+    #[prost(bool, tag = "57839")]
+    keeps_to_selector: bool,
 }

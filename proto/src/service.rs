@@ -50,6 +50,7 @@ impl From<&Service> for ServiceSpec {
                 processes: limits.processes,
             }),
             overrides: service.overrides.iter().map(to_wire).collect(),
+            unprivileged: service.unprivileged,
         }
     }
 }
@@ -62,6 +63,7 @@ impl TryFrom<ServiceSpec> for Service {
         (service.environment, service.batch) = (wire.environment, wire.batch);
         (service.user, service.role) = (if_given(&wire.user)?, if_given(&wire.role)?);
         service.selector = wire.selector.map(|selector| selector.parse()).transpose()?;
+        service.unprivileged = wire.unprivileged;
         service.reload_signal = if_given(&wire.reload_signal)?;
         service.files = named_from_wire(wire.files)?;
         service.secrets = named_from_wire(wire.secrets)?;

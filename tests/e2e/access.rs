@@ -2,6 +2,7 @@
 
 mod first_minute;
 mod names;
+mod selectors;
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -66,7 +67,18 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("CreateRegistration GetRegistration DeleteRegistration", OPERATORS),
     ("RenewRegistration RotateRegistration", OPERATORS),
     ("Configure CreateBackup RepairRecord InviteUser RevokeUser KeepCredentials", ADMINS),
+    ("InviteWithRights SetRights", ADMINS),
 ];
+/// What these may call beyond their row in [`RIGHTS`]. A deployer also has a viewer's rows.
+const MACHINES: [(&str, &str); 2] = [
+    (
+        "deployer",
+        "PushArtifact PushChunks DeleteArtifact ApplyService DeclareService DeleteService RollBackService RestartService RunJob",
+    ),
+    ("backup", "GetStatus CreateBackup"),
+];
+/// What an operator loses by a selector. `selectors` tries all the others.
+const WHOLE_CLUSTER: &str = "AddRole CertifyKubernetesUser ListCredentials ListOffline ListPolicies ListTrust ListUpdates ListUsers PauseUpdate";
 const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
 const OPERATORS: &[&str] = &["operator", "admin", "owner"];
 const ADMINS: &[&str] = &["admin", "owner"];
@@ -74,9 +86,15 @@ const ADMINS: &[&str] = &["admin", "owner"];
 #[test]
 fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
     let (lab, first) = Lab::with_cluster("");
-    for (name, role) in
-        [("viewer", "viewer"), ("operator", "operator"), ("admin", "admin"), ("revoked", "admin")]
-    {
+    for (name, role) in [
+        ("viewer", "viewer"),
+        ("operator", "operator"),
+        ("admin", "admin"),
+        ("revoked", "admin"),
+        ("limited", "operator -l site=a"),
+        ("deployer", "deployer"),
+        ("backup", "backup"),
+    ] {
         lab.add_user(name, role);
     }
     lab.json("user revoke revoked");
@@ -95,6 +113,9 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
             ("viewer", Some(lab.credentials_of("viewer").1)),
             ("operator", Some(lab.credentials_of("operator").1)),
             ("admin", Some(lab.credentials_of("admin").1)),
+            ("limited", Some(lab.credentials_of("limited").1)),
+            ("deployer", Some(lab.credentials_of("deployer").1)),
+            ("backup", Some(lab.credentials_of("backup").1)),
             ("user's key", self_signed(&lab.credentials_of("admin").0)),
             ("revoked user", Some(lab.credentials_of("revoked").1)),
             ("revoked user's key", self_signed(&lab.credentials_of("revoked").0)),
@@ -117,11 +138,15 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
             }
             let client = lab.client(&first, credential);
             for path in &paths {
-                let rights = RIGHTS.iter().find(|(names, _)| {
-                    names.split(' ').any(|name| path.ends_with(&format!("/{name}")))
-                });
+                let is_in =
+                    |names: &str| names.split(' ').any(|name| path.ends_with(&format!("/{name}")));
+                let rights = RIGHTS.iter().find(|(names, _)| is_in(names));
                 let allowed = rights.unwrap_or_else(|| panic!("{path} is not in RIGHTS")).1;
                 let outcome = call_empty(&client, path).await;
+                // An empty request has no labels, so this is past the check of who may call.
+                let outcome = outcome.or_else(|refusal| {
+                    if refusal.message.contains("cannot admit") { Ok(()) } else { Err(refusal) }
+                });
                 let is_refused = outcome.as_ref().is_err_and(|refusal| {
                     matches!(
                         refusal.reason,
@@ -131,7 +156,11 @@ fn every_method_is_refused_to_every_caller_that_it_does_not_name() {
                             | Reason::Revoked
                     )
                 });
-                let is_named = allowed.contains(&kind) || allowed == ["anyone"];
+                let is_named = allowed.contains(&kind)
+                    || allowed == ["anyone"]
+                    || kind == "limited" && allowed.contains(&"operator") && !is_in(WHOLE_CLUSTER)
+                    || kind == "deployer" && allowed.contains(&"viewer")
+                    || MACHINES.iter().any(|(role, names)| *role == kind && is_in(names));
                 assert_eq!(is_refused, !is_named, "{kind} calling {path}: {outcome:?}");
             }
             let undeclared = call_empty(&client, "/hearth.v1.NodeService/Undeclared").await;

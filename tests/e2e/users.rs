@@ -1,5 +1,6 @@
 mod causes;
 mod credentials;
+mod limited;
 
 use hearth_client::Connection;
 use hearth_model::Reason;

@@ -39,6 +39,7 @@ fn main() -> ExitCode {
             runtime.shutdown_background();
             outcome
         });
+    client::context::job::clean_up();
     globals.terminal.finish(outcome)
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hearth_artifact::{Part, PushStep, blocking};
 use hearth_model::artifact::{ArtifactName, Digest};
-use hearth_model::{NodeId, Reason, Refusal};
+use hearth_model::{NodeId, Reason, Refusal, Selector};
 use hearth_proto::convert::{list_from_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use crate::audit::Target;
 use crate::records::{ArtifactRecord, MemberRecord, NodeRecord, StatusRecord};
 use crate::rules::artifacts::{self, failure, holds, is_majority};
 use crate::rules::enrolment::record_to_serve;
-use crate::rules::{resource, sites};
+use crate::rules::{resource, scope, sites};
 use crate::store::{State, Txn};
 
 serve! { artifact_service_server::ArtifactService:
@@ -33,17 +33,21 @@ async fn push_artifact(call: Call, asked: PushArtifactRequest) -> Reply<PushArti
     let name: ArtifactName = asked.name.parse()?;
     let contents = (&asked.contents.unwrap_or_default()).try_into()?;
     let versions = asked.kubernetes_version.parse().ok().zip(asked.etcd_version.parse().ok());
+    let rights = call.who.rights()?;
     let record = ArtifactRecord {
+        deployer_scope: scope::is_deployer(rights).then(|| rights.selector.clone()),
         bundle: versions
             .map(|(kubernetes, etcd)| crate::records::BundleVersions { kubernetes, etcd }),
         system: asked.system.map(TryInto::try_into).transpose()?,
         file_name: Some(asked.file_name).filter(|name| !name.is_empty()),
         ..ArtifactRecord::new(contents, Timestamp::now())
     };
+    let check = |txn: &mut Txn| scope::check_push(txn, rights, &name, &record);
     // What will be refused at the end is refused before any byte is sent.
     call.who.set_target(&Target::new(&name));
     let request = call.request(false)?;
     call.store.dry_run(|txn| {
+        check(txn)?;
         resource::apply::<ArtifactRecord>(txn, &name, &record, request)
             .and_then(|_| txn.check_whole())
     })?;
@@ -55,7 +59,8 @@ async fn push_artifact(call: Call, asked: PushArtifactRequest) -> Reply<PushArti
         PushStep::Chunks(ranges) => reply.missing = ranges.into_iter().map(Into::into).collect(),
         PushStep::Busy => {}
         PushStep::Whole => {
-            reply.changed = call.apply::<ArtifactRecord>(&name, &record, false).await?.changed;
+            reply.changed =
+                call.apply_if::<ArtifactRecord>(&name, &record, false, check).await?.changed;
             reply.done = true;
         }
     }
@@ -78,12 +83,21 @@ async fn list_artifacts(
 ) -> StreamReply<ListArtifactsResponse> {
     let only: Option<ArtifactName> =
         Some(asked.name).filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?;
-    let by = call.who.role()?;
+    let rights = call.who.rights()?;
+    let is_seen = |record: &&ArtifactRecord| scope::has_artifact(rights, record);
     let list = |txn: &mut Txn| {
         let state = txn.unguarded();
+        let view = |name, record| limited(view(state, name, record), &rights.selector);
         Ok(match &only {
-            Some(name) => vec![view(state, name, resource::get(txn, name, by)?)],
-            None => resource::list(state).map(|(name, record)| view(state, name, record)).collect(),
+            Some(name) => {
+                let record = txn.get(name).filter(is_seen);
+                txn.check_whole()?;
+                vec![view(name, record.ok_or_else(|| resource::missing::<ArtifactRecord>(name))?)]
+            }
+            None => resource::list(state)
+                .filter(|(_, record)| is_seen(record))
+                .map(|(name, record)| view(name, record))
+                .collect(),
         })
     };
     call.pages(call.store.transact(list).await?, |artifacts| ListArtifactsResponse { artifacts })
@@ -93,7 +107,8 @@ async fn delete_artifact(
     call: Call,
     asked: DeleteArtifactRequest,
 ) -> Reply<DeleteArtifactResponse> {
-    call.delete::<ArtifactRecord>(&asked.name.parse()?, false).await?;
+    let (name, rights) = (asked.name.parse()?, call.who.rights()?);
+    call.delete_if_seen(&name, false, |_, _, record| scope::has_artifact(rights, record)).await?;
     Ok(DeleteArtifactResponse {})
 }
 
@@ -177,6 +192,17 @@ fn disk(call: &Call) -> Reply<hearth_artifact::Store> {
 fn on_this_member(call: &Call, refusal: Refusal) -> Refusal {
     let member = call.store.cached().name(&call.members.node_id);
     Refusal::new(refusal.reason, format!("on the member {member}, {refusal}"))
+}
+
+/// A limited user is not told the members' names.
+fn limited(mut artifact: Artifact, scope: &Selector) -> Artifact {
+    if !scope.is_empty() {
+        artifact.members.fill("a member".into());
+        if !artifact.problem.is_empty() {
+            artifact.problem = "a member cannot fetch it; ask an admin".into();
+        }
+    }
+    artifact
 }
 
 fn view(state: &State, name: &ArtifactName, record: &ArtifactRecord) -> Artifact {

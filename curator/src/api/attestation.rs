@@ -87,7 +87,7 @@ async fn remove_trust(call: Call, asked: RemoveTrustRequest) -> Reply<RemoveTrus
 }
 
 async fn add_policy(call: Call, asked: AddPolicyRequest) -> Reply<AddPolicyResponse> {
-    let source = references::resolve(&call.store.cached(), &asked.from_node);
+    let source = references::resolve(&call.store.cached(), call.who.scope()?, &asked.from_node);
     call.sessions
         .await_arrival(source.ok().as_slice(), |state, id| {
             state.get::<AttestationRecord>(&id).is_some_and(|record| record.pcrs.is_some())
@@ -190,7 +190,7 @@ fn parse_policy(
         return Err(Invalid::new("give either PCR values, or a node to take them from").into());
     }
     if !asked.from_node.is_empty() {
-        let id = references::resolve(state, &asked.from_node)?;
+        let id = references::resolve(state, &Default::default(), &asked.from_node)?;
         let lacks = |what: String| {
             Refusal::new(Reason::Conflict, format!("{} has {what}", state.name(&id)))
         };

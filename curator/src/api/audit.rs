@@ -1,12 +1,13 @@
 //! Reading the audit log, and following it.
 
-use hearth_model::{Reason, Refusal};
+use hearth_model::{Reason, Refusal, Selector};
 use hearth_proto::convert::{time_from_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
 
 use super::{Call, Outbox, StreamReply, serve};
 use crate::records::{AuditId, AuditRecord, Record, RefusalRecord};
+use crate::rules::scope;
 use crate::store::{State, Store};
 
 const PAGE: usize = 256;
@@ -17,11 +18,29 @@ serve! { audit_service_server::AuditService:
 
 async fn read_audit(call: Call, asked: ReadAuditRequest) -> StreamReply<ReadAuditResponse> {
     let since = time_from_wire(asked.since).unwrap_or(Timestamp::MIN);
-    call.stream(|outbox| read(call.store.clone(), since, asked.follow, outbox))
+    let reader = Reader { name: call.who.user()?.0.to_string(), scope: call.who.scope()?.clone() };
+    call.stream(|outbox| read(call.store.clone(), reader, since, asked.follow, outbox))
+}
+
+struct Reader {
+    name: String,
+    scope: Selector,
+}
+
+impl Reader {
+    /// A limited user sees what is done to their nodes, and what they have done to anything else.
+    fn view(&self, state: &State, id: &AuditId) -> Option<AuditEntry> {
+        view(state, id).filter(|entry| match entry.target.parse() {
+            _ if self.scope.is_empty() => true,
+            Ok(node) => scope::has_id(state, &self.scope, node),
+            Err(_) => entry.actor == self.name,
+        })
+    }
 }
 
 async fn read(
     store: Store,
+    reader: Reader,
     since: Timestamp,
     follow: bool,
     outbox: Outbox<ReadAuditResponse>,
@@ -29,7 +48,7 @@ async fn read(
     let mut feed = store.changes().audit_feed();
     let mut backlog = in_order(&store.cached(), since);
     for page in backlog.chunks(PAGE) {
-        let entries = page.iter().filter_map(|id| view(&store.cached(), id)).collect();
+        let entries = page.iter().filter_map(|id| reader.view(&store.cached(), id)).collect();
         outbox.send(ReadAuditResponse { entries }).await?;
     }
     if !follow {
@@ -44,7 +63,7 @@ async fn read(
             )
         };
         let id = feed.recv().await.map_err(behind)?;
-        let entry = view(&store.cached(), &id);
+        let entry = reader.view(&store.cached(), &id);
         if let Some(entry) =
             entry.filter(|_| id.time >= since && backlog.binary_search(&id).is_err())
         {

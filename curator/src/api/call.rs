@@ -16,7 +16,7 @@ use crate::controllers::membership::Members;
 use crate::rules::not_allowed;
 use crate::rules::resource::{self, Applied, Request, Resource};
 use crate::sessions::NodeSessions;
-use crate::store::{Store, Txn};
+use crate::store::{State, Store, Txn};
 
 /// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
 pub(super) const PAGE: usize = 32;
@@ -80,13 +80,44 @@ impl Call {
         spec: &R::Spec,
         force: bool,
     ) -> Reply<Applied<R>> {
-        let apply = |txn: &mut Txn| resource::apply(txn, name, spec, self.request(force)?);
+        self.apply_if(name, spec, force, |_| Ok(())).await
+    }
+
+    /// As [`Self::apply`], after a check in the same transaction.
+    pub async fn apply_if<R: Resource>(
+        &self,
+        name: &R::Name,
+        spec: &R::Spec,
+        force: bool,
+        check: impl Fn(&mut Txn) -> Reply<()>,
+    ) -> Reply<Applied<R>> {
+        let apply = |txn: &mut Txn| {
+            check(txn).and_then(|()| resource::apply(txn, name, spec, self.request(force)?))
+        };
         self.audited(Target::new(name), apply).await
     }
 
     /// Returns whether that is a change.
     pub async fn delete<R: Resource>(&self, name: &R::Name, force: bool) -> Reply<bool> {
-        let delete = |txn: &mut Txn| resource::delete::<R>(txn, name, self.request(force)?);
+        self.delete_if_seen::<R>(name, force, |_, _, _| true).await
+    }
+
+    /// As [`Self::delete`]. A record that the caller does not see is as one that does not exist.
+    pub async fn delete_if_seen<R: Resource>(
+        &self,
+        name: &R::Name,
+        force: bool,
+        is_seen: impl Fn(&State, &R::Id, &R) -> bool,
+    ) -> Reply<bool> {
+        let delete = |txn: &mut Txn| {
+            let state = txn.unguarded();
+            if let Some(id) = R::id_by_name(state, name)
+                && txn.get(&id).is_some_and(|record| !is_seen(state, &id, record))
+            {
+                return Err(resource::missing::<R>(name));
+            }
+            resource::delete::<R>(txn, name, self.request(force)?)
+        };
         self.audited(Target::new(name), delete).await
     }
 

@@ -1,6 +1,6 @@
 //! The calls about the whole cluster: its identity, its members' health and its settings.
 
-use hearth_model::Health;
+use hearth_model::{Health, Selector};
 use hearth_proto::convert::{bundle_to_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use super::{Call, Reply, serve};
 use crate::audit::Target;
 use crate::records::*;
 use crate::rules::plan::{self, View};
-use crate::rules::settings;
+use crate::rules::{scope, settings};
 use crate::store::{State, Txn};
 
 serve! { cluster_service_server::ClusterService:
@@ -36,12 +36,14 @@ async fn get_info(call: Call, _: GetInfoRequest) -> Reply<GetInfoResponse> {
 }
 
 async fn get_status(call: Call, _: GetStatusRequest) -> Reply<GetStatusResponse> {
-    let (user, role) = call.who.user()?;
+    let (user, rights) = (call.who.user()?.0, call.who.rights()?);
+    let scope = &rights.selector;
     let view = call.members.view().await?;
     let state = call.store.cached();
     let cluster = state.single::<ClusterRecord>()?;
-    let healthy =
-        state.all::<NodeRecord>().filter(|(id, node)| state.health(**id, node) == Health::Healthy);
+    let healthy = state.all::<NodeRecord>().filter(|(id, node)| {
+        state.health(**id, node) == Health::Healthy && scope::has(scope, node)
+    });
     let pending = plan::next(&state, &view).map(|(_, words)| words);
     Ok(GetStatusResponse {
         cluster_id: cluster.id.to_string(),
@@ -50,14 +52,15 @@ async fn get_status(call: Call, _: GetStatusRequest) -> Reply<GetStatusResponse>
         ca_pins: list_to_wire(state.single::<AuthorityRecord>()?.bundle.pins()),
         endpoints: list_to_wire(state.endpoints()?),
         user: user.to_string(),
-        user_role: role.to_string(),
+        user_role: rights.role_name().into(),
+        user_selector: scope.to_string(),
         healthy_nodes: healthy.count().try_into().unwrap_or(u32::MAX),
         settled: pending.is_none(),
-        pending: pending.unwrap_or_default(),
+        pending: pending.filter(|_| scope.is_empty()).unwrap_or_default(),
         format_level: state.single::<FormatRecord>()?.level,
         last_backup: state.get::<LastBackupRecord>(&Only).map(|last| time_to_wire(last.taken)),
-        members: members(&state, &view),
-        damaged_records: state.damaged_paths(),
+        members: members(&state, &view, scope),
+        damaged_records: if scope.is_empty() { state.damaged_paths() } else { Vec::new() },
         roster_generation: cluster.roster_generation,
     })
 }
@@ -76,24 +79,27 @@ async fn configure(call: Call, asked: ConfigureRequest) -> Reply<ConfigureRespon
     Ok(ConfigureResponse { changed, config: Some((&config).into()) })
 }
 
-fn members(state: &State, view: &View) -> Vec<Member> {
-    let members = state.all::<MemberRecord>().map(|(id, member)| {
-        let in_etcd = view.etcd.iter().find(|member| member.node == Some(*id));
-        let is_serving =
-            state.get::<PresenceRecord>(&PresenceId { node: *id, curator: *id }).is_some();
-        Member {
-            node_id: id.to_string(),
-            name: state.name(id),
-            voter: in_etcd.is_some_and(|member| member.voter),
-            leader: in_etcd.is_some_and(|member| member.leader),
-            healthy: is_serving && view.alive.contains(id),
-            stage: member.stage.to_string(),
-            address: state
-                .get::<StatusRecord>(id)
-                .map(|status| status.address.to_string())
-                .unwrap_or_default(),
-        }
-    });
+fn members(state: &State, view: &View, scope: &Selector) -> Vec<Member> {
+    let members = state
+        .all::<MemberRecord>()
+        .filter(|(id, _)| scope::has_id(state, scope, **id))
+        .map(|(id, member)| {
+            let in_etcd = view.etcd.iter().find(|member| member.node == Some(*id));
+            let is_serving =
+                state.get::<PresenceRecord>(&PresenceId { node: *id, curator: *id }).is_some();
+            Member {
+                node_id: id.to_string(),
+                name: state.name(id),
+                voter: in_etcd.is_some_and(|member| member.voter),
+                leader: in_etcd.is_some_and(|member| member.leader),
+                healthy: is_serving && view.alive.contains(id),
+                stage: member.stage.to_string(),
+                address: state
+                    .get::<StatusRecord>(id)
+                    .map(|status| status.address.to_string())
+                    .unwrap_or_default(),
+            }
+        });
     let mut members: Vec<_> = members.collect();
     members.sort_by(|one, other| one.name.cmp(&other.name));
     members

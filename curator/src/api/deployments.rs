@@ -8,7 +8,7 @@ use super::services::{applied, apply_service};
 use super::{Call, PAGE, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::records::{PastRevision, ServiceRecord, StatusRecord};
-use crate::rules::{resource, services};
+use crate::rules::{resource, scope, services};
 use crate::store::Txn;
 
 serve! { deployment_service_server::DeploymentService:
@@ -33,6 +33,13 @@ async fn show_service(call: Call, asked: ShowServiceRequest) -> StreamReply<Show
     let (name, by) = (asked.name.parse()?, call.who.role()?);
     let state = call.store.cached();
     let record = resource::get::<ServiceRecord>(&mut Txn::new(&state), &name, by)?;
+    let scope = call.who.scope()?;
+    if !scope::contains_service(&state, scope, &name, record) {
+        return Err(scope::refuse(
+            scope,
+            "show a service that may reach other nodes; see `ctl service list`",
+        ));
+    }
     let hides_values = by != UserRole::Admin;
     let mut spec = ServiceSpec::from(&record.newest.service);
     let tables = spec
@@ -50,9 +57,12 @@ async fn show_service(call: Call, asked: ShowServiceRequest) -> StreamReply<Show
             .for_each(String::clear);
     }
     let past = services::history(&state, &name, record).map_or(&[][..], |history| &history.past);
-    let history = [revision(&record.summary(), "rolling")]
-        .into_iter()
-        .chain(past.iter().map(|one| revision(one, "replaced")));
+    let history =
+        [revision(&record.summary(), "rolling")].into_iter().chain(past.iter().map(|one| {
+            let past = revision(one, "replaced");
+            // It may have halted on a node that the service no longer reaches.
+            if scope.is_empty() { past } else { ServiceRevision { reason: String::new(), ..past } }
+        }));
     let first = ShowServiceResponse {
         spec: Some(spec),
         hides_values,
@@ -60,10 +70,13 @@ async fn show_service(call: Call, asked: ShowServiceRequest) -> StreamReply<Show
         ..Default::default()
     };
 
-    let runs = state.all::<StatusRecord>().filter_map(|(id, status)| {
-        let runs = &status.services.get(&name).filter(|report| !report.runs.is_empty())?.runs;
-        Some((id.to_string(), runs.as_slice().into()))
-    });
+    let runs = state
+        .all::<StatusRecord>()
+        .filter(|(id, _)| scope::has_id(&state, scope, **id))
+        .filter_map(|(id, status)| {
+            let runs = &status.services.get(&name).filter(|report| !report.runs.is_empty())?.runs;
+            Some((id.to_string(), runs.as_slice().into()))
+        });
     let runs: Vec<_> = runs.collect();
     call.stream(async move |outbox| {
         outbox.send(first).await?;
@@ -84,8 +97,10 @@ async fn roll_back_service(
     asked: RollBackServiceRequest,
 ) -> Reply<RollBackServiceResponse> {
     let name = asked.name.parse()?;
-    let roll_back =
-        |txn: &mut Txn| services::roll_back(txn, &name, asked.request_id, call.request(false)?);
+    let roll_back = |txn: &mut Txn| {
+        scope::check_service(txn, call.who.rights()?, &name)?;
+        services::roll_back(txn, &name, asked.request_id, call.request(false)?)
+    };
     let (changed, revision) = call.audited(Target::new(&name), roll_back).await?;
     Ok(RollBackServiceResponse { applied: Some(applied(&call.store.cached(), changed, &revision)) })
 }
@@ -113,8 +128,10 @@ async fn order(
     id: u64,
 ) -> Reply<ApplyServiceResponse> {
     let (name, selector): (ServiceName, Selector) = (name.parse()?, selector.parse()?);
-    let restart =
-        |txn: &mut Txn| services::restart(txn, &name, &selector, is_job, id, call.request(false)?);
+    let restart = |txn: &mut Txn| {
+        scope::check_service(txn, call.who.rights()?, &name)?;
+        services::restart(txn, &name, &selector, is_job, id, call.request(false)?)
+    };
     let revision = call.audited(Target::new(&name), restart).await?;
     Ok(applied(&call.store.cached(), true, &revision))
 }

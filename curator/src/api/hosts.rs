@@ -8,7 +8,7 @@ use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::records::{HostRecord, NodeRecord};
 use crate::rules::hosts::{HostSet, Progress};
-use crate::rules::resource;
+use crate::rules::{resource, scope};
 use crate::store::{State, Txn};
 
 /// Each takes four of the 128 comparisons that etcd allows a transaction.
@@ -25,12 +25,20 @@ async fn apply_hosts(call: Call, asked: ApplyHostsRequest) -> Reply<ApplyHostsRe
     if let [only] = hosts.as_slice() {
         call.who.set_target(&Target::new(&only.name));
     }
-    let request = call.request(false)?;
+    let (request, scope) = (call.request(false)?, call.who.scope()?);
+    let check = |txn: &mut Txn, hosts: &[HostRecord]| {
+        hosts.iter().try_for_each(|host| scope::check_host(txn, scope, host))
+    };
+    check(&mut Txn::new(&call.store.cached()), &hosts)?;
     let set = HostSet::new(&call.store.cached(), &hosts, request)?;
     let (mut changed, mut progress) = (Vec::new(), Progress::default());
     while progress.applied < hosts.len() {
         let apply = |txn: &mut Txn| {
             call.who.confirm_as_author(txn)?;
+            check(
+                txn,
+                &hosts[progress.applied..hosts.len().min(progress.applied + HOSTS_PER_TRANSACTION)],
+            )?;
             set.apply(txn, progress, HOSTS_PER_TRANSACTION, request, |txn, host| {
                 call.who.event().record(txn, &Target::new(&host.name))
             })
@@ -43,14 +51,18 @@ async fn apply_hosts(call: Call, asked: ApplyHostsRequest) -> Reply<ApplyHostsRe
 }
 
 async fn list_hosts(call: Call, _: ListHostsRequest) -> StreamReply<ListHostsResponse> {
-    let state = call.store.cached();
-    let hosts =
-        resource::list::<HostRecord>(&state).map(|(id, host)| view(&state, id, host)).collect();
+    let (state, scope) = (call.store.cached(), call.who.scope()?);
+    let hosts = resource::list::<HostRecord>(&state)
+        .filter(|(id, host)| scope::has_host(&state, scope, id, host))
+        .map(|(id, host)| view(&state, id, host))
+        .collect();
     call.pages(hosts, |hosts| ListHostsResponse { hosts })
 }
 
 async fn delete_host(call: Call, asked: DeleteHostRequest) -> Reply<DeleteHostResponse> {
-    call.delete::<HostRecord>(&asked.name.parse()?, false).await?;
+    let (name, scope) = (asked.name.parse()?, call.who.scope()?);
+    call.delete_if_seen(&name, false, |state, id, host| scope::has_host(state, scope, id, host))
+        .await?;
     Ok(DeleteHostResponse {})
 }
 

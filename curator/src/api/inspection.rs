@@ -12,8 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::records::{MemberRecord, NodeRecord};
-use crate::rules::{not_allowed, references};
+use crate::rules::{not_allowed, references, scope};
 use crate::sessions::NodeSessions;
+use crate::store::Txn;
 
 const CLOCKS_AT_ONCE: usize = 64;
 const CLOCK_DEADLINE: Duration = Duration::from_secs(5);
@@ -28,7 +29,7 @@ serve! { inspection_service_server::InspectionService:
 }
 
 async fn read_logs(call: Call, asked: ReadLogsRequest) -> StreamReply<ReadLogsResponse> {
-    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    let id = references::resolve(&call.store.cached(), call.who.scope()?, &asked.node)?;
     let filter = asked.filter.unwrap_or_default();
     let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
     if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
@@ -36,11 +37,13 @@ async fn read_logs(call: Call, asked: ReadLogsRequest) -> StreamReply<ReadLogsRe
         return Err(hearth_model::Invalid::new(rule).into());
     }
     call.sessions.await_connection(id).await;
-    call.stream(|outbox| send_logs(call.sessions.clone(), id, filter, outbox))
+    let (store, scope) = (call.store.clone(), call.who.scope()?.clone());
+    let check = move || scope::check_node(&mut Txn::new(&store.cached()), &scope, id);
+    call.stream(|outbox| send_logs(call.sessions.clone(), id, filter, check, outbox))
 }
 
 async fn get_tree(call: Call, asked: GetTreeRequest) -> Reply<GetTreeResponse> {
-    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    let id = references::resolve(&call.store.cached(), call.who.scope()?, &asked.node)?;
     call.sessions.await_connection(id).await;
     let topic = Some(question::Topic::Tree(Default::default()));
     let tree = match call.sessions.ask(id, Question { topic, ..Default::default() }).await?.content
@@ -54,7 +57,11 @@ async fn get_tree(call: Call, asked: GetTreeRequest) -> Reply<GetTreeResponse> {
 async fn list_clocks(call: Call, _: ListClocksRequest) -> StreamReply<ListClocksResponse> {
     let ids: Vec<_> = {
         let state = call.store.cached();
-        let ids = state.all::<NodeRecord>().map(|(id, _)| *id);
+        let scope = call.who.scope()?;
+        let ids = state
+            .all::<NodeRecord>()
+            .filter(|(_, node)| scope::has(scope, node))
+            .map(|(id, _)| *id);
         ids.filter(|id| state.is_present(*id)).collect()
     };
     let sessions = call.sessions.clone();
@@ -85,6 +92,7 @@ async fn send_logs(
     sessions: Arc<NodeSessions>,
     id: NodeId,
     mut filter: LogFilter,
+    check_scope: impl Fn() -> Result<(), Refusal>,
     outbox: Outbox<ReadLogsResponse>,
 ) -> Result<(), Refusal> {
     // Where the log ended when it was asked for. A busy one is otherwise never read to its end.
@@ -95,6 +103,7 @@ async fn send_logs(
             Some(answer::Content::Logs(page)) => page,
             _ => return Ok(()),
         };
+        check_scope()?;
         let end = page.end.unwrap_or_default();
         let (instance, latest) = *goal.get_or_insert((end.instance, page.latest));
         let goes_on = filter.follow || end.instance == instance && end.sequence < latest;

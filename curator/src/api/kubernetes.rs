@@ -92,7 +92,7 @@ async fn disable_kubernetes(
 }
 
 async fn get_kubernetes(call: Call, _: GetKubernetesRequest) -> StreamReply<GetKubernetesResponse> {
-    let (cluster, nodes) = kubernetes_view::view(&call.store.cached())?;
+    let (cluster, nodes) = kubernetes_view::view(&call.store.cached(), call.who.scope()?)?;
     call.stream(async move |outbox| {
         outbox.send(GetKubernetesResponse { cluster, nodes: Vec::new() }).await?;
         for page in nodes.chunks(PAGE) {

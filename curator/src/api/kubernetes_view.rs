@@ -1,19 +1,22 @@
 //! Kubernetes and its nodes, as users see them.
 
 use hearth_model::kubernetes::KubernetesState;
-use hearth_model::{NodeId, NodeState};
+use hearth_model::{NodeId, NodeState, Selector};
 use hearth_proto::convert::{duration_to_wire, list_to_wire};
 use hearth_proto::v1::{KubernetesCluster, KubernetesNodeStatus};
 use jiff::Timestamp;
 
 use super::Reply;
 use crate::records::*;
-use crate::rules::artifacts;
 use crate::rules::kubernetes::{has_role, parts, places, report};
 use crate::rules::rollout::{self, Rollout};
+use crate::rules::{artifacts, scope};
 use crate::store::State;
 
-pub(super) fn view(state: &State) -> Reply<(Option<KubernetesCluster>, Vec<KubernetesNodeStatus>)> {
+pub(super) fn view(
+    state: &State,
+    scope: &Selector,
+) -> Reply<(Option<KubernetesCluster>, Vec<KubernetesNodeStatus>)> {
     state.require_whole::<KubernetesRecord>(&Only)?;
     let record = state.get::<KubernetesRecord>(&Only);
     let mut obstacles = record.map(|record| places::obstacles(state, record)).unwrap_or_default();
@@ -35,12 +38,20 @@ pub(super) fn view(state: &State) -> Reply<(Option<KubernetesCluster>, Vec<Kuber
         (view.state, view.reason) = (condition.to_string(), reason.unwrap_or_default());
         Some(view)
     };
-    let nodes = state.all::<NodeRecord>().filter_map(view).collect();
-    Ok((record.map(|record| cluster(state, record)), nodes))
+    let nodes = state
+        .all::<NodeRecord>()
+        .filter(|(_, node)| scope::has(scope, node))
+        .filter_map(view)
+        .collect();
+    Ok((record.map(|record| cluster(state, record, scope)), nodes))
 }
 
-fn cluster(state: &State, record: &KubernetesRecord) -> KubernetesCluster {
+fn cluster(state: &State, record: &KubernetesRecord, scope: &Selector) -> KubernetesCluster {
     let upgrade = |_| {
+        if !scope.is_empty() {
+            return record.label();
+        }
+
         format!("{}: {}", record.label(), rollout::describe(state, &Only, record, Timestamp::now()))
     };
     KubernetesCluster {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{Call, Reply};
 use crate::audit::Target;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
-use crate::rules::{artifacts, kubernetes, members, nodes, plan, policy, references};
+use crate::rules::{artifacts, kubernetes, members, nodes, plan, policy, references, scope};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
@@ -40,6 +40,7 @@ impl Call {
         let (now, by) = (Timestamp::now(), self.who.role()?);
         let rule = |txn: &mut Txn, id, now| {
             self.who.set_target(&Target::node(txn.unguarded(), id));
+            scope::check_node(txn, self.who.scope()?, id)?;
             policy::check_node(txn, id, by)?;
             rule(txn, id, now)
         };
@@ -49,7 +50,7 @@ impl Call {
             let deleted = |reference: &str| {
                 reference.parse().ok().filter(|id| state.get::<TombstoneRecord>(id).is_some())
             };
-            let ids = references::resolve_all(&state, references, deleted)?;
+            let ids = references::resolve_all(&state, self.who.scope()?, references, deleted)?;
             ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
             ids
         };

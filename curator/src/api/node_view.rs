@@ -7,18 +7,19 @@ use jiff::Timestamp;
 
 use crate::records::*;
 use crate::rules::attestation::{Fault, Requirements};
-use crate::rules::seals;
+use crate::rules::{scope, seals};
 use crate::store::State;
 
 /// What the views of all nodes share.
 pub(super) struct NodeViews<'a> {
     state: &'a State,
+    scope: &'a Selector,
     required: Requirements<'a>,
 }
 
 impl<'a> NodeViews<'a> {
-    pub fn of(state: &'a State) -> Result<Self, Refusal> {
-        Ok(Self { state, required: Requirements::of(state)? })
+    pub fn of(state: &'a State, scope: &'a Selector) -> Result<Self, Refusal> {
+        Ok(Self { state, scope, required: Requirements::of(state)? })
     }
 
     pub fn matching(&self, selector: &Selector) -> Vec<Node> {
@@ -38,9 +39,10 @@ impl<'a> NodeViews<'a> {
         Some(node)
     }
 
-    /// The node, if it exists and matches.
+    /// The node, if it exists, is in the scope, and matches.
     pub fn view(&self, id: NodeId, selector: &Selector) -> Option<Node> {
-        view(self.state, &self.required, id, selector)
+        scope::has_id(self.state, self.scope, id)
+            .then(|| view(self.state, &self.required, id, selector))?
     }
 }
 

@@ -31,19 +31,20 @@ serve! { node_service_server::NodeService:
 
 async fn list_nodes(call: Call, asked: ListNodesRequest) -> StreamReply<ListNodesResponse> {
     let selector = asked.selector.parse()?;
-    let nodes = NodeViews::of(&call.store.cached())?.matching(&selector);
+    let nodes = NodeViews::of(&call.store.cached(), call.who.scope()?)?.matching(&selector);
     call.pages(nodes, |nodes| ListNodesResponse { nodes })
 }
 
 async fn watch_nodes(call: Call, asked: WatchNodesRequest) -> StreamReply<WatchNodesResponse> {
     let selector = asked.selector.parse()?;
-    call.stream(|outbox| watch(call.store.clone(), selector, outbox))
+    let scope = call.who.scope()?.clone();
+    call.stream(|outbox| watch(call.store.clone(), scope, selector, outbox))
 }
 
 async fn get_nodes(call: Call, asked: GetNodesRequest) -> Reply<GetNodesResponse> {
     let state = call.store.cached();
-    let ids = references::resolve_all(&state, &asked.nodes, |_| None)?;
-    let views = NodeViews::of(&state)?;
+    let ids = references::resolve_all(&state, call.who.scope()?, &asked.nodes, |_| None)?;
+    let views = NodeViews::of(&state, call.who.scope()?)?;
     Ok(GetNodesResponse { nodes: ids.into_iter().filter_map(|id| views.in_full(id)).collect() })
 }
 
@@ -51,11 +52,12 @@ async fn label_node(call: Call, asked: LabelNodeRequest) -> Reply<LabelNodeRespo
     let LabelNodeRequest { node, set, remove } = asked;
     let change = LabelChange::new(set.try_into()?, remove)?;
 
-    let id = references::resolve(&call.store.cached(), &node)?;
+    let id = references::resolve(&call.store.cached(), call.who.scope()?, &node)?;
     let target = Target::node(&call.store.cached(), id);
-    let label = |txn: &mut Txn| nodes::label(txn, id, &change, call.who.role()?);
+    let label = |txn: &mut Txn| nodes::label(txn, id, &change, call.who.rights()?);
     let changed = call.audited(target, label).await?;
-    let node = NodeViews::of(&call.store.cached())?.view(id, &Selector::default());
+    let node =
+        NodeViews::of(&call.store.cached(), call.who.scope()?)?.view(id, &Selector::default());
     Ok(LabelNodeResponse { changed, node })
 }
 
@@ -109,6 +111,7 @@ async fn power_off_node(call: Call, asked: PowerOffNodeRequest) -> Reply<PowerOf
 
 async fn watch(
     store: Store,
+    scope: Selector,
     selector: Selector,
     outbox: Outbox<WatchNodesResponse>,
 ) -> Result<(), Refusal> {
@@ -119,7 +122,7 @@ async fn watch(
         let mut page = WatchNodesResponse::default();
         {
             let state = store.cached();
-            let views = NodeViews::of(&state)?;
+            let views = NodeViews::of(&state, &scope)?;
             for id in std::iter::from_fn(|| due.pop_first()).take(PAGE) {
                 match views.view(id, &selector) {
                     Some(node) => {

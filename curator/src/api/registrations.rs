@@ -12,6 +12,7 @@ use crate::audit::Target;
 use crate::records::{AuthorityRecord, RegistrationRecord};
 use crate::rules::registrations::{self, NewRegistration, Reissue};
 use crate::rules::resource::{self, Applied};
+use crate::rules::scope;
 use crate::store::{State, Txn};
 
 serve! { registration_service_server::RegistrationService:
@@ -28,6 +29,7 @@ async fn create_registration(
     asked: CreateRegistrationRequest,
 ) -> Reply<CreateRegistrationResponse> {
     let policy = policy_from_wire(asked.labels, &asked.roles, asked.auto_approve, asked.uses)?;
+    scope::check_policy(call.who.scope()?, &policy)?;
     let duration = optional_duration_from_wire(asked.duration)?.unwrap_or_default();
     let (name, url) = (asked.name.parse()?, Some(asked.url).filter(|url| !url.is_empty()));
     let new = NewRegistration { url, terms: TokenTerms::new(duration, policy, asked.description) };
@@ -44,8 +46,9 @@ async fn list_registrations(
     call: Call,
     _: ListRegistrationsRequest,
 ) -> StreamReply<ListRegistrationsResponse> {
-    let state = call.store.cached();
+    let (state, scope) = (call.store.cached(), call.who.scope()?);
     let all = resource::list::<RegistrationRecord>(&state)
+        .filter(|(_, record)| scope.matches(&record.policy.labels))
         .map(|(name, record)| view(&state, name, record));
     call.pages(all.collect::<Reply<_>>()?, |registrations| ListRegistrationsResponse {
         registrations,
@@ -85,7 +88,12 @@ async fn delete_registration(
     call: Call,
     asked: DeleteRegistrationRequest,
 ) -> Reply<DeleteRegistrationResponse> {
-    let changed = call.delete::<RegistrationRecord>(&asked.name.parse()?, false).await?;
+    let (name, scope) = (asked.name.parse()?, call.who.scope()?);
+    let changed = call
+        .delete_if_seen::<RegistrationRecord>(&name, false, |_, _, record| {
+            scope.matches(&record.policy.labels)
+        })
+        .await?;
     Ok(DeleteRegistrationResponse { changed })
 }
 
@@ -98,6 +106,7 @@ impl Call {
     ) -> Reply<Option<Registration>> {
         let name = name.parse()?;
         let reissue = |txn: &mut Txn| {
+            self.check_scope(txn, &name)?;
             registrations::reissue(txn, &name, &how, duration, self.who.role()?, Timestamp::now())
         };
         self.with_jwt(&name, &self.audited(Target::new(&name), reissue).await?)
@@ -110,10 +119,23 @@ impl Call {
         self.who.set_target(&target);
         let find = |txn: &mut Txn| {
             self.who.confirm_as_author(txn)?;
+            self.check_scope(txn, name)?;
             event.record(txn, &target);
             registrations::show(txn, name, self.who.role()?)
         };
         self.store.transact(find).await
+    }
+
+    /// A limited user gets only the JWT of a registration that they could have made.
+    fn check_scope(&self, txn: &mut Txn, name: &RegistrationName) -> Reply<()> {
+        let scope = self.who.scope()?;
+        let record = txn
+            .get::<RegistrationRecord>(name)
+            .filter(|record| scope.matches(&record.policy.labels));
+        scope::check_policy(
+            scope,
+            &record.ok_or_else(|| resource::missing::<RegistrationRecord>(name))?.policy,
+        )
     }
 
     fn with_jwt(

@@ -14,7 +14,7 @@ use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::auth::Authorized;
 use crate::records::{AttestationRecord, LockRecord, NodeRecord};
-use crate::rules::{enrolment, policy, references, seals};
+use crate::rules::{enrolment, policy, references, scope, seals};
 use crate::store::{Store, Txn};
 
 const DEFAULT_TTL: Duration = Duration::from_hours(24);
@@ -35,7 +35,10 @@ async fn reseal(call: Call, asked: ResealRequest) -> Reply<ResealResponse> {
     let done =
         if asked.permit == 0 { "loses its permit to reseal" } else { "gets a permit to reseal" };
     if asked.permit != 0 {
-        let ids = references::resolve_all(&call.store.cached(), &asked.nodes, |_| None)?;
+        let ids =
+            references::resolve_all(&call.store.cached(), call.who.scope()?, &asked.nodes, |_| {
+                None
+            })?;
         call.sessions
             .await_arrival(&ids, |state, id| {
                 state.get::<NodeRecord>(&id).is_some_and(|node| node.state == NodeState::Up)
@@ -77,7 +80,7 @@ async fn report_lock(mut call: Call, asked: ReportLockRequest) -> StreamReply<Re
 
 async fn get_lock(call: Call, asked: GetLockRequest) -> Reply<GetLockResponse> {
     let state = call.store.cached();
-    let id = references::resolve(&state, &asked.node)?;
+    let id = references::resolve(&state, call.who.scope()?, &asked.node)?;
     let lock = find(&mut Txn::new(&state), id, &call.who)?;
     let hardware = state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
     let lock = Lock {
@@ -92,7 +95,7 @@ async fn get_lock(call: Call, asked: GetLockRequest) -> Reply<GetLockResponse> {
 }
 
 async fn unlock(call: Call, asked: UnlockRequest) -> Reply<UnlockResponse> {
-    let id = references::resolve(&call.store.cached(), &asked.node)?;
+    let id = references::resolve(&call.store.cached(), call.who.scope()?, &asked.node)?;
     let hearth_attest::Parcel { credential, ciphertext } = asked.parcel.unwrap_or_default().into();
     let parcel = [bounded(credential.blob)?, bounded(credential.seed)?, bounded(ciphertext)?];
     let pass_on = |txn: &mut Txn| {
@@ -162,6 +165,7 @@ impl Drop for LockGuard {
 }
 
 fn find<'a>(txn: &mut Txn<'a>, id: NodeId, who: &Authorized) -> Result<&'a LockRecord, Refusal> {
+    scope::check_node(txn, who.scope()?, id)?;
     policy::check_node(txn, id, who.role()?)?;
     let name = &enrolment::known(txn, id)?.name;
     let message = || {

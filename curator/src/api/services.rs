@@ -2,7 +2,7 @@
 
 use hearth_model::artifact::ArtifactName;
 use hearth_model::{
-    Health, Invalid, NodeId, NodeState, Reason, Refusal, ServiceName, UserRole, service,
+    Health, Invalid, NodeId, NodeState, Reason, Refusal, Selector, ServiceName, UserRole, service,
 };
 use hearth_pki::{Subject, Validity};
 use hearth_proto::convert::{duration_to_wire, list_to_wire, time_to_wire};
@@ -16,7 +16,7 @@ use crate::records::{
     ServiceAuthorityRecord, ServiceRecord,
 };
 use crate::rules::certificates::Grant;
-use crate::rules::{offline, resource, rollout, services};
+use crate::rules::{offline, resource, rollout, scope, services};
 use crate::store::{State, Txn};
 
 /// With the longest names and errors, and the longest command, this many fit a message of 4 MiB.
@@ -35,8 +35,11 @@ pub(super) async fn apply_service(
     asked: ApplyServiceRequest,
 ) -> Reply<ApplyServiceResponse> {
     let name = asked.name.parse()?;
-    let service = service::Service::try_from(asked.spec.unwrap_or_default())?;
-    let outcome = call.apply::<ServiceRecord>(&name, &service, false).await?;
+    let (mut service, rights) =
+        (service::Service::try_from(asked.spec.unwrap_or_default())?, call.who.rights()?);
+    service.unprivileged = scope::is_deployer(rights);
+    let check = |txn: &mut Txn| scope::check_declaration(txn, rights, &name, &service);
+    let outcome = call.apply_if::<ServiceRecord>(&name, &service, false, check).await?;
     Ok(applied(&call.store.cached(), outcome.changed, &outcome.record.newest))
 }
 
@@ -52,13 +55,22 @@ async fn list_services(
     call: Call,
     asked: ListServicesRequest,
 ) -> StreamReply<ListServicesResponse> {
-    let state = call.store.cached();
+    let (state, scope) = (call.store.cached(), call.who.scope()?);
     let parts: Vec<_> = if asked.name.is_empty() {
         let all = resource::list::<ServiceRecord>(&state);
-        all.flat_map(|(name, record)| parts(&state, name, record, asked.brief)).collect()
+        all.flat_map(|(name, record)| parts(&state, scope, name, record, asked.brief)).collect()
     } else {
         let (name, by) = (asked.name.parse()?, call.who.role()?);
-        parts(&state, &name, resource::get(&mut Txn::new(&state), &name, by)?, asked.brief)
+        let parts = parts(
+            &state,
+            scope,
+            &name,
+            resource::get(&mut Txn::new(&state), &name, by)?,
+            asked.brief,
+        );
+        Some(parts)
+            .filter(|parts| !parts.is_empty())
+            .ok_or_else(|| resource::missing::<ServiceRecord>(&name))?
     };
     call.stream(async move |outbox| {
         for part in parts {
@@ -70,7 +82,10 @@ async fn list_services(
 
 async fn delete_service(call: Call, asked: DeleteServiceRequest) -> Reply<DeleteServiceResponse> {
     let name = asked.name.parse()?;
-    let delete = |txn: &mut Txn| services::delete(txn, &name, call.request(false)?);
+    let delete = |txn: &mut Txn| {
+        scope::check_service(txn, call.who.rights()?, &name)?;
+        services::delete(txn, &name, call.request(false)?)
+    };
     Ok(DeleteServiceResponse { changed: call.audited(Target::new(&name), delete).await? })
 }
 
@@ -151,12 +166,29 @@ async fn certify_service(
     Ok(CertifyServiceResponse { certificate: Some(NodeCertificate { der, renew_after }) })
 }
 
-/// A service, once for each page of its nodes. There is always a first page.
-fn parts(state: &State, name: &ServiceName, record: &ServiceRecord, brief: bool) -> Vec<Service> {
-    let nodes = state.all::<NodeRecord>().take_while(|_| !brief);
-    let nodes: Vec<_> =
-        nodes.filter_map(|(id, node)| placement(state, name, record, *id, node)).collect();
-    let (summary, mut pages) = (view(state, name, record), nodes.chunks(PLACEMENTS_PER_MESSAGE));
+/// A service, once for each page of its nodes. There is a first page unless it is nothing to the scope.
+fn parts(
+    state: &State,
+    scope: &Selector,
+    name: &ServiceName,
+    record: &ServiceRecord,
+    brief: bool,
+) -> Vec<Service> {
+    let placements = || {
+        let nodes = state.all::<NodeRecord>().filter(|(_, node)| scope::has(scope, node));
+        nodes.filter_map(|(id, node)| placement(state, name, record, *id, node))
+    };
+    let is_contained = scope::contains_service(state, scope, name, record);
+    if !is_contained && placements().next().is_none() {
+        return Vec::new();
+    }
+    let nodes: Vec<_> = if brief { Vec::new() } else { placements().collect() };
+    let (mut summary, mut pages) =
+        (view(state, name, record), nodes.chunks(PLACEMENTS_PER_MESSAGE));
+    // It may name any of the service's nodes.
+    if !is_contained {
+        summary.reason.clear();
+    }
     let first = pages.next().unwrap_or_default();
     let part = |nodes: &[Placement]| Service { nodes: nodes.into(), ..summary.clone() };
     std::iter::once(first).chain(pages).map(part).collect()

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::records::TokenRecord;
-use crate::rules::tokens;
+use crate::rules::{scope, tokens};
 use crate::store::Txn;
 
 const DEFAULT_TTL: Duration = Duration::from_hours(24);
@@ -26,6 +26,7 @@ serve! { token_service_server::TokenService:
 
 async fn create_token(call: Call, asked: CreateTokenRequest) -> Reply<CreateTokenResponse> {
     let (token, terms) = parse(asked)?;
+    scope::check_policy(call.who.scope()?, &terms.policy)?;
     let create =
         |txn: &mut Txn| tokens::create(txn, &token, &terms, call.who.role()?, Timestamp::now());
     let record = call.audited(Target::new(token.id()), create).await?;
@@ -40,7 +41,14 @@ async fn refresh_token(call: Call, asked: RefreshTokenRequest) -> Reply<RefreshT
     let (new, is_recorded): (Token, _) = (replacement.token.parse()?, replacement.ttl.is_some());
     let recorded = Some(parse(replacement)?.1).filter(|_| is_recorded);
     let refresh = |txn: &mut Txn| {
-        tokens::refresh(txn, [&old, &new], recorded.as_ref(), call.who.role()?, Timestamp::now())
+        let (changed, record) = tokens::refresh(
+            txn,
+            [&old, &new],
+            recorded.as_ref(),
+            call.who.role()?,
+            Timestamp::now(),
+        )?;
+        scope::check_policy(call.who.scope()?, &record.policy).map(|()| (changed, record))
     };
     let (changed, record) = call.audited(Target::new(old.id()), refresh).await?;
     let current = if changed { new.id() } else { old.id() };
@@ -48,15 +56,17 @@ async fn refresh_token(call: Call, asked: RefreshTokenRequest) -> Reply<RefreshT
 }
 
 async fn list_tokens(call: Call, _: ListTokensRequest) -> StreamReply<ListTokensResponse> {
-    let (state, now) = (call.store.cached(), Timestamp::now());
-    let live = state.all::<TokenRecord>().filter(|(_, record)| record.end(now).is_none());
+    let (state, now, scope) = (call.store.cached(), Timestamp::now(), call.who.scope()?);
+    let live = state
+        .all::<TokenRecord>()
+        .filter(|(_, record)| record.end(now).is_none() && scope.matches(&record.policy.labels));
     let live = live.map(|(id, record)| view(id, record)).collect();
     call.pages(live, |tokens| ListTokensResponse { tokens })
 }
 
 async fn revoke_token(call: Call, asked: RevokeTokenRequest) -> Reply<RevokeTokenResponse> {
     let id: TokenId = asked.id.parse()?;
-    let revoke = |txn: &mut Txn| tokens::revoke(txn, &id, call.who.role()?, Timestamp::now());
+    let revoke = |txn: &mut Txn| tokens::revoke(txn, &id, call.who.rights()?, Timestamp::now());
     let changed = call.audited(Target::new(&id), revoke).await?;
     tracing::info!("token {id} is revoked");
     Ok(RevokeTokenResponse { changed })

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_model::UserName;
+use hearth_model::{Rights, Selector, UserName};
 use hearth_proto::convert::{
     bundle_to_wire, duration_to_wire, optional_duration_from_wire, time_to_wire,
 };
@@ -28,16 +28,21 @@ serve! { user_service_server::UserService:
 }
 
 async fn invite_user(call: Call, asked: InviteUserRequest) -> Reply<InviteUserResponse> {
+    let rights = Rights::new(&asked.role, Selector::default())?;
+    Ok(InviteUserResponse { user: Some(invite(call, asked, Some(rights)).await?) })
+}
+
+async fn invite(call: Call, asked: InviteUserRequest, rights: Option<Rights>) -> Reply<User> {
     let new = NewUser {
         name: asked.name.parse()?,
-        role: asked.role.parse()?,
+        rights,
         secret: asked.secret.parse()?,
         ttl: optional_duration_from_wire(asked.ttl)?.unwrap_or(DEFAULT_TTL),
         certificate_lifetime: optional_duration_from_wire(asked.certificate_lifetime)?,
     };
     let invite = |txn: &mut Txn| users::invite(txn, &new, call.who.user()?.0, Timestamp::now());
     let user = call.audited(Target::new(&new.name), invite).await?;
-    Ok(InviteUserResponse { user: Some(view(&new.name, &user)) })
+    Ok(view(&new.name, &user))
 }
 
 async fn list_users(call: Call, _: ListUsersRequest) -> StreamReply<ListUsersResponse> {
@@ -78,22 +83,48 @@ async fn renew_user_certificate(
 }
 
 fn view(name: &UserName, user: &UserRecord) -> User {
-    let state = match (user.revoked, user.key) {
+    let state = match (user.revoked, user.has_logged_in()) {
         (Some(_), _) => "revoked",
-        (_, Some(_)) => "active",
+        (_, true) => "active",
         _ if user.invitation_expires <= Timestamp::now() => "expired",
         _ => "invited",
     };
     let is_unused = user.revoked.is_none() && user.key.is_none();
     User {
         name: name.to_string(),
-        role: user.role.to_string(),
+        role: user.rights.role_name().into(),
+        selector: user.rights.selector.to_string(),
+        computers: user.keys().count() as u32,
         state: state.into(),
         invited: Some(time_to_wire(user.invited)),
         invited_by: user.invited_by.to_string(),
         invitation_expires: is_unused.then(|| time_to_wire(user.invitation_expires)),
         certificate_lifetime: user.certificate_lifetime().map(duration_to_wire),
     }
+}
+
+serve! { right_service_server::RightService:
+    invite_with_rights(InviteWithRightsRequest) -> InviteWithRightsResponse;
+    set_rights(SetRightsRequest) -> SetRightsResponse;
+}
+
+async fn invite_with_rights(
+    call: Call,
+    asked: InviteWithRightsRequest,
+) -> Reply<InviteWithRightsResponse> {
+    let (request, selector) = (asked.request.unwrap_or_default(), asked.selector.parse()?);
+    let rights =
+        (!asked.another_computer).then(|| Rights::new(&request.role, selector)).transpose()?;
+    Ok(InviteWithRightsResponse { user: Some(invite(call, request, rights).await?) })
+}
+
+async fn set_rights(call: Call, asked: SetRightsRequest) -> Reply<SetRightsResponse> {
+    let (name, selector) =
+        (asked.name.parse()?, asked.selector.map(|text| text.parse()).transpose()?);
+    let set =
+        |txn: &mut Txn| users::set_rights(txn, &name, asked.role.as_deref(), selector.as_ref());
+    let (changed, user) = call.audited(Target::new(&name), set).await?;
+    Ok(SetRightsResponse { changed, user: Some(view(&name, &user)) })
 }
 
 serve! { credential_service_server::CredentialService:

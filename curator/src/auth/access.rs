@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use hearth_model::{Refusal, UserRole};
+use hearth_model::{MachineRole, Refusal, Rights, UserName, UserRole};
 use hearth_proto::{Access, v1};
 
 use super::Caller;
@@ -34,20 +34,36 @@ pub(crate) static TABLE: LazyLock<HashMap<String, Access>> = LazyLock::new(|| {
     table
 });
 
-/// Refuses a caller whose kind or role the row does not name.
+/// Refuses a caller whose kind or rights the row does not name.
 pub(super) fn check(state: &State, caller: Caller, access: &Access) -> Result<Caller, Refusal> {
     match caller {
         caller if !access.callers.contains(&caller.kind()) => {
             Err(wrong_kind(state, &caller, access))
         }
-        Caller::User { name, role, .. } if access.role.is_none_or(|least| role < least) => {
-            let (action, least) =
-                (&access.action, access.role.map_or("that no user has", UserRole::as_str));
-            Err(not_allowed(format!(
-                "{action} needs the role {least}, and {name} has the role {role}"
-            )))
+        Caller::User { ref name, ref rights, .. } => {
+            check_user(name, rights, access).map(|()| caller)
         }
         caller => Ok(caller),
+    }
+}
+
+fn check_user(name: &UserName, rights: &Rights, access: &Access) -> Result<(), Refusal> {
+    let (action, role) = (&access.action, rights.role_name());
+    let has_role = match rights.machine_role {
+        Some(own) if access.machine_roles.contains(&own) => true,
+        Some(MachineRole::Deployer) | None => access.role.is_some_and(|least| rights.role >= least),
+        Some(_) => false,
+    };
+    if !has_role {
+        let least = access.role.map_or("that no user has", UserRole::as_str);
+        Err(not_allowed(format!("{action} needs the role {least}, and {name} has the role {role}")))
+    } else if !rights.selector.is_empty() && !access.keeps_to_selector {
+        let scope = &rights.selector;
+        Err(not_allowed(format!(
+            "{action} concerns the whole cluster, and {name} is limited to {scope}"
+        )))
+    } else {
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use hearth_model::{NodeId, Refusal, UserName, UserRole};
+use hearth_model::{NodeId, Refusal, Rights, Selector, UserName, UserRole};
 use jiff::Timestamp;
 
 use super::{Caller, Peer};
@@ -50,13 +50,22 @@ impl Authorized {
 
     pub fn user(&self) -> Result<(&UserName, UserRole), Refusal> {
         match &self.caller {
-            Caller::User { name, role, .. } => Ok((name, *role)),
+            Caller::User { name, rights, .. } => Ok((name, rights.role)),
             _ => Err(not_allowed("the caller is not a user")),
         }
     }
 
     pub fn role(&self) -> Result<UserRole, Refusal> {
         Ok(self.user()?.1)
+    }
+
+    pub fn rights(&self) -> Result<&Rights, Refusal> {
+        self.caller.rights().map(Arc::as_ref).ok_or_else(|| not_allowed("the caller is not a user"))
+    }
+
+    /// The nodes that a user is limited to.
+    pub fn scope(&self) -> Result<&Selector, Refusal> {
+        Ok(&self.rights()?.selector)
     }
 
     pub fn node(&self) -> Result<NodeId, Refusal> {
@@ -87,7 +96,9 @@ impl Authorized {
             _ => return Ok(()),
         }
         let is_same = self.peer().identify(txn.unguarded(), Timestamp::now())? == self.caller;
-        is_same.then_some(()).ok_or_else(|| not_allowed("the caller's key has just been replaced"))
+        is_same
+            .then_some(())
+            .ok_or_else(|| not_allowed("the caller's key or rights have just changed"))
     }
 
     /// As [`Self::confirm`], and makes a user the author of the credentials that the transaction makes.

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
-use hearth_model::{NodeId, NodeState, Reason, Refusal, UserName, UserRole, format_time};
+use hearth_model::{NodeId, NodeState, Reason, Refusal, Rights, UserName, format_time};
 use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, RecoveryChallenge, Subject};
 use hearth_proto::v1;
 use jiff::Timestamp;
@@ -59,7 +59,7 @@ pub(crate) enum Caller {
     OwnerKey(PublicKey),
     UserKey { name: UserName, key: PublicKey },
     Node { id: NodeId, until: Timestamp },
-    User { name: UserName, role: UserRole, until: Timestamp },
+    User { name: UserName, rights: Arc<Rights>, until: Timestamp },
 }
 
 impl Peer {
@@ -194,6 +194,9 @@ impl Peer {
                 Ok(caller) if caller.kind() != was.kind() => {
                     return not_allowed("the caller's key is no longer known");
                 }
+                Ok(caller) if caller.rights() != was.rights() => {
+                    return Refusal::new(Reason::Unavailable, "the caller's rights have changed");
+                }
                 Ok(Caller::Node { until, .. } | Caller::User { until, .. }) => {
                     Duration::try_from(until.duration_since(now)).unwrap_or_default()
                         + Duration::from_millis(1)
@@ -224,9 +227,9 @@ impl Peer {
                 (Caller::Node { id: *id, until }, until)
             }
             Subject::User { name, generation } => {
-                let (role, until) =
-                    (users::role_of(state, name, *generation)?, claims.validity.expires);
-                (Caller::User { name: name.clone(), role, until }, until)
+                let (rights, until) =
+                    (users::rights_of(state, name, *generation)?.into(), claims.validity.expires);
+                (Caller::User { name: name.clone(), rights, until }, until)
             }
             Subject::Service(_) => return Err(not_allowed("the cluster's API serves no service")),
             _ => {
@@ -258,6 +261,13 @@ impl Caller {
             Self::UserKey { .. } => v1::Caller::UserKey,
             Self::Node { .. } => v1::Caller::Node,
             Self::User { .. } => v1::Caller::User,
+        }
+    }
+
+    pub(crate) fn rights(&self) -> Option<&Arc<Rights>> {
+        match self {
+            Self::User { rights, .. } => Some(rights),
+            _ => None,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hearth_model::{AdmissionPolicy, NodeName, PodCidr, UserName, UserRole};
+use hearth_model::{AdmissionPolicy, NodeName, PodCidr, Rights, UserName};
 use hearth_pki::{PrivateKey, PublicKey, TokenHash};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -93,7 +93,8 @@ pub(crate) struct HostSerialRecord {
 /// A named user. The record outlives a revocation, so that the generation never goes back.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct UserRecord {
-    pub role: UserRole,
+    #[serde(flatten)]
+    pub rights: Rights,
     /// The user's certificates are good only if they carry this.
     pub generation: u64,
     pub invitation: TokenHash,
@@ -106,6 +107,15 @@ pub(crate) struct UserRecord {
     pub invitation_expires: Timestamp,
     /// The key that the invitation was spent on.
     pub key: Option<PublicKey>,
+    /// Those of the user's other computers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_keys: Vec<PublicKey>,
+    /// Whoever has invited the latest of those. That invitation ends when they are revoked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub computer_inviter: Option<Author>,
+    /// Those who have since changed the user's rights, or invited another computer.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub changed_by: BTreeSet<Author>,
     /// Those that were revoked. No invitation is ever spent on one.
     #[serde(default)]
     pub earlier_keys: Vec<PublicKey>,
@@ -118,6 +128,19 @@ pub(crate) struct UserRecord {
 }
 
 impl UserRecord {
+    /// All that have logged in since the user was last revoked.
+    pub fn keys(&self) -> impl Iterator<Item = PublicKey> {
+        self.other_keys.iter().copied().chain(self.key)
+    }
+
+    pub fn has_key(&self, key: &PublicKey) -> bool {
+        self.keys().any(|own| own == *key)
+    }
+
+    pub fn has_logged_in(&self) -> bool {
+        self.keys().next().is_some()
+    }
+
     pub fn certificate_lifetime(&self) -> Option<Duration> {
         self.certificate_seconds.map(Duration::from_secs)
     }

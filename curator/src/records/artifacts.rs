@@ -1,7 +1,7 @@
 //! An artifact's record. Its bytes are on the members' disks.
 
-use hearth_model::ArtifactContents;
 use hearth_model::artifact::{ArtifactKind, Digest, SystemHashes};
+use hearth_model::{ArtifactContents, Selector};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ pub(crate) struct ArtifactRecord {
     /// There exactly for a bundle of Kubernetes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bundle: Option<BundleVersions>,
+    /// There if a deployer has pushed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployer_scope: Option<Selector>,
     pub pushed: Timestamp,
 }
 
@@ -39,6 +42,7 @@ impl ArtifactRecord {
             system,
             file_name,
             bundle,
+            deployer_scope: None,
             pushed,
         }
     }

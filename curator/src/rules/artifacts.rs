@@ -201,6 +201,10 @@ impl Resource for ArtifactRecord {
         _: Request,
     ) -> Result<Change<Self>, Refusal> {
         match diff {
+            // Or the deployer could replace what an admin means to use.
+            Diff::Same(old) if old.deployer_scope.is_some() && spec.deployer_scope.is_none() => {
+                Ok(Change::Write(spec.clone(), "an admin has pushed the same bytes".into()))
+            }
             Diff::Same(old) => Ok(Change::Keep(old.clone())),
             Diff::Differs(old) => Err(Refusal::new(
                 Reason::Conflict,

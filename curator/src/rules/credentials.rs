@@ -82,16 +82,18 @@ pub(crate) fn list(
     };
     let until = |expires: Option<Timestamp>| expires.map_or("never".into(), format_time);
     for (name, user) in state.all::<UserRecord>().filter(|(_, user)| user.revoked.is_none()) {
-        let kind = match user.key {
-            Some(_) => Kind::User,
-            None if user.invitation_expires > now => Kind::Invitation,
-            None => continue,
+        let kind = match user.has_logged_in() {
+            true => Kind::User,
+            false if user.invitation_expires > now => Kind::Invitation,
+            false => continue,
         };
         let author = match user.inviter_generation {
             Some(generation) => Author { user: user.invited_by.clone(), generation },
             None => author_at(state, user.invited_by.clone(), user.invited),
         };
-        add(kind, name.to_string(), vec![author], &|| format!("role: {}", user.role));
+        let mut authors = user.changed_by.clone();
+        authors.insert(author);
+        add(kind, name.to_string(), Vec::from_iter(authors), &|| format!("role: {}", user.rights));
     }
     for (id, token) in state.all::<TokenRecord>().filter(|(_, token)| token.end(now).is_none()) {
         let authors = history.unless(&token.made_by, Kind::Token, &id.to_string());
@@ -149,7 +151,7 @@ pub(crate) fn lesser_grant_of(state: &State, role: &Role, now: Timestamp) -> Opt
         author.user == UserName::owner()
             || state
                 .get::<UserRecord>(&author.user)
-                .is_some_and(|user| user.role == UserRole::Admin)
+                .is_some_and(|user| user.rights.role == UserRole::Admin)
     };
     let policy = |Credential { kind, id, .. }: &Credential| match kind {
         Kind::Token => Some(&state.get::<TokenRecord>(&id.parse().ok()?)?.policy),

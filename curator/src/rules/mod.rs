@@ -24,6 +24,7 @@ pub(crate) mod registrations;
 pub(crate) mod repair;
 pub(crate) mod resource;
 pub(crate) mod rollout;
+pub(crate) mod scope;
 pub(crate) mod seals;
 pub(crate) mod services;
 pub(crate) mod settings;

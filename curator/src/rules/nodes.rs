@@ -1,9 +1,9 @@
 //! What users do to nodes. Each rule returns whether it changed anything.
 
-use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Role, UserRole};
+use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Rights, Role};
 use jiff::Timestamp;
 
-use super::causes;
+use super::{causes, scope};
 use crate::records::{
     AttestationRecord, EvictionRecord, HostRecord, MemberRecord, NodeRecord, PermitRecord,
     PowerOrder, StatusRecord, TombstoneRecord,
@@ -139,15 +139,17 @@ pub(crate) fn label(
     txn: &mut Txn,
     id: NodeId,
     change: &LabelChange,
-    by: UserRole,
+    by: &Rights,
 ) -> Result<bool, Refusal> {
+    scope::check_node(txn, &by.selector, id)?;
     let old = find(txn, id)?;
     let mut node = old.clone();
     node.labels = change.apply(&node.labels)?;
     txn.describe(format_args!("set: [{}]; remove: [{}]", change.set(), change.remove().join(",")));
     node.claimed_labels
         .retain(|key| node.labels.get(key).is_some() && change.set().get(key).is_none());
-    causes::check_labels(txn, id, old, &node.granted_labels(), by)?;
+    scope::limit_labels(&by.selector, change, old, &mut node)?;
+    causes::check_labels(txn, id, old, &node.granted_labels(), by.role)?;
     Ok(txn.put(&id, &node))
 }
 

@@ -4,8 +4,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use hearth_model::{NodeId, NodeState, Reason, Refusal, printable};
+use hearth_model::{NodeId, NodeState, Reason, Refusal, Selector, printable};
 
+use super::scope;
 use crate::records::{HostRecord, NodeRecord, TombstoneRecord};
 use crate::store::State;
 
@@ -16,29 +17,36 @@ const CANDIDATES_LISTED: usize = 10;
 
 type Candidate<'a> = (&'a NodeId, &'a NodeRecord);
 
-pub(crate) fn resolve(state: &State, reference: &str) -> Result<NodeId, Refusal> {
-    Resolver::new(state, [reference]).resolve(reference)
+/// A node outside the caller's `scope` is as one that does not exist.
+pub(crate) fn resolve(state: &State, scope: &Selector, reference: &str) -> Result<NodeId, Refusal> {
+    Resolver::new(state, scope, [reference]).resolve(reference)
 }
 
 /// Resolves many references with one pass over the nodes.
 struct Resolver<'a> {
     state: &'a State,
+    scope: &'a Selector,
     /// For each reference that is not an id, the nodes that have it as their name.
     named: HashMap<&'a str, Vec<Candidate<'a>>>,
 }
 
 impl<'a> Resolver<'a> {
-    fn new(state: &'a State, references: impl IntoIterator<Item = &'a str>) -> Self {
+    fn new(
+        state: &'a State,
+        scope: &'a Selector,
+        references: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
         let names = references.into_iter().filter(|text| known_id(state, text).is_none());
         let mut named: HashMap<_, Vec<_>> = names.map(|name| (name, Vec::new())).collect();
         if !named.is_empty() {
-            for (id, node) in state.all::<NodeRecord>() {
+            for (id, node) in state.all::<NodeRecord>().filter(|(_, node)| scope::has(scope, node))
+            {
                 if let Some(namesakes) = named.get_mut(node.name.as_str()) {
                     namesakes.push((id, node));
                 }
             }
         }
-        Self { state, named }
+        Self { state, scope, named }
     }
 
     /// `reference` is one of those that the resolver was made with.
@@ -54,6 +62,7 @@ impl<'a> Resolver<'a> {
         let is_short_name = !named.is_empty() && reference.len() < SHORTEST_RIVAL_PREFIX;
         let prefixed: Vec<_> = with_prefix(self.state, reference)
             .take_while(|_| !is_short_name)
+            .filter(|(_, node)| scope::has(self.scope, node))
             .filter(|(id, _)| named.binary_search_by_key(id, |(other, _)| *other).is_err())
             .collect();
         let reference = printable(reference);
@@ -82,14 +91,19 @@ impl<'a> Resolver<'a> {
 /// The nodes that these references stand for, each once. `otherwise` may answer for one that is not found.
 pub(crate) fn resolve_all(
     state: &State,
+    scope: &Selector,
     references: &[String],
     otherwise: impl Fn(&str) -> Option<NodeId>,
 ) -> Result<Vec<NodeId>, Refusal> {
     let mut seen = HashSet::new();
     let distinct: Vec<_> =
         references.iter().map(String::as_str).filter(|text| seen.insert(*text)).collect();
-    let resolver = Resolver::new(state, distinct.iter().copied());
-    let resolve = |text| resolver.resolve(text).or_else(|refusal| otherwise(text).ok_or(refusal));
+    let resolver = Resolver::new(state, scope, distinct.iter().copied());
+    let resolve = |text| {
+        resolver
+            .resolve(text)
+            .or_else(|refusal| otherwise(text).filter(|_| scope.is_empty()).ok_or(refusal))
+    };
     let mut ids = distinct.iter().copied().map(resolve).collect::<Result<Vec<_>, _>>()?;
     let mut seen = HashSet::new();
     ids.retain(|id| seen.insert(*id));
@@ -134,7 +148,9 @@ mod tests {
     }
 
     fn found(state: &State, reference: &str) -> Result<String, Reason> {
-        resolve(state, reference).map(|id| id.to_string()).map_err(|refusal| refusal.reason)
+        resolve(state, &Selector::default(), reference)
+            .map(|id| id.to_string())
+            .map_err(|refusal| refusal.reason)
     }
 
     #[test]
@@ -142,7 +158,7 @@ mod tests {
         use NodeState::{Decommissioned, Up};
         for (one, two) in [(Up, Up), (Decommissioned, Up), (Up, Decommissioned)] {
             let state = cluster(&[(ONE, "db", one), (TWO, "abcdefgh", two)]);
-            let refusal = resolve(&state, "abcdefgh").unwrap_err();
+            let refusal = resolve(&state, &Selector::default(), "abcdefgh").unwrap_err();
             assert_eq!(refusal.reason, Reason::Ambiguous);
             assert!(refusal.message.contains(ONE) && refusal.message.contains(TWO), "{refusal}");
             assert_eq!(found(&state, "ab"), Err(Reason::Ambiguous));
@@ -163,7 +179,13 @@ mod tests {
     fn a_whole_id_is_never_taken_for_a_name() {
         let mut state = cluster(&[(ONE, "db", NodeState::New), (TWO, ONE, NodeState::Up)]);
         assert_eq!(found(&state, ONE), Ok(ONE.into()));
-        let both = resolve_all(&state, &[ONE, TWO, "db", TWO].map(String::from), |_| None).unwrap();
+        let both = resolve_all(
+            &state,
+            &Selector::default(),
+            &[ONE, TWO, "db", TWO].map(String::from),
+            |_| None,
+        )
+        .unwrap();
         assert_eq!(both, [ONE, TWO].map(|id| id.parse().unwrap()));
         apply(&mut state, |txn| nodes::delete(txn, both[0], jiff::Timestamp::MIN)).unwrap();
         assert_eq!(found(&state, ONE), Err(Reason::NotFound));

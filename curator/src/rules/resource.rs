@@ -157,7 +157,7 @@ pub(crate) fn delete<R: Resource>(
     Ok(true)
 }
 
-pub(super) fn missing<R: Resource>(name: &R::Name) -> Refusal {
+pub(crate) fn missing<R: Resource>(name: &R::Name) -> Refusal {
     let message = format!("there is no {} {name}; see `{} list`", R::NOUN, R::COMMAND);
     Refusal::new(Reason::NotFound, message)
 }

@@ -158,7 +158,8 @@ fn a_token_is_refreshed_from_half_its_life_on_unless_it_was_revoked() {
     assert_eq!(refresh(&mut state, year, None), Err(Reason::TokenInvalid));
 
     apply(&mut state, |txn| tokens::create(txn, &old, &terms, UserRole::Admin, START)).unwrap();
-    apply(&mut state, |txn| tokens::revoke(txn, &old.id(), UserRole::Admin, START)).unwrap();
+    apply(&mut state, |txn| tokens::revoke(txn, &old.id(), &UserRole::Admin.into(), START))
+        .unwrap();
     for minutes in [1, year] {
         assert_eq!(refresh(&mut state, minutes, Some(&terms)), Err(Reason::TokenRevoked));
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hearth_model::{
-    AdmissionPolicy, Invalid, Reason, Refusal, Role, Token, TokenId, TokenTerms, UserRole,
+    AdmissionPolicy, Invalid, Reason, Refusal, Rights, Role, Token, TokenId, TokenTerms, UserRole,
     format_time,
 };
 use hearth_pki::TokenHash;
@@ -179,13 +179,16 @@ pub(crate) fn spend<'a>(
 pub(crate) fn revoke(
     txn: &mut Txn,
     id: &TokenId,
-    by: UserRole,
+    by: &Rights,
     now: Timestamp,
 ) -> Result<bool, Refusal> {
     let missing =
         || Refusal::new(Reason::NotFound, format!("there is no token {id}; see `ctl token list`"));
-    let record = txn.get::<TokenRecord>(id).ok_or_else(missing)?;
-    policy::check_roles(txn.unguarded(), &record.policy.roles, by)?;
+    let record = txn
+        .get::<TokenRecord>(id)
+        .filter(|record| by.selector.matches(&record.policy.labels))
+        .ok_or_else(missing)?;
+    policy::check_roles(txn.unguarded(), &record.policy.roles, by.role)?;
     if record.is_revoked() {
         return Ok(false);
     }

@@ -3,44 +3,49 @@
 use std::time::Duration;
 
 use hearth_model::{
-    Invalid, Reason, Refusal, Token, UserName, UserRole, check_certificate_lifetime,
-    format_duration, format_time,
+    Invalid, Reason, Refusal, Rights, Selector, Token, UserName, UserRole,
+    check_certificate_lifetime, format_duration, format_time,
 };
 use hearth_pki::{PublicKey, RecoveryPublicKey, Subject, TokenHash, Validity};
 use jiff::Timestamp;
 
 use super::certificates::Grant;
-use super::not_allowed;
+use super::{credentials, not_allowed, services};
 use crate::records::{ClusterRecord, Only, OwnerRecord, UserRecord};
 use crate::store::{State, Txn};
 
 /// An invitation that is older than these looks like a guess.
 const EARLIER_INVITATIONS: usize = 8;
+const MAX_COMPUTERS: usize = 8;
+const MAX_SELECTOR_BYTES: usize = 4096;
 const ASK_AGAIN: &str = "ask an admin for a new invitation";
 
 pub(crate) struct NewUser {
     pub name: UserName,
-    pub role: UserRole,
+    /// With none, the invitation is for another computer of a user who has logged in.
+    pub rights: Option<Rights>,
     pub secret: Token,
     pub ttl: Duration,
     pub certificate_lifetime: Option<Duration>,
 }
 
-/// The role of a certificate's holder, unless the certificate has been revoked.
-pub(crate) fn role_of(
+/// The rights of a certificate's holder, unless the certificate has been revoked.
+pub(crate) fn rights_of(
     state: &State,
     name: &UserName,
     generation: u64,
-) -> Result<UserRole, Refusal> {
+) -> Result<Rights, Refusal> {
     let message = match state.get::<UserRecord>(name) {
         _ if *name == UserName::owner() => {
             if state.single::<OwnerRecord>()?.generation == generation {
-                return Ok(UserRole::Admin);
+                return Ok(UserRole::Admin.into());
             }
             "this certificate is from an owner key that has been replaced".into()
         }
         Some(UserRecord { revoked: Some(time), .. }) => return Err(revoked(name, *time)),
-        Some(user) if user.generation == generation && user.key.is_some() => return Ok(user.role),
+        Some(user) if user.generation == generation && user.has_logged_in() => {
+            return Ok(user.rights.clone());
+        }
         Some(_) => {
             format!("this certificate of {name} was revoked; log in with the new invitation")
         }
@@ -51,7 +56,7 @@ pub(crate) fn role_of(
 
 fn was_revoked(state: &State, key: &PublicKey) -> bool {
     state.all::<UserRecord>().any(|(_, user)| {
-        user.earlier_keys.contains(key) || user.revoked.is_some() && user.key == Some(*key)
+        user.earlier_keys.contains(key) || user.revoked.is_some() && user.has_key(key)
     })
 }
 
@@ -86,7 +91,7 @@ pub(crate) fn invite(
     by: &UserName,
     now: Timestamp,
 ) -> Result<UserRecord, Refusal> {
-    let NewUser { name, role, .. } = new;
+    let name = &new.name;
     check_not_owner(name)?;
     if let Some(lifetime) = new.certificate_lifetime {
         check_certificate_lifetime(lifetime)?;
@@ -104,44 +109,124 @@ pub(crate) fn invite(
         Invalid::new("an invitation must expire; give a time to live such as 24h")
     })?;
     let old = txn.get::<UserRecord>(name);
-    match old {
-        Some(old) if old.invitation.matches(&new.secret) => return Ok(old.clone()),
-        Some(UserRecord { key: Some(_), revoked: None, .. }) => {
-            let message = format!(
-                "{name} is already a user; for another role or a new computer, first run `ctl user revoke {name}`, or choose another name"
-            );
-            return Err(Refusal::new(Reason::Conflict, message));
-        }
-        _ => {}
+    if let Some(old) = old.filter(|old| old.invitation.matches(&new.secret)) {
+        return Ok(old.clone());
     }
     let earlier = old
         .into_iter()
         .flat_map(|old| std::iter::once(&old.invitation).chain(&old.earlier_invitations));
+    let (invitation, earlier_invitations) =
+        (TokenHash::of(&new.secret), earlier.take(EARLIER_INVITATIONS).cloned().collect());
+    let active = old.filter(|old| old.has_logged_in() && old.revoked.is_none());
+    let rights = match (&new.rights, active) {
+        (Some(rights), None) => rights,
+        (Some(_), Some(_)) => {
+            return Err(conflict(format!(
+                "{name} is already a user; see `ctl user set` for another role, and --another-computer"
+            )));
+        }
+        (None, None) => {
+            return Err(conflict(format!("{name} has not logged in; invite them with --role")));
+        }
+        (None, Some(old)) => {
+            let user = UserRecord {
+                invitation,
+                earlier_invitations,
+                invitation_expires: expires,
+                ..old.clone()
+            };
+            return add_computer(txn, name, user);
+        }
+    };
+    check_rights(txn.unguarded(), rights)?;
     let user = UserRecord {
-        role: *role,
+        rights: rights.clone(),
         // From the clock too, so that a restore of an older backup gives out no generation twice.
         generation: old
             .map_or(1, |old| old.generation + 1)
             .max(now.as_millisecond().unsigned_abs()),
-        invitation: TokenHash::of(&new.secret),
-        earlier_invitations: earlier.take(EARLIER_INVITATIONS).cloned().collect(),
+        invitation,
+        earlier_invitations,
         invited: now,
         invited_by: by.clone(),
         inviter_generation: txn.author().map(|author| author.generation),
         invitation_expires: expires,
         key: None,
+        other_keys: Vec::new(),
+        computer_inviter: None,
+        changed_by: Default::default(),
         earlier_keys: old
             .into_iter()
-            .flat_map(|old| old.earlier_keys.iter().chain(&old.key))
-            .copied()
+            .flat_map(|old| old.earlier_keys.iter().copied().chain(old.keys()))
             .collect(),
         certificate_seconds: new.certificate_lifetime.map(|lifetime| lifetime.as_secs()),
         revoked: None,
         kept_generation: old.and_then(|old| old.kept_generation),
     };
     txn.put(name, &user);
-    txn.describe(format_args!("role: {role}; expires: {}", format_time(expires)));
+    txn.describe(format_args!("role: {rights}; expires: {}", format_time(expires)));
     Ok(user)
+}
+
+fn add_computer(
+    txn: &mut Txn,
+    name: &UserName,
+    mut user: UserRecord,
+) -> Result<UserRecord, Refusal> {
+    services::require_level(txn.unguarded(), 1)?;
+    user.other_keys.extend(user.key.take());
+    if user.other_keys.len() >= MAX_COMPUTERS {
+        let message = format!(
+            "a user has at most {MAX_COMPUTERS} computers; revoke {name}, and invite them again"
+        );
+        return Err(Refusal::new(Reason::LimitReached, message));
+    }
+    user.changed_by.extend(txn.author());
+    user.computer_inviter = txn.author();
+    txn.put(name, &user);
+    txn.describe(format_args!(
+        "another computer; expires: {}",
+        format_time(user.invitation_expires)
+    ));
+    Ok(user)
+}
+
+/// Returns whether that is a change. What is `None` stays as it is.
+pub(crate) fn set_rights(
+    txn: &mut Txn,
+    name: &UserName,
+    role: Option<&str>,
+    selector: Option<&Selector>,
+) -> Result<(bool, UserRecord), Refusal> {
+    let mut user = find(txn, name)?.clone();
+    if user.revoked.is_some() {
+        return Err(conflict(format!("{name} is revoked; invite them again")));
+    }
+    let old = user.rights.clone();
+    user.rights =
+        Rights::new(role.unwrap_or(old.role_name()), selector.unwrap_or(&old.selector).clone())?;
+    if user.rights == old {
+        return Ok((false, user));
+    }
+    check_rights(txn.unguarded(), &user.rights)?;
+    user.changed_by.extend(txn.author());
+    txn.describe(format_args!("from {old} to {}", user.rights));
+    Ok((txn.put(name, &user), user))
+}
+
+/// A curator of release 0.1.0 would give the user the whole cluster.
+fn check_rights(state: &State, rights: &Rights) -> Result<(), Refusal> {
+    if rights.selector.to_string().len() > MAX_SELECTOR_BYTES {
+        return Err(Invalid::new(format!(
+            "a user's selector has at most {MAX_SELECTOR_BYTES} bytes"
+        ))
+        .into());
+    }
+    if rights.is_plain() { Ok(()) } else { services::require_level(state, 1) }
+}
+
+fn conflict(message: String) -> Refusal {
+    Refusal::new(Reason::Conflict, message)
 }
 
 /// Spends an invitation on a key. The same key gets the same answer again, even after it has expired.
@@ -156,6 +241,10 @@ pub(crate) fn login(
     let user = match txn.get::<UserRecord>(name) {
         Some(user) if user.invitation.matches(secret) => user,
         Some(user) if user.earlier_invitations.iter().any(|hash| hash.matches(secret)) => {
+            // A job logs in at every run, also after another computer has been invited.
+            if user.revoked.is_none() && user.has_key(&key) {
+                return grant(txn, name, user, key, now);
+            }
             let message =
                 format!("this invitation was revoked, and there is a later one for {name}");
             return refuse(Reason::TokenRevoked, message);
@@ -176,6 +265,17 @@ pub(crate) fn login(
                 format!(
                     "this invitation is spent: someone has logged in with it. If that was not you, have {name} revoked"
                 ),
+            );
+        }
+        (_, None)
+            if user
+                .computer_inviter
+                .as_ref()
+                .is_some_and(|author| credentials::needs_review(txn.unguarded(), author)) =>
+        {
+            return refuse(
+                Reason::TokenRevoked,
+                "whoever made this invitation has been revoked".into(),
             );
         }
         (_, None) if user.invitation_expires <= now => {
@@ -208,7 +308,7 @@ pub(crate) fn renew(
     now: Timestamp,
 ) -> Result<Grant, Refusal> {
     let user =
-        txn.get::<UserRecord>(name).filter(|user| user.key == Some(key) && user.revoked.is_none());
+        txn.get::<UserRecord>(name).filter(|user| user.has_key(&key) && user.revoked.is_none());
     let user = user.ok_or_else(|| unknown_key(txn.unguarded(), &key))?;
     grant(txn, name, user, key, now)
 }

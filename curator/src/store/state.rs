@@ -144,7 +144,7 @@ impl State {
     pub fn user_with_key(&self, key: &PublicKey) -> Option<(&UserName, &UserRecord)> {
         let index = self.user_keys.get_or_init(|| {
             let users = self.all::<UserRecord>();
-            users.filter_map(|(name, user)| Some((user.key?, name.clone()))).collect()
+            users.flat_map(|(name, user)| user.keys().map(|key| (key, name.clone()))).collect()
         });
         let name = index.get(key)?;
         Some((name, self.get(name)?))

@@ -41,7 +41,7 @@ pub use roster::RosterVersion;
 pub use selector::Selector;
 pub use text::{Invalid, closest, one_line, printable, short_list};
 pub use token::{AdmissionPolicy, Jwt, Ticket, Token, TokenId, TokenTerms};
-pub use user::UserRole;
+pub use user::{MachineRole, Rights, UserRole};
 
 #[doc(hidden)]
 pub use serde as __serde;

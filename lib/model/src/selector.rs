@@ -22,22 +22,49 @@ enum Test {
     Below(i64),
 }
 
+impl Test {
+    fn passes(&self, value: Option<&str>) -> bool {
+        let among =
+            |values: &[String]| value.is_some_and(|value| values.iter().any(|v| v == value));
+        let number = || value.and_then(|value| value.parse::<i64>().ok());
+        match self {
+            Self::Present => value.is_some(),
+            Self::Absent => value.is_none(),
+            Self::In(values) => among(values),
+            Self::NotIn(values) => !among(values),
+            Self::Above(bound) => number().is_some_and(|n| n > *bound),
+            Self::Below(bound) => number().is_some_and(|n| n < *bound),
+        }
+    }
+
+    fn implies(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::In(values), _) => values.iter().all(|value| other.passes(Some(value))),
+            (Self::Absent, _) => other.passes(None),
+            (_, Self::NotIn(values)) => values.iter().all(|value| !self.passes(Some(value))),
+            (_, Self::Present) => !self.passes(None),
+            (Self::Above(own), Self::Above(bound)) => own >= bound,
+            (Self::Below(own), Self::Below(bound)) => own <= bound,
+            _ => false,
+        }
+    }
+}
+
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|(key, test)| {
-            let value = labels.get(key);
-            let among =
-                |values: &[String]| value.is_some_and(|value| values.iter().any(|v| v == value));
-            let number = || value.and_then(|value| value.parse::<i64>().ok());
-            match test {
-                Test::Present => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::In(values) => among(values),
-                Test::NotIn(values) => !among(values),
-                Test::Above(bound) => number().is_some_and(|n| n > *bound),
-                Test::Below(bound) => number().is_some_and(|n| n < *bound),
-            }
+        self.0.iter().all(|(key, test)| test.passes(labels.get(key)))
+    }
+
+    /// Whether each of the other's requirements follows from one of this one's. The other then matches whatever this does.
+    pub fn implies(&self, other: &Self) -> bool {
+        other.0.iter().all(|(key, wanted)| {
+            self.0.iter().any(|(own, test)| own == key && test.implies(wanted))
         })
+    }
+
+    /// Whether it has a requirement on this key.
+    pub fn names(&self, key: &str) -> bool {
+        self.0.iter().any(|(own, _)| own == key)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -175,6 +202,38 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_selector_implies_another_only_if_that_matches_whatever_it_does() {
+        let tests = [
+            "",
+            "k",
+            "!k",
+            "k=1",
+            "k=a",
+            "k in (1,5)",
+            "k!=1",
+            "k notin (1,a)",
+            "k>1",
+            "k>3",
+            "k<3",
+            "k<6",
+            "j=1",
+            "j=1,k=5",
+        ];
+        let selectors = tests.map(|text| text.parse::<Selector>().unwrap());
+        let values = ["", "k=", "k=0", "k=1", "k=2", "k=4", "k=5", "k=9", "k=a", "k=b"];
+        let labels = values.iter().flat_map(|k| [k.to_string(), format!("j=1,{k}")]);
+        let labels: Vec<Labels> =
+            labels.map(|text| text.trim_end_matches(',').parse().unwrap()).collect();
+        for one in &selectors {
+            for other in &selectors {
+                let holds =
+                    labels.iter().all(|labels| !one.matches(labels) || other.matches(labels));
+                assert_eq!(one.implies(other), holds, "{one} and {other}");
+            }
+        }
+    }
 
     #[test]
     fn selectors_match_as_in_kubernetes() {

@@ -23,5 +23,7 @@ pub use keys::{PrivateKey, PublicKey};
 pub use p256::{P256Authority, P256Key};
 pub use proof::{ChannelBinding, ClaimSecret, TokenHash, fingerprint, generate_token};
 pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
-pub use secret::{ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id};
+pub use secret::{
+    ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id, invitation_key,
+};
 pub use validity::Validity;

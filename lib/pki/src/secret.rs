@@ -118,6 +118,11 @@ impl NodeUnlockKey {
     }
 }
 
+/// The key of whoever keeps only an invitation. The hash that the cluster has of that does not give it.
+pub fn invitation_key(secret: &hearth_model::Token) -> crate::PrivateKey {
+    crate::PrivateKey::from_seed(hkdf(secret.expose().as_bytes(), "hearth invitation key").expose())
+}
+
 pub fn generate_cluster_id() -> ClusterId {
     ClusterId::from_bytes(random())
 }

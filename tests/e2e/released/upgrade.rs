@@ -168,6 +168,7 @@ impl<'a> Cluster<'a> {
             "service apply job.toml",
             "offline allow shops -l shop --for 1h",
             "kubernetes enable next",
+            "user invite eve --role operator -l shop --out eve.toml",
         ] {
             lab.ctl(&format!("{words} --endpoint {}", new.address()))
                 .fails(1, &["update every member first"]);

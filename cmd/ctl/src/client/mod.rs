@@ -8,6 +8,7 @@ pub mod context;
 pub mod dial;
 mod globals;
 pub mod kubernetes;
+pub mod login;
 pub mod nodes;
 pub mod services;
 mod session;

@@ -12,9 +12,10 @@ use hearth_terminal::{Failure, note, warn};
 use jiff::Timestamp;
 use tonic::{Response, Status, Streaming};
 
-use super::context::{Context, Contexts, OWNER_KEY};
+use super::context::{Context, Contexts, OWNER_KEY, job};
 use super::dial::{Curators, target};
 use super::globals::Globals;
+use super::login::log_in;
 
 /// Keeps a stream that breaks at once, again and again, from spinning.
 const STREAM_PAUSE: Duration = Duration::from_millis(100);
@@ -29,7 +30,12 @@ pub struct Session {
 impl Session {
     /// Returns once a curator has answered, and the context has learned where all of them are.
     pub async fn open(globals: &Globals) -> Result<Self, Failure> {
-        let context = Contexts::find()?.chosen(globals.context.as_ref())?;
+        let context = match globals.context.as_ref().map_or_else(job::context, |_| Ok(None))? {
+            Some((context, invitation)) => {
+                log_in(&context, &invitation, globals).await.map(|()| context)?
+            }
+            None => Contexts::find()?.chosen(globals.context.as_ref())?,
+        };
         let cas = context.cas()?.ok_or_else(|| context.not_ready())?;
         let session = Self::without_certificate(context, &cas, globals)?;
         let held = session.context.client_certificate()?.and_then(|certificate| {

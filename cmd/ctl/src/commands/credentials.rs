@@ -17,6 +17,33 @@ pub async fn list(
     list!(session, credentials.list_credentials, ListCredentialsRequest { user }, credentials)
 }
 
+/// Ends a user's open invitations, tokens, Hosts and JWTs, and returns them. Ending any other kind could lock someone out.
+pub async fn end(session: &Session, user: &UserName) -> Result<Vec<UserCredential>, Failure> {
+    let (mut ended, is_self) = (Vec::new(), session.status().await?.user == user.as_str());
+    // These admit no one any more, and their nodes need the ranges.
+    let mut in_use = super::host::list(session).await?;
+    in_use.retain(|host| !host.node_state.is_empty() && !host.pod_cidrs.is_empty());
+    for credential in list(session, Some(user)).await? {
+        let name = credential.id.clone();
+        match credential.kind.as_str() {
+            "invitation" => drop(call!(session, users.revoke_user, RevokeUserRequest { name })?),
+            "token" => drop(call!(session, tokens.revoke_token, RevokeTokenRequest { id: name })?),
+            "host" if in_use.iter().all(|host| host.name != name) => {
+                call!(session, hosts.delete_host, DeleteHostRequest { name })?;
+            }
+            // Whoever rotates it is given the new JWT.
+            "registration" if !is_self => drop(call!(
+                session,
+                registrations.rotate_registration,
+                RotateRegistrationRequest { name, ..Default::default() }
+            )?),
+            _ => continue,
+        }
+        ended.push(credential);
+    }
+    Ok(ended)
+}
+
 /// The command that ends it, unless its kind is from a later release.
 pub fn command(credential: &UserCredential) -> Option<String> {
     let verb = match credential.kind.as_str() {

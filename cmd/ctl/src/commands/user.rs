@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hearth_model::{UserName, UserRole, format_duration, parse_duration};
+use hearth_model::{Rights, Selector, UserName, format_duration, parse_duration, printable};
 use hearth_nodefile::Invitation;
 use hearth_proto::convert::{duration_from_wire, duration_to_wire, list_from_wire};
-use hearth_proto::v1::User;
+use hearth_proto::v1::{InviteUserRequest, User};
 use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::{Value, json};
 
@@ -20,8 +20,24 @@ pub enum Command {
     Invite(Invite),
     /// List the users, and those who are invited
     List,
+    /// Change a user's role or selector, with no new invitation
+    #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+    Set {
+        name: UserName,
+        /// viewer, operator, admin, deployer or backup
+        #[arg(long, group = "change")]
+        role: Option<String>,
+        /// Limit the role to the nodes that match; '' ends the limit
+        #[arg(short = 'l', long, group = "change")]
+        selector: Option<Selector>,
+    },
     /// End a user's invitation, certificates and open streams, at once, and list what they made
-    Revoke { name: UserName },
+    Revoke {
+        name: UserName,
+        /// Also end their open invitations, tokens and Hosts, and rotate the registrations that they have seen
+        #[arg(long)]
+        with_credentials: bool,
+    },
     /// List the credentials that a user has made or seen, which revoking the user does not end
     Credentials {
         name: UserName,
@@ -34,9 +50,15 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Invite {
     name: UserName,
-    /// viewer, operator or admin
-    #[arg(long)]
-    role: UserRole,
+    /// viewer, operator or admin; or for a CI job, deployer or backup
+    #[arg(long, required_unless_present = "another_computer")]
+    role: Option<String>,
+    /// Limit the role to the nodes that match
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
+    /// For a user who has logged in, and who keeps their role and their other computers
+    #[arg(long, conflicts_with_all = ["role", "selector", "certificate_lifetime"])]
+    another_computer: bool,
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// Replace FILE if it exists
@@ -57,13 +79,31 @@ impl Command {
             Self::List => {
                 let session = Session::open(globals).await?;
                 let users = list!(session, users.list_users, ListUsersRequest {}, users)?;
-                let header = ["NAME", "ROLE", "STATE", "INVITED", "BY", "INVITATION EXPIRES"];
+                let header =
+                    ["NAME", "ROLE", "STATE", "INVITED", "BY", "INVITATION EXPIRES", "SELECTOR"];
                 globals.terminal.result(
                     users.iter().map(json).collect(),
                     output::table(header, users.iter().map(row)),
                 );
             }
-            Self::Revoke { name } => return revoke(name, globals).await,
+            Self::Set { name, role, selector } => {
+                let (session, selector) =
+                    (Session::open(globals).await?, selector.map(|one| one.to_string()));
+                let reply = call!(
+                    session,
+                    rights.set_rights,
+                    SetRightsRequest { name: name.to_string(), role, selector }
+                )?;
+                let user = reply.user.unwrap_or_default();
+                let mut json = json(&user);
+                json["changed"] = reply.changed.into();
+                globals
+                    .terminal
+                    .result(json, format_args!("{name} has the role {}.", describe(&user)));
+            }
+            Self::Revoke { name, with_credentials } => {
+                return revoke(name, with_credentials, globals).await;
+            }
             Self::Credentials { name, keep: true } => return keep(name, globals).await,
             Self::Credentials { name, keep: false } => {
                 let made = credentials::list(&Session::open(globals).await?, Some(&name)).await?;
@@ -74,20 +114,32 @@ impl Command {
     }
 }
 
-async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
+async fn revoke(name: UserName, with_credentials: bool, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
-    // Whoever revokes themselves can list nothing afterwards.
-    let mut own = None;
+    let end = async || match with_credentials {
+        true => credentials::end(&session, &name).await,
+        false => Ok(Vec::new()),
+    };
+    // Whoever revokes themselves can do nothing afterwards. Anyone else goes first, so that they can make no more.
+    let (mut own, mut ended) = (None, Vec::new());
     if session.status().await?.user == name.as_str() {
+        ended = end().await?;
         own = Some(credentials::list(&session, Some(&name)).await);
     }
     let changed =
         call!(session, users.revoke_user, RevokeUserRequest { name: name.to_string() })?.changed;
     let made = match own {
         Some(own) => own,
-        None => credentials::list(&session, Some(&name)).await,
+        None => {
+            ended = end().await?;
+            credentials::list(&session, Some(&name)).await
+        }
     };
     let mut text = format!("{name} is {}revoked.", if changed { "" } else { "already " });
+    if !ended.is_empty() {
+        let list = ended.iter().map(|one| format!("{} {}", one.kind, one.id));
+        text += &printable(&format!(" Ended: {}.", list.collect::<Vec<_>>().join(", ")));
+    }
     if let Some(made) = made.as_deref().ok().filter(|made| !made.is_empty()) {
         text += &format!(
             " These credentials, which {name} made or saw, stay valid:\n\n{}",
@@ -95,7 +147,7 @@ async fn revoke(name: UserName, globals: &Globals) -> Result<(), Failure> {
         );
     }
     let listed = made.as_deref().ok().map(credentials::json);
-    globals.terminal.result(json!({"changed": changed, "name": name, "credentials": listed}), text);
+    globals.terminal.result(json!({"changed": changed || !ended.is_empty(), "name": name, "credentials": listed, "ended": credentials::json(&ended)}), text);
     match made.as_deref() {
         Ok([]) => {}
         Ok(_) => note(format_args!(
@@ -123,20 +175,31 @@ async fn keep(name: UserName, globals: &Globals) -> Result<(), Failure> {
 
 impl Invite {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
+        let selector = self.selector.unwrap_or_default();
+        let rights = self.role.map(|role| Rights::new(&role, selector.clone())).transpose()?;
         let out = OutFile::check(&self.out, self.force)?;
         let session = Session::open(globals).await?;
         let (status, secret) = (session.status().await?, hearth_pki::generate_token());
-        let reply = call!(
-            session,
-            users.invite_user,
-            InviteUserRequest {
-                name: self.name.to_string(),
-                role: self.role.to_string(),
-                secret: secret.expose().into(),
-                ttl: Some(duration_to_wire(self.ttl)),
-                certificate_lifetime: self.certificate_lifetime.map(duration_to_wire),
-            }
-        )?;
+        let request = InviteUserRequest {
+            name: self.name.to_string(),
+            role: rights.as_ref().map(Rights::role_name).unwrap_or_default().into(),
+            secret: secret.expose().into(),
+            ttl: Some(duration_to_wire(self.ttl)),
+            certificate_lifetime: self.certificate_lifetime.map(duration_to_wire),
+        };
+        // A curator of an earlier release has only the first call.
+        let user = if rights.as_ref().is_some_and(Rights::is_plain) {
+            call!(session, users.invite_user, InviteUserRequest { ..request })?.user
+        } else {
+            let (request, selector, another_computer) =
+                (Some(request), selector.to_string(), self.another_computer);
+            call!(
+                session,
+                rights.invite_with_rights,
+                InviteWithRightsRequest { request, selector, another_computer }
+            )?
+            .user
+        };
         // People often reach the cluster by another address than its nodes do.
         let mut endpoints = list_from_wire(&status.endpoints)?;
         let own = session.context().notes()?.endpoints;
@@ -149,34 +212,43 @@ impl Invite {
                 .to_toml()
                 .as_bytes(),
         )?;
-        let (user, path) = (reply.user.unwrap_or_default(), self.out.display());
+        let (user, path) = (user.unwrap_or_default(), self.out.display());
         let mut json = json(&user);
         (json["changed"], json["out"]) = (true.into(), path.to_string().into());
         let expires = output::time(user.invitation_expires).unwrap_or_default();
         globals.terminal.result(
             json,
             format_args!(
-                "Wrote {path}, which makes {} {} once, until {expires}.",
+                "Wrote {path}, which lets {} in once, with the role {}, until {expires}.",
                 self.name,
-                with_article(self.role)
+                describe(&user)
             ),
         );
-        note(format_args!(
-            "Send the file privately. On the user's computer:  ctl login {}",
-            shell_word(path)
-        ));
+        if rights.is_some_and(|rights| rights.machine_role.is_some()) {
+            note(
+                "Give the job the file's text in the variable HEARTH_INVITATION, and run the job once before that time.",
+            );
+        } else {
+            note(format_args!(
+                "Send the file privately. On the user's computer:  ctl login {}",
+                shell_word(path)
+            ));
+        }
         Ok(())
     }
 }
 
-fn with_article(role: UserRole) -> String {
-    format!("{} {role}", if role == UserRole::Viewer { "a" } else { "an" })
+fn describe(user: &User) -> String {
+    let limit = output::or_null(&user.selector).map(|selector| format!(" for {selector}"));
+    printable(&format!("{}{}", user.role, limit.unwrap_or_default()))
 }
 
 fn json(user: &User) -> Value {
     json!({
         "name": user.name,
         "role": user.role,
+        "selector": output::or_null(&user.selector),
+        "computers": user.computers,
         "state": user.state,
         "invited": output::time(user.invited),
         "invited_by": user.invited_by,
@@ -185,7 +257,7 @@ fn json(user: &User) -> Value {
     })
 }
 
-fn row(user: &User) -> [String; 6] {
+fn row(user: &User) -> [String; 7] {
     let [invited, expires] =
         [user.invited, user.invitation_expires].map(|time| output::time(time).unwrap_or_default());
     [
@@ -195,5 +267,6 @@ fn row(user: &User) -> [String; 6] {
         invited,
         user.invited_by.clone(),
         expires,
+        user.selector.clone(),
     ]
 }

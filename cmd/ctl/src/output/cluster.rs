@@ -25,6 +25,7 @@ pub fn status_json(status: &GetStatusResponse) -> Value {
         "members": members.collect::<Value>(),
         "endpoints": status.endpoints,
         "healthy_nodes": status.healthy_nodes,
+        "user_selector": output::or_null(&status.user_selector),
         "pending": output::or_null(&status.pending),
         "format_level": status.format_level,
         "last_backup": output::time(status.last_backup),

@@ -21,7 +21,10 @@ impl OutFile {
         if path == Path::new("-") {
             return Err(Failure::invalid("--out takes a file, because the output is secret"));
         }
-        if Contexts::find()?.owns(&path)? {
+        // A job may have no home, and so no contexts.
+        if let Ok(contexts) = Contexts::find()
+            && contexts.owns(&path)?
+        {
             return Err(refuse(&path, "belongs to a context, and is never replaced"));
         }
         if path.symlink_metadata().is_ok() {

@@ -193,7 +193,7 @@ pub(crate) fn require_level(state: &State, level: u32) -> Result<(), Refusal> {
     }
 }
 
-/// Whether the node's release could keep the services and Kubernetes whole, as a member.
+/// Whether the node's release could keep the services, the users and Kubernetes whole, as a member.
 pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
     let is_released = |record: &ServiceRecord| {
         !record.is_rolled_back
@@ -204,6 +204,9 @@ pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
     level_of(state, id) > 0
         || state.all::<OfflineRecord>().len() == 0
             && state.get::<KubernetesRecord>(&Only).is_none()
+            && state.all::<UserRecord>().all(|(_, user)| {
+                user.revoked.is_some() || user.rights.is_plain() && user.other_keys.is_empty()
+            })
             && state.all::<ServiceRecord>().all(|(_, record)| is_released(record))
 }
 

@@ -150,6 +150,9 @@ pub struct Service {
     /// Later ones win.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overrides: Vec<Override>,
+    /// A deployer has applied it, so it runs neither as root nor as any of the machine's users.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unprivileged: bool,
 }
 
 #[expect(clippy::derivable_impls, reason = "the macro that makes the type derives no default")]
@@ -203,6 +206,7 @@ impl Service {
             probe: None,
             limits: Limits::default(),
             overrides: Vec::new(),
+            unprivileged: false,
         }
     }
 
@@ -219,7 +223,8 @@ impl Service {
             && self.uses.is_empty()
             && self.job.is_none()
             && self.probe.is_none()
-            && self.limits.is_empty();
+            && self.limits.is_empty()
+            && !self.unprivileged;
         (!is_released).into()
     }
 

@@ -121,6 +121,7 @@ pub(super) fn render(
         facts: told.map(|one| (one.to_string(), fact(*one))).collect(),
         user: service.user.clone(),
         may_be_root: worker.may_be_root,
+        unprivileged: service.unprivileged,
         state_dir: layout.root().into(),
         reload_signal: service.reload_signal,
         healthy_after: service.healthy_after,

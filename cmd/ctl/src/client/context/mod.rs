@@ -2,6 +2,7 @@
 //!
 //! A key or a CA is only ever written where there is none. A key that is rotated is moved, and kept.
 
+pub mod job;
 mod rotation;
 
 use std::fmt;
@@ -184,6 +185,9 @@ impl Context {
     }
 
     pub fn client_key_or_new(&self) -> Result<PrivateKey, Failure> {
+        if let Some(key) = job::key_of(self) {
+            return Ok(key);
+        }
         self.keep(CLIENT_KEY, PrivateKey::generate().to_pem().as_bytes(), PrivateKey::from_pem)
     }
 

@@ -20,6 +20,7 @@ use crate::commands::credentials;
 const MAX_SKEW_SECONDS: u64 = 5;
 const NODES_NAMED: usize = 5;
 const CREDENTIALS_NAMED: usize = 20;
+const WHOLE_CLUSTER: [&str; 4] = ["members", "backup", "backup-schedule", "kubernetes-controllers"];
 const SECURE_BOOT_PCR: u32 = 7;
 /// The boot loader, and a unified kernel image.
 const CODE_PCRS: [u32; 2] = [4, 11];
@@ -74,7 +75,11 @@ impl Survey {
         ];
         let services = self.services.iter().filter_map(|service| self.service(service));
         let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
-        let found = checks.iter().filter_map(|check| check(self));
+        // These are of the whole cluster, of which a limited user sees too little to judge.
+        let is_seen = |finding: &Finding| {
+            self.status.user_selector.is_empty() || !WHOLE_CLUSTER.contains(&finding.check)
+        };
+        let found = checks.iter().filter_map(|check| check(self)).filter(is_seen);
         found.chain(by_user.map(left_by_revoked_user)).chain(services).collect()
     }
 
@@ -151,7 +156,7 @@ impl Survey {
         let voters: Vec<_> = self.status.members.iter().filter(|member| member.voter).collect();
         let problem = match voters.len() {
             1 => "There is one consensus member. While that member is down, no node can boot. Its disk has the only live copy of every node's unlock key.".into(),
-            count if count % 2 == 0 => format!("There are {count} consensus members. They survive no more failures than {} members would.", count - 1),
+            count @ 2.. if count % 2 == 0 => format!("There are {count} consensus members. They survive no more failures than {} members would.", count - 1),
             _ => return None,
         };
         let is_member =

@@ -32,7 +32,13 @@ impl Doctor {
         let config =
             call!(session, cluster.get_config, GetConfigRequest {})?.config.unwrap_or_default();
         let info = call!(session, cluster.get_info, GetInfoRequest {})?;
-        let credentials = match credentials::list(&session, None).await {
+        let status = session.status().await?;
+        let listed = if status.user_selector.is_empty() {
+            credentials::list(&session, None).await
+        } else {
+            Ok(Vec::new())
+        };
+        let credentials = match listed {
             // Every user may ask, so the curator is of an earlier release.
             Err(failure) if failure.reason() == Reason::NotAllowed => {
                 warn("this curator's release cannot list the credentials of revoked users");
@@ -53,7 +59,7 @@ impl Doctor {
             backup_age: self.backup_age,
             backs_itself_up: !duration_from_wire(config.backup_interval)?.is_zero(),
             config,
-            status: session.status().await?,
+            status,
             nodes: nodes::list(&session, &Selector::default()).await?,
             clocks: list!(session, inspection.list_clocks, ListClocksRequest {}, clocks)?,
             services: services::list(&session, None, false).await?,

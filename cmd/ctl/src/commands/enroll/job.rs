@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use hearth_model::{
-    ClusterConfig, Health, Labels, NodeState, Reason, Role, StorageMode, TpmMode, UserRole,
+    ClusterConfig, Health, Labels, NodeState, Reason, Rights, Role, Selector, StorageMode, TpmMode,
+    UserRole,
 };
 use hearth_nodefile::{Host, NodeFile, Way};
 use hearth_pki::RecoveryPublicKey;
@@ -67,13 +68,16 @@ impl<'a> Job<'a> {
         } else {
             UserRole::Operator
         };
-        if status.user_role.parse::<UserRole>().is_ok_and(|role| role < least) {
+        if Rights::new(&status.user_role, Selector::default())
+            .is_ok_and(|rights| rights.role < least)
+        {
             let message = format!(
                 "this needs the role {least}, and {} has the role {}",
                 status.user, status.user_role
             );
             return Err(Failure::new(Reason::NotAllowed, message));
         }
+        status.user_selector.parse::<Selector>()?.check_grant(&self.labels, &self.flags.role)?;
         let now = Timestamp::now();
         let clock_offset = time_from_wire(info.time).unwrap_or(now).duration_since(now);
         let hosts = host::list(session)

@@ -310,6 +310,12 @@ async fn label(
             node.name
         ));
     }
+    for key in node.claimed_labels.iter().filter(|key| change.set().get(key).is_some()) {
+        warn(format_args!(
+            "your selector does not name {}, so that label chooses no service and no policy",
+            printable(key)
+        ));
+    }
     let mut json = output::node::json(&node);
     json["changed"] = reply.changed.into();
     let labels = output::labels(&node.labels);

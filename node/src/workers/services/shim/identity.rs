@@ -12,6 +12,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 
 /// An image has no list of users, and these two have the same numbers everywhere.
 const WELL_KNOWN: [(&str, u32); 2] = [("root", 0), ("nobody", 65534)];
+/// Debian reserves it, so no machine has such a user. As `nobody`, a service could read the secrets of others.
+const UNPRIVILEGED: u32 = 65533;
 
 pub(super) struct Identity {
     pub name: String,
@@ -65,6 +67,26 @@ impl Identity {
         };
         let name = listed.map_or(name.into(), |user| user.name);
         Ok(Self { name, uid: Uid::from_raw(uid), gid, groups, inner: None })
+    }
+
+    /// For a deployer's service. A container has no user namespace, so its image may not choose a user or a group either.
+    pub fn unprivileged(is_container: bool, data_dir: &std::path::Path) -> anyhow::Result<Self> {
+        ensure!(
+            Uid::effective().is_root(),
+            "hearthd does not run as root here, so a deployer's service could read the node's keys"
+        );
+        let is_roots = data_dir.metadata().is_ok_and(|dir| dir.uid() == 0);
+        ensure!(
+            !is_roots || hearth_files::list(data_dir)?.is_empty(),
+            "a service that ran as root has left data under this name, which a deployer's service does not get"
+        );
+        let (uid, gid) = (Uid::from_raw(UNPRIVILEGED), Gid::from_raw(UNPRIVILEGED));
+        let inner = is_container.then(|| InnerUser {
+            uid: UNPRIVILEGED,
+            gid: UNPRIVILEGED,
+            home: super::CONTAINER_DATA_DIR.into(),
+        });
+        Ok(Self { name: uid.to_string(), uid, gid, groups: vec![gid], inner })
     }
 
     /// The service's user or else the image's, by the image's own lists.

@@ -89,6 +89,8 @@ pub(crate) struct Plan {
     pub facts: BTreeMap<String, String>,
     pub user: Option<Account>,
     pub may_be_root: bool,
+    #[serde(default)]
+    pub unprivileged: bool,
     pub state_dir: PathBuf,
     pub data_dir: PathBuf,
     pub run_dir: PathBuf,
@@ -156,6 +158,7 @@ async fn keep() -> anyhow::Result<i32> {
         .map(|(dir, _)| hearth_artifact::container::Config::read(dir))
         .transpose()?;
     let identity = match &image {
+        _ if plan.unprivileged => Identity::unprivileged(image.is_some(), &plan.data_dir)?,
         Some(image) => Identity::in_image(plan.user.as_ref(), image)?,
         None => Identity::find(plan.user.as_ref())?,
     };
