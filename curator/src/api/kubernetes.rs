@@ -260,11 +260,13 @@ async fn send_nodes(
             };
             for id in changed.take().unwrap_or_else(all) {
                 match describe(&state, record, id, now.1) {
-                    Some(node) if sent.insert(id, hash(&node)) != Some(hash(&node)) => {
-                        nodes.push(node)
+                    Some(node) => {
+                        let hash = hash(&node);
+                        if sent.insert(id, hash) != Some(hash) {
+                            nodes.push(node);
+                        }
                     }
-                    None if sent.remove(&id).is_some() => removed.push(id.to_string()),
-                    _ => {}
+                    None => removed.extend(sent.remove(&id).map(|_| id.to_string())),
                 }
             }
         }

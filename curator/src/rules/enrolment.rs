@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::certificates::{Grant, grant_node};
 use super::challenge::Proof;
-use super::{attestation, registrations, tokens, trust};
+use super::{attestation, conflict, registrations, tokens, trust};
 use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
 use crate::store::{State, Txn};
 
@@ -172,7 +172,7 @@ pub(crate) fn join(
     let node = known(txn, id)?;
     let key = node.cluster_unlock_key.clone().ok_or_else(|| {
         let what = format!("the cluster has this node as {}, not up", node.state);
-        conflict(&lost_in_restore(txn.unguarded(), &what).message)
+        conflict(lost_in_restore(txn.unguarded(), &what).message)
     })?;
     Ok((key, grant_node(txn, id, node.clone(), now)?))
 }
@@ -214,8 +214,4 @@ fn guarded_standing<'a>(txn: &mut Txn<'a>, id: NodeId) -> Result<Option<&'a Node
     txn.get::<NodeRecord>(&id);
     txn.get::<TombstoneRecord>(&id);
     record_to_serve(txn.unguarded(), id)
-}
-
-fn conflict(message: &str) -> Refusal {
-    Refusal::new(Reason::Conflict, message)
 }

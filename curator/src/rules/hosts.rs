@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use hearth_model::{Invalid, NodeId, NodeName, PodCidr, Reason, Refusal, UserRole};
 
 use super::resource::{self, Change, Diff, Request, Resource};
-use super::{causes, enrolment, policy};
+use super::{causes, conflict, enrolment, policy};
 use crate::records::{HostRecord, HostSerialRecord, NodeRecord, Only};
 use crate::store::{State, Txn};
 
@@ -215,10 +215,6 @@ fn name_is_taken(name: &NodeName) -> Refusal {
     conflict(format!(
         "another machine's key already has the Host name {name}; choose another name, or first run `ctl host delete` on that Host"
     ))
-}
-
-fn conflict(message: String) -> Refusal {
-    Refusal::new(Reason::Conflict, message)
 }
 
 #[cfg(test)]

@@ -43,3 +43,7 @@ use hearth_model::{Reason, Refusal};
 pub(crate) fn not_allowed(message: impl Into<String>) -> Refusal {
     Refusal::new(Reason::NotAllowed, message)
 }
+
+fn conflict(message: impl Into<String>) -> Refusal {
+    Refusal::new(Reason::Conflict, message)
+}

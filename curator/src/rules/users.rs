@@ -10,7 +10,7 @@ use hearth_pki::{PublicKey, RecoveryPublicKey, Subject, TokenHash, Validity};
 use jiff::Timestamp;
 
 use super::certificates::Grant;
-use super::{credentials, not_allowed, services};
+use super::{conflict, credentials, not_allowed, services};
 use crate::records::{ClusterRecord, Only, OwnerRecord, UserRecord};
 use crate::store::{State, Txn};
 
@@ -223,10 +223,6 @@ fn check_rights(state: &State, rights: &Rights) -> Result<(), Refusal> {
         .into());
     }
     if rights.is_plain() { Ok(()) } else { services::require_level(state, 1) }
-}
-
-fn conflict(message: String) -> Refusal {
-    Refusal::new(Reason::Conflict, message)
 }
 
 /// Spends an invitation on a key. The same key gets the same answer again, even after it has expired.

@@ -66,12 +66,12 @@ impl Kubernetes {
             });
             node.map(|node| (unready(state).count(), describe(node)))
         };
+        let cause = first(Ready).map(|(_, words)| format!("; {words}")).unwrap_or_default();
         Ok(match goal {
             Goal::Removed => first(Unreachable),
             Goal::Upgraded => {
                 let cluster = self.enabled()?;
                 let old = self.nodes.iter().filter(|node| node.version != cluster.version).count();
-                let cause = first(Ready).map(|(_, words)| format!("; {words}")).unwrap_or_default();
                 (!cluster.upgrade.is_empty()).then(|| (old, format!("{}{cause}", cluster.upgrade)))
             }
             Goal::Serving => {
@@ -86,7 +86,6 @@ impl Kubernetes {
                     .iter()
                     .filter(|node| node.is_worker && node.state == Ready.as_str())
                     .count();
-                let cause = first(Ready).map(|(_, words)| format!("; {words}")).unwrap_or_default();
                 (ready < *count).then(|| {
                     (count - ready, format!("{ready} of {count} workers are ready{cause}"))
                 })
@@ -149,12 +148,11 @@ pub async fn withdraw(
     if nodes.is_empty() || state.cluster.is_none() || state.has_all_data_on(&nodes) {
         return Ok(());
     }
-    let all = super::nodes::list(session, &Default::default()).await?;
+    let all = super::nodes::get(session, nodes.clone()).await?;
     // The first is refused wherever a decommission would be, and before any pod has moved.
     for role in [Role::consensus(), Role::kubernetes_controller(), Role::kubernetes_worker()] {
         // An operator may not even name the first two.
-        if all.iter().any(|node| nodes.contains(&node.id) && node.roles.contains(&role.to_string()))
-        {
+        if all.iter().any(|node| node.roles.contains(&role.to_string())) {
             call!(
                 session,
                 nodes.remove_role,

@@ -18,8 +18,12 @@ pub async fn list(
 }
 
 /// Ends a user's open invitations, tokens, Hosts and JWTs, and returns them. Ending any other kind could lock someone out.
-pub async fn end(session: &Session, user: &UserName) -> Result<Vec<UserCredential>, Failure> {
-    let (mut ended, is_self) = (Vec::new(), session.status().await?.user == user.as_str());
+pub async fn end(
+    session: &Session,
+    user: &UserName,
+    is_self: bool,
+) -> Result<Vec<UserCredential>, Failure> {
+    let mut ended = Vec::new();
     // These admit no one any more, and their nodes need the ranges.
     let mut in_use = super::host::list(session).await?;
     in_use.retain(|host| !host.node_state.is_empty() && !host.pod_cidrs.is_empty());

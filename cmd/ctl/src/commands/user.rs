@@ -116,13 +116,14 @@ impl Command {
 
 async fn revoke(name: UserName, with_credentials: bool, globals: &Globals) -> Result<(), Failure> {
     let session = Session::open(globals).await?;
+    let is_self = session.status().await?.user == name.as_str();
     let end = async || match with_credentials {
-        true => credentials::end(&session, &name).await,
+        true => credentials::end(&session, &name, is_self).await,
         false => Ok(Vec::new()),
     };
     // Whoever revokes themselves can do nothing afterwards. Anyone else goes first, so that they can make no more.
     let (mut own, mut ended) = (None, Vec::new());
-    if session.status().await?.user == name.as_str() {
+    if is_self {
         ended = end().await?;
         own = Some(credentials::list(&session, Some(&name)).await);
     }

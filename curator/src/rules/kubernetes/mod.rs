@@ -17,7 +17,7 @@ use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role, UserRole, 
 use hearth_pki::kubernetes::Keys;
 
 use super::resource::{self, Request};
-use super::{credentials, members, nodes, services};
+use super::{conflict, credentials, members, nodes, services};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -360,8 +360,4 @@ fn bundle(txn: &mut Txn, name: &ArtifactName, by: UserRole) -> Result<Bundle, Re
         ))
     })?;
     Ok(Bundle { artifact: name.clone(), digest: artifact.digest, versions })
-}
-
-fn conflict(message: impl Into<String>) -> Refusal {
-    Refusal::new(Reason::Conflict, message)
 }

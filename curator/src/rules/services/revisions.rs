@@ -2,11 +2,11 @@
 
 use hearth_model::artifact::ArtifactKind;
 use hearth_model::service::{KeyType, Service};
-use hearth_model::{Invalid, Reason, Refusal, Selector, ServiceName, UserRole};
+use hearth_model::{Invalid, Refusal, Selector, ServiceName, UserRole};
 use hearth_pki::P256Authority;
 
 use super::super::resource::{self, Change, Diff, Request, Resource};
-use super::super::rollout;
+use super::super::{conflict, rollout};
 use super::{MAX_SERVICES, require_level};
 use crate::records::*;
 use crate::store::{State, Txn};
@@ -253,8 +253,4 @@ fn revise(
         txn.put(name, &history);
     }
     ServiceRecord { newest, earlier, wave: Default::default(), halted: None, is_rolled_back: false }
-}
-
-fn conflict(message: String) -> Refusal {
-    Refusal::new(Reason::Conflict, message)
 }

@@ -157,6 +157,6 @@ impl Containerd {
         let socket = pods::containerd_socket();
         let arguments =
             [&["--address", &socket, "--namespace", "k8s.io", "images"], arguments].concat();
-        self.0.output_within(IMPORT_DEADLINE, "ctr", &arguments, "").await
+        self.0.output_within(IMPORT_DEADLINE, "ctr", &arguments).await
     }
 }

@@ -99,9 +99,9 @@ pub(super) async fn remove_worker() -> anyhow::Result<()> {
 async fn remove_tables(tables: &[&str]) -> anyhow::Result<()> {
     let Some(tools) = Programs::tools() else { return Ok(()) };
     // An nft that cannot run here has made no table.
-    let present = tools.output("nft", &["list", "tables"], "").await.unwrap_or_default();
+    let present = tools.output("nft", &["list", "tables"]).await.unwrap_or_default();
     for table in tables.iter().filter(|table| present.contains(&format!("table {table}\n"))) {
-        tools.output("nft", &[&format!("delete table {table}")], "").await?;
+        tools.output("nft", &[&format!("delete table {table}")]).await?;
     }
     Ok(())
 }
@@ -139,7 +139,7 @@ async fn apply(
         "table ip hearth\ndelete table ip hearth\ntable ip hearth {{ chain postrouting {{ \
          type nat hook postrouting priority 100; ip saddr {own} ip daddr != {{ {own}{all} }} masquerade; }}; }}\n"
     );
-    tools.output("nft", &["--file", &machine::write("config/nftables.conf", rules)?], "").await?;
+    tools.output("nft", &["--file", &machine::write("config/nftables.conf", rules)?]).await?;
     let interface = match shared.place.networks.pod_network {
         PodNetwork::WireGuard => Some(configure_wireguard(shared, netlink, tools, peers).await?),
         _ => None,
@@ -174,11 +174,7 @@ async fn configure_wireguard(
         )?;
     }
     tools
-        .output(
-            "wg",
-            &["syncconf", INTERFACE, &machine::write("config/wireguard.conf", &*text)?],
-            "",
-        )
+        .output("wg", &["syncconf", INTERFACE, &machine::write("config/wireguard.conf", &*text)?])
         .await?;
     let index = netlink.index_of(INTERFACE).await.context("the WireGuard interface has gone")?;
     // No pod gets the range's first address. The node's own traffic to other nodes' pods comes from there.
@@ -198,7 +194,7 @@ async fn make_interface(
         return Ok(());
     }
     let answers = |tools: Programs| async move {
-        tools.output("wg", &["show", INTERFACE, "listen-port"], "").await.is_ok()
+        tools.output("wg", &["show", INTERFACE, "listen-port"]).await.is_ok()
     };
     let run = move |tools: Programs, context: Context| async move {
         let mut command = tools.command("wireguard-go");

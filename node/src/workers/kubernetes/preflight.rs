@@ -101,7 +101,7 @@ async fn check_kernel(programs: &Programs) -> anyhow::Result<()> {
     Netlink::open()?.try_veth().await.context(lacks("veth"))?;
     let rules = "table ip hearth-check { chain nat { type nat hook postrouting priority 100; ct state new masquerade; }; }";
     programs
-        .output("nft", &["--check", rules], "")
+        .output("nft", &["--check", rules])
         .await
         .context(lacks("nf_tables, nft_chain_nat, nft_ct or nft_masq"))?;
     Ok(())

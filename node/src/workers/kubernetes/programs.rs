@@ -62,13 +62,8 @@ impl Programs {
     }
 
     /// Runs a program that must succeed, and returns its output.
-    pub async fn output(
-        &self,
-        name: &str,
-        arguments: &[&str],
-        input: &str,
-    ) -> anyhow::Result<String> {
-        self.output_within(DEADLINE, name, arguments, input).await
+    pub async fn output(&self, name: &str, arguments: &[&str]) -> anyhow::Result<String> {
+        self.output_within(DEADLINE, name, arguments).await
     }
 
     pub async fn output_within(
@@ -76,12 +71,11 @@ impl Programs {
         deadline: Duration,
         name: &str,
         arguments: &[&str],
-        input: &str,
     ) -> anyhow::Result<String> {
         let mut command = self.command(name);
         command.args(arguments);
         let output = Process::new(command)
-            .output(input.as_bytes(), deadline)
+            .output(&[], deadline)
             .await
             .with_context(|| format!("cannot run {name}"))?;
         ensure!(

@@ -118,14 +118,12 @@ impl Survey {
     }
 
     fn kubernetes_nodes(&self) -> Option<Finding> {
-        let unready = || {
-            self.kubernetes
-                .nodes
-                .iter()
-                .filter(|node| node.state != KubernetesState::Ready.as_str())
-        };
-        let (nodes, names) = self.nodes_where(|node| unready().any(|one| one.id == node.id))?;
-        let first = unready().find(|one| one.id == nodes[0].id)?;
+        let unready: HashMap<_, _> = (self.kubernetes.nodes.iter())
+            .filter(|node| node.state != KubernetesState::Ready.as_str())
+            .map(|node| (&node.id, node))
+            .collect();
+        let (nodes, names) = self.nodes_where(|node| unready.contains_key(&node.id))?;
+        let first = unready.get(&nodes[0].id)?;
         let problem = format!("Not ready in Kubernetes: {names}. {}.", kubernetes::describe(first));
         let command =
             format!("ctl node logs {} --path root.roles.kubernetes", self.reference(nodes[0]));
