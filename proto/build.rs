@@ -44,6 +44,8 @@ const SECRET: &[&str] = &[
     "RecoveryOrder",
     "CertifyKubernetesNodeResponse",
     "RestoreKubernetesRequest",
+    "ReplaceUnlockKeyRequest",
+    "AddRestoreKeysRequest",
 ];
 
 /// The services that a node serves itself, and no curator does.
@@ -53,6 +55,7 @@ const NODES_OWN: &[&str] = &["NeighbourService", "RecoveryService", "RescueServi
 const UNCOUNTED: &[&str] = &[
     "attestation",
     "audit",
+    "authority",
     "cluster",
     "enrolment",
     "inspection",

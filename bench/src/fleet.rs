@@ -64,6 +64,20 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
         );
     }
     report.add("large_registration_cpu_ms", fleet.cpu_to_register(step).await?);
+
+    // It comes last, since a node that enrols afterwards also replaces its key. The fleet is a tenth larger by now.
+    let start = Instant::now();
+    let rotation = fleet.cluster.owner.json("ca rotate --wait --timeout 10m")?;
+    report.add(
+        "rotation_s",
+        start.elapsed().as_secs_f64() * nodes as f64 / fleet.machines.len() as f64,
+    );
+    // A node that is passed over would make it quick.
+    let is_left = |node: &serde_json::Value| node["state"] != "keeps-old-key";
+    ensure!(
+        rotation["nodes_behind"].as_array().is_some_and(|all| !all.iter().any(is_left)),
+        "not every node has followed"
+    );
     Ok(())
 }
 

@@ -93,7 +93,7 @@ struct Bench {
 enum Part {
     /// Bootstrap, idle memory, and one worker's joins
     Start,
-    /// Registration, the storm, growth, and an idle fleet
+    /// Registration, the storm, growth, an idle fleet, and a rotation of the CA
     Fleet,
     Failover,
     /// Writes, while services write output without end

@@ -15,7 +15,7 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 23] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 24] = {
     use Target::*;
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
@@ -28,6 +28,7 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 23] = {
         ),
         ("register_vs_peer", "registrations_per_s", Some("peer_certificates_per_s"), AtLeast(3.0)),
         ("storm_vs_floor", "storm_s", Some("floor_storm_s"), AtMost(2.0)),
+        ("rotation_vs_storm", "rotation_s", Some("storm_s"), AtMost(3.0)),
         ("growth", "large_registration_cpu_ms", Some("small_registration_cpu_ms"), AtMost(1.2)),
         ("failover_vs_floor", "failover_ms", Some("floor_failover_ms"), AtMost(1.5)),
         ("flooded_write_ms", "flooded_write_ms", None, AtMost(500.0)),

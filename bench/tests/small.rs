@@ -16,7 +16,7 @@ fn a_fleet_of_simulated_nodes_comes_back_and_then_writes_nothing() {
     // One handshake each, and a few for `ctl`.
     assert!(rows["storm_connections_per_node"].as_f64().unwrap() < 1.9, "{rows}");
     assert!(
-        ["register_vs_floor", "storm_vs_floor", "growth", "kib_per_node"]
+        ["register_vs_floor", "storm_vs_floor", "growth", "kib_per_node", "rotation_vs_storm"]
             .iter()
             .all(|name| rows[name].is_number()),
         "{rows}"

@@ -9,7 +9,7 @@ const NO_OVERSPENDING: &str = "no token is overspent";
 const NO_KEY: &str = "no decommissioned node gets a key";
 const NO_REVOKED_USER: &str = "no revoked user is served";
 const AUDIT_KEPT: &str = "no audit entry goes early";
-const ONE_CLUSTER: &str = "there is one cluster and one CA";
+const ONE_CLUSTER: &str = "there is one cluster and one line of CAs";
 const SITE_OPENS: &str = "two neighbours open with no uplink, and one alone does not";
 const CONVERGENCE: &str = "everything converges once the faults stop";
 

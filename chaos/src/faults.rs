@@ -43,13 +43,15 @@ pub enum Kind {
     Clock,
     /// Two workers with an offline policy lose their uplink, and then their power
     Uplink,
+    /// The CA is rotated, in stages or at once
+    Rotation,
 }
 
 /// Says whether it took effect.
 type Cause = fn(&Fault, &mut Rng) -> anyhow::Result<bool>;
 
 /// Each with its weight.
-const FAULTS: [(Kind, &str, usize, Cause); 22] = [
+const FAULTS: [(Kind, &str, usize, Cause); 24] = [
     (Kind::Process, "daemon killed", 12, |fault, _| fault.stop(Stop::AtOnce)),
     (Kind::Process, "daemon stopped", 5, |fault, _| fault.stop(Stop::Gently)),
     (Kind::Process, "etcd killed", 8, |fault, _| fault.kill_etcd()),
@@ -86,6 +88,8 @@ const FAULTS: [(Kind, &str, usize, Cause); 22] = [
     (Kind::Uplink, "power cut of a site with no uplink", 4, |fault, random| {
         fault.cut_uplink(random)
     }),
+    (Kind::Rotation, "CA rotated", 8, |fault, _| fault.rotate("")),
+    (Kind::Rotation, "CA rotated at once", 4, |fault, _| fault.rotate("--compromised")),
 ];
 
 pub struct Fault<'a> {
@@ -271,6 +275,16 @@ impl Fault<'_> {
         let name = self.world.hosts[index].name();
         let changed = self.world.ctl(index, &format!("node role {verb} consensus {name}"));
         Ok(changed.map(|_| self.note(name)).is_ok())
+    }
+
+    /// The other faults then hit its stages.
+    fn rotate(&self, flags: &str) -> anyhow::Result<bool> {
+        let begun = self
+            .world
+            .ctl(self.index, &format!("ca rotate {flags}"))
+            .ok()
+            .filter(|result| result["changed"] == true);
+        Ok(begun.map(|result| self.note(&format!("rotation {}", result["rotation"]))).is_some())
     }
 
     /// It is off meanwhile, as if stolen, and then boots. It is reset once the round is over.

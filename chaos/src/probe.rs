@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hearth_client::Client;
 use hearth_model::{Reason, Refusal};
+use hearth_pki::succession::Succession;
 use hearth_pki::tls::Credential;
 use hearth_pki::{PrivateKey, SecretKey};
 use hearth_proto::convert::{bundle_from_wire, list_to_wire};
@@ -83,8 +84,15 @@ impl Probe {
         let ask = client
             .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
         let info = ask.await.ok()?;
-        let ca =
-            list_to_wire(bundle_from_wire(&info.ca_bundle).unwrap_or_default().pins()).join(" ");
+        // The first CA's pin, if the CAs that it serves are those of its last succession.
+        let (mut served, last) = (
+            bundle_from_wire(&info.ca_bundle).unwrap_or_default().pins(),
+            Succession::parse(&info.succession),
+        );
+        let last =
+            last.ok().filter(|last| last.cas().pins().iter().all(|pin| served.contains(pin)));
+        served = last.map_or(served.clone(), |last| vec![last.statement().origin]);
+        let ca = list_to_wire(served).join(" ");
         Some(Event::Identity {
             through: curator.to_string(),
             cluster: info.cluster_id,

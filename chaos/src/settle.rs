@@ -61,6 +61,19 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
         anyhow::bail!("{} nodes have the role consensus", members.len());
     }
     world.ctl(0, &format!("cluster wait --voters {MEMBERS} --nodes {MACHINES}"))?;
+    let rotation = world.ctl(0, "ca status")?;
+    ensure!(
+        rotation["stage"] == "none" || rotation["stage"] == "complete",
+        "a rotation is {}: {}",
+        rotation["stage"],
+        rotation["reason"]
+    );
+    let behind = rotation["nodes_behind"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|node| node["name"] != "probe");
+    ensure!(behind.is_none(), "a node has yet to follow the rotation: {behind:?}");
     work.do_one_of_each()?;
     members.into_iter().try_for_each(|member| work.examine(member))
 }

@@ -63,6 +63,13 @@ fn a_true_power_cut_loses_unsynced_writes_and_breaks_no_promise() {
 
 #[test]
 #[ignore = "long"]
+fn rotations_under_faults_break_no_promise() {
+    let printed = campaign(as_root(), "--seed 1 --faults 20 --kinds rotation,process,power", 0);
+    assert_mentions(&printed, &["CA rotated", "Every promise is kept"]);
+}
+
+#[test]
+#[ignore = "long"]
 fn a_site_opens_with_no_uplink() {
     let printed = campaign(as_root(), "--seed 1 --faults 1 --kinds uplink", 0);
     assert_mentions(&printed, &["boots with no uplink", "Every promise is kept"]);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use hearth_model::{Address, ClusterConfig, ClusterId, NodeId, Refusal};
 use hearth_pki::PrivateKey;
+use hearth_pki::succession::{Position, Succession};
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Group, Latest, runnable};
 
@@ -15,8 +16,9 @@ use crate::auth::{Authorizer, ServingCredential};
 use crate::backup::{self, Summary};
 use crate::controllers::clock::ClockMonitor;
 use crate::controllers::membership::{self, Members};
-use crate::controllers::{expiry, kubernetes, retention, rollouts, upkeep};
+use crate::controllers::{expiry, kubernetes, retention, rollouts, rotation, upkeep};
 use crate::records::ClusterRecord;
+use crate::rules::successions;
 use crate::sessions::presence::Publisher;
 use crate::sessions::{AbsentNode, NodeSessions, peers};
 use crate::store::{Etcd, EtcdStatus, Store, StoreKeys};
@@ -116,6 +118,21 @@ impl Curator {
         Ok((state.directory(), AbsentNode::among(&state, |id| leads && !state.is_present(id))))
     }
 
+    /// The successions after a position, for a node that may have missed them.
+    #[doc(hidden)]
+    pub fn successions_after(&self, position: Position) -> Vec<Vec<u8>> {
+        let state = self.store().cached();
+        let later =
+            successions::from(&state, position).filter(|one| one.statement().position != position);
+        later.map(Succession::to_json).collect()
+    }
+
+    /// They change when the CA is rotated.
+    #[doc(hidden)]
+    pub fn store_keys(&self) -> StoreKeys {
+        StoreKeys::clone(&self.store().keys())
+    }
+
     /// The paths of the records that it cannot read.
     pub fn damaged_records(&self) -> Vec<String> {
         self.store().cached().damaged_paths()
@@ -192,7 +209,9 @@ impl Wiring {
 async fn follow_store(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let etcd = Etcd::at(&wiring.settings.etcd_socket).await?;
     etcd.serving().await;
-    let (store, follower) = Store::open(etcd, wiring.settings.store_keys).await?;
+    let (store, follower) =
+        Store::open(etcd, wiring.settings.store_keys.with_node_key(wiring.settings.node_key))
+            .await?;
     let _published = wiring.store.publish(store);
     context.healthy();
     follower.run().await
@@ -238,12 +257,13 @@ async fn trim_audit(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     retention::run(&parts.handlers.store, &parts.clocks).await
 }
 
-/// The lists of peers and the places in Kubernetes follow the rollouts, and share their runnable.
+/// The lists of peers, the places in Kubernetes and the stages of a rotation follow the rollouts, and share their runnable.
 async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
     let Handlers { store, sessions, .. } = &wiring.parts(&context).await.handlers;
     tokio::select! {
         ended = rollouts::run(store.clone()) => ended,
         never = kubernetes::run(store) => match never {},
+        never = rotation::run(store) => match never {},
         never = peers::run(store, &sessions.peer_lists) => match never {},
     }
 }

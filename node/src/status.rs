@@ -56,6 +56,7 @@ pub(crate) enum Topic {
     Files,
     Vault,
     Seal,
+    Trust,
     Directory,
     Backup,
     Clock,

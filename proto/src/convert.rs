@@ -8,6 +8,7 @@ use std::time::Duration;
 use hearth_attest::{Credential, Parcel, PcrValues, Quote};
 use hearth_model::artifact::SystemHashes;
 use hearth_model::{AdmissionPolicy, ClusterConfig, Invalid};
+use hearth_pki::succession::{Position, Succession};
 use hearth_pki::{CaBundle, Certificate};
 use jiff::Timestamp;
 
@@ -34,6 +35,23 @@ pub fn optional_duration_from_wire(
     duration: Option<prost_types::Duration>,
 ) -> Result<Option<Duration>, Invalid> {
     duration.map(|duration| duration_from_wire(Some(duration))).transpose()
+}
+
+/// One that this release cannot read is left out. A client then follows the chain only up to there.
+pub fn successions_from_wire(chain: &[Vec<u8>]) -> Vec<Succession> {
+    chain.iter().filter_map(|json| Succession::parse(json).ok()).collect()
+}
+
+impl From<Position> for v1::SuccessionPosition {
+    fn from(Position { epoch, serial }: Position) -> Self {
+        Self { epoch, serial }
+    }
+}
+
+impl From<v1::SuccessionPosition> for Position {
+    fn from(v1::SuccessionPosition { epoch, serial }: v1::SuccessionPosition) -> Self {
+        Self { epoch, serial }
+    }
 }
 
 pub fn bundle_to_wire(bundle: &CaBundle) -> Vec<Vec<u8>> {

@@ -22,7 +22,10 @@ use crate::harness::*;
 
 /// Written out again here, so that a change of a `.proto` file's rights must be made twice.
 const RIGHTS: &[(&str, &[&str])] = &[
-    ("GetInfo", &["anyone"]),
+    ("GetInfo GetSuccessions", &["anyone"]),
+    ("DraftSuccession AddSuccession ListNodeKeys AddRestoreKeys", &["owner key"]),
+    ("GetRotation", VIEWERS),
+    ("ReplaceUnlockKey", &["node"]),
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
     ("RenewCertificate ProveNodeKey", &["join key", "node"]),

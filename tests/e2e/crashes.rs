@@ -14,7 +14,7 @@ fn bootstrap_finishes_after_a_crash_at_any_step() {
     let file = lab.init("");
     let host = lab.host();
     let points = trace(&host, |run| run.arg("--config").arg(&file), || {});
-    let founding = "audit+authority+cluster+format+members+nodes+owner+status";
+    let founding = "audit+authority+cluster+format+members+nodes+owner+status+successions";
     assert_passed(
         &points,
         &["write sealed: staged#2", "TPM: key sealed#1", &format!("store {founding}: after#1")],

@@ -10,6 +10,7 @@ mod artifacts;
 mod attestation;
 mod audit;
 mod backups;
+mod ca;
 mod certificates;
 mod clocks;
 mod clones;

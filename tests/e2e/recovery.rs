@@ -8,8 +8,13 @@ use serde_json::json;
 use crate::harness::*;
 
 #[test]
-fn every_runbook_has_a_test_here() {
-    let opened = include_str!("recovery.rs").matches(concat!("Runbook::", "open(")).count();
+fn every_runbook_has_a_test() {
+    let tests = concat!(
+        include_str!("recovery.rs"),
+        include_str!("ca/backups.rs"),
+        include_str!("ca/compromise.rs")
+    );
+    let opened = tests.matches(concat!("Runbook::", "open(")).count();
     assert_eq!(Runbook::sections(), opened);
 }
 

@@ -7,6 +7,7 @@ mod harness;
 
 mod cluster;
 mod controllers;
+mod rotation;
 mod story;
 mod workers;
 

@@ -24,6 +24,9 @@ pub struct Recover {
     #[arg(long, value_name = "BACKUP")]
     from: Option<PathBuf>,
 
+    /// Refuse the backup unless its CA has this pin, or has replaced the CA that had it
+    #[arg(long, value_name = "PIN", requires = "from")]
+    ca_pin: Option<hearth_model::CaPin>,
     /// Make this member the sole member, when the other members are permanently lost
     #[arg(long)]
     sole_member: bool,
@@ -45,8 +48,9 @@ impl Recover {
         self.machine.start_logging();
         let key =
             hearth_nodefile::load_recovery_key(&self.recovery_key).map_err(Failure::invalid)?;
-        let recovery =
-            Recovery::new(self.machine.into_options(state_dir)?, key).map_err(failure)?;
+        let recovery = Recovery::new(self.machine.into_options(state_dir)?, key)
+            .map_err(failure)?
+            .with_ca_pin(self.ca_pin);
         let mut epoch = NewEpoch::default();
         (epoch.number, epoch.force) = (self.epoch.map(u64::from), self.force);
         let recovered = tokio::runtime::Runtime::new().map_err(Failure::failed)?.block_on(async {
@@ -58,6 +62,18 @@ impl Recover {
         });
         let recovered = recovered.map_err(|error| Failure::failed(format_args!("{error:#}")))?;
         let id = recovered.node_id;
+        let signer = recovered
+            .restored
+            .iter()
+            .find(|_| self.from.is_some())
+            .map(|restored| &restored.from.signer);
+        signer.and_then(|signer| signer.warning()).into_iter().for_each(warn);
+        if let Some(signer) = signer.filter(|_| self.ca_pin.is_none()) {
+            note(format_args!(
+                "Before you start the node, check that this pin is one of your cluster's: {}",
+                signer.pin
+            ));
+        }
         match &recovered.restored {
             Some(restored) => report_restore(terminal, id, restored),
             None => terminal.result(
@@ -96,7 +112,7 @@ fn report_restore(terminal: &Terminal, id: NodeId, Restored { epoch, from, .. }:
     );
     warn(format_args!(
         "the restored data is from {time}, {} old. Later revocations must be repeated: any node that was suspended \
-         or decommissioned after that time is valid again. So is any token, JWT, user or key that was ended. A node \
+         or decommissioned after that time is valid again. So is any token, JWT, user, key or CA that was ended. A node \
          that came up after that time keeps its data, but cannot join.",
         format_duration(age)
     ));

@@ -9,7 +9,7 @@ use super::{Call, Reply, serve};
 use crate::audit::Target;
 use crate::records::*;
 use crate::rules::plan::{self, View};
-use crate::rules::{scope, settings};
+use crate::rules::{scope, settings, successions};
 use crate::store::{State, Txn};
 
 serve! { cluster_service_server::ClusterService:
@@ -27,6 +27,7 @@ async fn get_info(call: Call, _: GetInfoRequest) -> Reply<GetInfoResponse> {
         cluster_id: cluster.id.to_string(),
         epoch: cluster.epoch,
         ca_bundle: bundle_to_wire(&state.single::<AuthorityRecord>()?.bundle),
+        succession: successions::last(&state).map(|last| last.to_json()).unwrap_or_default(),
         time: Some(time_to_wire(Timestamp::now())),
         domain,
         tpm,
@@ -62,6 +63,7 @@ async fn get_status(call: Call, _: GetStatusRequest) -> Reply<GetStatusResponse>
         members: members(&state, &view, scope),
         damaged_records: if scope.is_empty() { state.damaged_paths() } else { Vec::new() },
         roster_generation: cluster.roster_generation,
+        succession_version: successions::last(&state).map_or(0, |last| last.version()),
     })
 }
 

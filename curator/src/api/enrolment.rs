@@ -73,13 +73,20 @@ async fn join(call: Call, asked: JoinRequest) -> Reply<JoinResponse> {
     let now = Timestamp::now();
     let join = |txn: &mut Txn| {
         let permit = if asked.uses_permit { seals::require_permit(txn, id, now)? } else { 0 };
-        Ok((enrolment::join(txn, id, now)?, permit))
+        let others = enrolment::known(txn, id)?
+            .other_unlock_keys
+            .iter()
+            .map(|key| key.0.expose().into())
+            .collect();
+        Ok((enrolment::join(txn, id, now)?, permit, others))
     };
-    let ((key, grant), permit) = call.if_attested(asked.evidence.as_ref(), join).await?;
+    let ((key, grant), permit, other_unlock_keys) =
+        call.if_attested(asked.evidence.as_ref(), join).await?;
     tracing::info!("node {id} joins from {}", call.who.peer().address);
     Ok(JoinResponse {
         cluster_unlock_key: key.0.expose().into(),
         permit,
+        other_unlock_keys,
         certificate: Some(call.certify(&grant)?),
     })
 }

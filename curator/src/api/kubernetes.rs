@@ -176,7 +176,15 @@ async fn certify_kubernetes_node(
         );
     }
     reply.certificates.insert("ca".into(), keys.authority.certificate().der().into());
+    let others = keys.others();
+    reply.further_certificates.extend(others.map(|(ca, _, _)| ("ca".into(), ca.to_pem())));
     if is_controller {
+        let chain = keys.cross_certificates.iter().map(|one| one.to_pem()).collect();
+        reply.further_certificates.insert("api-server".into(), chain);
+        if let Some((_, front_proxy, service_accounts)) = others {
+            reply.further_certificates.insert("front-proxy-ca".into(), front_proxy.to_pem());
+            reply.other_service_account_key = service_accounts.public_pem()?;
+        }
         reply
             .certificates
             .insert("front-proxy-ca".into(), keys.front_proxy.certificate().der().into());

@@ -19,7 +19,7 @@ async fn fetch_roster(call: Call, _: FetchRosterRequest) -> Reply<FetchRosterRes
     // The view is linearizable, as it must be: a node erases its data on this answer.
     let in_etcd = call.members.view().await?.etcd;
     let etcd_members = list_to_wire(in_etcd.iter().filter_map(|member| member.node));
-    roster(&call.store.cached(), id, call.store.keys(), etcd_members)
+    roster(&call.store.cached(), id, &call.store.keys(), etcd_members)
 }
 
 fn roster(

@@ -6,6 +6,7 @@
 mod artifacts;
 mod attestation;
 mod audit;
+mod authority;
 mod backup;
 mod call;
 mod cluster;
@@ -24,6 +25,7 @@ mod offline;
 mod ownership;
 mod presence;
 mod registrations;
+mod rotation_view;
 mod router;
 mod seals;
 mod services;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hearth_model::{Refusal, RosterVersion};
 use hearth_pki::tls::Credential;
-use hearth_pki::{PrivateKey, Validity};
+use hearth_pki::{CaBundle, PrivateKey, Validity};
 use jiff::Timestamp;
 
 use super::Authorizer;
@@ -18,7 +18,7 @@ const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(10);
 
 pub(crate) struct ServingCredential {
     key: PrivateKey,
-    latest: Mutex<Option<(Validity, RosterVersion, Credential)>>,
+    latest: Mutex<Option<(Validity, RosterVersion, CaBundle, Credential)>>,
 }
 
 impl ServingCredential {
@@ -35,7 +35,8 @@ impl ServingCredential {
             Some(_) => SHORTEST_CERTIFICATE,
             None => cluster.config.certificate_lifetime,
         };
-        if let Some((validity, roster, credential)) = &*held
+        if let Some((validity, roster, cas, credential)) = &*held
+            && *cas == authority.bundle
             && *roster == cluster.roster_version()
             && validity.lifetime() == lifetime
             && (0.0..0.5).contains(&validity.spent(now))
@@ -50,10 +51,15 @@ impl ServingCredential {
             &self.key.public(),
             validity,
         )?;
-        // The CA goes along, for clients that have only its pin.
+        // The CAs go along, for clients that have only a pin.
         let credential =
-            Credential::new(&self.key, [&certificate, authority.signer.certificate()])?;
-        *held = Some((validity, cluster.roster_version(), credential.clone()));
+            Credential::new(&self.key, [&certificate].into_iter().chain(authority.bundle.iter()))?;
+        *held = Some((
+            validity,
+            cluster.roster_version(),
+            authority.bundle.clone(),
+            credential.clone(),
+        ));
         Ok(credential)
     }
 }

@@ -16,7 +16,7 @@ use crate::records::{AuthorityRecord, NodeRecord, OwnerRecord};
 use crate::rules::certificates::Grant;
 use crate::rules::challenge::{self, Challenge};
 use crate::rules::enrolment::{record_to_serve, unknown};
-use crate::rules::{not_allowed, users};
+use crate::rules::{not_allowed, successions, users};
 use crate::store::{State, Store, lock};
 
 /// The other end of one connection: what its handshake proved.
@@ -28,6 +28,10 @@ pub struct Peer {
     pub(crate) tpm_challenge: Mutex<Option<Box<Challenge>>>,
     /// The locked node whose TPM it has proved to have.
     pub(crate) locked_node: OnceLock<NodeId>,
+    /// The succession that it has drafted, and has yet to sign.
+    pub(crate) proposal: Mutex<Option<Box<crate::rules::rotation::Proposal>>>,
+    /// The CA that a user's certificate is from. A node's counts only with the node's key, whoever has signed it.
+    user_ca: Option<Box<Certificate>>,
     proof: Proof,
     /// Takes the place of `proof` once a node has shown its node key as well as its join key.
     promoted: OnceLock<Proof>,
@@ -38,6 +42,8 @@ enum Proof {
     Key(PublicKey),
     /// What it says, and when it was shown.
     Certificate(Grant, Timestamp),
+    /// From a CA that the cluster has had.
+    OutdatedCertificate,
     ForeignCertificate,
 }
 
@@ -72,13 +78,26 @@ impl Peer {
         let cas = state
             .and_then(|state| state.single::<AuthorityRecord>().ok())
             .map(|authority| &authority.bundle);
+        let mut user_ca = None;
         let proof = certificate.map_or(Proof::Nothing, |der| {
             let proof = Certificate::try_from(der).ok().and_then(|certificate| {
                 let certified = || {
                     let Claims { subject, key, validity, .. } = cas?.verify_client(&certificate)?;
+                    if matches!(subject, Subject::User { .. }) {
+                        user_ca = Some(
+                            cas?.iter()
+                                .find(|ca| ca.subject_id() == certificate.issuer_id())?
+                                .clone()
+                                .into(),
+                        );
+                    }
                     Some(Proof::Certificate(Grant { subject, key, validity }, Timestamp::now()))
                 };
-                certificate.self_issued_key().map(Proof::Key).or_else(certified)
+                let outdated = || {
+                    successions::has_replaced(state?, &certificate)
+                        .then_some(Proof::OutdatedCertificate)
+                };
+                certificate.self_issued_key().map(Proof::Key).or_else(certified).or_else(outdated)
             });
             proof.unwrap_or(Proof::ForeignCertificate)
         });
@@ -89,6 +108,8 @@ impl Peer {
             challenge,
             tpm_challenge: Mutex::default(),
             locked_node: OnceLock::new(),
+            proposal: Mutex::default(),
+            user_ca,
             proof,
             promoted: OnceLock::new(),
         }
@@ -113,7 +134,20 @@ impl Peer {
 
     /// Checks the peer against its record.
     pub(crate) fn identify(&self, state: &State, now: Timestamp) -> Result<Caller, Refusal> {
+        let is_trusted = |ca: &Certificate| {
+            state
+                .single::<AuthorityRecord>()
+                .is_ok_and(|own| own.bundle.iter().any(|own| own == ca))
+        };
+        let outdated = || {
+            Refusal::new(
+                Reason::CertificateExpired,
+                "the caller's certificate is from a CA that has been replaced",
+            )
+        };
         match self.proof() {
+            _ if !self.user_ca.as_deref().is_none_or(is_trusted) => Err(outdated()),
+            Proof::OutdatedCertificate => Err(outdated()),
             Proof::Nothing => Ok(Caller::Anonymous),
             Proof::ForeignCertificate => {
                 Err(not_allowed("the caller's certificate is not from this cluster"))

@@ -37,6 +37,7 @@ pub struct Summary {
     /// Ids and names.
     pub members: Vec<(NodeId, String)>,
     pub ca_bundle: CaBundle,
+    pub signer: hearth_backup::Signer,
     pub recovery_key: RecoveryPublicKey,
     /// The paths of the records that it lacks because they were damaged, less those that do not matter.
     pub damaged_records: Vec<String>,
@@ -57,11 +58,12 @@ impl Backup {
             // What a lease holds is true only of this moment.
             entries.extend(page.into_iter().filter(|entry| entry.lease() == 0));
         }
-        let (keys, revision) = (keys.clone(), scan.revision);
+        let (mut keys, revision) = (keys.clone(), scan.revision);
         let decrypt = move || {
             let mut contents = Contents::default();
             contents.revision = revision;
             for entry in &entries {
+                keys.learn(entry);
                 let Some(opened) = keys.open(entry) else { continue };
                 let record = opened.ok().and_then(|(path, json)| {
                     Some((path.to_owned(), serde_json::from_slice(&json).ok()?))
@@ -91,12 +93,20 @@ impl Backup {
 
     /// The file, which `second` opens as well as the cluster's recovery key.
     pub fn to_file_also_for(&self, second: &RecoveryPublicKey) -> Result<Vec<u8>, Invalid> {
-        self.summary.recovery_key.encrypt_also_to(second, &self.contents.to_plain())
+        self.summary.recovery_key.encrypt_also_to(second, &self.to_plain()?)
     }
 
     /// The file, encrypted to the cluster's recovery key.
     pub fn to_file(&self) -> Result<Vec<u8>, Invalid> {
-        self.contents.to_file(&self.summary.recovery_key)
+        self.summary.recovery_key.encrypt(&self.to_plain()?)
+    }
+
+    fn to_plain(&self) -> Result<zeroize::Zeroizing<Vec<u8>>, Invalid> {
+        let authority = self
+            .state
+            .single::<AuthorityRecord>()
+            .map_err(|refusal| Invalid::new(refusal.message))?;
+        Ok(self.contents.to_signed_plain(&authority.signer))
     }
 
     pub fn summary(&self) -> &Summary {
@@ -159,6 +169,7 @@ impl Backup {
                 nodes: state.all::<NodeRecord>().count(),
                 members: state.all::<MemberRecord>().map(|(id, _)| (*id, state.name(id))).collect(),
                 ca_bundle: state.single::<AuthorityRecord>()?.bundle.clone(),
+                signer: hearth_backup::Signer::of(&contents)?,
                 recovery_key: state.single::<OwnerRecord>()?.recovery_key.clone(),
                 damaged_records: contents.damaged.clone(),
                 kubernetes_problem: None,
@@ -176,7 +187,7 @@ pub(crate) async fn begin(store: &Store) -> Result<Backup, Refusal> {
     if store.cached().all::<MemberRecord>().len() == 1 {
         store.repair_from_cache().await?;
     }
-    Backup::take(store.etcd(), store.keys(), Some(Timestamp::now())).await
+    Backup::take(store.etcd(), &store.keys(), Some(Timestamp::now())).await
 }
 
 /// Adds Kubernetes' data, which can take minutes. Returns the summary and the file.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use hearth_model::{NodeId, NodeState, Refusal, Role, format_time};
+use hearth_pki::{RecoveryKey, RestoreScope};
 use jiff::Timestamp;
 use zeroize::Zeroizing;
 
@@ -11,12 +12,8 @@ use super::Backup;
 use crate::audit::{AuditEvent, Target};
 use crate::controllers::bootstrap::FirstNode;
 use crate::records::*;
-use crate::rules::nodes;
+use crate::rules::{nodes, successions, unlock_keys};
 use crate::store::{self, Etcd, Plan, Put, StoreKeys, Txn};
-
-/// Within etcd's limits for a transaction: 128 operations, and 1.5 MiB.
-const BATCH_RECORDS: usize = 100;
-const BATCH_BYTES: usize = 1 << 20;
 
 /// The restored cluster's one member.
 #[doc(hidden)]
@@ -32,6 +29,7 @@ impl Backup {
         Ok(self.state.single::<ClusterRecord>()?.roster_generation + 1)
     }
 
+    /// With the recovery key, the nodes come back even if they have followed a rotation since the backup.
     #[doc(hidden)]
     pub async fn restore(
         &self,
@@ -39,6 +37,7 @@ impl Backup {
         keys: &StoreKeys,
         epoch: u64,
         member: &SoleMember,
+        recovery_key: Option<&RecoveryKey>,
     ) -> anyhow::Result<()> {
         let put = |json: &str| Some(Put { json: Zeroizing::new(json.into()), lease: 0 });
         let mut records: BTreeMap<_, _> = self
@@ -47,21 +46,12 @@ impl Backup {
             .iter()
             .map(|(path, json)| (path.clone(), put(json.get())))
             .collect();
-        records.extend(self.changes(epoch, member)?.writes);
-        let mut records =
-            records.into_iter().filter_map(|(path, put)| Some((path, put?))).peekable();
-        while records.peek().is_some() {
-            let (mut batch, mut bytes) = (Plan::default(), 0);
-            while batch.writes.len() < BATCH_RECORDS
-                && bytes < BATCH_BYTES
-                && let Some((path, put)) = records.next()
-            {
-                bytes += put.json.len();
-                batch.writes.insert(path, Some(put));
-            }
+        records.extend(self.changes(epoch, member, recovery_key)?.writes);
+        let mut records = records.into_iter().filter_map(|(path, put)| Some((path, None, put?)));
+        while let Some(batch) = Plan::batch(&mut records) {
             etcd.commit(batch, keys).await?;
         }
-        let written = store::load(etcd, keys).await?;
+        let written = store::load(etcd, &mut keys.clone()).await?;
         ensure!(
             written.damaged.is_empty(),
             "the records in etcd differ from the records that were just written"
@@ -69,22 +59,45 @@ impl Backup {
         Ok(())
     }
 
-    fn changes(&self, epoch: u64, member: &SoleMember) -> anyhow::Result<Plan> {
+    fn changes(
+        &self,
+        epoch: u64,
+        member: &SoleMember,
+        recovery_key: Option<&RecoveryKey>,
+    ) -> anyhow::Result<Plan> {
         let (state, mut txn) = (&self.state, Txn::new(&self.state));
         let since = self.next_generation()?;
         let cluster = ClusterRecord {
             epoch,
             roster_generation: since,
             restored: Some(self.contents.taken),
+            restored_epoch: Some(self.summary.epoch),
             ..state.single::<ClusterRecord>()?.clone()
         };
         txn.put(&Only, &cluster);
         let taken = format_time(self.contents.taken);
         txn.describe(format_args!("epoch {epoch}, from data of {taken}"));
         AuditEvent::by_cluster("cluster.restore").record(&mut txn, &Target::new(cluster.id));
+        let origin = recovery_key.and_then(|key| {
+            let vouched = successions::vouch_for_restore(&mut txn, epoch, key);
+            vouched
+                .inspect_err(|why| {
+                    tracing::warn!("{why}, so nodes that have a later CA will not come back")
+                })
+                .ok()
+        });
+        let epochs = unlock_keys::restore_epochs(self.summary.epoch..epoch);
         // A lost member that returns does so as a worker, and no wish is left to hold the cluster up.
         for (id, node) in state.all::<NodeRecord>() {
             let (mut node, was_member) = (node.clone(), state.get::<MemberRecord>(id));
+            if let Some((key, origin)) = recovery_key.zip(origin) {
+                let scopes = epochs.iter().map(|epoch| RestoreScope { origin, epoch: *epoch });
+                let keys: Vec<_> = scopes
+                    .filter_map(|scope| scope.key_for_owner(key, &node.node_key).ok())
+                    .collect();
+                unlock_keys::add_others(&mut node, keys);
+                txn.put(id, &node);
+            }
             if node.roles.remove(&Role::consensus()) || was_member.is_some() {
                 // No roster counts against it, and it may report all of a member's artifacts.
                 node.left_roster = node.left_roster.or(was_member.map(|_| 0));

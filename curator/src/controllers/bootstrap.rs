@@ -5,6 +5,7 @@ use hearth_model::{
     Address, ClusterConfig, ClusterId, Labels, NodeName, NodeState, Refusal, Role, StorageMode,
     TpmUsage,
 };
+use hearth_pki::succession::Anchor;
 use hearth_pki::{
     Authority, CaBundle, Certificate, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey,
     Subject, Validity,
@@ -13,7 +14,7 @@ use jiff::Timestamp;
 
 use crate::audit::{AuditEvent, Target};
 use crate::records::*;
-use crate::rules::certificates;
+use crate::rules::{certificates, successions};
 use crate::store::{self, Etcd, StoreKeys, Txn};
 
 /// A cluster that is to be made. This is `hearth-node`'s way in; programs use its `BootstrapData`.
@@ -45,18 +46,19 @@ pub struct FirstNode {
 #[doc(hidden)]
 pub struct CreatedCluster {
     pub ca_bundle: CaBundle,
+    pub anchor: Option<Anchor>,
     pub certificate: Certificate,
 }
 
 impl NewCluster {
     /// Writes the cluster's first records, unless an earlier try has. The answer is the same either way.
     pub async fn create(&self, etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<CreatedCluster> {
-        let mut state = store::load(etcd, keys).await?;
+        let mut state = store::load(etcd, &mut keys.clone()).await?;
         if state.get::<ClusterRecord>(&Only).is_none() && state.damaged.is_empty() {
             let mut txn = Txn::new(&state);
             self.write(&mut txn, Timestamp::now())?;
             etcd.commit(txn.into_plan(), keys).await?;
-            state = store::load(etcd, keys).await?;
+            state = store::load(etcd, &mut keys.clone()).await?;
         }
         let (found, id) = (state.single::<ClusterRecord>()?.id, self.node.join_key.node_id());
         ensure!(
@@ -69,7 +71,9 @@ impl NewCluster {
             node.ok_or_else(|| anyhow::anyhow!("the store has lost the first node's record"))?;
         let ca_bundle = state.single::<AuthorityRecord>()?.bundle.clone();
         let certificate = certificates::sign(&state, &Subject::Node(id), &key, validity)?;
-        Ok(CreatedCluster { ca_bundle, certificate })
+        let anchor =
+            Anchor::find(&ca_bundle.pins(), &Vec::from_iter(successions::last(&state).cloned()));
+        Ok(CreatedCluster { ca_bundle, anchor, certificate })
     }
 
     #[deprecated(note = "use `create`")]
@@ -86,6 +90,7 @@ impl NewCluster {
             created: now,
             config: self.config.clone(),
             restored: None,
+            restored_epoch: None,
         };
         let owner = OwnerRecord {
             key: self.owner_key,
@@ -96,7 +101,8 @@ impl NewCluster {
         };
         txn.put(&Only, &FormatRecord { level: FORMAT_LEVEL });
         txn.put(&Only, &cluster);
-        txn.put(&Only, &AuthorityRecord { bundle: signer.certificate().clone().into(), signer });
+        successions::put(txn, successions::first(cluster.epoch, &signer, &owner));
+        txn.put(&Only, &AuthorityRecord::new(signer));
         txn.put(&Only, &owner);
         self.node.write(txn, &cluster, now);
         txn.describe(format_args!("first node: {}; owner key: {}", self.node.name, self.owner_key));
@@ -115,6 +121,8 @@ impl FirstNode {
             join_key: self.join_key,
             node_key: self.node_key,
             cluster_unlock_key: Some(self.cluster_unlock_key.clone()),
+            unlock_key_version: Default::default(),
+            other_unlock_keys: Vec::new(),
             labels: self.labels.clone(),
             // They come from the owner's own file.
             claimed_labels: Default::default(),

@@ -10,4 +10,5 @@ pub(crate) mod kubernetes;
 pub(crate) mod membership;
 pub(crate) mod retention;
 pub(crate) mod rollouts;
+pub(crate) mod rotation;
 pub(crate) mod upkeep;

@@ -9,7 +9,7 @@ use hearth_model::NodeId;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::records::{KubernetesRecord, NodeRecord, ServiceRecord, UpdateRecord};
+use crate::records::{KubernetesRecord, NodeRecord, RotationRecord, ServiceRecord, UpdateRecord};
 use crate::rules::rollout::{self, Rollout};
 use crate::store::{Store, Txn, lock};
 
@@ -28,6 +28,7 @@ pub(crate) async fn run(store: Store) -> anyhow::Result<()> {
         never = drive::<ServiceRecord>(&store, &absent) => match never {},
         never = drive::<UpdateRecord>(&store, &absent) => match never {},
         never = drive::<KubernetesRecord>(&store, &absent) => match never {},
+        never = drive::<RotationRecord>(&store, &absent) => match never {},
     }
 }
 

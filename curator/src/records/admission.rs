@@ -57,6 +57,9 @@ pub(crate) struct RegistrationRecord {
     pub key: Option<PrivateKey>,
     /// The latest first. They serve only to tell a JWT's holder that it was revoked.
     pub earlier_keys: Vec<PublicKey>,
+    /// How many rotations of the CA had begun when its key was made.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub key_rotation: u64,
     pub uri: String,
     pub description: String,
     pub policy: AdmissionPolicy,

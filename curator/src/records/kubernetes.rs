@@ -99,6 +99,9 @@ pub(crate) struct KubernetesReport {
     /// For each [`Part`] that is working, the digest of its bundle.
     pub working: [Option<Digest>; 3],
     pub images: BTreeSet<Digest>,
+    /// The step of a rotation for which its programs were started.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub rotation_step: u64,
 }
 
 impl Part {

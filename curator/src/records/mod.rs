@@ -5,6 +5,7 @@
 mod admission;
 mod artifacts;
 mod audit;
+mod authority;
 mod kubernetes;
 mod offline;
 mod rollout;
@@ -26,15 +27,15 @@ use hearth_model::{
     Address, ClusterConfig, ClusterId, Invalid, Labels, NodeId, NodeName, NodeState, PolicyName,
     Power, RegistrationName, Role, ServiceName, Stage, StorageMode, TokenId, TpmUsage, UserName,
 };
-use hearth_pki::{
-    Authority, CaBundle, ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity,
-};
+use hearth_pki::succession::Position;
+use hearth_pki::{ClaimSecret, ClusterUnlockKey, PublicKey, RecoveryPublicKey, Validity};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::admission::*;
 pub(crate) use self::artifacts::*;
 pub(crate) use self::audit::*;
+pub(crate) use self::authority::*;
 pub(crate) use self::kubernetes::*;
 pub(crate) use self::offline::*;
 pub(crate) use self::rollout::*;
@@ -52,6 +53,8 @@ tables! {
     format: FormatRecord [Only] at "format" concerns |_| Concern::NoOne;
     cluster: ClusterRecord [Only] at "cluster" concerns |_| Concern::Everyone;
     authority: AuthorityRecord [Only] at "authority" concerns |_| Concern::Everyone;
+    successions: SuccessionRecord [Position] at "successions" concerns |_| Concern::Everyone;
+    rotation: RotationRecord [Only] at "rotation" concerns |_| Concern::Everyone;
     owner: OwnerRecord [Only] at "owner" concerns |_| Concern::Everyone;
     members: MemberRecord [NodeId] at "members" concerns |_| Concern::Everyone;
     nodes: NodeRecord [NodeId] at "nodes" concerns |id| Concern::Node(*id);
@@ -101,19 +104,15 @@ pub(crate) struct ClusterRecord {
     /// If this epoch began with a restore: the time of the data that was restored.
     #[serde(default)]
     pub restored: Option<Timestamp>,
+    /// And the epoch of that data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored_epoch: Option<u64>,
 }
 
 impl ClusterRecord {
     pub fn roster_version(&self) -> hearth_model::RosterVersion {
         hearth_model::RosterVersion { epoch: self.epoch, generation: self.roster_generation }
     }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct AuthorityRecord {
-    pub signer: Authority,
-    /// Starts with the signer's certificate.
-    pub bundle: CaBundle,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -138,6 +137,11 @@ pub(crate) struct NodeRecord {
     pub node_key: PublicKey,
     /// There exactly while the node is up.
     pub cluster_unlock_key: Option<ClusterUnlockKey>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unlock_key_version: UnlockKeyVersion,
+    /// The latest first: its earlier keys, for a disk that is put back, and those that a restore has worked out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_unlock_keys: Vec<ClusterUnlockKey>,
     pub labels: Labels,
     /// The keys of the labels that no token or user has granted.
     pub claimed_labels: BTreeSet<String>,
@@ -220,6 +224,8 @@ pub(crate) struct StatusRecord {
     pub offline_version: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<KubernetesReport>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<TrustReport>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -256,6 +262,7 @@ impl StatusRecord {
             service_level: 0,
             offline_version: 0,
             kubernetes: None,
+            trust: None,
         }
     }
 }

@@ -76,6 +76,11 @@ pub(crate) struct PastRevision {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ServiceAuthorityRecord {
     pub signer: P256Authority,
+    /// In a rotation: the CA that is to sign next, and later the one that has signed until now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<P256Authority>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former: Option<hearth_pki::Certificate>,
 }
 
 /// What a node says of one of its services.

@@ -96,17 +96,23 @@ pub(crate) fn register(
     let config = &txn.single::<ClusterRecord>()?.config;
     config.tpm.admits(applicant.tpm_usage)?;
     config.storage.admits(applicant.storage)?;
-    if !policy.auto_approve {
+    let named = registration.as_ref().and_then(|name| txn.unguarded().get(name));
+    let is_exposed =
+        named.is_some_and(|record| super::rotation::is_exposed(txn.unguarded(), record));
+    let is_approved = policy.auto_approve && !is_exposed;
+    if !is_approved {
         check_pending(txn.unguarded())?;
     }
     let claimed = applicant.labels.iter().filter(|(key, _)| policy.labels.get(key).is_none());
     let node = NodeRecord {
         name: host.map_or(&applicant.name, |host| &host.name).clone(),
-        state: if policy.auto_approve { NodeState::Standby } else { NodeState::New },
+        state: if is_approved { NodeState::Standby } else { NodeState::New },
         suspended: false,
         join_key: applicant.join_key,
         node_key: applicant.node_key,
         cluster_unlock_key: None,
+        unlock_key_version: Default::default(),
+        other_unlock_keys: Vec::new(),
         labels: applicant.labels.overlaid(&policy.labels)?,
         claimed_labels: claimed.map(|(key, _)| key.into()).collect(),
         roles: policy.roles.clone(),

@@ -24,6 +24,7 @@ pub(crate) mod registrations;
 pub(crate) mod repair;
 pub(crate) mod resource;
 pub(crate) mod rollout;
+pub(crate) mod rotation;
 pub(crate) mod scope;
 pub(crate) mod seals;
 pub(crate) mod services;
@@ -31,10 +32,12 @@ pub(crate) mod settings;
 #[cfg(test)]
 mod simulation;
 pub(crate) mod sites;
+pub(crate) mod successions;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;
 pub(crate) mod trust;
+pub(crate) mod unlock_keys;
 pub(crate) mod updates;
 pub(crate) mod users;
 

@@ -61,6 +61,7 @@ pub(crate) fn decommissioned(node: NodeRecord) -> NodeRecord {
         state: NodeState::Decommissioned,
         suspended: false,
         cluster_unlock_key: None,
+        other_unlock_keys: Vec::new(),
         certificate: None,
         ..node
     }

@@ -240,7 +240,10 @@ impl Plan<'_> {
         if !self.state.is_present(id) {
             return Some("it is not connected".into());
         }
-        if !super::services::can_keep(self.state, id) {
+        let has_rotated = self.state.get::<RotationRecord>(&Only).is_some();
+        if !super::services::can_keep(self.state, id)
+            || has_rotated && super::rotation::progress::is_too_old(self.state, id)
+        {
             return Some("its release does not know all that the cluster uses; update it".into());
         }
         let eviction = self.state.get::<EvictionRecord>(&id)?;

@@ -125,6 +125,7 @@ impl Resource for RegistrationRecord {
         let mut record = Self {
             key: Some(PrivateKey::generate()),
             earlier_keys: tombstone.map(|old| old.earlier_keys.clone()).unwrap_or_default(),
+            key_rotation: super::rotation::count(txn),
             uri: new.url.clone().map_or_else(|| default_uri(txn, name), Ok)?,
             description: new.terms.description.clone(),
             policy: new.terms.policy.clone(),
@@ -194,7 +195,10 @@ pub(crate) fn reissue(
         {
             return Ok(record);
         }
-        Reissue::NewKey { .. } => record.replace_key(Some(PrivateKey::generate())),
+        Reissue::NewKey { .. } => {
+            record.replace_key(Some(PrivateKey::generate()));
+            record.key_rotation = super::rotation::count(txn);
+        }
     }
     record.issue(duration.or(record.duration()), now)?;
     record.shown_to.extend(txn.author());

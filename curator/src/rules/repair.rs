@@ -46,6 +46,7 @@ pub(crate) fn adopt(txn: &mut Txn, stale: &State, id: NodeId) -> bool {
         state: NodeState::Up,
         suspended,
         cluster_unlock_key: theirs.cluster_unlock_key.clone(),
+        other_unlock_keys: theirs.other_unlock_keys.clone(),
         ..node.clone()
     };
     let node = match (txn.get::<NodeRecord>(&id), txn.get::<TombstoneRecord>(&id)) {

@@ -27,6 +27,8 @@ pub(crate) trait Rollout: Record {
     /// Whether a finished rollout begins again for a node that was away, or is new. If not, such a node takes the
     /// revision at once.
     const REOPENS: bool = false;
+    /// Whether a node that has gone during its turn is waited for. The revision may be what has stopped it.
+    const WAITS_FOR_LOST: bool = true;
 
     /// What the audit log calls the revision.
     fn label(&self) -> String;
@@ -189,7 +191,8 @@ fn next<R: Rollout>(
     if let Some(why) = record.failure(state, id) {
         return Step::Halt(why);
     }
-    let wave = record.position().wave.into_iter();
+    let wave =
+        record.position().wave.into_iter().filter(|node| R::WAITS_FOR_LOST || !is_gone(*node));
     let pending: Vec<_> = wave.filter(|node| record.is_pending(state, id, *node)).collect();
     if !pending.is_empty() {
         return Step::WaitFor(pending);

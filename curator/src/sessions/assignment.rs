@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::peers::PeerLists;
 use crate::records::*;
-use crate::rules::{artifacts, attestation, seals, services, updates};
+use crate::rules::{artifacts, attestation, rotation, seals, services, updates};
 use crate::store::State;
 
 /// The services that select one node, in any revision. It is kept so that a change looks at no other service.
@@ -96,6 +96,7 @@ pub(crate) fn of(
         .collect(),
         update: updates::in_force(state, id, node).map(|(_, update)| order(state, id, update)),
         kubernetes: super::kubernetes::order(state, id, node),
+        trust: Some(rotation::order::of(state, id, !to_run.is_empty())),
         generation: cluster.roster_generation,
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),

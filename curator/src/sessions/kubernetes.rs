@@ -7,6 +7,7 @@ use hearth_proto::v1::{self, KubernetesMembers, KubernetesNode, KubernetesOrder}
 
 use crate::records::*;
 use crate::rules::kubernetes::{has_role, has_working_etcd, parts, report};
+use crate::rules::rotation;
 use crate::store::State;
 
 /// More than can be assigned.
@@ -53,6 +54,10 @@ pub(super) fn order(state: &State, id: NodeId, node: &NodeRecord) -> Option<Kube
             .filter_map(image)
             .collect(),
         is_worker: has_role(node, Part::Worker),
+        rotation_step: rotation::order::kubernetes_step(state, id),
+        renews_tokens: record.voters.len() > 1
+            && parts.contains(&Part::Controller)
+            && rotation::order::renews_tokens(state, id),
         etcd_bundle,
         controller_bundle,
         worker_bundle,
@@ -67,6 +72,7 @@ pub(super) fn parse_report(report: v1::KubernetesReport) -> KubernetesReport {
         reason: Some(one_line(&report.reason)).filter(|reason| !reason.is_empty()),
         wants_etcd_data: report.wants_etcd_data,
         has_pods: report.has_pods,
+        rotation_step: report.rotation_step,
         working: [report.etcd_bundle, report.controller_bundle, report.worker_bundle]
             .map(|digest| digest.parse().ok()),
         images: report

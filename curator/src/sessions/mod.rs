@@ -6,6 +6,7 @@
 pub(crate) mod arrival;
 pub(crate) mod assignment;
 mod clones;
+pub(crate) mod key_holders;
 pub(crate) mod kubernetes;
 pub(crate) mod peers;
 pub(crate) mod presence;
@@ -59,16 +60,17 @@ pub struct AbsentNode {
     pub join_key: PublicKey,
     /// Where it last was.
     pub address: Address,
+    /// Of the last succession that it is known to have.
+    pub position: hearth_pki::succession::Position,
 }
 
 impl AbsentNode {
     pub(crate) fn among(state: &State, is_absent: impl Fn(NodeId) -> bool) -> Vec<Self> {
         let absent = state.all::<NodeRecord>().filter(|(id, _)| is_absent(**id));
         let locate = |(id, node): (&NodeId, &NodeRecord)| {
-            Some(Self {
-                join_key: node.join_key,
-                address: state.get::<StatusRecord>(id)?.address.clone(),
-            })
+            let status = state.get::<StatusRecord>(id)?;
+            let position = status.trust.as_ref().map(|trust| trust.position).unwrap_or_default();
+            Some(Self { join_key: node.join_key, address: status.address.clone(), position })
         };
         absent.filter_map(locate).collect()
     }

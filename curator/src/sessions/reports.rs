@@ -126,6 +126,13 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         }),
         services: parse_services(report.services, report.job_runs)?,
         kubernetes: report.kubernetes.map(super::kubernetes::parse_report),
+        trust: report.trust.map(|trust| crate::records::TrustReport {
+            version: trust.version,
+            position: trust.position.unwrap_or_default().into(),
+            keeps_old_key: trust.keeps_old_key,
+            // Two are enough to show that its services differ.
+            service_steps: trust.service_steps.into_iter().take(2).collect(),
+        }),
         service_level: report.service_level,
         offline_version: report.offline_version,
         artifacts: report.artifacts.iter().filter_map(|digest| digest.parse().ok()).collect(),

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use hearth_model::{Reason, Refusal};
@@ -67,7 +68,7 @@ pub(super) fn stopping() -> Refusal {
 }
 
 impl BatchTask {
-    pub async fn run(mut self, etcd: &Etcd, keys: &StoreKeys) -> Infallible {
+    pub async fn run(mut self, etcd: &Etcd, keys: impl Fn() -> Arc<StoreKeys>) -> Infallible {
         let read = async {
             let mut waiting = Vec::new();
             while self.reads.recv_many(&mut waiting, QUEUE).await > 0 {
@@ -79,7 +80,8 @@ impl BatchTask {
             let mut waiting = Vec::new();
             while self.jobs.recv_many(&mut waiting, QUEUE).await > 0 {
                 let wanted = waiting.drain(..).filter(|(_, reply)| !reply.is_closed());
-                join_all(batches(wanted).into_iter().map(|batch| send(batch, etcd, keys))).await;
+                let keys = keys();
+                join_all(batches(wanted).into_iter().map(|batch| send(batch, etcd, &keys))).await;
             }
         };
         tokio::join!(read, write);

@@ -118,7 +118,7 @@ impl Store {
                     txn.overwrite(path, entry.mod_revision(), json);
                     txn.into_plan()
                 };
-                self.etcd().commit(plan, self.keys()).await?;
+                self.etcd().commit(plan, &self.keys()).await?;
                 tracing::warn!("{path} was damaged on disk, and is written again from memory");
             }
         }

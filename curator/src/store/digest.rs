@@ -33,7 +33,9 @@ impl Etcd {
 
     pub async fn digest(&self, keys: &StoreKeys, revision: i64) -> Result<Digest, Refusal> {
         let (mut scan, mut digest) = (self.scan(revision), Digest::default());
+        let mut keys = keys.clone();
         while let Some(page) = scan.next_page().await? {
+            page.iter().for_each(|entry| keys.learn(entry));
             let keys = keys.clone();
             let add =
                 move || Ok(page.iter().fold(digest, |digest, entry| digest.with(entry, &keys)));
@@ -44,12 +46,19 @@ impl Etcd {
 
     /// By a linearizable read. `None` if the record is not there yet, or is damaged.
     pub async fn roster_version(&self, keys: &StoreKeys) -> Result<Option<RosterVersion>, Refusal> {
-        let read = |client: Client| async move {
-            client.kv_client().get(ClusterRecord::path(&Only), None).await
+        let get = |path: String| {
+            self.through_elections(move |client: Client| {
+                let path = path.clone();
+                async move { client.kv_client().get(path, None).await }
+            })
         };
-        let mut state = State::default();
-        for entry in self.through_elections(read).await?.kvs() {
-            take_in(&mut state, keys, entry, etcd_client::EventType::Put);
+        // The keys are read last, so that they are no older than the record.
+        let (cluster, later) =
+            (get(ClusterRecord::path(&Only)).await?, get(super::cipher::KEYS_PATH.into()).await?);
+        let (mut state, mut keys) = (State::default(), keys.clone());
+        later.kvs().iter().for_each(|entry| keys.learn(entry));
+        for entry in cluster.kvs() {
+            take_in(&mut state, &keys, entry, etcd_client::EventType::Put);
         }
         Ok(state.get(&Only).map(ClusterRecord::roster_version))
     }

@@ -147,6 +147,9 @@ impl Etcd {
             .into_iter()
             .map(|(path, at)| Compare::mod_revision(path.as_str(), CompareOp::Equal, *at));
         let writes = plans.iter().flat_map(|plan| &plan.writes).map(|(path, put)| match put {
+            Some(put) if path == super::cipher::KEYS_PATH => {
+                TxnOp::put(path.as_str(), put.json.as_slice(), None)
+            }
             Some(put) => {
                 let value = keys.encrypt(path, &put.json);
                 TxnOp::put(path.as_str(), value, Some(PutOptions::new().with_lease(put.lease)))
@@ -249,7 +252,8 @@ struct Kinds<'a>(&'a BTreeMap<String, Option<Put>>);
 
 impl fmt::Display for Kinds<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kinds: BTreeSet<_> = self.0.keys().filter_map(|path| path.split('/').nth(2)).collect();
+        let kinds: BTreeSet<_> =
+            self.0.keys().map(|path| path.split('/').nth(2).unwrap_or("keys")).collect();
         formatter.write_str(&Vec::from_iter(kinds).join("+"))
     }
 }

@@ -11,6 +11,7 @@ pub(crate) mod damage;
 mod digest;
 mod etcd;
 mod maintenance;
+mod rekey;
 mod scan;
 mod state;
 mod txn;
@@ -43,7 +44,8 @@ pub(crate) struct Store(Arc<Inner>);
 
 struct Inner {
     etcd: Etcd,
-    keys: StoreKeys,
+    /// It changes only while `state` is locked for writing.
+    keys: watch::Sender<Arc<StoreKeys>>,
     batcher: WriteBatcher,
     state: RwLock<State>,
     /// Closed once the follower has gone.
@@ -62,8 +64,9 @@ pub(crate) struct Follower {
 }
 
 impl Store {
-    pub async fn open(etcd: Etcd, keys: StoreKeys) -> anyhow::Result<(Self, Follower)> {
-        let state = load(&etcd, &keys).await?;
+    pub async fn open(etcd: Etcd, mut keys: StoreKeys) -> anyhow::Result<(Self, Follower)> {
+        let state = load(&etcd, &mut keys).await?;
+        let keys = watch::Sender::new(Arc::new(keys));
         state.single::<FormatRecord>()?;
         let watch = etcd.watch_after(state.revision).await?;
         let (sender, revision) = watch::channel(state.revision);
@@ -110,7 +113,7 @@ impl Store {
                 let (committed, revision) =
                     if plan.writes.values().flatten().any(|put| put.lease != 0) {
                         // A lease that has run out would fail a whole batch.
-                        Box::pin(self.0.etcd.commit(plan, &self.0.keys)).await?
+                        Box::pin(self.0.etcd.commit(plan, &self.keys())).await?
                     } else {
                         self.0.batcher.commit(plan).await?
                     };
@@ -147,8 +150,8 @@ impl Store {
         &self.0.changes
     }
 
-    pub fn keys(&self) -> &StoreKeys {
-        &self.0.keys
+    pub fn keys(&self) -> Arc<StoreKeys> {
+        self.0.keys.borrow().clone()
     }
 
     pub fn etcd(&self) -> &Etcd {
@@ -166,7 +169,7 @@ impl Follower {
     pub async fn run(self) -> anyhow::Result<()> {
         let inner = &self.store.0;
         tokio::select! {
-            never = self.batch_task.run(&inner.etcd, &inner.keys) => match never {},
+            never = self.batch_task.run(&inner.etcd, || self.store.keys()) => match never {},
             ended = inner.follow(self.watch, self.revision) => ended,
         }
     }
@@ -188,7 +191,10 @@ impl Inner {
             let mut concerns = BTreeSet::new();
             for event in batch.events() {
                 let entry = event.kv().context("etcd sent an event with no key")?;
-                let concern = take_in(&mut state, &self.keys, entry, event.event_type());
+                if entry.key() == cipher::KEYS_PATH.as_bytes() {
+                    self.keys.send_modify(|keys| Arc::make_mut(keys).learn(entry));
+                }
+                let concern = take_in(&mut state, &self.keys.borrow(), entry, event.event_type());
                 check_level(&state)?;
                 // A member's address is in everyone's directory.
                 if matches!(concern, Concern::Node(id) if state.get::<MemberRecord>(&id).is_some())
@@ -206,11 +212,14 @@ impl Inner {
     }
 }
 
-/// Reads the whole store once.
-pub(crate) async fn load(etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<State> {
+/// Reads the whole store once, and any later key with it.
+pub(crate) async fn load(etcd: &Etcd, keys: &mut StoreKeys) -> anyhow::Result<State> {
     let (mut scan, mut state) = (etcd.scan(0), State::default());
     while let Some(page) = scan.next_page().await? {
-        page.iter().for_each(|entry| _ = take_in(&mut state, keys, entry, EventType::Put));
+        for entry in &page {
+            keys.learn(entry);
+            take_in(&mut state, keys, entry, EventType::Put);
+        }
     }
     state.revision = scan.revision;
     // Records of a higher level would only look damaged.
@@ -219,6 +228,10 @@ pub(crate) async fn load(etcd: &Etcd, keys: &StoreKeys) -> anyhow::Result<State>
 }
 
 fn take_in(state: &mut State, keys: &StoreKeys, entry: &KeyValue, event: EventType) -> Concern {
+    if entry.key() == cipher::KEYS_PATH.as_bytes() {
+        state.keys_revision = if event == EventType::Put { entry.mod_revision() } else { 0 };
+        return Concern::Everyone;
+    }
     let was_damaged = !state.damaged.is_empty()
         && state.damaged.remove(&entry.key().escape_ascii().to_string()).is_some();
     let revision = entry.mod_revision();

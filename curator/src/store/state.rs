@@ -14,6 +14,8 @@ use crate::records::*;
 #[derive(Default)]
 pub(crate) struct State {
     pub revision: i64,
+    /// Of the entry that has the store keys, or 0.
+    pub keys_revision: i64,
     /// None of these is in a table.
     pub damaged: Damaged,
     tables: Tables,
@@ -39,8 +41,25 @@ impl State {
         match split_path(path) {
             (ServiceRecord::KIND, name) => self.apply_service(name.parse()?, path, revision, json),
             (StatusRecord::KIND, id) => self.apply_status(id.parse()?, path, revision, json),
+            (RotationRecord::KIND, _) => self.apply_rotation(path, revision, json),
             _ => self.tables.apply(path, revision, json),
         }
+    }
+
+    /// A wave wakes only its own nodes.
+    fn apply_rotation(
+        &mut self,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        let stage = |record: &RotationRecord| (record.number, record.stage);
+        let before = self.get(&Only).map(stage);
+        let concern = self.tables.apply(path, revision, json)?;
+        let same = self
+            .get::<RotationRecord>(&Only)
+            .filter(|new| Some(stage(new)) == before && new.reach != Reach::Everyone);
+        Ok(same.map_or(concern, |new| Concern::Wave(new.wave.iter().copied().collect())))
     }
 
     fn apply_status(

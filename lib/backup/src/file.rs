@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use hearth_model::Invalid;
-use hearth_pki::{RecoveryKey, RecoveryPublicKey};
+use hearth_pki::{Authority, Bytes, RecoveryKey, RecoveryPublicKey, sha256};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -15,6 +15,8 @@ use crate::KubernetesData;
 
 const VERSION: u32 = 1;
 const FIRST_WORDS: &str = "hearth backup ";
+/// The signature is the JSON's first field, and covers the bytes after it. So an earlier release reads the file too.
+const SIGNATURE_START: &[u8] = br#"{"signature":"#;
 const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
 
 /// The store's decrypted records at one revision. They are held whole in memory, and are not yet checked.
@@ -30,6 +32,8 @@ pub struct Contents {
     pub damaged: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<KubernetesData>,
+    #[serde(default, skip_serializing)]
+    signature: Option<Bytes>,
 }
 
 impl Contents {
@@ -57,13 +61,46 @@ impl Contents {
         let rest = plain.strip_prefix(FIRST_WORDS.as_bytes()).unwrap_or_default();
         let mut parts = rest.splitn(2, |byte| *byte == b'\n');
         match parts.next().and_then(|version| str::from_utf8(version).ok()?.parse().ok()) {
-            Some(VERSION) => serde_json::from_slice(parts.next().unwrap_or_default())
-                .map_err(|_| Invalid::new("it is damaged: its contents are not valid")),
+            Some(VERSION) => Self::parse_json(parts.next().unwrap_or_default()),
             Some(version) => Err(Invalid::new(format!(
                 "it has format version {version}, which this release does not read; upgrade Hearth"
             ))),
             None => Err(Invalid::new("it opens, but is not a backup")),
         }
+    }
+
+    fn parse_json(json: &[u8]) -> Result<Self, Invalid> {
+        let contents: Self = serde_json::from_slice(json)
+            .map_err(|_| Invalid::new("it is damaged: its contents are not valid"))?;
+        if let Some(signature) = &contents.signature {
+            let signed = json
+                .strip_prefix(SIGNATURE_START)
+                .and_then(|rest| rest.splitn(2, |byte| *byte == b',').nth(1));
+            let cas = crate::summary::ca_bundle(&contents)?;
+            if !signed
+                .zip(cas.iter().next())
+                .is_some_and(|(signed, ca)| ca.has_signed(&statement(signed), &signature.0))
+            {
+                return Err(Invalid::new(
+                    "its signature is wrong: it has been altered since it was taken",
+                ));
+            }
+        }
+        Ok(contents)
+    }
+
+    /// Whether it was read from a file that the CA in its own records has signed. Release 0.1.0 signs none.
+    pub fn is_signed(&self) -> bool {
+        self.signature.is_some()
+    }
+
+    /// As [`Self::to_plain`], with the signature of the CA that signs in these records.
+    pub fn to_signed_plain(&self, ca: &Authority) -> Zeroizing<Vec<u8>> {
+        let mut plain = self.to_plain();
+        let brace = format!("{FIRST_WORDS}{VERSION}\n").len();
+        let signature = serde_json::json!(Bytes(ca.sign(&statement(&plain[brace + 1..]))));
+        plain.splice(brace..=brace, [SIGNATURE_START, format!("{signature},").as_bytes()].concat());
+        plain
     }
 
     pub fn to_file(&self, key: &RecoveryPublicKey) -> Result<Vec<u8>, Invalid> {
@@ -81,6 +118,10 @@ impl Contents {
     pub fn record(&self, path: &str) -> Option<&str> {
         self.records.get(path).map(|json| json.get())
     }
+}
+
+fn statement(signed: &[u8]) -> Vec<u8> {
+    [b"hearth backup\0", &sha256(signed)[..]].concat()
 }
 
 /// A file that is not age's may be huge or endless, so only its start is read.

@@ -5,10 +5,12 @@
 
 mod file;
 mod kubernetes;
+mod signer;
 mod summary;
 mod versions;
 
 pub use file::Contents;
 pub use kubernetes::KubernetesData;
+pub use signer::Signer;
 pub use summary::{Backup, Summary};
 pub use versions::{FORMAT_LEVEL, check_etcd_version, check_format_level};

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Contents, KubernetesData, check_format_level};
+use crate::{Contents, KubernetesData, Signer, check_format_level};
 
 /// A backup that opens, is of a format level that this release serves, and names a cluster.
 pub struct Backup {
@@ -27,6 +27,7 @@ pub struct Summary {
     pub taken: Timestamp,
     pub nodes: usize,
     pub ca_bundle: CaBundle,
+    pub signer: Signer,
     pub recovery_key: RecoveryPublicKey,
     /// The paths of the records that it lacks because they were damaged, less those that do not matter.
     pub damaged_records: Vec<String>,
@@ -64,6 +65,10 @@ impl Backup {
         &self.summary
     }
 
+    pub fn into_contents(self) -> Contents {
+        self.contents
+    }
+
     /// The record at a path, as JSON.
     pub fn record(&self, path: &str) -> Option<&str> {
         self.contents.record(path)
@@ -83,12 +88,17 @@ impl Backup {
             revision: contents.revision,
             taken: contents.taken,
             nodes: contents.records.keys().filter(|key| key.starts_with("/hearth/nodes/")).count(),
-            ca_bundle: read::<Authority>(&contents, "/hearth/authority")?.bundle,
+            ca_bundle: ca_bundle(&contents)?,
+            signer: Signer::of(&contents)?,
             recovery_key: read::<Owner>(&contents, "/hearth/owner")?.recovery_key,
             damaged_records: contents.damaged.clone(),
         };
         Ok(Self { contents, summary })
     }
+}
+
+pub(crate) fn ca_bundle(contents: &Contents) -> Result<CaBundle, Invalid> {
+    Ok(read::<Authority>(contents, "/hearth/authority")?.bundle)
 }
 
 /// Serde's message may quote the value, and records hold keys, so it is left out.

@@ -10,12 +10,14 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_model::{Address, NodeId, Reason, Refusal, format_duration, format_time};
 use hearth_pki::ChannelBinding;
+use hearth_pki::succession::Anchor;
 use hearth_pki::tls::{
-    Credential, CuratorCheck, Distrust, VerifiedCurator, neighbour_client_config,
+    Credential, CuratorCheck, Distrust, Trust, VerifiedCurator, neighbour_client_config,
     unverified_client_config,
 };
-use hearth_proto::convert::time_from_wire;
+use hearth_proto::convert::{successions_from_wire, time_from_wire};
 use hearth_proto::to_refusal;
+use hearth_proto::v1::authority_service_client::AuthorityServiceClient;
 use hearth_proto::v1::neighbour_service_client::NeighbourServiceClient;
 use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::{self, GetInfoRequest};
@@ -47,6 +49,8 @@ pub struct Connection {
     pub curator: VerifiedCurator,
     pub binding: ChannelBinding,
     pub channel: Channel,
+    /// There if the curator was trusted only after following its successions.
+    pub(crate) followed: Option<Arc<Anchor>>,
 }
 
 macro_rules! clients {
@@ -196,19 +200,22 @@ async fn time_at(connection: &Connection) -> Result<Timestamp, Refusal> {
 
 /// A connection to a curator whose certificate may be out of date.
 async fn undated(target: &Target, address: &Address) -> Result<Connection, Refusal> {
-    let (tcp, name) = connect(address).await?;
-    let (config, check) =
-        CuratorCheck::client_config(target.trust.clone(), target.credential.as_ref());
-    let handshake = TlsConnector::from(config).connect(name, tcp).await;
-    let (tls, curator) = match (handshake, check.verdict()) {
-        (Ok(tls), Some(Ok(curator))) => (tls, curator),
-        (_, Some(Err(distrust @ Distrust::NotCurator))) => return Err(unavailable(distrust)),
-        (_, Some(Err(distrust))) => {
-            return Err(Refusal::new(Reason::Untrusted, distrust.to_string()));
-        }
-        (Err(error), _) => return Err(unavailable(format_args!("TLS failed: {error}"))),
-        (Ok(_), None) => return Err(unavailable("it showed no certificate")),
-    };
+    let (mut outcome, mut followed) =
+        (handshake(target, target.trust.clone(), address).await?, None);
+    if let Err((distrust, true)) = &outcome {
+        let asked = Box::pin(follow_at(&target.trust, address)).await;
+        followed = asked.map_err(|why| {
+            unavailable(format_args!("{distrust}, and it gives no successions ({why})"))
+        })?;
+    }
+    if let Some(anchor) = &followed {
+        outcome = handshake(target, Trust::Anchor(anchor.clone()), address).await?;
+    }
+    let (tls, curator) = outcome.map_err(|(distrust, _)| match distrust {
+        // A curator may be a moment behind the others in a rotation.
+        Distrust::NotCurator | Distrust::Replaced(_) => unavailable(distrust),
+        _ => Refusal::new(Reason::Untrusted, distrust.to_string()),
+    })?;
     if curator.epoch < target.epoch {
         return Err(Refusal::new(
             Reason::Untrusted,
@@ -226,7 +233,41 @@ async fn undated(target: &Target, address: &Address) -> Result<Connection, Refus
         )));
     }
     let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
-    Ok(Connection { address: address.clone(), curator, binding, channel })
+    Ok(Connection { address: address.clone(), curator, binding, channel, followed })
+}
+
+/// With a distrust comes whether the server may have successions that end it.
+async fn handshake(
+    target: &Target,
+    trust: Trust,
+    address: &Address,
+) -> Result<Result<(TlsStream<TcpStream>, VerifiedCurator), (Distrust, bool)>, Refusal> {
+    let (tcp, name) = connect(address).await?;
+    let (config, check) = CuratorCheck::client_config(trust, target.credential.as_ref());
+    match (TlsConnector::from(config).connect(name, tcp).await, check.verdict()) {
+        (Ok(tls), Some(Ok(curator))) => Ok(Ok((tls, curator))),
+        (_, Some(Err(distrust))) => Ok(Err((distrust, check.may_be_successor()))),
+        (Err(error), _) => Err(unavailable(format_args!("TLS failed: {error}"))),
+        (Ok(_), None) => Err(unavailable("it showed no certificate")),
+    }
+}
+
+/// Where the successions of whatever is at an address lead, if that is further. No key is shown to it.
+async fn follow_at(trust: &Trust, address: &Address) -> Result<Option<Arc<Anchor>>, Refusal> {
+    let mut server = AuthorityServiceClient::new(dial_unverified(address).await?.1);
+    let chain = match server.get_successions(successions_request(trust)).await.map_err(to_refusal) {
+        Ok(reply) => successions_from_wire(&reply.into_inner().successions),
+        Err(refusal) if refusal.reason == Reason::Unavailable => return Err(refusal),
+        // Such as another cluster of an earlier release.
+        Err(_) => Vec::new(),
+    };
+    Ok(trust.follow(&chain).filter(|anchor| Some(anchor) != trust.anchor()))
+}
+
+pub(crate) fn successions_request(trust: &Trust) -> v1::GetSuccessionsRequest {
+    v1::GetSuccessionsRequest {
+        from: trust.anchor().map(|anchor| anchor.statement().position.into()),
+    }
 }
 
 async fn connect(address: &Address) -> Result<(TcpStream, ServerName<'static>), Refusal> {

@@ -2,6 +2,7 @@
 //!
 //! It sends nothing until the server has shown a curator's certificate from a trusted CA, current by
 //! this machine's clock, and of an epoch and a roster no earlier than the latest that the client has seen.
+//! If the CA has been replaced, the client first follows the signed successions from the CA that it has.
 
 mod dial;
 mod target;
@@ -12,9 +13,10 @@ pub use dial::{
     Connection, ask_time, describe_clocks, dial_as, dial_locked, dial_neighbour, dial_unverified,
 };
 use hearth_model::{Reason, Refusal, RosterVersion, format_duration};
+use hearth_pki::succession::Anchor;
 use hearth_pki::tls::Trust;
 use hearth_pki::{CaBundle, ClaimSecret};
-use hearth_proto::convert::bundle_from_wire;
+use hearth_proto::convert::{bundle_from_wire, successions_from_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::ProveClaimRequest;
 pub use target::{DEFAULT_CLOCK_LEEWAY, Target};
@@ -112,6 +114,22 @@ impl Client {
         })
     }
 
+    /// How far it has followed the cluster's successions. A caller that keeps its CAs should keep this.
+    pub fn anchor(&self) -> Option<Arc<Anchor>> {
+        self.state().target.trust.anchor().cloned()
+    }
+
+    /// Follows the successions as far as they go now. `None` if they have no CA that it trusts.
+    pub async fn follow_successions(&self) -> Result<Option<Arc<Anchor>>, Refusal> {
+        let request = dial::successions_request(&self.state().target.trust);
+        let fetch = self.call("GetSuccessions", async |curator| {
+            curator.authority().get_successions(request).await
+        });
+        let chain = successions_from_wire(&fetch.await?.successions);
+        let trust = &mut self.state().target.trust;
+        Ok(trust.follow(&chain).inspect(|anchor| *trust = Trust::Anchor(anchor.clone())))
+    }
+
     /// The next message of a stream that is not meant to end.
     pub async fn next<T>(&self, stream: &mut Streaming<T>) -> Result<T, Refusal> {
         let ended = || Refusal::new(Reason::Unavailable, "the curator ended the stream");
@@ -145,6 +163,14 @@ impl Client {
             state.target.epoch = state.target.epoch.max(connection.curator.epoch);
             state.target.roster =
                 state.target.roster.max(connection.curator.roster.unwrap_or_default());
+        }
+        // Another call may have followed further meanwhile.
+        if let Some(anchor) = connection
+            .followed
+            .clone()
+            .filter(|_| state.target.trust.anchor() == target.trust.anchor())
+        {
+            state.target.trust = Trust::Anchor(anchor);
         }
         state.connection = Some(connection.clone());
         Ok(connection)

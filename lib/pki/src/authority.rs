@@ -12,7 +12,7 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use crate::certificate::DESCRIPTION;
+use crate::certificate::{DESCRIPTION, SUCCESSOR};
 use crate::validity::BACKDATING;
 use crate::{Certificate, PrivateKey, PublicKey, Subject, Validity, sha256};
 
@@ -28,14 +28,28 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
+        Self::named("Hearth CA", domain)
+    }
+
+    /// One that replaces another. Its name tells a client that there are successions to ask for.
+    pub fn generate_successor(domain: &Domain) -> Result<Self, Invalid> {
+        Self::named(SUCCESSOR, domain)
+    }
+
+    fn named(name: &str, domain: &Domain) -> Result<Self, Invalid> {
         let key = PrivateKey::generate();
-        let params = ca_params(&format!("Hearth CA {}", key.public().node_id()), domain)?;
+        let params = ca_params(&format!("{name} {}", key.public().node_id()), domain)?;
         let certificate = params.self_signed(&key).map_err(failed)?.der().as_ref().try_into()?;
         Ok(Self { key, certificate })
     }
 
     pub fn certificate(&self) -> &Certificate {
         &self.certificate
+    }
+
+    /// Signs something that is no certificate. The message must begin with words that give its purpose.
+    pub fn sign(&self, message: &[u8]) -> Vec<u8> {
+        self.key.signature(message)
     }
 
     /// The same arguments give the same bytes, so a repeated call can give the same answer.

@@ -18,6 +18,12 @@ pub fn sha256_hex(data: &[u8]) -> String {
     HEXLOWER.encode(&sha256(data))
 }
 
+/// A number other than 0 that tells some public bytes from others. It resists no search for a collision.
+pub(crate) fn short_id(data: &[u8]) -> u64 {
+    let hash = sha256(data);
+    u64::from_be_bytes(std::array::from_fn(|index| hash[index])) | 1
+}
+
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     rand::fill(&mut bytes).expect("the system gives random numbers");

@@ -11,13 +11,16 @@ use x509_parser::nom::Parser;
 use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509CertificateParser};
 
-use crate::bytes::{self, sha256};
+use crate::bytes::{self, sha256, short_id};
 use crate::keys::encode_pem;
 use crate::validity::BACKDATING;
 use crate::{PublicKey, Validity};
 
 /// X.520's attribute of a subject. Earlier releases pass over it.
 pub(crate) const DESCRIPTION: &[u64] = &[2, 5, 4, 13];
+
+/// How the name of every CA but a cluster's first begins.
+pub(crate) const SUCCESSOR: &str = "Hearth successor CA";
 
 /// A well-formed X.509 certificate. Nothing about it has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,6 +120,29 @@ impl Certificate {
         let certificate = self.parsed();
         key_of(&certificate)
             .filter(|_| certificate.subject().as_raw() == certificate.issuer().as_raw())
+    }
+
+    /// Whether this CA has made a signature with [`Authority::sign`](crate::Authority::sign).
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        key_of(&self.parsed()).is_some_and(|key| key.verifies(message, signature))
+    }
+
+    /// A number for a CA's name, which has a hash of its key in it.
+    pub fn subject_id(&self) -> u64 {
+        short_id(self.parsed().subject().as_raw())
+    }
+
+    /// The [`Self::subject_id`] of the CA that it says it is from.
+    pub fn issuer_id(&self) -> u64 {
+        short_id(self.parsed().issuer().as_raw())
+    }
+
+    pub(crate) fn is_successor(&self) -> bool {
+        let parsed = self.parsed();
+        parsed
+            .subject()
+            .iter_common_name()
+            .any(|name| name.as_str().is_ok_and(|name| name.starts_with(SUCCESSOR)))
     }
 
     fn parsed(&self) -> X509Certificate<'_> {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use ssh_key::public::{Ed25519PublicKey, KeyData};
 use zeroize::Zeroizing;
 
+use crate::SecretKey;
 use crate::bytes::{self, random, sha256};
 
 /// PKCS#8 v1 of RFC 8410, up to the seed. The crates write v2, which OpenSSL 3.0 cannot read.
@@ -55,6 +56,11 @@ impl PrivateKey {
 
     pub(crate) fn to_pkcs8(&self) -> Zeroizing<Vec<u8>> {
         Zeroizing::new([&PKCS8_PREFIX[..], self.0.as_bytes()].concat())
+    }
+
+    /// The same key for X25519, converted as age and libsodium convert an SSH key.
+    pub(crate) fn x25519_secret(&self) -> SecretKey {
+        self.0.to_scalar_bytes().into()
     }
 
     pub(crate) fn signature(&self, message: &[u8]) -> Vec<u8> {
@@ -123,6 +129,12 @@ impl PublicKey {
     pub fn node_id(&self) -> NodeId {
         let digest = sha256(&[b"hearth node id\0", &self.0[..]].concat());
         NodeId::from_bytes(std::array::from_fn(|index| digest[index]))
+    }
+
+    /// As [`PrivateKey::x25519_secret`].
+    pub(crate) fn x25519_point(&self) -> Result<[u8; 32], Invalid> {
+        let key = VerifyingKey::from_bytes(&self.0);
+        Ok(key.map_err(|_| Invalid::new("not an Ed25519 public key"))?.to_montgomery().to_bytes())
     }
 
     pub(crate) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {

@@ -18,6 +18,9 @@ use crate::{Certificate, P256Authority, P256Key, SecretKey, Validity};
 /// The attribute `O`. rcgen keeps one value for each way to name an attribute, and this is a second way.
 const ORGANIZATION: [u64; 4] = [2, 5, 4, 10];
 
+/// A pod or a kubeconfig that has missed more rotations than this must be made again.
+const MAX_CROSS_CERTIFICATES: usize = 8;
+
 /// The secrets of one Kubernetes cluster.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Keys {
@@ -26,7 +29,26 @@ pub struct Keys {
     pub front_proxy: Authority,
     pub service_accounts: P256Key,
     /// Encrypts Secrets in etcd.
+    ///
+    /// A rotation leaves it as it is. Hearth's records may be restored from before the rotation while Kubernetes'
+    /// data stays, and a newer key would then be lost.
     pub encryption: SecretKey,
+    /// In a rotation, the keys that are to sign next, or else those that have signed until now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    other: Option<Box<OtherKeys>>,
+    /// The newest first: each CA's certificate from the CA before it. An API server shows these, since a pod reads
+    /// its CAs only when it starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cross_certificates: Vec<Certificate>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct OtherKeys {
+    authority: Authority,
+    front_proxy: Authority,
+    service_accounts: P256Key,
+    /// There until these keys sign.
+    cross_certificate: Option<Certificate>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,11 +65,52 @@ pub enum Identity {
 impl Keys {
     pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
         Ok(Self {
-            authority: Authority(P256Authority::generate_for("Kubernetes", domain)?),
-            front_proxy: Authority(P256Authority::generate_for("front proxy", domain)?),
+            authority: Authority(P256Authority::generate_for("Kubernetes", domain, None)?.0),
+            front_proxy: Authority(P256Authority::generate_for("front proxy", domain, None)?.0),
             service_accounts: P256Key::generate()?,
             encryption: SecretKey::generate(),
+            other: None,
+            cross_certificates: Vec::new(),
         })
+    }
+
+    /// Makes the next keys. They are trusted, and sign nothing yet.
+    pub fn add_next(&mut self, domain: &Domain) -> Result<(), Invalid> {
+        let (authority, cross_certificate) =
+            P256Authority::generate_for("Kubernetes", domain, Some(&self.authority.0))?;
+        let Self { front_proxy, service_accounts, .. } = Self::generate(domain)?;
+        let authority = Authority(authority);
+        self.other =
+            Some(OtherKeys { authority, front_proxy, service_accounts, cross_certificate }.into());
+        Ok(())
+    }
+
+    /// Has the next keys sign, if there are any. The old ones are still trusted.
+    pub fn sign_with_next(&mut self) {
+        if let Some(other) = &mut self.other
+            && let Some(certificate) = other.cross_certificate.take()
+        {
+            std::mem::swap(&mut self.authority, &mut other.authority);
+            std::mem::swap(&mut self.front_proxy, &mut other.front_proxy);
+            std::mem::swap(&mut self.service_accounts, &mut other.service_accounts);
+            self.cross_certificates.insert(0, certificate);
+            self.cross_certificates.truncate(MAX_CROSS_CERTIFICATES);
+        }
+    }
+
+    /// Trusts only the keys that sign.
+    pub fn retire_others(&mut self) {
+        self.other = None;
+    }
+
+    /// What is trusted beside the keys that sign: a CA, a front proxy's CA, and a key for service accounts.
+    pub fn others(&self) -> Option<(&Certificate, &Certificate, &P256Key)> {
+        let other = self.other.as_ref()?;
+        Some((
+            other.authority.certificate(),
+            other.front_proxy.certificate(),
+            &other.service_accounts,
+        ))
     }
 }
 
@@ -97,12 +160,12 @@ pub fn wireguard_public_key(private: &SecretKey) -> Result<Vec<u8>, Invalid> {
 
 /// For calling an API server.
 pub fn client_config(
-    ca: &Certificate,
+    cas: &[Certificate],
     certificate: &Certificate,
     key: &P256Key,
 ) -> Result<Arc<ClientConfig>, Invalid> {
     let mut roots = RootCertStore::empty();
-    roots.add(ca.der().to_vec().into()).map_err(failed)?;
+    cas.iter().try_for_each(|ca| roots.add(ca.der().to_vec().into())).map_err(failed)?;
     let key = PrivatePkcs8KeyDer::from(key.pair()?.serialize_der());
     let config = ClientConfig::builder_with_provider(crate::tls::provider())
         .with_safe_default_protocol_versions()
@@ -136,6 +199,6 @@ mod tests {
         let parsed = X509Certificate::from_der(certificate.der()).unwrap().1;
         assert_eq!(parsed.subject().to_string(), "CN=a, O=b, O=c");
         assert!(!parsed.extended_key_usage().unwrap().unwrap().value.server_auth);
-        client_config(keys.authority.certificate(), &certificate, &key).unwrap();
+        client_config(&[keys.authority.certificate().clone()], &certificate, &key).unwrap();
     }
 }

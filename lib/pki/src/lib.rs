@@ -12,7 +12,9 @@ pub mod kubernetes;
 mod p256;
 mod proof;
 mod recovery;
+mod restore_key;
 mod secret;
+pub mod succession;
 pub mod tls;
 mod validity;
 
@@ -23,6 +25,7 @@ pub use keys::{PrivateKey, PublicKey};
 pub use p256::{P256Authority, P256Key};
 pub use proof::{ChannelBinding, ClaimSecret, TokenHash, fingerprint, generate_token};
 pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
+pub use restore_key::RestoreScope;
 pub use secret::{
     ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id, invitation_key,
 };

@@ -4,7 +4,8 @@ use std::fmt;
 
 use hearth_model::{Domain, Invalid, ServiceName};
 use rcgen::{
-    CertificateParams, Issuer, KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SignatureAlgorithm,
+    BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair, PKCS_ECDSA_P256_SHA256,
+    PublicKeyData, SignatureAlgorithm,
 };
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -53,6 +54,10 @@ impl P256Key {
         key.pair().map(|_| key)
     }
 
+    fn ca_name(&self, purpose: &str) -> Result<String, Invalid> {
+        Ok(format!("Hearth {purpose} CA {}", &sha256_hex(&self.public()?)[..16]))
+    }
+
     pub(crate) fn pair(&self) -> Result<KeyPair, Invalid> {
         KeyPair::try_from(pem::parse(self.0.as_bytes()).map_err(failed)?.contents()).map_err(failed)
     }
@@ -66,13 +71,26 @@ impl fmt::Debug for P256Key {
 
 impl P256Authority {
     pub fn generate(domain: &Domain) -> Result<Self, Invalid> {
-        Self::generate_for("service", domain)
+        let key = P256Key::generate()?;
+        let params = ca_params(&key.ca_name("service")?, domain)?;
+        Self::self_signed(params, key)
     }
 
-    pub(crate) fn generate_for(purpose: &str, domain: &Domain) -> Result<Self, Invalid> {
+    /// One that can vouch for its successors. `predecessor` gives the certificate in which that CA vouches for this.
+    pub(crate) fn generate_for(
+        purpose: &str,
+        domain: &Domain,
+        predecessor: Option<&Self>,
+    ) -> Result<(Self, Option<Certificate>), Invalid> {
         let key = P256Key::generate()?;
-        let name = format!("Hearth {purpose} CA {}", &sha256_hex(&key.public()?)[..16]);
-        let signed = ca_params(&name, domain)?.self_signed(&key.pair()?).map_err(failed)?;
+        let mut params = ca_params(&key.ca_name(purpose)?, domain)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let vouched = predecessor.map(|ca| ca.sign(params.clone(), &key.public()?)).transpose()?;
+        Ok((Self::self_signed(params, key)?, vouched))
+    }
+
+    fn self_signed(params: CertificateParams, key: P256Key) -> Result<Self, Invalid> {
+        let signed = params.self_signed(&key.pair()?).map_err(failed)?;
         Ok(Self { certificate: signed.der().as_ref().try_into()?, key })
     }
 

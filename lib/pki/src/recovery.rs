@@ -11,9 +11,10 @@ use std::str::FromStr;
 use age::secrecy::ExposeSecret;
 use age::x25519::{Identity, Recipient};
 use hearth_model::{Invalid, serde_as_text};
+use xeddsa::{Sign, Verify, xed25519};
 use zeroize::Zeroizing;
 
-use crate::{ChannelBinding, SecretKey};
+use crate::{ChannelBinding, PrivateKey, PublicKey, SecretKey};
 
 pub struct RecoveryKey(Identity);
 
@@ -52,6 +53,16 @@ impl RecoveryKey {
             .ok_or_else(|| Invalid::new("no line of it is an age key (AGE-SECRET-KEY-1…)"))
     }
 
+    /// By XEdDSA, which signs with an X25519 key.
+    pub(crate) fn sign(&self, message: &[u8]) -> Vec<u8> {
+        let key = xed25519::PrivateKey(*self.secret().expose());
+        Sign::<[u8; 64], _, _>::sign(&key, message, rand::rng()).into()
+    }
+
+    pub(crate) fn secret(&self) -> SecretKey {
+        key_bytes(self.0.to_string().expose_secret())
+    }
+
     pub fn decrypt(&self, file: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
         age::decrypt(&self.0, file).map(Zeroizing::new).map_err(|error| {
             Invalid::new(match error {
@@ -64,8 +75,29 @@ impl RecoveryKey {
     }
 }
 
-/// A question that only the holder of the recovery key can answer, on one connection. age keys do
-/// not sign, so it is a secret that is encrypted to the key.
+impl PublicKey {
+    /// An age file that only [`PrivateKey::decrypt`] opens.
+    pub fn encrypt(&self, plaintext: &[u8]) -> Result<Vec<u8>, Invalid> {
+        let prefix = bech32::Hrp::parse_unchecked("age");
+        let text = bech32::encode::<bech32::Bech32>(prefix, &self.x25519_point()?);
+        text.expect("32 bytes are not too long").parse::<RecoveryPublicKey>()?.encrypt(plaintext)
+    }
+}
+
+impl PrivateKey {
+    pub fn decrypt(&self, file: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        RecoveryKey::from_secret(&self.x25519_secret()).decrypt(file)
+    }
+}
+
+/// age gives a key only as text.
+fn key_bytes(text: &str) -> SecretKey {
+    let bytes = Zeroizing::new(bech32::decode(text).expect("age writes Bech32").1);
+    bytes.as_slice().try_into().expect("an X25519 key has 32 bytes")
+}
+
+/// A question that only the holder of the recovery key can answer, on one connection. It is a secret that is
+/// encrypted to the key.
 pub struct RecoveryChallenge(SecretKey);
 
 impl RecoveryChallenge {
@@ -115,6 +147,16 @@ impl RecoveryPublicKey {
     pub fn encrypt(&self, plaintext: &[u8]) -> Result<Vec<u8>, Invalid> {
         age::encrypt(&self.0, plaintext)
             .map_err(|error| Invalid::new(format!("cannot encrypt to the recovery key: {error}")))
+    }
+
+    pub(crate) fn point(&self) -> [u8; 32] {
+        *key_bytes(&self.to_string()).expose()
+    }
+
+    pub(crate) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
+        <&[u8; 64]>::try_from(signature).is_ok_and(|signature| {
+            xed25519::PublicKey(self.point()).verify(message, signature).is_ok()
+        })
     }
 
     /// A file that either of two keys opens.

@@ -38,18 +38,22 @@ impl<'a> Attester<'a> {
         self.tpm.is_some()
     }
 
-    /// Asks for the unlock key. The client must call with the join key.
+    /// Asks for the unlock key, which comes first, and any others that may open the node. The client must call with the join key.
     pub async fn join(
         self,
         client: &Client,
         uses_permit: bool,
-    ) -> Result<(ClusterUnlockKey, JoinResponse), Refusal> {
+    ) -> Result<(Vec<ClusterUnlockKey>, JoinResponse), Refusal> {
         let join = client.call("Join", |curator| async move {
             let evidence = self.evidence(&curator).await?;
             curator.enrolment().join(JoinRequest { evidence, uses_permit }).await
         });
         let joined = join.await?;
-        Ok((ClusterUnlockKey(joined.cluster_unlock_key.as_slice().try_into()?), joined))
+        let keys = [&joined.cluster_unlock_key].into_iter().chain(&joined.other_unlock_keys);
+        let keys = keys
+            .map(|key| key.as_slice().try_into().map(ClusterUnlockKey))
+            .collect::<Result<_, _>>()?;
+        Ok((keys, joined))
     }
 
     /// Has a node that is open checked. The target must have its certificate. The call gets a connection of

@@ -3,11 +3,12 @@
 use std::fmt::Display;
 
 use hearth_client::Client;
-use hearth_model::{Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode};
+use hearth_model::{CaPin, Invalid, Labels, Pcrs, Phase, StorageMode, TpmMode};
 use hearth_nodefile::{Bootstrap, Register};
 use hearth_pki::PrivateKey;
+use hearth_pki::succession::Anchor;
 use hearth_pki::tls::{Credential, Trust};
-use hearth_proto::convert::bundle_from_wire;
+use hearth_proto::convert::{bundle_from_wire, successions_from_wire};
 use hearth_proto::v1::{GetInfoRequest, GetInfoResponse};
 
 use super::{Enrolment, EnrolmentError};
@@ -87,6 +88,7 @@ impl Enrolment {
             cluster_id: hearth_pki::generate_cluster_id(),
             domain: config.domain,
             ca_bundle: Default::default(),
+            anchor: None,
         };
         let way = Way::Bootstrap(Box::new(cluster.clone()));
         let configuration = Configuration {
@@ -108,7 +110,7 @@ impl Enrolment {
         const PHASE: Phase = Phase::Registering;
         self.node.status.attempt(PHASE);
 
-        let trust = Trust::Pins(table.ca_pins);
+        let trust = Trust::Pins(table.ca_pins.clone());
         let mut target =
             Directory::default().target(&self.node.options, trust, &[], &table.endpoints);
         target.credential =
@@ -117,7 +119,8 @@ impl Enrolment {
         let info = client
             .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);
         let info = info.await.map_err(EnrolmentError::refused(PHASE))?;
-        let (identity, policy) = parse(info, &join_key).map_err(EnrolmentError::stuck(PHASE))?;
+        let (identity, policy) =
+            parse(info, &join_key, &table.ca_pins).map_err(EnrolmentError::stuck(PHASE))?;
 
         let storage =
             policy.storage.usage(self.has_device()).map_err(EnrolmentError::refused(PHASE))?;
@@ -176,12 +179,21 @@ struct Policy {
     storage: StorageMode,
 }
 
-fn parse(info: GetInfoResponse, join_key: &PrivateKey) -> Result<(Identity, Policy), Invalid> {
+fn parse(
+    info: GetInfoResponse,
+    join_key: &PrivateKey,
+    given: &[CaPin],
+) -> Result<(Identity, Policy), Invalid> {
+    let ca_bundle = bundle_from_wire(&info.ca_bundle)?;
+    let mut anchor = Anchor::find(&ca_bundle.pins(), &successions_from_wire(&[info.succession]));
+    // The node file may have the pin of a CA that has been replaced, and is for this cluster all the same.
+    anchor.iter_mut().for_each(|anchor| given.iter().for_each(|pin| anchor.note_pin(*pin)));
     let identity = Identity {
         node_id: join_key.public().node_id(),
         cluster_id: info.cluster_id.parse()?,
         domain: info.domain.parse()?,
-        ca_bundle: bundle_from_wire(&info.ca_bundle)?,
+        ca_bundle,
+        anchor: anchor.map(Into::into),
     };
     Ok((
         identity,

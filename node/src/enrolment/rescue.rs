@@ -12,7 +12,7 @@ use futures_util::FutureExt;
 use hearth_attest::{Parcel, PcrValues};
 use hearth_client::Client;
 use hearth_model::{Phase, Reason, Refusal};
-use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::tls::Credential;
 use hearth_pki::{ChannelBinding, PrivateKey};
 use hearth_proto::to_status;
 use hearth_proto::v1::rescue_service_server::{RescueService, RescueServiceServer};
@@ -96,7 +96,7 @@ impl UnsealFailure {
     /// Holds one stream until it breaks.
     async fn report(&self, rescue: &Rescue) -> Result<Infallible, Refusal> {
         let directory = rescue.disk.with(Directory::peek).await;
-        let trust = Trust::Bundle(self.identity.ca_bundle.clone());
+        let trust = self.identity.trust();
         let mut target = directory.target(&rescue.options, trust, &[], &[]);
         target.credential = Some(Credential::self_signed(&PrivateKey::generate())?);
         target.timeout = evidence::CALL_TIMEOUT;

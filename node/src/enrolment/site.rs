@@ -40,9 +40,10 @@ struct Service(Site, Caller);
 /// `is_charged` lasts for a run of the daemon, so that storage that will not open does not use the time up.
 pub(super) async fn unlock_key(
     offline: &Offline,
-    join_key: &PrivateKey,
+    configuration: &crate::state::Configuration,
     is_charged: &mut bool,
 ) -> Option<Result<ClusterUnlockKey, String>> {
+    let join_key = &configuration.join_key;
     let OfflineFile { grant, position: (epoch, revision), .. } = offline.get();
     let (grant, request) = (grant?, AskNeighbourRequest { epoch, revision, needs_no_key: false });
     if grant.has_run_out(Timestamp::now()) {
@@ -60,8 +61,9 @@ pub(super) async fn unlock_key(
         return Some(Err(withdraw(offline, name).await));
     }
     let given = answers.iter().find_map(|(name, answer)| {
-        let key = answer.as_ref().ok()?.unlock_key.as_slice().try_into().ok()?;
-        Some((ClusterUnlockKey(key), format!("with the key that {name} has given")))
+        let key = ClusterUnlockKey(answer.as_ref().ok()?.unlock_key.as_slice().try_into().ok()?);
+        configuration.disk_key(&key)?;
+        Some((key, format!("with the key that {name} has given")))
     });
     let Some((key, how)) = grant.own_key.map(|key| (key, "alone".into())).or(given) else {
         let reason = |(name, answer): &(_, Result<AskNeighbourResponse, Refusal>)| {

@@ -55,14 +55,14 @@ impl Enrolment {
             }
             (None, Some(key)) => self.open_alone(seal, key).await.map_err(locked)?,
             (None, None) => {
-                let (key, joined) = tokio::select! {
-                    key = node.peers.unlock_key() => (key, Some(JoinResponse::default())),
+                let (keys, joined) = tokio::select! {
+                    key = node.peers.unlock_key(configuration) => (vec![key], Some(JoinResponse::default())),
                     joined = self.join(configuration, &fallback, provisional) => joined?,
                 };
                 is_offline = joined.is_none();
                 let joined = joined.unwrap_or_default();
                 permit = joined.permit;
-                let storage = Storage::open(seal, &key, None).await.map_err(locked)?;
+                let storage = Storage::open_with_any(seal, &keys).await.map_err(locked)?;
                 certificate =
                     HeldCertificate::receive(joined.certificate, &storage.vault().node_key).ok();
                 storage
@@ -132,7 +132,7 @@ impl Enrolment {
         configuration: &Configuration,
         fallback: &[Address],
         provisional: Option<Provisional>,
-    ) -> Result<(ClusterUnlockKey, Option<JoinResponse>), EnrolmentError> {
+    ) -> Result<(Vec<ClusterUnlockKey>, Option<JoinResponse>), EnrolmentError> {
         let uses_permit = provisional == Some(Provisional::OnPermit);
         loop {
             let client = self.client(configuration, fallback)?;
@@ -141,7 +141,7 @@ impl Enrolment {
                 .await;
             self.node.peers.note_call(joined.as_ref().err());
             let mut refusal = match joined {
-                Ok((key, joined)) => return Ok((key, Some(joined))),
+                Ok((keys, joined)) => return Ok((keys, Some(joined))),
                 Err(refusal) => refusal,
             };
             if TURNED_AWAY.contains(&refusal.reason) {
@@ -152,14 +152,10 @@ impl Enrolment {
                 && provisional.is_none()
                 && configuration.roster.is_none()
             {
-                match site::unlock_key(
-                    &self.node.offline,
-                    &configuration.join_key,
-                    &mut self.is_charged,
-                )
-                .await
+                match site::unlock_key(&self.node.offline, configuration, &mut self.is_charged)
+                    .await
                 {
-                    Some(Ok(key)) => return Ok((key, None)),
+                    Some(Ok(key)) => return Ok((vec![key], None)),
                     Some(Err(why)) => {
                         return Err(EnrolmentError::Stuck(
                             Phase::Joining,
@@ -194,7 +190,7 @@ impl Enrolment {
         fallback: &[Address],
     ) -> Result<Client, EnrolmentError> {
         let Handles { options, cluster, peers, .. } = &self.node;
-        let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
+        let trust = configuration.identity.trust();
         let mut target =
             cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
         if Attester::of(configuration, &options.tpm).has_tpm() {
@@ -207,6 +203,8 @@ impl Enrolment {
         };
         client.retarget(|old| {
             target.credential = old.credential.take();
+            // It has begun from the same configuration, and may have followed successions since.
+            target.trust = old.trust.anchor().cloned().map_or(target.trust.clone(), Trust::Anchor);
             (target.epoch, target.roster) =
                 (target.epoch.max(old.epoch), target.roster.max(old.roster));
             *old = target;

@@ -16,7 +16,7 @@ const START_DEADLINE: Duration = Duration::from_mins(2);
 /// Reads a member's records from a copy of its data. The data itself is not touched.
 pub(crate) async fn dump(options: &Options, storage: &Storage) -> anyhow::Result<Backup> {
     let disk = &storage.seal().disk;
-    let store = storage.vault().store.filter(|store| store.created);
+    let store = storage.store().filter(|store| store.created);
     let store = store.context("this member never got the cluster's records")?;
     let read = async {
         disk.with(copy_data).await?;

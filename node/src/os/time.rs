@@ -218,7 +218,7 @@ fn cluster(node: &StartedNode, is_locked: bool) -> Option<Target> {
         Some((file.header().0.clone(), Vec::new()))
     };
     let (trust, given) = match open.map(|open| (open.identity, open.endpoints)).or_else(header) {
-        Some((identity, given)) => (Trust::Bundle(identity.ca_bundle), given),
+        Some((identity, given)) => (identity.trust(), given),
         None => match node_file::load(layout)?.way {
             Way::Register(table) => (Trust::Pins(table.ca_pins), table.endpoints),
             Way::Bootstrap(_) => return None,

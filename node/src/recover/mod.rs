@@ -12,8 +12,8 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use hearth_client::Client;
 use hearth_curator::{Backup, SoleMember, Summary};
-use hearth_model::{ClusterConfig, NodeId, Pcrs, StorageMode};
-use hearth_pki::tls::{Credential, Trust};
+use hearth_model::{CaPin, ClusterConfig, NodeId, Pcrs, StorageMode};
+use hearth_pki::tls::Credential;
 use hearth_pki::{ClusterUnlockKey, RecoveryKey};
 use jiff::Timestamp;
 use restore::Restore;
@@ -36,6 +36,7 @@ pub struct Recovery {
     options: Options,
     disk: Disk,
     secrets: Secrets,
+    ca_pin: Option<CaPin>,
 }
 
 enum Secrets {
@@ -75,7 +76,17 @@ pub struct Restored {
 impl Recovery {
     /// Of the options, those for the state directory, the data device, the TPM, etcd, the name and the endpoints count.
     pub fn new(options: Options, key: RecoveryKey) -> Result<Self, Error> {
-        Ok(Self { disk: Disk::open(&options)?, options, secrets: Secrets::RecoveryKey(key) })
+        Ok(Self {
+            disk: Disk::open(&options)?,
+            options,
+            secrets: Secrets::RecoveryKey(key),
+            ca_pin: None,
+        })
+    }
+
+    /// Has [`Self::from_backup`] refuse a backup unless its CA is this one, or has replaced it.
+    pub fn with_ca_pin(self, ca_pin: Option<CaPin>) -> Self {
+        Self { ca_pin, ..self }
     }
 
     /// Seals the envelope's secrets to this machine's TPM as it is now. A worker needs a curator for
@@ -172,7 +183,10 @@ impl Recovery {
                 sign.display()
             );
         }
-        self.restore(Backup::load(file, self.key()?)?, epoch).await
+        let backup = Backup::load(file, self.key()?)?;
+        let checked = self.ca_pin.map(|pin| backup.summary().signer.require(pin)).transpose();
+        checked.with_context(|| format!("cannot use the backup {}", file.display()))?;
+        self.restore(backup, epoch).await
     }
 
     /// The machine must be blank.
@@ -193,6 +207,7 @@ impl Recovery {
             cluster_id: summary.cluster_id,
             domain: summary.config.domain.clone(),
             ca_bundle: summary.ca_bundle.clone(),
+            anchor: None,
         };
         let mode = summary.config.storage.usage(self.disk.device.is_some());
         let (mode, way) = (mode.unwrap_or(StorageMode::Secrets), Way::Register { token: None });
@@ -209,7 +224,7 @@ impl Recovery {
             node.cluster_unlock_key,
             Vault { node_key: node.private_key, certificate: None, store: None },
         );
-        let storage = Storage::assume(&seal, &own_key, vault);
+        let storage = Storage::assume(&seal, &own_key, vault)?;
         let outcome = Box::pin(async {
             Storage::mount(&seal, &own_key, true).await?;
             Restore { recovery: self, marker, backup, epoch, member, storage, own_key }.run().await
@@ -262,8 +277,8 @@ impl Recovery {
         let layout = self.disk.layout();
         let Envelope { configuration, cluster_unlock_key, pcrs } = self.envelope()?;
         Storage::check(&self.disk, &configuration).await?;
-        let key = match cluster_unlock_key {
-            Some(key) => key,
+        let keys = match cluster_unlock_key {
+            Some(key) => vec![key],
             None => self
                 .join(&configuration)
                 .await
@@ -273,13 +288,16 @@ impl Recovery {
             .or_else(|| SealedFile::read(layout).ok()??.pcrs())
             .unwrap_or(ClusterConfig::default().pcrs);
         let seal = self.seal(configuration, &pcrs).await?;
-        let outcome = async { work(Storage::open(&seal, &key, None).await?, key).await };
+        let outcome = async {
+            let storage = Storage::open_with_any(&seal, &keys).await?;
+            work(storage.clone(), storage.unlock_key()).await
+        };
         closing(&seal, outcome.await).await
     }
 
-    async fn join(&self, configuration: &Configuration) -> anyhow::Result<ClusterUnlockKey> {
+    async fn join(&self, configuration: &Configuration) -> anyhow::Result<Vec<ClusterUnlockKey>> {
         let directory = Directory::read(self.disk.layout())?;
-        let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
+        let trust = configuration.identity.trust();
         let mut target = directory.target(&self.options, trust, &[], &configuration.endpoints);
         target.credential = Some(Credential::self_signed(&configuration.join_key)?);
         target.timeout = evidence::CALL_TIMEOUT;

@@ -40,7 +40,9 @@ impl Restore<'_> {
 
         hearth_files::remove(&layout.staged_etcd())?;
         let start = Start::New(format!("{}-{epoch}", summary.cluster_id));
-        let write = async |etcd: Etcd| self.backup.restore(&etcd, &keys, epoch, &self.member).await;
+        let write = async |etcd: Etcd| {
+            self.backup.restore(&etcd, &keys, epoch, &self.member, self.recovery.key().ok()).await
+        };
         let staged = async {
             offline::with_etcd(&self.recovery.options, &self.storage, start, write).await?;
             hearth_files::create_dir(&layout.backups(summary.cluster_id))?;

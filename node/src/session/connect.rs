@@ -2,7 +2,7 @@
 
 use hearth_client::{Client, Target};
 use hearth_model::{Address, Refusal};
-use hearth_pki::tls::{Credential, Trust};
+use hearth_pki::tls::Credential;
 use hearth_proto::v1::ProveNodeKeyRequest;
 use tokio::time::Instant;
 
@@ -44,7 +44,7 @@ impl Session {
         let configuration = self.unlocked.storage.configuration();
         self.status.trust(configuration.identity.ca_bundle.pins().first().copied());
         let target = |credential| {
-            let trust = Trust::Bundle(configuration.identity.ca_bundle.clone());
+            let trust = configuration.identity.trust();
             let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
             let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
             target.endpoints.splice(..0, own.clone());

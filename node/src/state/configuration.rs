@@ -1,7 +1,11 @@
 //! What a node needs before its storage is open.
 
+use std::sync::Arc;
+
 use hearth_model::{Address, ClusterId, Domain, Labels, NodeId, StorageMode, Ticket, TpmUsage};
 use hearth_nodefile::NodeFile;
+use hearth_pki::succession::Anchor;
+use hearth_pki::tls::Trust;
 use hearth_pki::{Bytes, CaBundle, ClusterUnlockKey, NodeUnlockKey, PrivateKey, RecoveryPublicKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,6 +19,9 @@ pub(crate) struct Configuration {
     pub identity: Identity,
     pub join_key: PrivateKey,
     pub node_unlock_key: NodeUnlockKey,
+    /// There once the node has replaced its unlock keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wrapped_key: Option<super::disk_key::WrappedKey>,
     pub storage: StorageMode,
     pub tpm_usage: TpmUsage,
     /// The TPM's P-256 endorsement key, as a `TPMT_PUBLIC`.
@@ -51,6 +58,7 @@ impl Configuration {
             identity,
             join_key: node.join_key,
             node_unlock_key: node.node_unlock_key,
+            wrapped_key: None,
             storage,
             tpm_usage: node.tpm_usage,
             endorsement_key: None,
@@ -105,12 +113,27 @@ pub(crate) struct Identity {
     pub domain: Domain,
     /// Empty on a first node until it has made the CA.
     pub ca_bundle: CaBundle,
+    /// There once the node has seen a succession. Its CAs are those above, which an earlier release reads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub anchor: Option<Arc<Anchor>>,
 }
 
 impl Identity {
+    /// What the node checks a curator against.
+    pub fn trust(&self) -> Trust {
+        self.anchor.clone().map_or_else(|| Trust::Bundle(self.ca_bundle.clone()), Trust::Anchor)
+    }
+
+    pub fn trust_in(&mut self, anchor: Arc<Anchor>) {
+        (self.ca_bundle, self.anchor) = (anchor.cas(), Some(anchor));
+    }
+
     /// Whether a node file is for another cluster. It has not been used, and will be after a reset.
     pub fn is_foreign(&self, file: &NodeFile) -> bool {
-        let pins = self.ca_bundle.pins();
+        let pins = self
+            .anchor
+            .as_ref()
+            .map_or_else(|| self.ca_bundle.pins(), |anchor| anchor.known_pins());
         matches!(&file.way, hearth_nodefile::Way::Register(table) if !table.ca_pins.iter().any(|pin| pins.contains(pin)))
     }
 }

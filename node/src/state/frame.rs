@@ -12,7 +12,13 @@ use super::Layout;
 /// A kind of file.
 pub(super) trait Format: Serialize + DeserializeOwned {
     const KIND: &str;
+    /// The highest that this release reads.
     const VERSION: u32;
+
+    /// The lowest that can hold this value, so that an earlier release reads as much as it can.
+    fn version(&self) -> u32 {
+        Self::VERSION
+    }
 }
 
 /// A file that is there and cannot be used. An absent file is not one of these.
@@ -48,7 +54,7 @@ pub(super) fn write<T: Format>(
 pub(super) fn encode<T: Format>(value: &T) -> Zeroizing<Vec<u8>> {
     let mut body = to_json(value);
     body.push(b'\n');
-    let line = format!("hearth {} {} {}\n", T::KIND, T::VERSION, sha256_hex(&body));
+    let line = format!("hearth {} {} {}\n", T::KIND, value.version(), sha256_hex(&body));
     Zeroizing::new([line.as_bytes(), &body].concat())
 }
 

@@ -115,7 +115,7 @@ async fn the_envelope_opens_the_volume() {
     let storage = hearth_model::StorageMode::Encrypted;
     let configuration = Configuration { storage, ..envelope.configuration };
     Storage::check(&Disk::open(&options).unwrap(), &configuration).await.unwrap();
-    let key = storage::volume_key(&configuration, &envelope.cluster_unlock_key.unwrap());
+    let key = storage::volume_key(&configuration, &envelope.cluster_unlock_key.unwrap()).unwrap();
     let open =
         crate::state::tools::CRYPTSETUP.with(["open", "--test-passphrase", "--disable-locks"]);
     open.with([device]).with_key(&key).run().await.unwrap();

@@ -128,10 +128,7 @@ impl Offline {
 
     /// A file that cannot be read only makes the node wait for a curator, which gives it another.
     pub async fn load(&self, configuration: &Configuration) {
-        let key = self
-            .key
-            .get_or_init(|| configuration.node_unlock_key.0.derive("hearth offline"))
-            .clone();
+        let key = self.key.get_or_init(|| configuration.offline_key()).clone();
         match self.disk.with(move |layout| private::read(layout, &layout.offline(), &key)).await {
             Ok(file) => drop(self.file.send_replace(file.unwrap_or_default())),
             Err(error) => tracing::warn!("this node needs a curator to open: {error}"),

@@ -8,6 +8,7 @@ use hearth_pki::{ClusterUnlockKey, RecoveryKey, sha256_hex};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::disk_key::OpenKeys;
 use super::frame::{self, Format};
 use super::volume::Volume;
 use super::{Configuration, Disk, Layout, Sealed};
@@ -31,7 +32,11 @@ pub(crate) struct Envelope {
 
 impl Format for Envelope {
     const KIND: &str = "recovery";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    fn version(&self) -> u32 {
+        if self.configuration.wrapped_key.is_some() { 2 } else { 1 }
+    }
 }
 
 impl Seal {
@@ -64,18 +69,24 @@ impl Seal {
         self.sealed.subscribe()
     }
 
-    /// Writes the envelope, and then the sealed file. A node that stays a member gives its `own_key`.
-    pub async fn change(
+    /// Writes the envelope, and then the sealed file. A node that stays a member gives its `open` keys.
+    pub(super) async fn change(
         &self,
-        own_key: Option<ClusterUnlockKey>,
+        open: Option<OpenKeys>,
         change: impl FnOnce(&mut Sealed) + Send + 'static,
     ) -> anyhow::Result<()> {
         let current = self.sealed.clone();
         let write = move |layout: &Layout| {
             let mut sealed = current.borrow().clone();
+            let recovery_key = sealed.configuration.recovery_key.clone();
             change(&mut sealed);
             sealed.provisional = None;
-            write_envelope(layout, &mut sealed, own_key)?;
+            if let Some(open) =
+                open.as_ref().filter(|_| sealed.configuration.recovery_key != recovery_key)
+            {
+                sealed.configuration.wrap_for_restore(open);
+            }
+            write_envelope(layout, &mut sealed, open.as_ref())?;
             sealed.write(layout)?;
             current.send_replace(sealed);
             Ok(())
@@ -85,11 +96,7 @@ impl Seal {
 
     /// Writes the envelope and the sealed file again unless they are as in memory. Returns those that
     /// were wrong. It must be called in the disk's turn.
-    pub fn repair(
-        &self,
-        layout: &Layout,
-        own_key: ClusterUnlockKey,
-    ) -> anyhow::Result<Vec<PathBuf>> {
+    pub(super) fn repair(&self, layout: &Layout, open: &OpenKeys) -> anyhow::Result<Vec<PathBuf>> {
         let mut sealed = self.sealed();
         let mut wrong = Vec::from_iter((!sealed.is_on_disk(layout)).then(|| layout.sealed()));
         let found = layout.files.read(&layout.envelope()).ok().flatten();
@@ -102,7 +109,7 @@ impl Seal {
             if found.is_none() || sealed.envelope_sha256.is_some() {
                 wrong.push(layout.envelope());
             }
-            write_envelope(layout, &mut sealed, Some(own_key))?;
+            write_envelope(layout, &mut sealed, Some(open))?;
         }
         if is_due || !wrong.is_empty() {
             sealed.write(layout)?;
@@ -149,11 +156,13 @@ impl Envelope {
 fn write_envelope(
     layout: &Layout,
     sealed: &mut Sealed,
-    own_key: Option<ClusterUnlockKey>,
+    open: Option<&OpenKeys>,
 ) -> anyhow::Result<()> {
     let configuration = sealed.configuration.clone();
     let recipient = configuration.recovery_key.clone().context("the node has no recovery key")?;
-    let cluster_unlock_key = own_key.filter(|_| configuration.roster.is_some());
+    let cluster_unlock_key = open
+        .filter(|_| configuration.roster.is_some())
+        .map(|open| configuration.latest_unlock_key(open));
     let envelope =
         frame::encode(&Envelope { configuration, cluster_unlock_key, pcrs: sealed.pcrs() });
     let file = recipient.encrypt(&envelope)?;

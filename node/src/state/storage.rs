@@ -8,6 +8,7 @@ use hearth_curator::StoreKeys;
 use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, RecoveryKey, SecretKey};
 use serde::{Deserialize, Serialize};
 
+use super::disk_key::{KeyVersion, OpenKeys};
 use super::frame::{self, Format};
 use super::private::{self, Private};
 use super::roster::first;
@@ -60,7 +61,7 @@ pub(crate) struct Storage(Arc<Open>);
 
 struct Open {
     seal: Seal,
-    cluster_unlock_key: ClusterUnlockKey,
+    keys: OpenKeys,
     vault_key: SecretKey,
 
     vault: Mutex<Vault>,
@@ -79,7 +80,7 @@ impl Storage {
     /// Opens the volume, if the node has one. With `may_make`, a blank device becomes it.
     pub async fn mount(seal: &Seal, key: &ClusterUnlockKey, may_make: bool) -> anyhow::Result<()> {
         let Some(volume) = seal.volume()? else { return Ok(()) };
-        let key = volume_key(&seal.configuration(), key);
+        let key = volume_key(&seal.configuration(), key)?;
         if may_make {
             volume.make(&key).await?;
         }
@@ -93,7 +94,7 @@ impl Storage {
         first: Option<Vault>,
     ) -> anyhow::Result<Self> {
         Self::mount(seal, key, first.is_some()).await?;
-        let own_key = vault_key(seal, key);
+        let own_key = vault_key(&disk_key(&seal.configuration(), key)?);
         let open = move |layout: &Layout| match (read_vault(layout)?, first) {
             (Some(file), _) => {
                 let Ok(json) = own_key.decrypt(&file.ciphertext.0, BOUND_TO) else {
@@ -111,18 +112,45 @@ impl Storage {
             }
             (None, _) => Err(missing_vault(layout)),
         };
-        Ok(Self::assume(seal, key, seal.disk.with(open).await?))
+        Self::assume(seal, key, seal.disk.with(open).await?)
+    }
+
+    /// As [`Self::open`], with the first of these keys that works. The error is that of the first key.
+    pub async fn open_with_any(seal: &Seal, keys: &[ClusterUnlockKey]) -> anyhow::Result<Self> {
+        let (configuration, mut first_error) = (seal.configuration(), None);
+        for key in keys.iter().filter(|key| configuration.disk_key(key).is_some()) {
+            match Self::open(seal, key, None).await {
+                Ok(storage) => return Ok(storage),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+        }
+        Err(first_error.unwrap_or_else(replaced_key))
     }
 
     /// Storage with this vault, whatever is on disk. The first change writes it.
-    pub fn assume(seal: &Seal, key: &ClusterUnlockKey, vault: Vault) -> Self {
-        let (vault_key, vault) = (vault_key(seal, key), Mutex::new(vault));
-        Self(Arc::new(Open {
-            seal: seal.clone(),
-            cluster_unlock_key: key.clone(),
-            vault_key,
-            vault,
-        }))
+    pub fn assume(seal: &Seal, key: &ClusterUnlockKey, vault: Vault) -> anyhow::Result<Self> {
+        let disk_key = disk_key(&seal.configuration(), key)?;
+        let vault_key = vault_key(&disk_key);
+        let keys =
+            OpenKeys { disk_key, opened_with: key.clone(), node_key: vault.node_key.clone() };
+        Ok(Self(Arc::new(Open { seal: seal.clone(), keys, vault_key, vault: Mutex::new(vault) })))
+    }
+
+    /// The latest cluster unlock key, which the cluster may not have yet.
+    pub fn unlock_key(&self) -> ClusterUnlockKey {
+        self.configuration().latest_unlock_key(&self.0.keys)
+    }
+
+    /// Makes a new one. Every key that opens the node now still does.
+    pub async fn add_unlock_key(&self, version: KeyVersion) -> anyhow::Result<()> {
+        let keys = self.0.keys.clone();
+        self.reseal(move |configuration| configuration.add_unlock_key(&keys, version)).await
+    }
+
+    /// On a member. Its keys also open the later ones that are in etcd.
+    pub fn store(&self) -> Option<StoreAccess> {
+        let Vault { node_key, store, .. } = self.vault();
+        store.map(|store| StoreAccess { keys: store.keys.with_node_key(node_key), ..store })
     }
 
     pub fn seal(&self) -> &Seal {
@@ -197,7 +225,7 @@ impl Storage {
         &self,
         change: impl FnOnce(&mut Sealed) + Send + 'static,
     ) -> anyhow::Result<()> {
-        self.0.seal.change(Some(self.0.cluster_unlock_key.clone()), change).await
+        self.0.seal.change(Some(self.0.keys.clone()), change).await
     }
 
     /// Replaces the intent by the lasting configuration.
@@ -214,7 +242,7 @@ impl Storage {
 
     /// As [`Seal::repair`], and for the vault too.
     pub fn repair(&self, layout: &Layout) -> anyhow::Result<Vec<PathBuf>> {
-        let mut wrong = self.0.seal.repair(layout, self.0.cluster_unlock_key.clone())?;
+        let mut wrong = self.0.seal.repair(layout, &self.0.keys)?;
         let (vault, key) = (self.vault(), &self.0.vault_key);
         let found = read_vault(layout).ok().flatten().and_then(|file| {
             let json = key.decrypt(&file.ciphertext.0, BOUND_TO).ok()?;
@@ -228,12 +256,26 @@ impl Storage {
     }
 }
 
-fn vault_key(seal: &Seal, key: &ClusterUnlockKey) -> SecretKey {
-    seal.configuration().node_unlock_key.disk_key(key).derive("hearth vault")
+fn disk_key(configuration: &Configuration, key: &ClusterUnlockKey) -> anyhow::Result<SecretKey> {
+    configuration.disk_key(key).ok_or_else(replaced_key)
 }
 
-pub(super) fn volume_key(configuration: &Configuration, key: &ClusterUnlockKey) -> SecretKey {
-    configuration.node_unlock_key.disk_key(key).derive("hearth volume")
+fn replaced_key() -> anyhow::Error {
+    anyhow::anyhow!(
+        "the cluster has only an unlock key that this node has since replaced, so its records are older than the node; \
+         see the runbook \"The nodes do not come back to a restored cluster\""
+    )
+}
+
+fn vault_key(disk_key: &SecretKey) -> SecretKey {
+    disk_key.derive("hearth vault")
+}
+
+pub(super) fn volume_key(
+    configuration: &Configuration,
+    key: &ClusterUnlockKey,
+) -> anyhow::Result<SecretKey> {
+    Ok(disk_key(configuration, key)?.derive("hearth volume"))
 }
 
 fn read_vault(layout: &Layout) -> Result<Option<VaultFile>, super::FileError> {

@@ -37,6 +37,7 @@ impl TestNode {
             cluster_id: hearth_pki::generate_cluster_id(),
             domain: Default::default(),
             ca_bundle: Default::default(),
+            anchor: None,
         };
         let (disk, key) = (Disk::open(&options).unwrap(), keys.cluster_unlock_key.clone());
         let mut vault =

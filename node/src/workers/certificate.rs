@@ -23,12 +23,16 @@ type Reading = (Timestamp, Instant);
 pub(super) struct Assigned {
     lifetime: Option<Duration>,
     curator_time: Option<Reading>,
+    /// Unless it is empty, a certificate from any other CA is renewed.
+    issuers: Vec<u64>,
 }
 
 impl From<&Assignment> for Assigned {
     fn from(assignment: &Assignment) -> Self {
         let lifetime = duration_from_wire(assignment.message.certificate_lifetime).ok();
-        Self { lifetime, curator_time: assignment.curator_time }
+        let issuers =
+            assignment.message.trust.iter().flat_map(|trust| trust.issuers.clone()).collect();
+        Self { lifetime, curator_time: assignment.curator_time, issuers }
     }
 }
 
@@ -44,9 +48,10 @@ pub(super) struct Renewal {
 pub(super) async fn run(mut worker: Renewal, context: Context) -> anyhow::Result<()> {
     context.healthy();
     let (mut lifetime, mut is_due, mut reading) = (None, false, None::<Reading>);
+    let mut issuers = Vec::new();
     loop {
         if !worker.inbox.is_connected() {
-            lifetime = None;
+            (lifetime, issuers) = Default::default();
         }
         let (connection, assigned) = worker.inbox.wait().await;
         reading = reading.into_iter().chain(assigned.curator_time).max_by_key(|(_, read)| *read);
@@ -61,13 +66,16 @@ pub(super) async fn run(mut worker: Renewal, context: Context) -> anyhow::Result
         // Once for each change: the curator that answers may still have the old lifetime.
         is_due |= std::mem::replace(&mut lifetime, assigned.lifetime) != lifetime
             && lifetime.is_some_and(|wanted| wanted != held.lifetime);
+        is_due |= std::mem::replace(&mut issuers, assigned.issuers) != issuers
+            && !issuers.is_empty()
+            && !issuers.contains(&held.certificate.issuer_id());
         tokio::select! {
             () = sleep_until(if is_due { Instant::now() } else { held.renew_at }) => {
                 is_due = false;
                 if let Err(refusal) = Box::pin(worker.renew(&connection.client)).await {
                     connection.fail(refusal);
                     worker.inbox.changed().await;
-                    lifetime = None;
+                    (lifetime, issuers) = Default::default();
                     continue;
                 }
                 if worker.compare_clocks(reading).is_some() {

@@ -14,6 +14,7 @@ mod offline;
 mod power;
 mod sealing;
 mod services;
+mod trust;
 mod update;
 
 use std::sync::Arc;
@@ -149,6 +150,15 @@ impl Wiring {
         };
         children.start("sealing", runnable(&sealing, sealing::run))?;
 
+        let trust = trust::Trust {
+            inbox: Inbox::new(&assignments),
+            storage: storage.clone(),
+            status: status.clone(),
+            updates: self.updates.clone(),
+            report: Default::default(),
+        };
+        children.start("trust", runnable(&trust, trust::run))?;
+
         let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
         let logs = logs::Logs {
             kubernetes: kubernetes.clone(),
@@ -185,6 +195,7 @@ impl Wiring {
         let report = Report::default()
             .with(kubernetes.report.subscribe())
             .with(grant.saved.subscribe())
+            .with(trust.report.subscribe())
             .with(storage.seal().subscribe())
             .with(outputs.services.subscribe())
             .with(outputs.artifacts.subscribe())

@@ -51,6 +51,11 @@ impl ReportPart for Sealed {
         report.sealed_pcrs = self.pcr_values().to_wire();
         report.permit = permit.map_or(0, |permit| permit.id);
         report.spent_permit = *spent_permit;
+        if let Some(anchor) = &self.configuration.identity.anchor {
+            let trust = report.trust.get_or_insert_default();
+            (trust.version, trust.position) =
+                (anchor.version(), Some(anchor.statement().position.into()));
+        }
     }
 }
 

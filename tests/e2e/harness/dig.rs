@@ -50,11 +50,9 @@ impl Lab {
             from_value(envelope["cluster_unlock_key"].clone()).unwrap();
         assert_eq!(own_copy, configuration["roster"].is_object().then(|| unlock_key.clone()));
 
-        let node_half: NodeUnlockKey =
-            from_value(configuration["node_unlock_key"].clone()).unwrap();
         let ciphertext = bytes(&host.stored("data/vault").unwrap()["ciphertext"]);
-        let vault = node_half
-            .disk_key(&unlock_key)
+        let vault = disk_key(&configuration, &unlock_key)
+            .unwrap()
             .derive("hearth vault")
             .decrypt(&ciphertext, b"hearth vault");
         (configuration, unlock_key, from_slice(&vault.unwrap()).unwrap())
@@ -79,4 +77,14 @@ impl Lab {
 #[track_caller]
 pub fn bytes(base64: &Value) -> Vec<u8> {
     BASE64.decode(base64.as_str().unwrap().as_bytes()).unwrap()
+}
+
+/// `None` if a configuration that has a wrapped key does not open with this CUK.
+pub fn disk_key(configuration: &Value, key: &ClusterUnlockKey) -> Option<SecretKey> {
+    let node_half: NodeUnlockKey = from_value(configuration["node_unlock_key"].clone()).unwrap();
+    let (derived, wrapped) = (node_half.disk_key(key), &configuration["wrapped_key"]);
+    let Some(copies) = wrapped["copies"].as_array() else { return Some(derived) };
+    let open =
+        |copy| derived.decrypt(&bytes(copy), b"hearth disk key").ok()?.as_slice().try_into().ok();
+    copies.iter().chain([&wrapped["for_restore"]]).find_map(open)
 }

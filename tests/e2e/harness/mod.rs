@@ -19,7 +19,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-pub use dig::bytes;
+pub use dig::{bytes, disk_key};
 pub use disks::Part;
 use hearth_launcher::{Machine, Network, Stop};
 pub use host::Host;

@@ -7,7 +7,7 @@ use super::{Host, Lab, Ran, run};
 const PAGE: &str = include_str!("../../../docs/runbooks.md");
 
 /// The blocks of one section that have yet to be run. A test must run them all.
-pub struct Runbook<'a>(&'a Lab, VecDeque<&'static str>);
+pub struct Runbook<'a>(&'a Lab, VecDeque<String>);
 
 impl<'a> Runbook<'a> {
     pub fn open(lab: &'a Lab, title: &str) -> Self {
@@ -19,9 +19,15 @@ impl<'a> Runbook<'a> {
             section
                 .split("```sh\n")
                 .skip(1)
-                .map(|rest| rest.split("```").next().unwrap())
+                .map(|rest| rest.split("```").next().unwrap().into())
                 .collect(),
         )
+    }
+
+    /// Puts a value where the commands have a placeholder.
+    pub fn with(mut self, placeholder: &str, value: &str) -> Self {
+        self.1.iter_mut().for_each(|block| *block = block.replace(placeholder, value));
+        self
     }
 
     pub fn sections() -> usize {

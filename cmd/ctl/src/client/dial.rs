@@ -17,7 +17,7 @@ use super::wait::retry;
 /// A client for a cluster's curators. It connects at its first call.
 pub struct Curators {
     pub client: Client,
-    timeout: Duration,
+    pub(super) timeout: Duration,
 }
 
 impl Curators {
@@ -47,6 +47,10 @@ pub fn target(globals: &Globals, notes: &Notes, trust: Trust) -> Target {
         // An owner often reaches the cluster by another address than its nodes do.
         [] => [notes.endpoints.as_slice(), &notes.curators].concat(),
         given => given.into(),
+    };
+    let trust = match trust {
+        Trust::Bundle(cas) => notes.anchor_for(&cas).map_or(Trust::Bundle(cas), Trust::Anchor),
+        other => other,
     };
     let mut target = Target::new(endpoints, trust);
     // With no CA to go by, the answer may come from another cluster, which has numbers of its own.

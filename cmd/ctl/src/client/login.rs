@@ -17,13 +17,10 @@ pub async fn log_in(
     invitation: &Invitation,
     globals: &Globals,
 ) -> Result<(), Failure> {
-    let trust = match context.cas()? {
-        Some(cas) if cas.pins().iter().any(|pin| invitation.ca_pins.contains(pin)) => {
-            Trust::Bundle(cas)
-        }
-        Some(_) => return Err(context.has_other_ca()),
-        None => Trust::Pins(invitation.ca_pins.clone()),
-    };
+    let trust =
+        super::successions::trust_for(context, &invitation.ca_pins, &invitation.endpoints, globals)
+            .await?;
+    let trust = trust.unwrap_or(Trust::Pins(Vec::new()));
     let mut target = target(globals, &context.notes()?, trust);
     target.endpoints.extend(invitation.endpoints.iter().cloned());
     let login = async || -> Result<_, Failure> {

@@ -12,6 +12,7 @@ pub mod login;
 pub mod nodes;
 pub mod services;
 mod session;
+pub mod successions;
 mod wait;
 
 pub use calls::pages;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hearth_client::{Connection, Target};
-use hearth_model::{Address, Reason, Refusal, RosterVersion, UserName};
+use hearth_model::{Address, CaPin, Reason, Refusal, RosterVersion, UserName};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{CaBundle, Certificate, PrivateKey, Subject};
 use hearth_proto::convert::list_from_wire;
@@ -66,9 +66,12 @@ impl Session {
 
     /// Gets a new certificate: the owner by proving the owner key, and a user by proving their own.
     pub async fn renew(&self) -> Result<(), Failure> {
+        // The session may have followed a succession since it began.
+        let mut target = self.target.clone();
+        target.trust = self.curators.client.target().trust;
         let der = match self.context.owner_key()? {
             Some(owner_key) => {
-                let owner = Curators::new(&self.target, Some(&owner_key))?;
+                let owner = Curators::new(&target, Some(&owner_key))?;
                 let public_key = self.client_key.public().as_bytes().into();
                 call!(
                     owner,
@@ -87,7 +90,7 @@ impl Session {
                 return Err(Failure::new(Reason::CertificateExpired, message));
             }
             None => {
-                let user = Curators::new(&self.target, Some(&self.client_key))?;
+                let user = Curators::new(&target, Some(&self.client_key))?;
                 call!(user, users.renew_user_certificate, RenewUserCertificateRequest {})?
                     .certificate
             }
@@ -202,7 +205,33 @@ impl Session {
             notes.curators = curators;
             notes.roster = notes.roster.max(roster);
         }));
+        self.follow_successions(status.succession_version).await?;
         Ok(status)
+    }
+
+    /// Those of the cluster's CAs, and of the CAs that those have replaced, as of the last status.
+    pub fn known_pins(&self) -> Result<Vec<CaPin>, Failure> {
+        self.curators
+            .client
+            .anchor()
+            .map_or_else(|| self.context.known_pins(), |anchor| Ok(anchor.known_pins()))
+    }
+
+    async fn follow_successions(&self, version: u64) -> Result<(), Failure> {
+        let client = &self.curators.client;
+        if version != 0 && client.anchor().is_none_or(|anchor| anchor.version() != version) {
+            // The next command tries again.
+            let _ = client.follow_successions().await;
+        }
+        if let Some(anchor) =
+            client.anchor().filter(|anchor| Some(anchor) != self.target.trust.anchor())
+        {
+            let (is_same_ca, saved) =
+                (self.context.cas()? == Some(anchor.cas()), self.context.save_anchor(&anchor));
+            // A context that cannot be written to is told only when its CA is out of date.
+            self.remember(if is_same_ca { Ok(()) } else { saved });
+        }
+        Ok(())
     }
 
     fn present(&self, certificate: &Certificate) -> Result<(), Failure> {

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use hearth_backup::Backup;
+use hearth_backup::{Backup, Summary};
 use hearth_client::Connection;
-use hearth_model::{Reason, format_time};
+use hearth_model::{CaPin, Reason, format_time};
 use hearth_nodefile::load_recovery_key;
 use hearth_proto::v1::{BackupInfo, CreateBackupRequest};
 use hearth_terminal::{Failure, note, warn};
@@ -30,13 +30,16 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Open a backup and check that it is complete; this needs no cluster
+    /// Open a backup, and check that it is complete and who has signed it; this needs no cluster
     Verify {
         file: PathBuf,
 
         /// [default: the context's recovery.key]
         #[arg(long, value_name = "FILE")]
         recovery_key: Option<PathBuf>,
+        /// A pin of the CA that must have signed it, or of one that it has replaced [default: the context's]
+        #[arg(long, value_name = "PIN")]
+        ca_pin: Option<CaPin>,
     },
 }
 
@@ -44,7 +47,9 @@ impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         match self {
             Self::Create { out, force } => create(&out, force, globals).await,
-            Self::Verify { file, recovery_key } => verify(&file, recovery_key, globals),
+            Self::Verify { file, recovery_key, ca_pin } => {
+                verify(&file, recovery_key, ca_pin, globals)
+            }
         }
     }
 }
@@ -116,8 +121,51 @@ async fn download(session: &Session) -> Result<(BackupInfo, Vec<u8>), Failure> {
     Ok((info, file))
 }
 
-/// With no key file, it takes the context's.
+/// Opens a backup, and checks its signer against the context. With no key file, it takes the context's.
 pub fn open(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<Backup, Failure> {
+    let backup = load(file, key_file, globals)?;
+    check_signer(backup.summary(), None, globals).map(|_| backup)
+}
+
+/// Returns whether a CA that the user trusts now has signed it. It refuses a backup that only claims to be from the
+/// context's cluster.
+pub fn check_signer(
+    summary: &Summary,
+    pin: Option<CaPin>,
+    globals: &Globals,
+) -> Result<bool, Failure> {
+    let signer = &summary.signer;
+    signer.warning().into_iter().for_each(warn);
+    let refuse = |why| Failure::new(Reason::Untrusted, format!("cannot use the backup: {why}"));
+    if let Some(pin) = pin {
+        return signer.require(pin).map(|()| signer.has_signed).map_err(refuse);
+    }
+    let context =
+        Contexts::find().and_then(|contexts| contexts.chosen(globals.context.as_ref())).ok();
+    let known = context.and_then(|context| Some((context.notes().ok()?, context.cas().ok()??)));
+    let Some((notes, cas)) =
+        known.filter(|(notes, _)| notes.cluster_id == Some(summary.cluster_id))
+    else {
+        return Ok(false);
+    };
+    let mut checks = cas.pins().into_iter().map(|pin| signer.require(pin));
+    match checks.clone().find(Result::is_ok).or(checks.next()) {
+        Some(Err(_))
+            if notes
+                .anchor_for(&cas)
+                .is_some_and(|anchor| anchor.statement().origin == signer.origin) =>
+        {
+            warn(
+                "the backup's CA has since been replaced, so whoever had that CA's key could have made this file",
+            );
+            Ok(false)
+        }
+        Some(Err(why)) => Err(refuse(why)),
+        _ => Ok(signer.has_signed),
+    }
+}
+
+fn load(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<Backup, Failure> {
     let key_file = match key_file {
         Some(file) => file,
         None => Contexts::find()?.chosen(globals.context.as_ref())?.path(RECOVERY_KEY),
@@ -134,11 +182,22 @@ fn warn_of_damage(paths: &[String]) {
     }
 }
 
-fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(), Failure> {
+fn verify(
+    file: &Path,
+    key_file: Option<PathBuf>,
+    pin: Option<CaPin>,
+    globals: &Globals,
+) -> Result<(), Failure> {
     let context = Contexts::find().and_then(|contexts| contexts.chosen(globals.context.as_ref()));
     let own = context.ok().and_then(|context| context.notes().ok()?.cluster_id);
-    let backup = open(file, key_file, globals)?;
+    let backup = load(file, key_file, globals)?;
     let summary = backup.summary();
+    let is_trusted = check_signer(summary, pin, globals)?;
+    let signature = match (summary.signer.has_signed, is_trusted) {
+        (false, _) => "none",
+        (true, true) => "good, and by a CA that you trust",
+        (true, false) => "good; check the pin against your own record of it",
+    };
     warn_of_damage(&summary.damaged_records);
     if backup.record(KUBERNETES_RECORD).is_some() && backup.kubernetes().is_none() {
         warn("the backup has Kubernetes' keys, and lacks its data");
@@ -154,6 +213,8 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         "taken": format_time(summary.taken),
         "nodes": summary.nodes,
         "ca_pin": summary.ca_bundle.pins().first(),
+        "signed": summary.signer.has_signed,
+        "trusted": is_trusted,
         "kubernetes_objects": backup.kubernetes().map(|data| data.entries.len()),
     });
     let fields = output::fields([
@@ -163,6 +224,7 @@ fn verify(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<(
         ("Taken", format_time(summary.taken)),
         ("Nodes", summary.nodes.to_string()),
         ("CA pin", hearth_proto::convert::list_to_wire(summary.ca_bundle.pins()).join(", ")),
+        ("Signature", signature.into()),
     ]);
     globals.terminal.result(json, format_args!("The backup is complete.\n\n{fields}"));
     Ok(())

@@ -7,6 +7,7 @@ mod artifact;
 mod attestation;
 mod audit;
 mod backup;
+mod ca;
 mod cluster;
 mod contexts;
 mod credentials;
@@ -77,6 +78,9 @@ pub enum Command {
     /// Replace the owner key
     #[command(subcommand)]
     Owner(rotate::Owner),
+    /// Replace the cluster's CA, and the keys that a former member knew
+    #[command(subcommand)]
+    Ca(ca::Command),
     /// Replace the recovery key
     #[command(subcommand)]
     Recovery(rotate::Recovery),
@@ -131,6 +135,7 @@ impl Command {
             Self::User(command) => command.execute(globals).await,
             Self::Owner(command) => command.execute(globals).await,
             Self::Recovery(command) => command.execute(globals).await,
+            Self::Ca(command) => Box::pin(command.execute(globals)).await,
             Self::Audit(command) => command.execute(globals).await,
             Self::Attestation(command) => command.execute(globals).await,
             Self::Service(command) => command.execute(globals).await,

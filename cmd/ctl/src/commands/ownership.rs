@@ -9,6 +9,7 @@ use hearth_terminal::{Failure, note};
 
 use crate::client::context::{CLAIM_SECRET, Context, Contexts, Notes, OWNER_KEY};
 use crate::client::dial::{Curators, target};
+use crate::client::successions::trust_for;
 use crate::client::{Globals, Session, nodes, retry};
 use crate::output::cluster;
 
@@ -54,7 +55,7 @@ pub async fn take(
         Failure::new(Reason::NotFound, message)
     })?;
     let claim = Claim { context: &context, owner_key, notes, globals };
-    let cas = match context.trust(pin)? {
+    let cas = match trust_for(&context, pin.as_slice(), &[], globals).await? {
         Some(Trust::Bundle(cas)) => claim.confirm(cas).await?,
         Some(pinned) => claim.fetch_cas(pinned).await?,
         None => claim.by_secret().await?,

@@ -18,6 +18,7 @@ use tonic::Status;
 
 use crate::client::context::{CLIENT_KEY, Context, Contexts, OWNER_KEY, RECOVERY_KEY};
 use crate::client::dial::{Curators, target};
+use crate::client::successions::{Signer, trust_for};
 use crate::client::{Globals, Session, Wait, nodes};
 
 #[derive(clap::Subcommand)]
@@ -62,7 +63,7 @@ impl Owner {
             );
             return Err(Failure::new(Reason::NotAllowed, message));
         }
-        let target = target(globals, &context.notes()?, trust(&context, ca_pin)?);
+        let target = target(globals, &context.notes()?, trust(&context, ca_pin, globals).await?);
         if target.endpoints.is_empty() {
             return Err(Failure::invalid("give a member's address with --endpoint ADDR"));
         }
@@ -87,6 +88,7 @@ impl Owner {
         let reply = check_reply(reply, &context, OWNER_KEY, is_resumed)?;
         context.note_endpoints(&globals.endpoint)?;
         let cas = context.cas_or(&bundle_from_wire(&reply.ca_bundle)?)?;
+        Signer::new(&context, &target, new.clone(), recovery_key.as_ref())?.announce_keys().await?;
         // Whoever has a copy of the old context must not be able to use the next certificate.
         context.retire(CLIENT_KEY)?;
         context.promote_next(OWNER_KEY)?;
@@ -136,8 +138,8 @@ impl Recovery {
         let new = given
             .clone()
             .map_or_else(|| context.next_recovery_key().map(|key| key.public()), Ok)?;
-        let curators =
-            Curators::new(&target(globals, &notes, trust(context, None)?), Some(&owner_key))?;
+        let target = target(globals, &notes, trust(context, None, globals).await?);
+        let curators = Curators::new(&target, Some(&owner_key))?;
         let rotate = async |curator: Connection| {
             let request = RotateRecoveryKeyRequest {
                 recovery_key: new.to_string(),
@@ -154,6 +156,7 @@ impl Recovery {
                 notes.replaced_recipient = Some(old.public());
             }
         })?;
+        Signer::new(context, &target, owner_key, None)?.announce_keys().await?;
         let retired = match given {
             None => context.promote_next(RECOVERY_KEY)?,
             Some(_) if context.recovery_key()?.is_some_and(|own| own.public() != new) => {
@@ -193,8 +196,8 @@ impl Recovery {
     }
 }
 
-fn trust(context: &Context, pin: Option<CaPin>) -> Result<Trust, Failure> {
-    context.trust(pin)?.ok_or_else(|| {
+async fn trust(context: &Context, pin: Option<CaPin>, globals: &Globals) -> Result<Trust, Failure> {
+    trust_for(context, pin.as_slice(), &[], globals).await?.ok_or_else(|| {
         Failure::invalid(format_args!(
             "context {} has no cluster yet; give its CA's pin with --ca-pin, from `hearthd status` on any node or from `ctl backup verify`",
             context.name

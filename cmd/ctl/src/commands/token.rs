@@ -140,7 +140,7 @@ async fn refresh(file: &Path, globals: &Globals) -> Result<(), Failure> {
     hearth_files::check_writable(&path)?;
     let session = Session::open(globals).await?;
     let status = session.status().await?;
-    if !old.ca_pins.iter().any(|pin| status.ca_pins.contains(&pin.to_string())) {
+    if !session.known_pins()?.iter().any(|pin| old.ca_pins.contains(pin)) {
         return Err(Failure::failed(format_args!(
             "{name} is for another cluster than that of context {}",
             session.context().name

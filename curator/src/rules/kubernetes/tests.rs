@@ -142,6 +142,7 @@ impl Fleet {
             has_pods: number >= 3,
             working,
             images,
+            rotation_step: 0,
         });
         let status =
             StatusRecord { kubernetes, ..self.0.get::<StatusRecord>(&id(number)).unwrap().clone() };

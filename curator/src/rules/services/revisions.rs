@@ -79,7 +79,7 @@ impl Resource for ServiceRecord {
         }
         if service.key_type == KeyType::P256 && txn.get::<ServiceAuthorityRecord>(&Only).is_none() {
             let signer = P256Authority::generate(&state.single::<ClusterRecord>()?.config.domain)?;
-            txn.put(&Only, &ServiceAuthorityRecord { signer });
+            txn.put(&Only, &ServiceAuthorityRecord { signer, next: None, former: None });
         }
         let record = revise(txn, name, diff.stored(), service, (0, Cause::Apply), request);
         let user = service.user.as_ref().map(|user| format!(", as {user}")).unwrap_or_default();

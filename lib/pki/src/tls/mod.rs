@@ -4,6 +4,7 @@ mod proof;
 mod provider;
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use hearth_model::{CaPin, Domain, Invalid, NodeId};
@@ -20,6 +21,7 @@ use rustls::{
 use self::proof::{AnyClient, AnyServer, verify_handshake_signatures};
 use self::provider::PROVIDER;
 pub use self::provider::provider;
+use crate::succession::{Anchor, Succession};
 use crate::{CaBundle, Certificate, PrivateKey, PublicKey, Subject, Validity, authority};
 
 /// A certificate chain and its key, ready for a handshake.
@@ -66,6 +68,8 @@ pub enum Trust {
     /// Whichever CA the curator presents. Nothing may be believed, and nothing secret sent, until a
     /// claim proof has vouched for that CA.
     Unproven,
+    /// As `Bundle`, for a client that also knows whose word replaces those CAs.
+    Anchor(Arc<Anchor>),
 }
 
 /// A server that a trusted CA calls a curator. The caller has yet to judge its dates and its epoch.
@@ -92,9 +96,34 @@ pub enum Distrust {
     OtherCluster(CaPin),
     #[error("its certificate is not from the CA that it presents")]
     Forged,
+    #[error(
+        "its CA, {0}, has been replaced; if the cluster was restored from before that, see the runbook \"The nodes do not come back to a restored cluster\""
+    )]
+    Replaced(CaPin),
 }
 
 impl Trust {
+    /// Where a chain of successions leads from these CAs. `None` if it has none of them.
+    pub fn follow(&self, chain: &[Succession]) -> Option<Arc<Anchor>> {
+        match self {
+            Self::Bundle(cas) => Anchor::find(&cas.pins(), chain).map(Arc::new),
+            Self::Pins(pins) => Anchor::find(pins, chain).map(Arc::new),
+            Self::Unproven => None,
+            Self::Anchor(anchor) => {
+                let mut anchor = Anchor::clone(anchor);
+                anchor.follow(chain);
+                Some(anchor.into())
+            }
+        }
+    }
+
+    pub fn anchor(&self) -> Option<&Arc<Anchor>> {
+        match self {
+            Self::Anchor(anchor) => Some(anchor),
+            _ => None,
+        }
+    }
+
     fn judge(
         &self,
         leaf: &[u8],
@@ -114,9 +143,14 @@ impl Trust {
             Self::Bundle(cas) => issuer(cas),
             Self::Pins(pins) => issuer(&presented).filter(|ca| pins.contains(&ca.pin())),
             Self::Unproven => issuer(&presented),
+            Self::Anchor(anchor) => issuer(&anchor.cas()),
         };
-        let ca = ca.ok_or_else(|| {
-            issuer(&presented).map_or(Distrust::Forged, |ca| Distrust::OtherCluster(ca.pin()))
+        let was_trusted =
+            |pin| self.anchor().is_some_and(|anchor| anchor.known_pins().contains(&pin));
+        let ca = ca.ok_or_else(|| match issuer(&presented).map(|ca| ca.pin()) {
+            Some(pin) if was_trusted(pin) => Distrust::Replaced(pin),
+            Some(pin) => Distrust::OtherCluster(pin),
+            None => Distrust::Forged,
         })?;
         let roster = (claims.roster_generation)
             .map(|generation| hearth_model::RosterVersion { epoch, generation });
@@ -130,6 +164,7 @@ impl Trust {
 pub struct CuratorCheck {
     trust: Trust,
     verdict: OnceLock<Result<VerifiedCurator, Distrust>>,
+    may_be_successor: AtomicBool,
 }
 
 impl CuratorCheck {
@@ -138,13 +173,20 @@ impl CuratorCheck {
         trust: Trust,
         credential: Option<&Credential>,
     ) -> (Arc<ClientConfig>, Arc<Self>) {
-        let check = Arc::new(Self { trust, verdict: OnceLock::new() });
+        let check =
+            Arc::new(Self { trust, verdict: OnceLock::new(), may_be_successor: false.into() });
         (client_config(check.clone(), credential, b"h2"), check)
     }
 
     /// `None` if no certificate came. A good verdict counts only if the handshake then finished.
     pub fn verdict(&self) -> Option<Result<VerifiedCurator, Distrust>> {
         self.verdict.get().cloned()
+    }
+
+    /// Whether a server with a CA that is not trusted says that it has been through a rotation or a restore. Any
+    /// other is another cluster's, and is not asked for successions.
+    pub fn may_be_successor(&self) -> bool {
+        self.may_be_successor.load(Ordering::Relaxed)
     }
 }
 
@@ -226,6 +268,13 @@ impl ServerCertVerifier for CuratorCheck {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let verdict = self.trust.judge(leaf, presented);
         let trusted = verdict.is_ok();
+        if matches!(verdict, Err(Distrust::OtherCluster(_) | Distrust::Replaced(_))) {
+            let parse = |der: &CertificateDer<'_>| Certificate::try_from(der.as_ref()).ok();
+            let subject = parse(leaf).and_then(|leaf| Some(leaf.claims()?.subject));
+            let is_restored = matches!(subject, Some(Subject::Curator { epoch: 2.., .. }));
+            let has_rotated = presented.iter().filter_map(parse).any(|ca| ca.is_successor());
+            self.may_be_successor.store(is_restored || has_rotated, Ordering::Relaxed);
+        }
         // A second use of the configuration would leave the first server's verdict standing.
         match self.verdict.set(verdict) {
             Ok(()) if trusted => Ok(ServerCertVerified::assertion()),

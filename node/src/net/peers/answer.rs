@@ -118,7 +118,8 @@ async fn answer(
             tracing::info!("there is no quorum, so {member} gets its unlock key from this member");
             reply.cluster_unlock_key = key.0.expose().into();
         }
-    } else if let Some(curator) = proven_curator(stream.get_ref().1, &local.cas()) {
+    } else if let Some(curator) = proven_curator(stream.get_ref().1, &local.cas(&hello.successions))
+    {
         let roster =
             curator.roster.unwrap_or(RosterVersion { epoch: curator.epoch, generation: 0 });
         local.hear_of(roster, &list_from_wire(&hello.curators)?).await;

@@ -128,12 +128,21 @@ impl Peers {
 
     /// Once no curator answers, asks the other members until one gives this node its key. On a worker it
     /// never resolves.
-    pub async fn unlock_key(&self) -> ClusterUnlockKey {
+    pub async fn unlock_key(
+        &self,
+        configuration: &crate::state::Configuration,
+    ) -> ClusterUnlockKey {
         // The sender is in `self`, so the channel is open.
         drop(self.is_alone.subscribe().wait_for(|is_alone| *is_alone).await);
         let (sender, mut keys) = mpsc::channel(1);
         let _wanted = self.key_wanted.publish(sender.clone());
-        keys.recv().await.expect("this function keeps a sender")
+        loop {
+            let key = keys.recv().await.expect("this function keeps a sender");
+            // A member whose disk has been put back gives one that has been replaced.
+            if configuration.disk_key(&key).is_some() {
+                return key;
+            }
+        }
     }
 
     /// Whether the local etcd is hearing from this member's.
@@ -183,13 +192,14 @@ impl LocalPeer {
         self.roster.borrow().clone()
     }
 
-    fn cas(&self) -> CaBundle {
-        self.peers
-            .cluster
-            .seal
-            .get()
-            .map(|seal| seal.configuration().identity.ca_bundle)
-            .unwrap_or_default()
+    /// Those that it would trust after these successions.
+    fn cas(&self, successions: &[Vec<u8>]) -> CaBundle {
+        let Some(seal) = self.peers.cluster.seal.get() else { return CaBundle::default() };
+        let (identity, chain) = (
+            seal.configuration().identity,
+            hearth_proto::convert::successions_from_wire(successions),
+        );
+        identity.trust().follow(&chain).map_or(identity.ca_bundle, |anchor| anchor.cas())
     }
 
     /// The highest seen.

@@ -108,7 +108,7 @@ impl Order {
         let (disk, layout) = (&remote.disk, remote.disk.layout());
         let options =
             Options { advertise: remote.port.address_now(), ..Options::clone(&remote.options) };
-        let recovery = |secrets| Recovery { options, disk: disk.clone(), secrets };
+        let recovery = |secrets| Recovery { options, disk: disk.clone(), secrets, ca_pin: None };
         let recovered = match self.work {
             Work::Reseal { envelope } => recovery(Secrets::Envelope(envelope)).reseal().await?,
             Work::SoleMember { envelope, epoch } => {

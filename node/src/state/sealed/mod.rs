@@ -32,6 +32,8 @@ struct Header {
     tpm: Option<SealedTo>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     envelope_sha256: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_wrapped_key: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +53,11 @@ enum Body {
 
 impl Format for SealedFile {
     const KIND: &str = "sealed";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    fn version(&self) -> u32 {
+        if self.header.has_wrapped_key { 2 } else { 1 }
+    }
 }
 
 /// An open configuration, which remembers how it was protected and is always written back that way.
@@ -306,6 +312,7 @@ impl Sealed {
             identity: self.configuration.identity.clone(),
             tpm: self.binding.as_ref().map(|binding| binding.to.clone()),
             envelope_sha256: self.envelope_sha256.clone(),
+            has_wrapped_key: self.configuration.wrapped_key.is_some(),
         };
         SealedFile { header, body }
     }

@@ -36,7 +36,12 @@ impl Controller {
 
         // The CA takes the place of the intent. Only then may anyone be told of the cluster.
         storage.save_certificate(created.certificate).await?;
-        storage.finish_enrolment(|sealed| sealed.identity.ca_bundle = created.ca_bundle).await?;
+        let (cas, anchor) = (created.ca_bundle, created.anchor.map(Into::into));
+        storage
+            .finish_enrolment(|sealed| {
+                (sealed.identity.ca_bundle, sealed.identity.anchor) = (cas, anchor)
+            })
+            .await?;
         member.start_curator();
         Ok(())
     }

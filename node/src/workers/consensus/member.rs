@@ -138,17 +138,21 @@ async fn run_curator(member: Member, context: Context) -> anyhow::Result<()> {
         let mut cleared = member.state.cleared.subscribe();
         tokio::select! {
             _ = cleared.wait_for(Option::is_none) => {}
-            never = name_damaged_records(&member) => match never {},
+            never = follow_curator(&member) => match never {},
         }
         context.stop_child("store").await;
     }
 }
 
-async fn name_damaged_records(member: &Member) -> Infallible {
+/// Names the damaged records, and keeps the vault's store keys up to date.
+async fn follow_curator(member: &Member) -> Infallible {
     let mut curators = member.curator.subscribe();
     loop {
         let curator = curators.borrow_and_update().clone();
         let changed = curator.as_ref().map(Curator::changed);
+        if let Some(curator) = &curator {
+            member.save_store_keys(curator).await;
+        }
         let paths = curator.map(|curator| curator.damaged_records()).unwrap_or_default();
         let words = paths.first().map(|first| match paths.len() {
             1 => format!("the record {first} is damaged; see `ctl cluster repair`"),
@@ -322,6 +326,21 @@ impl Member {
         }
     }
 
+    /// etcd has them too, so a disk that will not take them stops nothing.
+    async fn save_store_keys(&self, curator: &Curator) {
+        let keys = curator.store_keys();
+        if self.storage.store().is_some_and(|store| store.keys.is_replaced_by(&keys)) {
+            let save = |vault: &mut crate::state::Vault| {
+                if let Some(store) = &mut vault.store {
+                    store.keys = keys;
+                }
+            };
+            if let Err(error) = self.storage.change_vault(save).await {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
     async fn mark_created(&self) -> anyhow::Result<()> {
         if !self.store()?.created {
             let mark = |vault: &mut crate::state::Vault| {
@@ -378,6 +397,6 @@ impl Member {
     }
 
     pub fn store(&self) -> anyhow::Result<StoreAccess> {
-        self.storage.vault().store.context("the vault has no store key")
+        self.storage.store().context("the vault has no store key")
     }
 }

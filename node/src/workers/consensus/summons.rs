@@ -17,6 +17,9 @@ use crate::state::SharedDirectory;
 /// The pause grows with the curator's age. The first leaves time for those that need no call.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Within the limit on a message. A node that has missed more finds the cluster only at an address that it knows.
+const MAX_SUCCESSION_BYTES: usize = 48 << 10;
+
 const AT_ONCE: usize = 32;
 
 pub(super) async fn run(
@@ -40,11 +43,17 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
     let ((curators, absent), credential) = (curator.absent_nodes().await?, curator.credential()?);
     let hello = PeerHello { epoch, curators: list_to_wire(curators), ..Default::default() };
     let (credential, hello) = (&credential, &hello);
-    let call = move |AbsentNode { join_key, address, .. }| async move {
+    let call = move |AbsentNode { join_key, address, position, .. }| async move {
         // After a power cut most are back before their turn.
         if curator.is_present(join_key.node_id()) {
             return;
         }
+        let (mut successions, mut bytes) = (curator.successions_after(position), 0);
+        successions.retain(|one| {
+            bytes += one.len();
+            bytes <= MAX_SUCCESSION_BYTES
+        });
+        let hello = &PeerHello { successions, ..hello.clone() };
         // A worker's word moves no epoch, but the owner should hear it.
         if let Ok(answer) = wire::call(&address, credential, |key| *key == join_key, hello).await
             && answer.reply.epoch > epoch

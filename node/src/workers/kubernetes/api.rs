@@ -148,9 +148,8 @@ impl Api {
 
     async fn connect(&self) -> anyhow::Result<Connection> {
         let credentials = self.shared.certified(self.usage).await;
-        let [ca, own] = ["ca", self.usage]
-            .map(|usage| credentials.certificates.get(usage).context("a certificate is missing"));
-        let connector = TlsConnector::from(client_config(ca?, own?, &credentials.key)?);
+        let own = credentials.certificates.get(self.usage).context("a certificate is missing")?;
+        let connector = TlsConnector::from(client_config(&credentials.cas, own, &credentials.key)?);
         let tcp = TcpStream::connect(self.address).await?;
         tcp.set_nodelay(true)?;
         let (sender, connection) =

@@ -38,6 +38,10 @@ pub(super) struct Credentials {
     pub wireguard_key: SecretKey,
     /// By their uses.
     pub certificates: BTreeMap<String, Certificate>,
+    /// Those of the API servers. A rotation has two.
+    pub cas: Vec<Certificate>,
+    /// That of the order when they were asked for.
+    rotation_step: u64,
 }
 
 pub(super) fn certificate_file(usage: &str) -> String {
@@ -51,10 +55,19 @@ pub(super) fn key_file() -> String {
 impl Shared {
     /// Waits until the node has the certificate for a use.
     pub(super) async fn certified(&self, usage: &str) -> Arc<Credentials> {
+        self.credentials_when(|credentials| credentials.certificates.contains_key(usage)).await
+    }
+
+    /// Waits until the files are those for a step of a rotation.
+    pub(super) async fn certified_for(&self, rotation_step: u64) {
+        self.credentials_when(|credentials| credentials.rotation_step == rotation_step).await;
+    }
+
+    async fn credentials_when(&self, are_fit: impl Fn(&Credentials) -> bool) -> Arc<Credentials> {
         let mut changes = self.credentials.subscribe();
         loop {
             let credentials = self.credentials.wait().await;
-            if credentials.certificates.contains_key(usage) {
+            if are_fit(&credentials) {
                 return credentials;
             }
             // The sender is in `self`, so the channel is open.
@@ -103,7 +116,7 @@ pub(super) async fn run(shared: Shared, context: Context) -> anyhow::Result<()> 
     let (mut inbox, mut orders, mut published) =
         (shared.worker.inbox.clone(), shared.orders.clone(), None);
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-    let parts = |order: &Order| order.bundles.map(|bundle| bundle.is_some());
+    let parts = |order: &Order| (order.bundles.map(|bundle| bundle.is_some()), order.rotation_step);
     loop {
         let (connection, _) = inbox.wait().await;
         let asked_for = parts(&orders.borrow_and_update());
@@ -121,8 +134,16 @@ pub(super) async fn run(shared: Shared, context: Context) -> anyhow::Result<()> 
         };
         ensure!(reply.cluster_id == shared.cluster_id, "Kubernetes has been enabled anew");
         let (renew_after, certificates) = (duration_from_wire(reply.renew_after)?, save(reply)?);
-        let credentials =
-            Credentials { key: key.clone(), wireguard_key: wireguard_key.clone(), certificates };
+        let cas = Certificate::all_from_pem(
+            &hearth_files::read(certificate_file("ca").as_ref())?.unwrap_or_default(),
+        )?;
+        let credentials = Credentials {
+            key: key.clone(),
+            wireguard_key: wireguard_key.clone(),
+            certificates,
+            cas,
+            rotation_step: asked_for.1,
+        };
         shared.credentials.publish_in(&mut published, Arc::new(credentials));
         context.healthy();
         backoff.reset();
@@ -174,14 +195,16 @@ fn save(reply: CertifyKubernetesNodeResponse) -> anyhow::Result<BTreeMap<String,
     for (usage, der) in reply.certificates {
         let usage: hearth_model::Role = usage.parse().context("a certificate has a bad name")?;
         let certificate = Certificate::try_from(der.as_slice())?;
-        write(&format!("pki/{usage}.crt"), &certificate.to_pem())?;
+        let further = reply.further_certificates.get(usage.as_str()).map_or("", String::as_str);
+        write(&format!("pki/{usage}.crt"), &(certificate.to_pem() + further))?;
         certificates.insert(usage.to_string(), certificate);
     }
     let (signing, encryption) =
         (Zeroizing::new(reply.service_account_key), Zeroizing::new(reply.encryption_key));
     if !signing.is_empty() {
         write(SERVICE_ACCOUNT_KEY, &signing)?;
-        write(SERVICE_ACCOUNT_PUBLIC_KEY, &P256Key::from_pem(signing.as_bytes())?.public_pem()?)?;
+        let own = P256Key::from_pem(signing.as_bytes())?.public_pem()?;
+        write(SERVICE_ACCOUNT_PUBLIC_KEY, &(own + &reply.other_service_account_key))?;
         let provider =
             json!({"secretbox": {"keys": [{"name": "1", "secret": BASE64.encode(&encryption)}]}});
         let file = json!({

@@ -29,6 +29,9 @@ pub(super) struct Order {
     pub first_data: Option<Digest>,
     pub images: BTreeMap<ArtifactName, Digest>,
     pub drain_timeout: Duration,
+    /// It changes when the CAs, or the key for service accounts, do.
+    pub rotation_step: u64,
+    pub renews_tokens: bool,
     pub reserve: Reserve,
 }
 
@@ -116,6 +119,8 @@ fn parse(
         first_data: digest(&wire.first_data)?,
         images: wire.images.iter().map(image).collect::<Result<_, Invalid>>()?,
         drain_timeout: duration_from_wire(wire.drain_timeout).unwrap_or_default(),
+        rotation_step: wire.rotation_step,
+        renews_tokens: wire.renews_tokens,
         reserve,
     })
 }

@@ -31,6 +31,10 @@ struct Parts<'a> {
     bundles: [Option<(Digest, Unpacked)>; 3],
     /// The bundle that was linked last. It outlasts its part, since it takes that to remove the network's rules.
     tools: Option<Unpacked>,
+    /// The step of a rotation for which the parts were started.
+    rotation_step: u64,
+    /// As in the last order.
+    renews_tokens: bool,
 }
 
 pub(super) async fn run(
@@ -48,6 +52,8 @@ pub(super) async fn run(
         children: Vec::new(),
         bundles: Default::default(),
         tools: None,
+        rotation_step: 0,
+        renews_tokens: true,
     };
     let (mut artifacts, mut backoff) = (
         worker.artifacts.subscribe(),
@@ -111,12 +117,53 @@ impl Parts<'_> {
         let Some(place) = &order.place else { return Ok(true) };
         let shared = match self.shared.clone() {
             Some(shared) => shared,
-            None => self.prepare(order.cluster_id, place).await?,
+            None => {
+                self.rotation_step = order.rotation_step;
+                self.worker.output.note(|facts| facts.rotation_step = order.rotation_step);
+                self.prepare(order.cluster_id, place).await?
+            }
         };
+        let mut outcome = self.apply_parts(order, &shared).await;
+        if self.rotation_step != order.rotation_step && self.stop_for_rotation(order, &shared).await
+        {
+            outcome = self.apply_parts(order, &shared).await;
+            self.worker.output.note(|facts| facts.rotation_step = order.rotation_step);
+        }
+        if !std::mem::replace(&mut self.renews_tokens, order.renews_tokens) && order.renews_tokens {
+            self.stop_part(Part::Worker).await;
+            outcome = self.apply_parts(order, &shared).await;
+        }
+        outcome
+    }
+
+    /// Stops the programs that read their CAs only at a start, once the new files are there. The pods go on, and a
+    /// kubelet that starts gives each a new token. It does nothing if the order changes first.
+    async fn stop_for_rotation(&mut self, order: &Order, shared: &Shared) -> bool {
+        let mut orders = self.orders.clone();
+        tokio::select! {
+            () = shared.certified_for(order.rotation_step) => {}
+            _ = orders.wait_for(|new| new != order) => return false,
+        }
+        tracing::info!("Kubernetes' programs start again, for a rotation of the CA");
+        self.stop_part(Part::Worker).await;
+        self.stop_part(Part::Controller).await;
+        self.rotation_step = order.rotation_step;
+        true
+    }
+
+    async fn stop_part(&mut self, part: Part) {
+        if self.bundles[part as usize].is_some() {
+            self.stop(part.name()).await;
+            self.bundles[part as usize] = None;
+            self.note();
+        }
+    }
+
+    async fn apply_parts(&mut self, order: &Order, shared: &Shared) -> anyhow::Result<bool> {
         // A part that cannot start keeps no other from starting.
         let mut outcome = Ok(true);
         for part in Part::ALL {
-            let own = self.apply_part(part, order, &shared).await;
+            let own = self.apply_part(part, order, shared).await;
             outcome = outcome.and_then(|had_all| Ok(had_all & own?));
             self.note();
         }
@@ -190,9 +237,7 @@ impl Parts<'_> {
         };
         if started.is_some() {
             let _drained = if part == Part::Worker { self.drain(order).await? } else { None };
-            self.stop(part.name()).await;
-            self.bundles[part as usize] = None;
-            self.note();
+            self.stop_part(part).await;
         }
         let Some((digest, dir)) = bundle else {
             return self.remove(part).await.map(|()| true);

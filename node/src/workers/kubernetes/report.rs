@@ -36,6 +36,7 @@ pub(super) struct Facts {
     pub has_pods: bool,
     pub wants_etcd_data: bool,
     pub drains: usize,
+    pub rotation_step: u64,
     pub images: BTreeSet<Digest>,
     /// These two are shown, and the node is ready all the same. A restart would mend neither.
     pub route_problem: Option<String>,
@@ -143,6 +144,7 @@ fn summarise(facts: &Facts, tree: &[Snapshot], prefix: &str) -> Option<v1::Kuber
         reason,
         wants_etcd_data: facts.wants_etcd_data,
         has_pods: facts.has_pods,
+        rotation_step: facts.rotation_step,
         etcd_bundle,
         controller_bundle,
         worker_bundle,

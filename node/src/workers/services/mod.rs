@@ -50,6 +50,8 @@ const FIRST_ASSIGNMENT: Duration = Duration::from_secs(10);
 pub(crate) struct AssignedServices {
     services: BTreeMap<ServiceName, Wanted>,
     node: NodeFacts,
+    /// Unless it is empty, a certificate from any other CA is renewed at once.
+    issuers: Vec<u64>,
     has_offline_grant: bool,
     reserve: Reserve,
 }
@@ -59,6 +61,8 @@ struct Wanted {
     revision_id: u64,
     variant: u64,
     peers_version: u64,
+    /// The step of a rotation that the CAs and the issuers are for.
+    rotation_step: u64,
 }
 
 /// What a service is told of the node.
@@ -70,6 +74,9 @@ struct NodeFacts {
     labels: Labels,
     pod_cidrs: Vec<String>,
     p256_ca: Option<Certificate>,
+    /// Once the CA has been replaced, these take the place of the node's own CAs and of `p256_ca`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cas: Vec<Certificate>,
 }
 
 /// How each service is doing. Each entry has one writer, its runner.
@@ -82,6 +89,8 @@ pub(crate) struct ServiceStatus {
     pub last_error: Option<String>,
     pub certificate: Option<Validity>,
     runs: Vec<JobRun>,
+    /// The step of a rotation that it has its files for, or 0.
+    rotation_step: u64,
     /// Whether the node holds what the cluster wants.
     pub is_current: bool,
     /// Whether it could start with no curator.
@@ -90,10 +99,14 @@ pub(crate) struct ServiceStatus {
 
 impl From<&Assignment> for AssignedServices {
     fn from(Assignment { message, address, .. }: &Assignment) -> Self {
+        let trust = message.trust.clone().unwrap_or_default();
         let wanted = |(name, id): (&String, &u64)| {
             let [variant, peers_version] = [&message.service_variants, &message.peer_versions]
                 .map(|all| all.get(name).copied().unwrap_or(0));
-            Some((name.parse().ok()?, Wanted { revision_id: *id, variant, peers_version }))
+            Some((
+                name.parse().ok()?,
+                Wanted { revision_id: *id, variant, peers_version, rotation_step: trust.step },
+            ))
         };
         let node = NodeFacts {
             name: message.name.clone(),
@@ -102,10 +115,16 @@ impl From<&Assignment> for AssignedServices {
             labels: message.labels.clone().try_into().unwrap_or_default(),
             pod_cidrs: message.pod_cidrs.clone(),
             p256_ca: message.p256_ca.as_slice().try_into().ok(),
+            cas: trust
+                .service_cas
+                .iter()
+                .filter_map(|der| der.as_slice().try_into().ok())
+                .collect(),
         };
         Self {
             services: message.services.iter().filter_map(wanted).collect(),
             node,
+            issuers: trust.issuers,
             has_offline_grant: message.offline_version != 0,
             reserve: if message.roster_generation == 0 { Reserve::Worker } else { Reserve::Member },
         }
@@ -117,12 +136,21 @@ impl AssignedServices {
     fn of_saved(all: &BTreeMap<ServiceName, Saved>) -> Option<Self> {
         let wanted = |(name, Saved { held, .. }): (&ServiceName, &Saved)| {
             let (revision_id, variant) = (held.revision.id, held.revision.variant);
-            (name.clone(), Wanted { revision_id, variant, peers_version: held.peers.version })
+            (
+                name.clone(),
+                Wanted {
+                    revision_id,
+                    variant,
+                    peers_version: held.peers.version,
+                    rotation_step: 0,
+                },
+            )
         };
         let node = all.values().next()?.node.clone();
         Some(Self {
             services: all.iter().map(wanted).collect(),
             node,
+            issuers: Vec::new(),
             has_offline_grant: true,
             reserve: Reserve::Worker,
         })
@@ -142,6 +170,11 @@ impl ReportPart for BTreeMap<ServiceName, ServiceStatus> {
         report.job_runs =
             jobs.map(|(name, status)| (name.to_string(), status.runs.as_slice().into())).collect();
         report.service_level = LEVEL;
+        // One that is not running gets the latest files when it starts.
+        let running = self.values().filter(|status| status.state == ServiceState::Running);
+        let steps: std::collections::BTreeSet<_> =
+            running.map(|status| status.rotation_step).collect();
+        report.trust.get_or_insert_default().service_steps = steps.into_iter().collect();
     }
 }
 

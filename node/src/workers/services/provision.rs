@@ -123,6 +123,20 @@ impl Provision {
         self.current().is_some()
     }
 
+    /// The step of a rotation that it has all it needs for, or 0.
+    pub fn rotation_step(&self) -> u64 {
+        self.wanted()
+            .filter(|_| !self.has_outdated_issuer())
+            .map_or(0, |wanted| wanted.rotation_step)
+    }
+
+    fn has_outdated_issuer(&self) -> bool {
+        let issuers = &self.wanted.borrow().issuers;
+        self.held().is_some_and(|held| {
+            !issuers.is_empty() && !issuers.contains(&held.certificate.issuer_id())
+        })
+    }
+
     fn wanted(&self) -> Option<Wanted> {
         self.wanted.borrow().services.get(&self.name).copied()
     }
@@ -174,10 +188,13 @@ impl Provision {
                 None => self.arrival.running.spawn(fetch.wanted_revision()),
             };
         }
-        if let Some((held, renewal)) =
+        if let Some((held, mut renewal)) =
             self.held.as_ref().filter(|_| self.upkeep.running.is_empty()).cloned()
         {
             let fetch = self.fetch(&self.upkeep);
+            if self.has_outdated_issuer() {
+                renewal.make_due();
+            }
             match wanted.has_other_peers(&held) {
                 true => self.upkeep.running.spawn(fetch.refresh_peers(held, renewal)),
                 false => self.upkeep.running.spawn(fetch.renew(held, renewal)),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use hearth_model::ServiceName;
-use hearth_model::service::{Check, Fact, KeyType, PEERS_DIR, Secret, expand, expanded_len};
+use hearth_model::service::{Check, Fact, PEERS_DIR, Secret, expand, expanded_len};
 use serde_json::json;
 
 use super::held::Held;
@@ -71,14 +71,14 @@ pub(super) fn render(
         "cluster_id": identity.cluster_id,
         "domain": identity.domain,
     });
+    let mut cas: Vec<_> = match node.cas.is_empty() {
+        true => identity.ca_bundle.iter().chain(&node.p256_ca).collect(),
+        false => node.cas.iter().collect(),
+    };
     // Some programs read only the first, so that is the service's own.
-    let mut cas = [
-        identity.ca_bundle.to_pem(),
-        node.p256_ca.as_ref().map(|ca| ca.to_pem()).unwrap_or_default(),
-    ];
-    cas.rotate_left((service.key_type == KeyType::P256).into());
+    cas.sort_by_cached_key(|ca| ca.subject_id() != held.certificate.issuer_id());
     let own = [
-        ("ca.pem".into(), cas.concat()),
+        ("ca.pem".into(), cas.iter().map(|ca| ca.to_pem()).collect()),
         ("cert.pem".into(), held.certificate.to_pem()),
         ("key.pem".into(), held.key.to_pem().to_string()),
         ("node.json".into(), format!("{facts:#}\n")),

@@ -60,6 +60,10 @@ impl Renewal {
         ))
     }
 
+    pub fn make_due(&mut self) {
+        self.half_life = Instant::now();
+    }
+
     pub fn is_past_half_life(&self) -> bool {
         self.half_life <= Instant::now()
     }

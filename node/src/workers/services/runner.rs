@@ -282,6 +282,7 @@ impl Runner {
             last_error: notices.into_iter().flatten().next().cloned(),
             certificate: held.and_then(|held| held.certificate.validity()),
             runs: self.runs.clone(),
+            rotation_step: self.provision.rotation_step(),
             is_current: self.provision.is_current(),
             is_saved: self.saved.as_ref().zip(held).is_some_and(|(saved, held)| {
                 saved.held.revision.variant == held.revision.variant

@@ -115,6 +115,10 @@ impl Updates {
     }
 
     /// The trial that is running now, if any.
+    pub fn is_on_trial(&self) -> bool {
+        self.trial().is_some()
+    }
+
     pub(super) fn trial(&self) -> Option<Trial> {
         let progress = self.progress.borrow();
         progress.file.trial.clone().filter(|trial| Some(trial.digest) == progress.running)

@@ -1,6 +1,7 @@
 //! Contexts: a folder for each cluster, with the keys to it. `docs/formats.md` describes the files.
 //!
-//! A key or a CA is only ever written where there is none. A key that is rotated is moved, and kept.
+//! A key is only ever written where there is none. A key that is rotated is moved, and kept. A CA is replaced only
+//! by following the cluster's successions.
 
 pub mod job;
 mod rotation;
@@ -8,9 +9,10 @@ mod rotation;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use hearth_model::{Address, CaPin, ClusterId, Invalid, Reason, RosterVersion};
-use hearth_pki::tls::Trust;
+use hearth_pki::succession::Anchor;
 use hearth_pki::{CaBundle, Certificate, ClaimSecret, PrivateKey, RecoveryKey, RecoveryPublicKey};
 use hearth_terminal::Failure;
 use serde::de::DeserializeOwned;
@@ -165,6 +167,18 @@ pub struct Notes {
     /// The one before it, so that repeating a rotation that has worked is no error.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replaced_recipient: Option<RecoveryPublicKey>,
+    /// How far it has followed the cluster's successions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub anchor: Option<Arc<Anchor>>,
+}
+
+impl Notes {
+    /// The anchor, unless someone has put other CAs in `ca.pem` since it was saved.
+    pub fn anchor_for(&self, cas: &CaBundle) -> Option<Arc<Anchor>> {
+        self.anchor
+            .clone()
+            .filter(|anchor| cas.pins().iter().all(|pin| anchor.known_pins().contains(pin)))
+    }
 }
 
 impl Context {
@@ -218,13 +232,20 @@ impl Context {
         self.keep(CA, cas.to_pem().as_bytes(), parse_cas)
     }
 
-    /// What to check a curator against: the context's CAs, or else the pin that the user has given.
-    pub fn trust(&self, pin: Option<CaPin>) -> Result<Option<Trust>, Failure> {
-        match (self.cas()?, pin) {
-            (Some(cas), Some(pin)) if !cas.pins().contains(&pin) => Err(self.has_other_ca()),
-            (Some(cas), _) => Ok(Some(Trust::Bundle(cas))),
-            (None, pin) => Ok(pin.map(|pin| Trust::Pins(vec![pin]))),
+    /// Those of its CAs, and of the CAs that those have replaced.
+    pub fn known_pins(&self) -> Result<Vec<CaPin>, Failure> {
+        let cas = self.cas()?.unwrap_or_default();
+        let anchor = self.notes()?.anchor_for(&cas).filter(|_| cas != CaBundle::default());
+        Ok(anchor.map_or_else(|| cas.pins(), |anchor| anchor.known_pins()))
+    }
+
+    /// The notes go first, since they can outdate `ca.pem`, and `ca.pem` cannot outdate them.
+    pub fn save_anchor(&self, anchor: &Arc<Anchor>) -> Result<(), Failure> {
+        self.change_notes(|notes| notes.anchor = Some(anchor.clone()))?;
+        if self.cas()? != Some(anchor.cas()) {
+            hearth_files::replace(&self.path(CA), anchor.cas().to_pem().as_bytes())?;
         }
+        Ok(())
     }
 
     /// A damaged certificate counts as none, since another can be issued.

@@ -64,6 +64,18 @@ impl Context {
         Ok(retired)
     }
 
+    /// The latest few.
+    pub fn retired_owner_keys(&self) -> Result<Vec<PrivateKey>, Failure> {
+        let mut files = hearth_files::list(&self.path(RETIRED))?;
+        files.retain(|file| file.to_string_lossy().ends_with(OWNER_KEY));
+        files.sort();
+        let keys = files
+            .iter()
+            .rev()
+            .filter_map(|file| PrivateKey::from_pem(&hearth_files::read(file).ok()??).ok());
+        Ok(keys.take(8).collect())
+    }
+
     pub fn explain_unfinished_rotation(&self, mut refusal: Refusal) -> Refusal {
         if refusal.reason == Reason::NotAllowed && self.has_next(OWNER_KEY) {
             refusal.message =

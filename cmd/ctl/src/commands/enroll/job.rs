@@ -107,8 +107,9 @@ impl<'a> Job<'a> {
     ) -> Result<Enrolled, Failure> {
         let machine = self.machine(destination).await?;
         let facts = machine.check(cluster.required).await?;
-        let pin = cluster.status.ca_pins.first().cloned().unwrap_or_default();
-        let identity = machine.install(&facts, &ExpectedCluster::Pinned(pin)).await?;
+        let identity = machine
+            .install(&facts, &ExpectedCluster::Pinned(cluster.session.known_pins()?))
+            .await?;
         let host = self.record(&machine, &facts, &identity, cluster).await?;
         let file = admission::node_file(admission::register_table(&cluster.status, None)?);
         let id = host.public_key.node_id().to_string();
@@ -131,8 +132,8 @@ impl<'a> Job<'a> {
         let facts =
             machine.check(Requirements { etcd: true, ..self.requirements(config.tpm) }).await?;
         // With keys and no CA, an earlier run may have been interrupted. Taking ownership will tell.
-        let expected = match context.cas()?.and_then(|cas| cas.pins().first().copied()) {
-            Some(pin) => ExpectedCluster::Pinned(pin.to_string()),
+        let expected = match context.cas()? {
+            Some(_) => ExpectedCluster::Pinned(context.known_pins()?),
             None if context.owner_key()?.is_some() => ExpectedCluster::Any,
             None => ExpectedCluster::None,
         };

@@ -49,8 +49,8 @@ pub struct Facts {
 pub enum ExpectedCluster {
     /// A node's program and settings are then left as they are.
     Any,
-    /// The cluster whose CA has this pin.
-    Pinned(String),
+    /// The cluster whose CA has, or has had, one of these pins.
+    Pinned(Vec<CaPin>),
     /// The machine must not be a node yet.
     None,
 }
@@ -166,15 +166,15 @@ impl Machine<'_> {
         facts: &Facts,
         expected: &ExpectedCluster,
     ) -> Result<Identity, Failure> {
-        let pin = match expected {
-            ExpectedCluster::Pinned(pin) => pin,
-            ExpectedCluster::Any | ExpectedCluster::None => "no cluster",
+        let pins = match expected {
+            ExpectedCluster::Pinned(pins) => pins.as_slice(),
+            ExpectedCluster::Any | ExpectedCluster::None => &[],
         };
         let results = if facts.has_program {
             self.say("hearthd is there already");
             self.step(&["identify"], &[], |_| {}).await
         } else if self.installation.is_program_ours {
-            self.upload(pin).await
+            self.upload(pins).await
         } else {
             let program = &self.installation.program;
             self.say(format_args!(
@@ -187,8 +187,8 @@ impl Machine<'_> {
         let identity = identity.ok_or_else(|| {
             Failure::failed("the program gave no join key; check that the program is hearthd")
         })?;
-        let is_ours = identity.state == State::Blank
-            || identity.ca_pins.iter().any(|own| own.to_string() == pin);
+        let is_ours =
+            identity.state == State::Blank || identity.ca_pins.iter().any(|own| pins.contains(own));
         if !is_ours && !matches!(expected, ExpectedCluster::Any) {
             let message = "the machine is already a node of another cluster, and was not changed; to free the machine, stop its hearthd and run `hearthd reset`";
             return Err(Failure::new(Reason::Conflict, message));
@@ -202,14 +202,17 @@ impl Machine<'_> {
         Ok(identity)
     }
 
-    async fn upload(&self, pin: &str) -> Result<Results, Failure> {
+    async fn upload(&self, pins: &[CaPin]) -> Result<Results, Failure> {
         self.say("uploading hearthd");
         let Program { bytes, digest, .. } = self.program;
         // It draws only on a terminal, and clears itself when dropped.
         let bar = ProgressBar::new(bytes.len() as u64)
             .with_style(ProgressStyle::with_template(BAR).map_err(Failure::failed)?);
         let bar = self.bars.add(bar.with_prefix(self.ssh.destination.to_string()));
-        let results = self.step(&["upload", digest, pin], bytes, |sent| bar.inc(sent as u64)).await;
+        let pins = hearth_proto::convert::list_to_wire(pins);
+        let words: Vec<_> =
+            ["upload", digest].into_iter().chain(pins.iter().map(String::as_str)).collect();
+        let results = self.step(&words, bytes, |sent| bar.inc(sent as u64)).await;
         bar.finish_and_clear();
         results
     }

@@ -148,7 +148,7 @@ identify() {
     say identity "$(printf %s "$identity" | tr -d '\n')"
 }
 
-# upload DIGEST PIN: the program is on standard input. That of a node whose cluster does not have PIN is
+# upload DIGEST PIN...: the program is on standard input. That of a node whose cluster has none of the PINs is
 # left as it is.
 upload() {
     stage "$program"
@@ -157,9 +157,15 @@ upload() {
     chmod 755 "$staged"
     as_daemon "$staged" --version >/dev/null || fail "this build of hearthd does not run there; give another with --hearthd"
     identify "$staged"
-    case $identity in
-    *"$2"* | *'"state": "blank"'*) commit "$program" ;;
-    esac
+    shift
+    for sign in '"state": "blank"' "$@"; do
+        case $identity in
+        *"$sign"*)
+            commit "$program"
+            return
+            ;;
+        esac
+    done
 }
 
 # save_settings OLD_DIGEST DIGEST: the file is on standard input. It keeps its owner and its mode, and a link stays one.

@@ -369,3 +369,11 @@ fn report_approval(changes: &[NodeChange], nodes: &[Node], terminal: &Terminal) 
     }
     terminal.result(json, output::or_null(&text.join("\n")).unwrap_or("No new node matches."));
 }
+
+/// What follows the first line of an open recovery envelope, if it is one that this release reads.
+fn envelope_json(plain: &[u8]) -> Option<&[u8]> {
+    let rest = [b"hearth recovery 1 ", b"hearth recovery 2 "]
+        .iter()
+        .find_map(|start| plain.strip_prefix(*start))?;
+    rest.splitn(2, |byte| *byte == b'\n').nth(1)
+}

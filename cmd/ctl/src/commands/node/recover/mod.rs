@@ -105,7 +105,7 @@ impl Recover {
         let outcome = match &self.from {
             Some(file) => {
                 let own_key = self.backup_key.as_deref().map(load_recovery_key).transpose()?;
-                let backup = open_backup(file, own_key.as_ref().unwrap_or(&key))?;
+                let backup = open_backup(file, own_key.as_ref().unwrap_or(&key), globals)?;
                 self.restore(&key, backup, globals).await
             }
             None => self.recover(&key, globals).await,
@@ -290,15 +290,19 @@ async fn look_up(reference: &str, globals: &Globals) -> Result<Option<Node>, Fai
 }
 
 /// What is inside a backup, once it is known to be whole. Kubernetes' data is restored apart, and is left out.
-fn open_backup(path: &Path, key: &RecoveryKey) -> Result<Zeroizing<Vec<u8>>, Failure> {
-    let without_kubernetes = |mut contents: hearth_backup::Contents| {
-        contents.kubernetes = None;
-        Ok(contents.to_plain())
-    };
+fn open_backup(
+    path: &Path,
+    key: &RecoveryKey,
+    globals: &Globals,
+) -> Result<Zeroizing<Vec<u8>>, Failure> {
     path.metadata()
         .map_err(|error| Failure::invalid(hearth_files::Error::at("read", path)(error)))?;
-    let plain =
-        hearth_backup::Contents::load(path, key, without_kubernetes).map_err(Failure::failed)?;
+    let backup = hearth_backup::Backup::load(path, key).map_err(Failure::failed)?;
+    crate::commands::backup::check_signer(backup.summary(), None, globals)?;
+    note(format_args!("The backup's CA has the pin {}.", backup.summary().signer.pin));
+    let mut contents = backup.into_contents();
+    contents.kubernetes = None;
+    let plain = contents.to_plain();
     if plain.len() as u64 > MAX_BACKUP_BYTES {
         return Err(Failure::invalid(format_args!(
             "the records in {} are over {} MiB; restore from a rescue system",
@@ -360,4 +364,7 @@ fn report(outcome: &RecoveryOutcome, address: &Address, globals: &Globals) {
         )));
     }
     note(format_args!("To wait for the node: ctl cluster wait --endpoint {address} --timeout 5m"));
+    note(
+        "If the CA was rotated after that time, then run: ctl ca rotate --recovery-key FILE --ca-pin PIN",
+    );
 }

@@ -102,8 +102,7 @@ impl Envelope {
         }
         let plain = key.decrypt(file).map_err(|why| unusable(&why))?;
         // A machine could send a backup in its place, to have it opened.
-        let Contents { configuration } = (plain.strip_prefix(b"hearth recovery 1 "))
-            .and_then(|rest| rest.splitn(2, |byte| *byte == b'\n').nth(1))
+        let Contents { configuration } = crate::commands::node::envelope_json(&plain)
             .and_then(|json| serde_json::from_slice(json).ok())
             .ok_or_else(|| unusable(&"the file is not an envelope, or is from a newer release"))?;
         let node_id = configuration.join_key.public().node_id();

@@ -31,9 +31,7 @@ impl Secrets {
             return Err(unusable(&"the node has none; undo the change, or reset the node"));
         }
         let plain = key.decrypt(&lock.envelope).map_err(|why| unusable(&why))?;
-        let body = plain
-            .strip_prefix(b"hearth recovery 1 ")
-            .and_then(|rest| rest.splitn(2, |byte| *byte == b'\n').nth(1));
+        let body = crate::commands::node::envelope_json(&plain);
         let envelope = body
             .and_then(|json| serde_json::from_slice::<Value>(json).ok())
             .filter(Value::is_object);
