@@ -11,6 +11,7 @@ const SECRET: &[&str] = &[
     "InviteUserRequest",
     "InviteWithRightsRequest",
     "LoginRequest",
+    "LoginWithSsoRequest",
     "Registration",
     "CreateRegistrationResponse",
     "ListRegistrationsResponse",
@@ -61,6 +62,7 @@ const UNCOUNTED: &[&str] = &[
     "offline",
     "ownership",
     "presence",
+    "sso",
     "store",
 ];
 

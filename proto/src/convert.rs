@@ -81,6 +81,7 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             audit_count: config.audit_count,
             attestation: config.attestation.to_string(),
             site_label: config.site_label.clone(),
+            oidc: config.oidc.settings().map(|(key, value)| (key.into(), value)).into(),
         }
     }
 }

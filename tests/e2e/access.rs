@@ -68,6 +68,9 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("RenewRegistration RotateRegistration", OPERATORS),
     ("Configure CreateBackup RepairRecord InviteUser RevokeUser KeepCredentials", ADMINS),
     ("InviteWithRights SetRights", ADMINS),
+    ("GetSsoProvider LoginWithSso", &["new key", "user's key", "revoked user's key"]),
+    ("ListGroups", VIEWERS),
+    ("GrantGroup RevokeGroup ReadmitUser", ADMINS),
 ];
 /// What these may call beyond their row in [`RIGHTS`]. A deployer also has a viewer's rows.
 const MACHINES: [(&str, &str); 2] = [
@@ -78,7 +81,7 @@ const MACHINES: [(&str, &str); 2] = [
     ("backup", "GetStatus CreateBackup"),
 ];
 /// What an operator loses by a selector. `selectors` tries all the others.
-const WHOLE_CLUSTER: &str = "AddRole CertifyKubernetesUser ListCredentials ListOffline ListPolicies ListTrust ListUpdates ListUsers PauseUpdate";
+const WHOLE_CLUSTER: &str = "AddRole CertifyKubernetesUser ListCredentials ListGroups ListOffline ListPolicies ListTrust ListUpdates ListUsers PauseUpdate";
 const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
 const OPERATORS: &[&str] = &["operator", "admin", "owner"];
 const ADMINS: &[&str] = &["admin", "owner"];

@@ -43,6 +43,7 @@ mod reseal;
 mod rotation;
 mod secrets;
 mod services;
+mod sso;
 mod stale_disks;
 mod story;
 mod terminal;

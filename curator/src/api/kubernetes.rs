@@ -13,6 +13,7 @@ use tokio::sync::broadcast::error::TryRecvError;
 
 use super::{Call, Outbox, PAGE, Reply, StreamReply, kubernetes_view, serve};
 use crate::audit::Target;
+use crate::auth::Caller;
 use crate::records::{
     ClusterRecord, KubernetesNodeRecord, KubernetesRecord, NodeRecord, Part, Record,
 };
@@ -119,7 +120,13 @@ async fn certify_kubernetes_user(
     let authority = call
         .store
         .dry_run(|txn| kubernetes::enabled(txn).map(|record| record.keys.authority.clone()))?;
-    let validity = Validity::starting(Timestamp::now(), USER_CERTIFICATE_LIFETIME);
+    let mut validity = Validity::starting(Timestamp::now(), USER_CERTIFICATE_LIFETIME);
+    // Someone whom the provider has removed is out of Kubernetes as soon as they are out of Hearth.
+    if let Caller::User { until, .. } = call.who.caller()
+        && name.is_sso()
+    {
+        validity.expires = validity.expires.min(*until);
+    }
     let certificate =
         authority.issue(&certificates::of_user(name, role), &asked.public_key, validity)?;
     Ok(CertifyKubernetesUserResponse {

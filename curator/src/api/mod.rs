@@ -27,6 +27,7 @@ mod registrations;
 mod router;
 mod seals;
 mod services;
+mod sso;
 mod store;
 mod tokens;
 mod updates;

@@ -14,7 +14,7 @@ use crate::audit::Target;
 use crate::auth::Caller;
 use crate::records::{Author, AuthorityRecord, UserRecord};
 use crate::rules::users::{self, NewUser};
-use crate::rules::{credentials, not_allowed};
+use crate::rules::{credentials, not_allowed, sso};
 use crate::store::Txn;
 
 const DEFAULT_TTL: Duration = Duration::from_hours(24);
@@ -46,8 +46,9 @@ async fn invite(call: Call, asked: InviteUserRequest, rights: Option<Rights>) ->
 }
 
 async fn list_users(call: Call, _: ListUsersRequest) -> StreamReply<ListUsersResponse> {
-    let users =
-        call.store.cached().all::<UserRecord>().map(|(name, user)| view(name, user)).collect();
+    let state = call.store.cached();
+    let invited = state.all::<UserRecord>().map(|(name, user)| view(name, user));
+    let users = invited.chain(super::sso::users(&state)).collect();
     call.pages(users, |users| ListUsersResponse { users })
 }
 
@@ -100,6 +101,7 @@ fn view(name: &UserName, user: &UserRecord) -> User {
         invited_by: user.invited_by.to_string(),
         invitation_expires: is_unused.then(|| time_to_wire(user.invitation_expires)),
         certificate_lifetime: user.certificate_lifetime().map(duration_to_wire),
+        ..Default::default()
     }
 }
 
@@ -138,8 +140,10 @@ async fn list_credentials(
 ) -> StreamReply<ListCredentialsResponse> {
     let (state, asked) = (call.store.cached(), &asked.user);
     let name: Option<UserName> = (!asked.is_empty()).then(|| asked.parse()).transpose()?;
-    if let Some(name) = name.as_ref().filter(|name| **name != UserName::owner()) {
-        users::find(&mut Txn::new(&state), name)?;
+    match name.as_ref().filter(|name| **name != UserName::owner()) {
+        Some(name) if name.is_sso() => _ = sso::find(&mut Txn::new(&state), name)?,
+        Some(name) => _ = users::find(&mut Txn::new(&state), name)?,
+        None => {}
     }
     let wanted = |author: &Author| match &name {
         Some(name) => author.user == *name,

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use super::{Caller, Peer};
 use crate::audit::{AuditEvent, Target};
-use crate::records::{Author, Only, OwnerRecord, UserRecord};
-use crate::rules::not_allowed;
+use crate::records::{Author, Only, OwnerRecord, SsoUserRecord, UserRecord};
+use crate::rules::{not_allowed, sso};
 use crate::store::{Txn, lock};
 
 /// A call, allowed or not. It has all that the record of a refusal needs.
@@ -89,6 +89,7 @@ impl Authorized {
     /// Makes a transaction depend on a person's not having been revoked. The rules do that for nodes.
     pub fn confirm(&self, txn: &mut Txn) -> Result<(), Refusal> {
         match &self.caller {
+            Caller::User { name, .. } if name.is_sso() => sso::depend_on_rights(txn, name),
             Caller::User { name, .. } if *name != UserName::owner() => {
                 _ = txn.get::<UserRecord>(name)
             }
@@ -105,8 +106,9 @@ impl Authorized {
     pub fn confirm_as_author(&self, txn: &mut Txn) -> Result<(), Refusal> {
         self.confirm(txn)?;
         if let Ok((name, _)) = self.user() {
-            let user = txn.unguarded().get::<UserRecord>(name);
-            let generation = user.map_or(0, |user| user.generation);
+            let invited = txn.unguarded().get::<UserRecord>(name).map(|user| user.generation);
+            let by_sso = txn.unguarded().get::<SsoUserRecord>(name).map(|user| user.generation);
+            let generation = invited.or(by_sso).unwrap_or(0);
             txn.set_author(Author { user: name.clone(), generation });
         }
         Ok(())

@@ -27,6 +27,7 @@ use crate::store::{Store, lock};
 /// What a curator judges its callers by, and what it remembers of those that it has refused.
 pub(crate) struct Authorizer {
     pub clock: clock::Clock,
+    pub id_tokens: hearth_oidc::Verifier,
     store: Store,
     /// This member's node.
     node_id: NodeId,
@@ -60,8 +61,8 @@ pub(crate) fn no_curator() -> Refusal {
 
 impl Authorizer {
     pub fn new(store: Store, node_id: NodeId) -> Self {
-        let (clock, failures, refusals) = Default::default();
-        Self { clock, store, node_id, failures, refusals }
+        let (clock, id_tokens, failures, refusals) = Default::default();
+        Self { clock, id_tokens, store, node_id, failures, refusals }
     }
 
     /// Counts and records a refusal, unless it is only a mistake or a passing trouble.

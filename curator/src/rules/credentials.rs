@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use hearth_model::{NodeId, Reason, Refusal, Role, UserName, UserRole, format_time};
 use jiff::Timestamp;
 
-use super::{policy, seals, users};
+use super::{groups, policy, seals, sso, users};
 use crate::records::*;
 use crate::store::{State, Txn};
 
@@ -20,6 +20,7 @@ pub(crate) enum Kind {
     Host,
     Trust,
     Permit,
+    Group,
 }
 
 /// Something that can let a machine or a person in, or has done so and still stands.
@@ -41,12 +42,16 @@ impl Kind {
             Self::Host => "host",
             Self::Trust => "trust",
             Self::Permit => "permit",
+            Self::Group => "group",
         }
     }
 }
 
 /// Whether the author has since been revoked, and no admin has chosen to keep what they made.
 pub(crate) fn needs_review(state: &State, author: &Author) -> bool {
+    if author.user.is_sso() {
+        return sso::needs_review(state, author);
+    }
     state.get::<UserRecord>(&author.user).is_some_and(|user| {
         (user.revoked.is_some() || user.generation != author.generation)
             && user.kept_generation.is_none_or(|kept| author.generation > kept)
@@ -55,6 +60,9 @@ pub(crate) fn needs_review(state: &State, author: &Author) -> bool {
 
 /// Accepts what a user made before being revoked. Returns whether that is a change.
 pub(crate) fn keep(txn: &mut Txn, name: &UserName) -> Result<bool, Refusal> {
+    if name.is_sso() {
+        return sso::keep_credentials(txn, name);
+    }
     let user = users::find(txn, name)?;
     let generation = match user.revoked {
         Some(_) => user.generation,
@@ -132,6 +140,11 @@ pub(crate) fn list(
             Trusted::Ek { hash, .. } => hash.to_string(),
         });
     }
+    for (group, grant) in groups::list(state) {
+        add(Kind::Group, group.to_string(), vec![grant.made_by.clone()], &|| {
+            format!("role: {}", grant.rights)
+        });
+    }
     // A permit is too short-lived to outlast its audit entry.
     for (id, _) in state.all::<PermitRecord>() {
         if let Some(permit) = seals::current_permit(state, *id, now) {
@@ -152,6 +165,10 @@ pub(crate) fn lesser_grant_of(state: &State, role: &Role, now: Timestamp) -> Opt
             || state
                 .get::<UserRecord>(&author.user)
                 .is_some_and(|user| user.rights.role == UserRole::Admin)
+            || state
+                .get(&author.user)
+                .and_then(|user| sso::present_grant(state, &author.user, user).ok())
+                .is_some_and(|(_, rights)| rights.role == UserRole::Admin)
     };
     let policy = |Credential { kind, id, .. }: &Credential| match kind {
         Kind::Token => Some(&state.get::<TokenRecord>(&id.parse().ok()?)?.policy),
@@ -175,6 +192,12 @@ fn admitted(node: &NodeId) -> String {
 
 /// A user's generation is known only since their latest invitation. Any earlier one counts as 0.
 fn author_at(state: &State, user: UserName, time: Timestamp) -> Author {
+    if let Some(record) = state.get::<SsoUserRecord>(&user) {
+        return Author {
+            user,
+            generation: if time >= record.admitted { record.generation } else { 0 },
+        };
+    }
     let is_current =
         |record: &&UserRecord| record.earlier_keys.is_empty() || time >= record.invited;
     let generation = state.get(&user).filter(is_current).map_or(0, |record| record.generation);

@@ -11,6 +11,7 @@ pub(crate) mod certificates;
 pub(crate) mod challenge;
 pub(crate) mod credentials;
 pub(crate) mod enrolment;
+pub(crate) mod groups;
 pub(crate) mod hosts;
 pub(crate) mod kubernetes;
 pub(crate) mod members;
@@ -31,6 +32,7 @@ pub(crate) mod settings;
 #[cfg(test)]
 mod simulation;
 pub(crate) mod sites;
+pub(crate) mod sso;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokens;

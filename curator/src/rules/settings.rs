@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use hearth_model::{ClusterConfig, Refusal};
 
 use super::attestation::Requirements;
+use super::sso;
 use crate::records::{ClusterRecord, Only};
 use crate::store::Txn;
 
@@ -18,10 +19,18 @@ pub(crate) fn change(
     let mut new = old.clone();
     settings.iter().try_for_each(|(key, value)| new.config.set(key, value))?;
     old.config.check_change(&new.config)?;
+    sso::check_settings(state, &old.config.oidc, &new.config.oidc)?;
     if !forced {
         Requirements { config: &new.config, ..Requirements::of(state)? }.check_lockouts(state)?;
     }
-    let settings: Vec<_> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let describe = |(key, value): (&String, &String)| match key.as_str() {
+        // An entry's detail is cut short, so the PEM would hide the settings after it.
+        "oidc_ca" if !value.is_empty() => {
+            format!("{key}=sha256:{}", hearth_pki::sha256_hex(value.as_bytes()))
+        }
+        _ => format!("{key}={value}"),
+    };
+    let settings: Vec<_> = settings.iter().map(describe).collect();
     txn.describe(settings.join(" "));
     Ok((txn.put(&Only, &new), new.config))
 }

@@ -10,7 +10,7 @@ use hearth_pki::{PublicKey, RecoveryPublicKey, Subject, TokenHash, Validity};
 use jiff::Timestamp;
 
 use super::certificates::Grant;
-use super::{conflict, credentials, not_allowed, services};
+use super::{conflict, credentials, not_allowed, services, sso};
 use crate::records::{ClusterRecord, Only, OwnerRecord, UserRecord};
 use crate::store::{State, Txn};
 
@@ -36,6 +36,7 @@ pub(crate) fn rights_of(
     generation: u64,
 ) -> Result<Rights, Refusal> {
     let message = match state.get::<UserRecord>(name) {
+        _ if name.is_sso() => return sso::rights_of(state, name, generation),
         _ if *name == UserName::owner() => {
             if state.single::<OwnerRecord>()?.generation == generation {
                 return Ok(UserRole::Admin.into());
@@ -92,7 +93,7 @@ pub(crate) fn invite(
     now: Timestamp,
 ) -> Result<UserRecord, Refusal> {
     let name = &new.name;
-    check_not_owner(name)?;
+    check_invitable(name)?;
     if let Some(lifetime) = new.certificate_lifetime {
         check_certificate_lifetime(lifetime)?;
         let longest = txn.single::<ClusterRecord>()?.config.certificate_lifetime;
@@ -215,7 +216,7 @@ pub(crate) fn set_rights(
 }
 
 /// A curator of release 0.1.0 would give the user the whole cluster.
-fn check_rights(state: &State, rights: &Rights) -> Result<(), Refusal> {
+pub(super) fn check_rights(state: &State, rights: &Rights) -> Result<(), Refusal> {
     if rights.selector.to_string().len() > MAX_SELECTOR_BYTES {
         return Err(Invalid::new(format!(
             "a user's selector has at most {MAX_SELECTOR_BYTES} bytes"
@@ -310,13 +311,16 @@ pub(crate) fn renew(
 }
 
 pub(crate) fn revoke(txn: &mut Txn, name: &UserName, now: Timestamp) -> Result<bool, Refusal> {
+    if name.is_sso() {
+        return sso::revoke(txn, name, now);
+    }
     let user = find(txn, name)?;
     Ok(txn.put(name, &UserRecord { revoked: user.revoked.or(Some(now)), ..user.clone() }))
 }
 
-/// Any user but the owner.
+/// A user who has been invited.
 pub(crate) fn find<'a>(txn: &mut Txn<'a>, name: &UserName) -> Result<&'a UserRecord, Refusal> {
-    check_not_owner(name)?;
+    check_invitable(name)?;
     txn.get(name).ok_or_else(|| {
         Refusal::new(Reason::NotFound, format!("there is no user {name}; see `ctl user list`"))
     })
@@ -362,7 +366,12 @@ fn grant(
     })
 }
 
-fn check_not_owner(name: &UserName) -> Result<(), Invalid> {
+fn check_invitable(name: &UserName) -> Result<(), Invalid> {
+    if name.is_sso() {
+        return Err(Invalid::new(format!(
+            "{name} is a name from single sign-on, whose role comes from `ctl group grant`; an invited user's name has no @"
+        )));
+    }
     if *name == UserName::owner() {
         return Err(Invalid::new(
             "owner is the holder of the owner key, which only `ctl owner rotate` replaces",
@@ -371,6 +380,6 @@ fn check_not_owner(name: &UserName) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn revoked(name: &UserName, time: Timestamp) -> Refusal {
+pub(super) fn revoked(name: &UserName, time: Timestamp) -> Refusal {
     Refusal::new(Reason::Revoked, format!("the user {name} was revoked at {}", format_time(time)))
 }

@@ -298,6 +298,7 @@ mod tests {
             include_str!("../../golden/records-1-kubernetes.json"),
             include_str!("../../golden/records-1-rights.json"),
             include_str!("../../golden/records-1-shipping.json"),
+            include_str!("../../golden/records-1-sso.json"),
             include_str!("../../golden/records-1-updates.json"),
         ] {
             let mut state = State::default();

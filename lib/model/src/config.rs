@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::oidc::OidcConfig;
 use crate::text::quoted;
 use crate::{
     Address, AttestationMode, Domain, Invalid, StorageMode, TpmMode, closest, format_duration,
@@ -48,6 +49,9 @@ pub struct ClusterConfig {
     /// Nodes with the same value of this label are one site, and fetch artifacts from each other.
     #[serde(default = "default_site_label", skip_serializing_if = "is_default_site_label")]
     pub site_label: String,
+    /// Boxed, since most clusters do not use it.
+    #[serde(default, skip_serializing_if = "OidcConfig::is_default")]
+    pub oidc: Box<OidcConfig>,
 }
 
 const DEFAULT_SITE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -95,6 +99,7 @@ impl Default for ClusterConfig {
             audit_count: default_audit_count(),
             attestation: default_attestation(),
             site_label: default_site_label(),
+            oidc: Box::default(),
         }
     }
 }
@@ -113,6 +118,13 @@ impl ClusterConfig {
         "audit_count",
         "attestation",
         "site_label",
+        "oidc_issuer",
+        "oidc_client_id",
+        "oidc_groups_claim",
+        "oidc_name_claim",
+        "oidc_scopes",
+        "oidc_ca",
+        "oidc_certificate_lifetime",
     ];
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
@@ -136,6 +148,9 @@ impl ClusterConfig {
             "pcrs" => {
                 let indices = items(value).map(|item| item.parse().map_err(|_| not_a_pcr(item)));
                 next.pcrs = indices.collect::<Result<Vec<u32>, _>>()?.try_into()?;
+            }
+            _ if key.starts_with("oidc_") && Self::KEYS.contains(&key) => {
+                next.oidc.set(key, scalar)?
             }
             _ => {
                 let hint = match closest(key, Self::KEYS) {
@@ -192,6 +207,7 @@ impl ClusterConfig {
                 "with tpm = \"disabled\" no new node could pass attestation = \"enforce\"",
             ));
         }
+        self.oidc.check_whole()?;
         self.check()
     }
 }

@@ -14,6 +14,7 @@ mod labels;
 mod lifecycle;
 mod name;
 mod network;
+pub mod oidc;
 mod policy;
 mod refusal;
 mod roster;

@@ -60,9 +60,9 @@ name!(
     "a role: use up to 63 lower-case letters, digits and inner dashes"
 );
 name!(
-    /// A person's name in a certificate.
+    /// A person's name in a certificate. One with an `@` is from single sign-on.
     UserName,
-    is_dns_label,
+    |text: &str| is_dns_label(text) || crate::oidc::is_sso_name(text),
     "a user name: use up to 63 lower-case letters, digits and inner dashes"
 );
 

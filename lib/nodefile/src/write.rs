@@ -104,6 +104,13 @@ impl NodeFile {
             if cluster.site_label != defaults.site_label {
                 lines.push(format!("site_label = {}", text(&cluster.site_label)));
             }
+            for (own, default) in cluster.oidc.settings().into_iter().zip(defaults.oidc.settings())
+            {
+                if own != default {
+                    let (key, value) = own;
+                    lines.push(format!("{key} = {}", text(value)));
+                }
+            }
             if cluster.attestation != defaults.attestation {
                 lines.push(format!("attestation = {}", text(cluster.attestation)));
             }

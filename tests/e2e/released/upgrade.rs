@@ -169,6 +169,7 @@ impl<'a> Cluster<'a> {
             "offline allow shops -l shop --for 1h",
             "kubernetes enable next",
             "user invite eve --role operator -l shop --out eve.toml",
+            "group grant ops --role viewer",
         ] {
             lab.ctl(&format!("{words} --endpoint {}", new.address()))
                 .fails(1, &["update every member first"]);

@@ -44,6 +44,7 @@ pub async fn log_in(
     let cas = bundle_from_wire(&reply.ca_bundle)?;
     context.note_endpoints(&[globals.endpoint.as_slice(), &invitation.endpoints].concat())?;
     context.cas_or(&cas)?;
+    super::sso::forget(context)?;
     context.save_client_certificate(&Certificate::try_from(reply.certificate.as_slice())?)?;
     Ok(())
 }

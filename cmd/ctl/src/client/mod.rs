@@ -12,6 +12,7 @@ pub mod login;
 pub mod nodes;
 pub mod services;
 mod session;
+pub mod sso;
 mod wait;
 
 pub use calls::pages;

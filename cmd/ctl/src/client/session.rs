@@ -16,6 +16,7 @@ use super::context::{Context, Contexts, OWNER_KEY, job};
 use super::dial::{Curators, target};
 use super::globals::Globals;
 use super::login::log_in;
+use super::sso;
 
 /// Keeps a stream that breaks at once, again and again, from spinning.
 const STREAM_PAUSE: Duration = Duration::from_millis(100);
@@ -47,6 +48,13 @@ impl Session {
             Some((certificate, spent)) if spent < 0.5 || session.lacks_owner_key()? => {
                 session.present(&certificate)?
             }
+            // The provider may be down, or a job's token may have ended, while the certificate is still good.
+            Some((certificate, spent)) if spent < 1.0 && sso::is_used(&session.context) => {
+                if let Err(failure) = session.renew().await {
+                    warn(format_args!("the certificate ends soon, and was not renewed: {failure}"));
+                    session.present(&certificate)?
+                }
+            }
             _ => session.renew().await?,
         }
         session.status().await?;
@@ -77,6 +85,9 @@ impl Session {
                 )
                 .map_err(|refusal| self.context.explain_unfinished_rotation(refusal))?
                 .certificate
+            }
+            None if sso::is_used(&self.context) => {
+                Box::pin(sso::renew(&self.context, &self.target)).await?.der().into()
             }
             None if self.lacks_owner_key()? => {
                 let message = format!(

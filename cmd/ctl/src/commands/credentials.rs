@@ -57,6 +57,7 @@ pub fn command(credential: &UserCredential) -> Option<String> {
         "host" => "host delete",
         "trust" => "attestation trust remove",
         "permit" => "node reseal --cancel",
+        "group" => "group revoke",
         _ => return None,
     };
     let end_of_flags = if credential.id.starts_with('-') { "-- " } else { "" };

@@ -13,6 +13,7 @@ mod credentials;
 mod dev;
 mod doctor;
 mod enroll;
+mod group;
 mod host;
 mod image;
 mod init;
@@ -43,7 +44,7 @@ pub enum Command {
     Init(init::Init),
     /// Claim the cluster that was made from the file that `ctl init` wrote
     Takeownership(ownership::TakeOwnership),
-    /// Exchange an invitation for a certificate, and remove the invitation file
+    /// Get a certificate, with an invitation or by single sign-on
     Login(login::Login),
     /// Choose among the clusters that you have keys for
     #[command(subcommand)]
@@ -74,6 +75,9 @@ pub enum Command {
     /// Invite, list and revoke people
     #[command(subcommand)]
     User(user::Command),
+    /// Give roles to the identity provider's groups, for single sign-on
+    #[command(subcommand)]
+    Group(group::Command),
     /// Replace the owner key
     #[command(subcommand)]
     Owner(rotate::Owner),
@@ -129,6 +133,7 @@ impl Command {
             Self::Image(command) => command.execute(globals).await,
             Self::Host(command) => command.execute(globals).await,
             Self::User(command) => command.execute(globals).await,
+            Self::Group(command) => command.execute(globals).await,
             Self::Owner(command) => command.execute(globals).await,
             Self::Recovery(command) => command.execute(globals).await,
             Self::Audit(command) => command.execute(globals).await,

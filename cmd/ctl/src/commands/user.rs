@@ -38,6 +38,8 @@ pub enum Command {
         #[arg(long)]
         with_credentials: bool,
     },
+    /// Let someone who was revoked log in by single sign-on again
+    Readmit { name: UserName },
     /// List the credentials that a user has made or seen, which revoking the user does not end
     Credentials {
         name: UserName,
@@ -104,6 +106,7 @@ impl Command {
             Self::Revoke { name, with_credentials } => {
                 return revoke(name, with_credentials, globals).await;
             }
+            Self::Readmit { name } => return readmit(name, globals).await,
             Self::Credentials { name, keep: true } => return keep(name, globals).await,
             Self::Credentials { name, keep: false } => {
                 let made = credentials::list(&Session::open(globals).await?, Some(&name)).await?;
@@ -160,6 +163,16 @@ async fn revoke(name: UserName, with_credentials: bool, globals: &Globals) -> Re
              which to revoke or rotate"
         )),
     }
+    Ok(())
+}
+
+async fn readmit(name: UserName, globals: &Globals) -> Result<(), Failure> {
+    let session = Session::open(globals).await?;
+    let reply = call!(session, sso.readmit_user, ReadmitUserRequest { name: name.to_string() })?;
+    globals.terminal.result(
+        json!({"changed": reply.changed, "name": name}),
+        format_args!("{name} may log in by single sign-on, if one of their groups has a role."),
+    );
     Ok(())
 }
 
@@ -255,6 +268,7 @@ fn json(user: &User) -> Value {
         "invited_by": user.invited_by,
         "invitation_expires": output::time(user.invitation_expires),
         "certificate_lifetime": duration_from_wire(user.certificate_lifetime).ok().map(format_duration),
+        "sso": output::or_null(&user.issuer).map(|issuer| json!({"issuer": issuer, "subject": user.subject, "groups": user.groups})),
     })
 }
 

@@ -203,6 +203,7 @@ pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
     };
     level_of(state, id) > 0
         || state.all::<OfflineRecord>().len() == 0
+            && super::sso::is_unused(state)
             && state.get::<KubernetesRecord>(&Only).is_none()
             && state.all::<UserRecord>().all(|(_, user)| {
                 user.revoked.is_some() || user.rights.is_plain() && user.other_keys.is_empty()

@@ -34,6 +34,11 @@ pub fn context() -> Result<Option<(Context, Invitation)>, Failure> {
     }))
 }
 
+/// Whether this is the job's temporary context.
+pub fn owns(context: &Context) -> bool {
+    key_of(context).is_some()
+}
+
 pub(super) fn key_of(context: &Context) -> Option<PrivateKey> {
     let job = JOB.lock().ok()?;
     let (_, invitation) = job.as_ref().filter(|(dir, _)| dir.path() == context.dir)?;

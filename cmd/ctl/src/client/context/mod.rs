@@ -23,8 +23,9 @@ pub const CA: &str = "ca.pem";
 pub const CLIENT_KEY: &str = "client.key";
 const CLIENT_CERTIFICATE: &str = "client.pem";
 const NOTES: &str = "context.json";
-const FILES: [&str; 7] =
-    [OWNER_KEY, RECOVERY_KEY, CLAIM_SECRET, CA, CLIENT_KEY, CLIENT_CERTIFICATE, NOTES];
+pub const SSO: &str = "sso.json";
+const FILES: [&str; 8] =
+    [OWNER_KEY, RECOVERY_KEY, CLAIM_SECRET, CA, CLIENT_KEY, CLIENT_CERTIFICATE, NOTES, SSO];
 
 /// A key that is to replace another has that one's name and this, until the cluster has taken it.
 const NEXT: &str = ".next";

@@ -141,7 +141,7 @@ impl Goal {
 /// As text, it is the body of a node file's `[bootstrap.cluster]`.
 fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Failure> {
     let config = config.unwrap_or_default();
-    let json = json!({
+    let mut json = json!({
         "domain": config.domain,
         "tpm": config.tpm,
         "pcrs": config.pcrs,
@@ -155,6 +155,11 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "attestation": config.attestation,
         "site_label": config.site_label,
     });
+    for key in ClusterConfig::KEYS {
+        if let Some(value) = config.oidc.get(*key) {
+            json[key] = value.as_str().into();
+        }
+    }
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));
     let text = lines.collect::<Vec<_>>().join("\n");

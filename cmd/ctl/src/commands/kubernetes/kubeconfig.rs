@@ -10,7 +10,7 @@ use hearth_proto::v1::KubernetesNodeStatus;
 use hearth_terminal::{Failure, print};
 use serde_json::{Value, json};
 
-use crate::client::context::path_variable;
+use crate::client::context::{Context, job, path_variable};
 use crate::client::{Globals, Session, kubernetes};
 use crate::output::{self, OutFile};
 
@@ -43,7 +43,7 @@ pub async fn write(path: Option<&Path>, force: bool, globals: &Globals) -> Resul
         "apiVersion": "v1",
         "kind": "Config",
         "clusters": controllers.iter().map(cluster).collect::<Value>(),
-        "users": [{"name": user, "user": {"exec": exec(&context, globals)?}}],
+        "users": [{"name": user, "user": {"exec": exec(session.context(), globals)?}}],
         "contexts": controllers.iter().map(|node| json!({"name": name(node), "context": {"cluster": name(node), "user": user}})).collect::<Value>(),
         "current-context": name(first),
     });
@@ -66,10 +66,13 @@ pub async fn write(path: Option<&Path>, force: bool, globals: &Globals) -> Resul
     Ok(())
 }
 
-fn exec(context: &str, globals: &Globals) -> Result<Value, Failure> {
+fn exec(context: &Context, globals: &Globals) -> Result<Value, Failure> {
     let own = std::env::current_exe().map_err(Failure::failed)?;
-    let mut arguments =
-        vec!["kubernetes".into(), "credential".into(), format!("--context={context}")];
+    let mut arguments = vec!["kubernetes".into(), "credential".into()];
+    // A job's context is temporary, and naming one would override HEARTH_INVITATION.
+    if !job::owns(context) {
+        arguments.push(format!("--context={}", context.name));
+    }
     arguments.extend(globals.endpoint.iter().map(|address| format!("--endpoint={address}")));
     let dir = path_variable("HEARTH_CONFIG_DIR")
         .map(std::path::absolute)
