@@ -12,6 +12,7 @@ use crate::client::login::log_in;
 use crate::client::{Globals, Session, sso};
 
 #[derive(clap::Args)]
+#[command(override_usage = "ctl login [OPTIONS] <FILE>\n       ctl login --sso [OPTIONS]")]
 pub struct Login {
     /// The invitation, from `ctl user invite`; it is removed afterwards
     #[arg(required_unless_present = "sso", conflicts_with_all = ["sso", "ca_pin", "id_token"])]

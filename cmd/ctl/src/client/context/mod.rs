@@ -272,7 +272,9 @@ impl Context {
     pub fn not_ready(&self) -> Failure {
         let name = &self.name;
         let message = if self.exists() {
-            format!("context {name} has no cluster yet; run `ctl takeownership --endpoint ADDR`")
+            format!(
+                "context {name} has no cluster yet; run `ctl takeownership --endpoint ADDR`, or finish `ctl login`"
+            )
         } else {
             format!(
                 "there is no context {name} in {}; see `ctl context list`, or start with `ctl \
