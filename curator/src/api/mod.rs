@@ -29,6 +29,7 @@ mod rotation_view;
 mod router;
 mod seals;
 mod services;
+mod sso;
 mod store;
 mod tokens;
 mod updates;

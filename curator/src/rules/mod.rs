@@ -11,6 +11,7 @@ pub(crate) mod certificates;
 pub(crate) mod challenge;
 pub(crate) mod credentials;
 pub(crate) mod enrolment;
+pub(crate) mod groups;
 pub(crate) mod hosts;
 pub(crate) mod kubernetes;
 pub(crate) mod members;
@@ -32,6 +33,7 @@ pub(crate) mod settings;
 #[cfg(test)]
 mod simulation;
 pub(crate) mod sites;
+pub(crate) mod sso;
 pub(crate) mod successions;
 #[cfg(test)]
 mod tests;

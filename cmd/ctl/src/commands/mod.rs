@@ -14,6 +14,7 @@ mod credentials;
 mod dev;
 mod doctor;
 mod enroll;
+mod group;
 mod host;
 mod image;
 mod init;
@@ -44,7 +45,7 @@ pub enum Command {
     Init(init::Init),
     /// Claim the cluster that was made from the file that `ctl init` wrote
     Takeownership(ownership::TakeOwnership),
-    /// Exchange an invitation for a certificate, and remove the invitation file
+    /// Get a certificate, with an invitation or by single sign-on
     Login(login::Login),
     /// Choose among the clusters that you have keys for
     #[command(subcommand)]
@@ -75,6 +76,9 @@ pub enum Command {
     /// Invite, list and revoke people
     #[command(subcommand)]
     User(user::Command),
+    /// Give roles to the identity provider's groups, for single sign-on
+    #[command(subcommand)]
+    Group(group::Command),
     /// Replace the owner key
     #[command(subcommand)]
     Owner(rotate::Owner),
@@ -133,6 +137,7 @@ impl Command {
             Self::Image(command) => command.execute(globals).await,
             Self::Host(command) => command.execute(globals).await,
             Self::User(command) => command.execute(globals).await,
+            Self::Group(command) => command.execute(globals).await,
             Self::Owner(command) => command.execute(globals).await,
             Self::Recovery(command) => command.execute(globals).await,
             Self::Ca(command) => Box::pin(command.execute(globals)).await,
