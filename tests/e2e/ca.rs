@@ -288,10 +288,11 @@ fn a_node_of_the_last_release_holds_a_rotation_up_and_is_named() {
     old.wait_reason(&["newer than this release"]);
 
     member.kill();
+    lab.use_hearthd(Version::Current);
     let (new, verified) = (lab.host(), lab.ctl("-o json backup verify released.age").succeeds());
     assert_eq!(verified.json()["signed"], false);
     for ran in [verified, lab.recover(&new, "--from released.age --force").succeeds()] {
-        assert_mentions(&ran.stderr, &["not signed"]);
+        assert_mentions(&ran.stderr, &["has no signature"]);
     }
     new.start();
     asleep.cut_power();

@@ -67,6 +67,32 @@ fn a_cluster_stored_with_policies_users_and_a_permit_comes_back() {
     assert_eq!((&node["attested"], &node["tpm"]["ek_kind"]), (&json!(true), &json!("rsa-2048")));
 }
 
+/// After two rotations. The third node and the user's context have missed the second, and so has the backup.
+#[test]
+fn a_cluster_stored_after_rotations_comes_back_and_so_does_its_backup() {
+    let lab = unpack("rotated-1.tar.gz");
+    let [first, worker, asleep] = [lab.host(), lab.host(), lab.host()];
+    let workers_join = |member: &Host| {
+        for host in [&worker, &asleep] {
+            host.start_with(|run| run.args(["--endpoint", &member.address().to_string()]));
+        }
+        [&worker, &asleep].into_iter().for_each(|host| drop(host.wait_well()));
+    };
+    first.start();
+    lab.take_ownership(&first);
+    workers_join(&first);
+    let status = format!("--context ann --endpoint {} ca status", first.address());
+    assert_eq!(lab.json(&status)["rotation"], 2);
+    eventually(|| lab.json("ca status"), |status| status["nodes_behind"] == json!([]));
+    assert_eq!(lab.json("backup verify backup.age")["signed"], true);
+
+    [&first, &worker, &asleep].into_iter().for_each(Host::cut_power);
+    let new = lab.host();
+    lab.recover(&new, "--from backup.age").succeeds();
+    new.start();
+    workers_join(&new);
+}
+
 fn unpack(archive: &str) -> Lab {
     let (lab, archive) =
         (Lab::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(archive));

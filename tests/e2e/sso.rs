@@ -184,6 +184,16 @@ fn rights_follow_the_present_grants_and_a_revocation_outlasts_the_name() {
     lab.ctl_as("copy", "node list").fails(1, &[]);
     log_in("copy", json!({"sub": "3", "iat": earlier})).fails(1, &["have changed since"]);
 
+    // A login that is refused for want of a group ends the earlier certificates too.
+    let (job, now) = (json!({"sub": "4", "groups": "admins"}), Timestamp::now().as_second());
+    log_in("job", job).succeeds();
+    log_in("late", json!({"sub": "4", "groups": "choir", "iat": now + 5})).fails(1, &["no group"]);
+    lab.ctl_as("job", "node list").fails(1, &[]);
+
+    lab.json("context use other");
+    assert_eq!(lab.json("login --sso --id-token other.jwt")["context"], "other");
+    lab.json("context use default");
+
     let stream = follow("other");
     lab.json("cluster configure --set oidc_issuer=");
     stream.until(is_error);

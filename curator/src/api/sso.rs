@@ -41,7 +41,7 @@ async fn login_with_sso(call: Call, asked: LoginWithSsoRequest) -> Reply<LoginWi
         }
         Ok(grant)
     };
-    let grant = call.store.transact(login).await?;
+    let grant = call.store.transact(login).await??;
     let state = call.store.cached();
     Ok(LoginWithSsoResponse {
         certificate: grant.sign(&state)?.der().into(),

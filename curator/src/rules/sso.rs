@@ -21,6 +21,9 @@ use crate::store::{State, Txn};
 
 const GROUPS_SHOWN: usize = 10;
 
+/// A CI provider may have a subject for each branch.
+const MAX_PEOPLE: usize = 10_000;
+
 /// The settings, if single sign-on is on.
 pub(crate) fn config<'a>(txn: &mut Txn<'a>) -> Result<&'a OidcConfig, Refusal> {
     Some(&*txn.single::<ClusterRecord>()?.config.oidc).filter(|config| config.is_on()).ok_or_else(
@@ -58,7 +61,7 @@ pub(crate) fn name_of(
     issuer: &str,
     identity: &Identity,
 ) -> Result<UserName, Refusal> {
-    let id = subject_id(issuer, identity);
+    let id = subject_id(issuer, &identity.subject);
     if let Some(known) = txn.get::<SsoSubjectRecord>(&id) {
         return Ok(known.name.clone());
     }
@@ -68,32 +71,66 @@ pub(crate) fn name_of(
     Ok(format!("{}~{:.12}", identity.name, hearth_pki::sha256_hex(&id.0)).parse()?)
 }
 
-/// Grants a certificate for a token that was verified under the settings `verified_by`.
+/// Grants a certificate for a token that was verified under the settings `verified_by`. The inner refusal is for a known
+/// person who has lost their last grant: that is written all the same, so that it ends their certificates.
 pub(crate) fn login(
     txn: &mut Txn,
     verified_by: &OidcConfig,
     identity: &Identity,
     key: PublicKey,
     now: Timestamp,
-) -> Result<(UserName, Grant), Refusal> {
+) -> Result<(UserName, Result<Grant, Refusal>), Refusal> {
     let config = config(txn)?;
     if config != verified_by {
         return Err(Refusal::new(Reason::Unavailable, "the cluster's settings have just changed"));
     }
     let validity = validity(&txn.single::<ClusterRecord>()?.config, identity.issued, now)?;
     let name = name_of(txn, &config.issuer, identity)?;
-    let user = updated(txn.get(&name), &name, config, identity, now)?;
+    let old = txn.get(&name);
+    let user = updated(old, &name, config, identity, now)?;
     txn.get::<GroupGrantsRecord>(&Only);
-    let (group, rights) = groups::strongest(txn.unguarded(), &identity.groups)
-        .ok_or_else(|| not_allowed(no_grant(&name, &user.membership)))?;
-    txn.put(&subject_id(&config.issuer, identity), &SsoSubjectRecord { name: name.clone() });
+    let Some((group, rights)) = groups::strongest(txn.unguarded(), &identity.groups) else {
+        let refusal = not_allowed(no_grant(&name, &user.membership));
+        if old.is_none_or(|old| old.membership == user.membership) {
+            return Err(refusal);
+        }
+        txn.put(&name, &user);
+        txn.describe("no group has a role now");
+        return Ok((name, Err(refusal)));
+    };
+    if old.is_none() {
+        make_room(txn, MAX_PEOPLE)?;
+    }
+    txn.put(
+        &subject_id(&config.issuer, &identity.subject),
+        &SsoSubjectRecord { name: name.clone() },
+    );
     txn.put(&name, &user);
     txn.describe(format_args!(
         "role: {rights}; group: {group}; subject: {}; issuer: {}",
         user.subject, user.issuer
     ));
     let subject = Subject::User { name: name.clone(), generation: user.certificate_generation };
-    Ok((name, Grant { subject, key, validity }))
+    Ok((name, Ok(Grant { subject, key, validity })))
+}
+
+/// Forgets whoever was admitted first. They get a record again at their next renewal, so a revoked person is kept.
+fn make_room(txn: &mut Txn, limit: usize) -> Result<(), Refusal> {
+    let people = txn.unguarded().all::<SsoUserRecord>();
+    if people.len() < limit {
+        return Ok(());
+    }
+    // Jobs go first, since a person's name may have rights in Kubernetes.
+    let first = (people.filter(|(_, user)| user.revoked.is_none()))
+        .min_by_key(|(name, user)| (!name.as_str().contains("@sso"), user.admitted));
+    let (name, user) = first.ok_or_else(|| {
+        let message =
+            format!("the cluster keeps {limit} people from single sign-on, and all are revoked");
+        Refusal::new(Reason::LimitReached, message)
+    })?;
+    txn.delete::<SsoUserRecord>(name);
+    txn.delete::<SsoSubjectRecord>(&subject_id(&user.issuer, &user.subject));
+    Ok(())
 }
 
 /// A certificate's life counts from the token's issue, so showing a token again gains no time.
@@ -106,7 +143,7 @@ fn validity(
     let expires = Validity::starting(issued.min(now), lifetime).expires;
     if expires <= now {
         let message = format!(
-            "the ID token was issued at {}, and the cluster takes none that is older than {}; the curator's clock says {}",
+            "the ID token was issued at {}, and the cluster takes none that is older than {} (oidc_certificate_lifetime); the curator's clock says {}",
             format_time(issued),
             format_duration(lifetime),
             format_time(now)
@@ -250,8 +287,8 @@ pub(crate) fn find<'a>(txn: &mut Txn<'a>, name: &UserName) -> Result<&'a SsoUser
 }
 
 /// An issuer has no space, so no two pairs give the same text.
-fn subject_id(issuer: &str, identity: &Identity) -> Digest {
-    Digest(hearth_pki::sha256(format!("{issuer} {}", identity.subject).as_bytes()))
+fn subject_id(issuer: &str, subject: &str) -> Digest {
+    Digest(hearth_pki::sha256(format!("{issuer} {subject}").as_bytes()))
 }
 
 /// From the clock too, so that a restore of an older backup gives out no generation twice.
@@ -267,4 +304,31 @@ fn no_grant(name: &UserName, GroupMembership { claim, groups, .. }: &GroupMember
     }
     let groups = short_list(groups.iter(), GROUPS_SHOWN);
     format!("no group of {name} ({groups}) has a role here; ask an admin for `ctl group grant`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::tests::apply;
+
+    #[test]
+    fn at_the_limit_a_job_is_forgotten_first_and_a_revoked_person_never() {
+        let golden: serde_json::Value =
+            serde_json::from_str(include_str!("../../golden/records-1-sso.json")).unwrap();
+        let mut record = golden["/hearth/sso-users/ann@example.com"].clone();
+        let mut state = State::default();
+        for name in ["ann@example.com", "bob@example.com", "job@sso"] {
+            let path = format!("/hearth/sso-users/{name}");
+            state.apply(&path, 1, Some(record.to_string().as_bytes())).unwrap();
+            record["revoked"].take();
+        }
+        let mut left = |limit| {
+            apply(&mut state, |txn| make_room(txn, limit)).map_err(|refusal| refusal.reason)?;
+            Ok(short_list(state.all::<SsoUserRecord>().map(|(name, _)| name), 9))
+        };
+        assert!(left(4).unwrap().contains("job@sso"));
+        assert!(!left(3).unwrap().contains("job@sso"));
+        assert_eq!(left(2), Ok("ann@example.com".into()));
+        assert_eq!(left(1), Err(Reason::LimitReached));
+    }
 }

@@ -33,10 +33,10 @@ pub(crate) fn replace(
     }
     let old = node.cluster_unlock_key.replace(key.clone());
     let old = old.ok_or_else(|| conflict("this node has not committed an unlock key yet"))?;
-    if old == *key {
+    if old == *key && version == node.unlock_key_version {
         return Ok(());
     }
-    add_others(&mut node, [old]);
+    add_others(&mut node, [old].into_iter().filter(|old| old != key));
     node.unlock_key_version = version;
     txn.put(&id, &node);
     // Each member has the key in its roster.
@@ -70,7 +70,8 @@ pub(crate) fn add_others(node: &mut NodeRecord, keys: impl IntoIterator<Item = C
     node.other_unlock_keys.truncate(MAX_OTHER_KEYS);
 }
 
-/// The epochs that a node may last have been in. A user can skip many with `--epoch`, and those are not all tried.
+/// The epochs that a node may last have been in. A user can skip many. A node in one of those names it, for
+/// `ctl ca rotate --epoch`.
 pub(crate) fn restore_epochs(epochs: Range<u64>) -> Vec<u64> {
     let mut both_ends: Vec<_> =
         epochs.clone().take(RESTORE_EPOCHS).chain(epochs.rev().take(RESTORE_EPOCHS)).collect();

@@ -310,6 +310,7 @@ mod tests {
         for golden in [
             include_str!("../../golden/records-1-kubernetes.json"),
             include_str!("../../golden/records-1-rights.json"),
+            include_str!("../../golden/records-1-rotation.json"),
             include_str!("../../golden/records-1-shipping.json"),
             include_str!("../../golden/records-1-sso.json"),
             include_str!("../../golden/records-1-updates.json"),

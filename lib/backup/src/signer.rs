@@ -58,7 +58,7 @@ impl Signer {
     /// What to tell a user about a backup that has no signature.
     pub fn warning(&self) -> Option<&'static str> {
         (!self.has_signed).then_some(
-            "this backup is not signed, as those of release 0.1.0 are not; nothing shows that it has not been altered",
+            "this backup has no signature (release 0.1.0 signs none), so it may have been altered",
         )
     }
 }

@@ -93,7 +93,7 @@ impl<'a> IdToken<'a> {
             )));
         }
         match self.text_of("azp") {
-            Some(party) if audiences.len() > 1 && party != client_id => Err(invalid(format!(
+            Some(party) if party != client_id => Err(invalid(format!(
                 "was issued to the client {party:.200}, and not to {client_id}"
             ))),
             _ => Ok(()),
@@ -123,12 +123,11 @@ impl<'a> IdToken<'a> {
     }
 
     fn name(&self, claim: &str) -> Option<&str> {
-        // At some providers, people can type in any address.
+        // At some providers, people can type in any address, and it may be their user name too.
         let verified = &self.claims["email_verified"];
-        let email = self.text_of("email").filter(|_| *verified != false && *verified != "false");
         match claim {
-            "" => email.or_else(|| self.text_of("preferred_username")),
-            "email" => email,
+            "" | "email" if *verified == false || *verified == "false" => None,
+            "" => self.text_of("email").or_else(|| self.text_of("preferred_username")),
             claim => self.text_of(claim),
         }
     }
@@ -189,6 +188,7 @@ mod tests {
             (json!({"iss": ["https://id.example"]}), "issuer"),
             (json!({"aud": null}), "audience"),
             (json!({"aud": ["hearth", "wiki"], "azp": "wiki"}), "client wiki"),
+            (json!({"azp": "wiki"}), "client wiki"),
             (json!({"sub": ""}), "claim sub"),
             (json!({"iat": null}), "claim iat"),
             (json!({"exp": 1e300}), "claim exp"),
@@ -211,8 +211,8 @@ mod tests {
         let nested = json!({"email": "a@b", "access": {"roles": ["/x/y", 1, " admins"]}});
         assert_eq!(read(nested), r#"a@b ["/x/y"]"#);
         let unverified =
-            json!({"email": "a@b", "email_verified": false, "preferred_username": "c"});
-        assert_eq!(read(unverified), "c@sso []");
+            json!({"email": "a@b", "email_verified": false, "preferred_username": "a@b"});
+        assert_eq!(read(unverified), "7@sso []");
     }
 
     #[test]

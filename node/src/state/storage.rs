@@ -124,7 +124,7 @@ impl Storage {
                 Err(error) => _ = first_error.get_or_insert(error),
             }
         }
-        Err(first_error.unwrap_or_else(replaced_key))
+        Err(first_error.unwrap_or_else(|| replaced_key(&seal.configuration())))
     }
 
     /// Storage with this vault, whatever is on disk. The first change writes it.
@@ -257,13 +257,14 @@ impl Storage {
 }
 
 fn disk_key(configuration: &Configuration, key: &ClusterUnlockKey) -> anyhow::Result<SecretKey> {
-    configuration.disk_key(key).ok_or_else(replaced_key)
+    configuration.disk_key(key).ok_or_else(|| replaced_key(configuration))
 }
 
-fn replaced_key() -> anyhow::Error {
+fn replaced_key(configuration: &Configuration) -> anyhow::Error {
+    let epoch = configuration.wrapped_key.as_ref().map_or(1, |wrapped| wrapped.version.epoch);
     anyhow::anyhow!(
-        "the cluster has only an unlock key that this node has since replaced, so its records are older than the node; \
-         see the runbook \"The nodes do not come back to a restored cluster\""
+        "the cluster has only an unlock key that this node has replaced in epoch {epoch}, so its records are older than \
+         the node; see the runbook \"The nodes do not come back to a restored cluster\""
     )
 }
 

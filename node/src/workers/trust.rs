@@ -24,6 +24,8 @@ pub(super) struct Order {
     /// Of the last succession, or 0.
     version: u64,
     key: KeyVersion,
+    /// The key that the cluster has.
+    held: KeyVersion,
     has_rotated: bool,
 }
 
@@ -43,7 +45,8 @@ impl From<&Assignment> for Option<Order> {
     fn from(Assignment { message, .. }: &Assignment) -> Self {
         let order = message.trust.as_ref()?;
         let key = KeyVersion { epoch: message.epoch, rotation: order.rotation };
-        Some(Order { version: order.version, key, has_rotated: order.step != 0 })
+        let held = KeyVersion { epoch: order.held_epoch, rotation: order.held_rotation };
+        Some(Order { version: order.version, key, held, has_rotated: order.step != 0 })
     }
 }
 
@@ -98,7 +101,7 @@ impl Trust {
             );
             return Ok(false);
         }
-        self.replace_unlock_key(client, order.key).await
+        self.replace_unlock_key(client, order).await
     }
 
     /// Returns whether the node has the one of this version.
@@ -124,15 +127,11 @@ impl Trust {
     }
 
     /// Returns whether only the latest key opens the node.
-    async fn replace_unlock_key(
-        &self,
-        client: &Client,
-        wanted: KeyVersion,
-    ) -> anyhow::Result<bool> {
-        let configuration = self.storage.configuration();
-        let held = configuration.wrapped_key.as_ref().map(|wrapped| wrapped.version);
+    async fn replace_unlock_key(&self, client: &Client, order: &Order) -> anyhow::Result<bool> {
+        let (configuration, wanted) = (self.storage.configuration(), order.key);
+        let own = configuration.wrapped_key.as_ref().map(|wrapped| wrapped.version);
         // A restored cluster has only an earlier key, so a node that has ever replaced its key does so again.
-        if held.map_or(wanted.rotation > 0, |held| held < wanted) {
+        if own.map_or(wanted.rotation > 0, |own| own < wanted) {
             // The system that the node would fall back to may not open with a replaced key.
             if configuration.identity.anchor.is_none()
                 || self.updates.as_ref().is_some_and(Updates::is_on_trial)
@@ -142,8 +141,8 @@ impl Trust {
             self.storage.add_unlock_key(wanted).await?;
             hearth_faults::point(format_args!("trust: unlock key made"));
         }
-        let Some(wrapped) =
-            self.storage.configuration().wrapped_key.filter(|wrapped| wrapped.keeps_old_keys())
+        let wrapped = self.storage.configuration().wrapped_key;
+        let Some(wrapped) = wrapped.filter(|own| own.keeps_old_keys() || order.held < own.version)
         else {
             return Ok(true);
         };
@@ -158,7 +157,7 @@ impl Trust {
             async move { curator.authority().replace_unlock_key(request).await }
         });
         let is_everywhere = replace.await?.is_everywhere;
-        if is_everywhere {
+        if is_everywhere && wrapped.keeps_old_keys() {
             let drop_old = |configuration: &mut crate::state::Configuration| {
                 configuration.wrapped_key.iter_mut().for_each(|wrapped| wrapped.drop_old_keys())
             };

@@ -48,9 +48,9 @@ fn a_backup_from_before_two_rotations_restores_and_the_nodes_come_back() {
         off.cut_power();
         lost = new;
     }
+    lab.json(&format!("cluster status --endpoint {}", lost.address()));
     let first = lab.wait_output(&running, "web", |output| output.contains("CAs;"));
     let first = first.lines().find(|line| line.contains("CAs;")).unwrap().to_owned();
-    lab.json(&format!("cluster status --endpoint {}", lost.address()));
     lab.wait_output(&running, "web", |output| output.lines().last() == Some(&first));
 }
 
@@ -122,4 +122,49 @@ fn an_altered_backup_and_a_strangers_are_refused() {
     blank.start();
     blank.wait_phase("running");
     lab.ctl(&format!("node list --endpoint {}", blank.address())).fails(1, &["another cluster"]);
+}
+
+#[test]
+fn a_node_from_an_epoch_that_the_restore_skips_names_it_and_is_opened() {
+    let (lab, [member, worker]) = Lab::with_members(1, "");
+    lab.json("backup create --out backup.age");
+    let old_pin = lab.json("ca status")["ca_pin"].clone();
+    member.shut_down();
+    lab.recover(&member, "--sole-member --epoch 10").succeeds();
+    member.start();
+    lab.rotate("");
+    lab.wait_behind(&[]);
+    [&member, &worker].into_iter().for_each(Host::cut_power);
+
+    let new = lab.host();
+    lab.recover(&new, "--from backup.age --epoch 20").succeeds();
+    new.start();
+    worker.start_with(|run| run.args(["--endpoint", &new.address().to_string()]));
+    worker.wait_reason(&["in epoch 10", "runbook"]);
+    let (key, pin) = ("contexts/default/recovery.key", text(&old_pin));
+    let rotate = format!(
+        "ca rotate --recovery-key {key} --ca-pin {pin} --endpoint {} --epoch",
+        new.address()
+    );
+    lab.ctl(&format!("{rotate} 20")).fails(2, &["below the cluster's epoch, 20"]);
+    lab.json(&format!("{rotate} 10"));
+    worker.wait_well();
+}
+
+#[test]
+fn a_running_node_gives_its_key_again_after_a_repair_from_an_older_backup() {
+    let (lab, [member, worker]) = Lab::with_members(1, "");
+    lab.json("backup create --out backup.age");
+    let node = format!("/hearth/nodes/{}", text(&lab.node(&worker)["id"]));
+    lab.rotate("");
+    lab.wait_behind(&[]);
+    member.shut_down();
+    member.flip_bit(&node, Part::Value);
+    member.start();
+    member.wait_reason(&["damaged"]);
+    lab.json("cluster repair --from backup.age --yes");
+    lab.wait_behind(&[]);
+    worker.cut_power();
+    worker.start();
+    worker.wait_well();
 }

@@ -53,6 +53,7 @@ fn a_member_is_stolen() {
 
         // The thief has the registration's key, and so its JWTs let no one in unasked.
         assert_mentions(&lab.ctl("ca status").stderr, &["edge", "wait for approval"]);
+        assert_mentions(&lab.ctl("doctor").stdout, &["ctl registration rotate edge"]);
         assert_eq!(Simulated::new(&lab, &a).present(text(&jwt)).await.unwrap(), "new");
         runbook.next(&a);
         let refusal = Simulated::new(&lab, &a).present(text(&jwt)).await.unwrap_err();

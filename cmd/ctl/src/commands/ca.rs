@@ -9,7 +9,7 @@ use hearth_nodefile::load_recovery_key;
 use hearth_pki::tls::Trust;
 use hearth_pki::{PublicKey, RecoveryKey, RestoreScope};
 use hearth_proto::v1::{DraftSuccessionRequest, GetRotationRequest, NodeBehind, Rotation};
-use hearth_terminal::{Failure, note, warn};
+use hearth_terminal::{Failure, note, shell_word, warn};
 use serde_json::{Value, json};
 
 use crate::client::context::{Context, Contexts};
@@ -45,6 +45,9 @@ pub struct Rotate {
     /// The pin of the restored cluster's CA, from `ctl backup verify`, if this context has a later one
     #[arg(long, value_name = "PIN", requires = "recovery_key")]
     ca_pin: Option<CaPin>,
+    /// Also open the nodes that say they replaced their unlock keys in this epoch
+    #[arg(long, value_name = "N", requires = "recovery_key")]
+    epoch: Option<u64>,
 }
 
 impl Command {
@@ -67,7 +70,7 @@ impl Rotate {
         let context = Contexts::find()?.chosen(globals.context.as_ref())?;
         let signer = self.signer(&context, recovery_key.as_ref(), globals)?;
         if let Some(key) = &recovery_key {
-            bring_nodes_back(&signer, key).await?;
+            bring_nodes_back(&signer, key, self.epoch).await?;
         }
         let session = Session::open(globals).await?;
         if self.compromised {
@@ -124,21 +127,26 @@ impl Rotate {
 }
 
 /// Does what `hearthd recover` does with the recovery key, for a restore that did not have the key that the nodes know.
-async fn bring_nodes_back(signer: &Signer<'_>, key: &RecoveryKey) -> Result<(), Failure> {
+async fn bring_nodes_back(
+    signer: &Signer<'_>,
+    key: &RecoveryKey,
+    named: Option<u64>,
+) -> Result<(), Failure> {
     let (origin, mut after) = (signer.anchor().await?.statement().origin, String::new());
     loop {
         let page = call!(signer.curators, authority.list_node_keys, ListNodeKeysRequest { after })?;
+        // A key for the present epoch would outlast the next rotation.
+        let present = signer.curators.client.epoch();
+        if named.is_some_and(|epoch| epoch >= present) {
+            return Err(Failure::invalid(format!(
+                "--epoch must be below the cluster's epoch, {present}"
+            )));
+        }
+        let epochs = named.iter().chain(&page.epochs).filter(|epoch| **epoch < present).take(8);
         let Some(last) = page.node_keys.keys().next_back() else { break };
         let keys_of = |(id, node_key): (&String, &Vec<u8>)| {
             let (node_key, mut keys) = (PublicKey::try_from(node_key.as_slice())?, Vec::new());
-            // A key for the present epoch would outlast the next rotation.
-            for epoch in page
-                .epochs
-                .iter()
-                .copied()
-                .filter(|epoch| *epoch < signer.curators.client.epoch())
-                .take(8)
-            {
+            for epoch in epochs.clone().copied() {
                 keys.extend(
                     RestoreScope { origin, epoch }.key_for_owner(key, &node_key)?.0.expose(),
                 );
@@ -206,18 +214,26 @@ pub async fn get(session: &Session, brief: bool) -> Result<(Rotation, Vec<NodeBe
 }
 
 fn warn_of_gaps(rotation: &Rotation) {
-    if rotation.has_stale_signers {
-        warn(
-            "an owner key or a recovery key that has been replaced can still sign a succession; run `ctl ca rotate`",
-        );
+    for (problem, command) in gaps(rotation) {
+        warn(printable(&format!("{problem}; run `{command}`")));
     }
-    if !rotation.exposed_registrations.is_empty() {
-        warn(printable(&format!(
-            "a former member may have the keys of these registrations, so their nodes now wait for approval: {}. Replace each \
-             key with `ctl registration rotate`",
-            short_list(rotation.exposed_registrations.iter(), 10)
-        )));
-    }
+}
+
+/// What a former holder of a key can still use, each with the command that ends it.
+pub fn gaps(rotation: &Rotation) -> impl Iterator<Item = (String, String)> {
+    let signers = rotation.has_stale_signers.then(|| {
+        let problem =
+            "an owner key or a recovery key that has been replaced can still sign a succession";
+        (problem.into(), "ctl ca rotate".into())
+    });
+    let registrations = rotation.exposed_registrations.first().map(|first| {
+        let names = short_list(rotation.exposed_registrations.iter(), 10);
+        (
+            format!("a former member may have the keys of these registrations, so their nodes now wait for approval: {names}"),
+            format!("ctl registration rotate {}", shell_word(first)),
+        )
+    });
+    signers.into_iter().chain(registrations)
 }
 
 fn json(rotation: &Rotation, nodes: &[NodeBehind]) -> Value {

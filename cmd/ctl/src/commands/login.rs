@@ -33,7 +33,12 @@ impl Login {
         let invitation =
             self.file.as_deref().map(Invitation::load).transpose().map_err(Failure::invalid)?;
         let contexts = Contexts::find()?;
-        let context = contexts.get(globals.context.clone().unwrap_or_default());
+        // With no pin, this can only be a repeat of an earlier login.
+        let repeated = contexts.chosen(None).ok().filter(|current| {
+            self.sso && self.ca_pin.is_none() && globals.context.is_none() && sso::is_used(current)
+        });
+        let context =
+            repeated.unwrap_or_else(|| contexts.get(globals.context.clone().unwrap_or_default()));
         if context.owner_key()?.is_some() {
             let message = format!(
                 "context {} is an owner's, and its keys are never replaced; log in with --context NAME",

@@ -91,6 +91,8 @@ pub(crate) fn of(state: &State, id: NodeId, has_services: bool) -> TrustOrder {
     order.service_cas.sort();
     order.rotation = step.number - u64::from(step.stage == Trusting);
     order.step = step.id(state);
+    let held = state.get::<NodeRecord>(&id).map(|node| node.unlock_key_version).unwrap_or_default();
+    (order.held_epoch, order.held_rotation) = (held.epoch, held.rotation);
     order
 }
 

@@ -27,7 +27,10 @@ pub(crate) fn is_too_old(state: &State, id: NodeId) -> bool {
 }
 
 pub(super) fn has_reached(state: &State, rotation: &RotationRecord, id: NodeId) -> bool {
-    rotation.reach == Reach::Everyone || rotation.place(state, id) <= rotation.reach
+    // A node's place changes if it stops being a member during its turn.
+    rotation.reach == Reach::Everyone
+        || rotation.place(state, id) <= rotation.reach
+        || rotation.wave.contains(&id)
 }
 
 /// What a node has yet to do for the present stage.

@@ -207,3 +207,27 @@ fn a_late_call_brings_no_earlier_unlock_key_back() {
         [false, false, true, false]
     );
 }
+
+#[test]
+fn a_member_that_becomes_a_worker_during_its_turn_holds_nothing_up() {
+    let mut fleet = Fleet::new();
+    let member = fleet.nodes[usize::from(WORKERS)].0;
+    fleet.begin(1, false).unwrap();
+    fleet.advance(|_| false);
+    assert!(fleet.state.get::<RotationRecord>(&Only).unwrap().wave.contains(&member));
+    let demote = |txn: &mut Txn| {
+        let (record, other) = (txn.get::<MemberRecord>(&member).unwrap(), fleet.nodes[0].0);
+        txn.put(&other, record);
+        for (node, ..) in &fleet.nodes {
+            txn.put(&PresenceId { node: *node, curator: other }, &PresenceRecord::default());
+        }
+        txn.delete::<MemberRecord>(&member);
+        Ok(())
+    };
+    apply(&mut fleet.state, demote).unwrap();
+    for _ in 0..100 {
+        (0..fleet.nodes.len()).for_each(|index| fleet.obey(index, false));
+        fleet.advance(|_| false);
+    }
+    assert_eq!(fleet.stage(), RotationStage::Complete);
+}

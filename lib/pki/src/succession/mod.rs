@@ -191,6 +191,16 @@ impl Anchor {
     /// For a client that has only pins or certificates. It takes the word of the latest of those CAs for the owner's
     /// keys, and goes on from there. `None` if the chain has none of them.
     pub fn find(pins: &[CaPin], chain: &[Succession]) -> Option<Self> {
+        let mut anchor = Self::start_at(pins, chain)?;
+        // The links before its start have the cluster's earlier pins.
+        let whole = Self::start_at(&[anchor.statement.origin], chain);
+        if let Some(whole) = whole.filter(|whole| whole.statement == anchor.statement) {
+            whole.earlier_pins.into_iter().for_each(|pin| anchor.note_pin(pin));
+        }
+        Some(anchor)
+    }
+
+    fn start_at(pins: &[CaPin], chain: &[Succession]) -> Option<Self> {
         let is_start = |one: &&Succession| {
             pins.contains(&one.statement().ca.pin()) && one.is_signed_by_its_ca()
         };
@@ -209,12 +219,9 @@ impl Anchor {
                 && next.is_signed_by_its_ca();
             if is_retirement || next.follows(&self.statement) {
                 *self = Self::at(next);
+                known.extend(self.cas().pins());
             }
         }
-        let passed = chain.iter().map(Succession::statement).filter(|one| {
-            one.origin == self.statement.origin && one.position <= self.statement.position
-        });
-        known.extend(passed.map(|one| one.ca.pin()));
         let trusted = self.cas().pins();
         self.earlier_pins.clear();
         known.into_iter().filter(|pin| !trusted.contains(pin)).for_each(|pin| self.note_pin(pin));

@@ -71,7 +71,9 @@ fn an_anchor_or_any_pin_leads_to_the_latest_ca_and_a_retirement_is_final() {
     assert_eq!(after(&last, &unretired), last);
     for start in 0..3 {
         let found = Anchor::find(&[cluster.pin(start)], &cluster.chain).unwrap();
-        assert_eq!(found.known_pins(), [2, 0, 1].map(|index| cluster.pin(index)));
+        let known = found.known_pins();
+        assert_eq!((known.len(), known[0]), (3, cluster.pin(2)));
+        assert!(known.contains(&cluster.pin(0)) && known.contains(&cluster.pin(1)));
     }
     assert_eq!(Anchor::find(&[new_ca().certificate().pin()], &cluster.chain), None);
 }
@@ -127,4 +129,19 @@ fn a_change_of_any_byte_ends_a_succession() {
         let found = after(&anchor, &Vec::from_iter(Succession::parse(&changed)));
         assert!(found == anchor || found == genuine, "byte {index}");
     }
+}
+
+#[test]
+fn fuzz_succession() {
+    let mut cluster = Cluster::new();
+    let anchor = cluster.anchor();
+    cluster.rotate();
+    cluster.chain[1].sign_for_recovery(&cluster.recovery);
+    let genuine = after(&anchor, &cluster.chain);
+    hearth_fuzz::fuzz(&[cluster.chain[1].to_json()], |json| {
+        let chain = Vec::from_iter(Succession::parse(json));
+        let found = after(&anchor, &chain);
+        assert!(found == anchor || found == genuine);
+        !chain.is_empty()
+    });
 }

@@ -93,7 +93,8 @@ async fn refresh(
     curators: &Curators,
 ) -> Result<Zeroizing<String>, Failure> {
     let log_in_again = |cause| {
-        Failure::new(Reason::CertificateExpired, format!("{cause}; run `ctl login --sso` again"))
+        let message = format!("{cause}; run `ctl login --sso --context {}`", context.name);
+        Failure::new(Reason::CertificateExpired, message)
     };
     let settings = call!(curators, sso.get_sso_provider, GetSsoProviderRequest {})?;
     // Many providers replace the refresh token at each use, and end the login if they see the old one again. So one

@@ -113,7 +113,7 @@ impl Provider {
             {
                 Err(Failure::new(
                     Reason::Revoked,
-                    "the identity provider has ended this login; run `ctl login --sso` again",
+                    "the identity provider has ended this login; run `ctl login --sso` again in this context",
                 ))
             }
             reply => reply.map(Tokens::from).map_err(explain),

@@ -38,6 +38,7 @@ pub struct Survey {
     pub services: Vec<Service>,
     pub artifacts: Vec<Artifact>,
     pub kubernetes: Kubernetes,
+    pub rotation: hearth_proto::v1::Rotation,
     /// Those of revoked users, by user.
     pub credentials: Vec<UserCredential>,
     /// If it is in the context.
@@ -80,7 +81,10 @@ impl Survey {
             self.status.user_selector.is_empty() || !WHOLE_CLUSTER.contains(&finding.check)
         };
         let found = checks.iter().filter_map(|check| check(self)).filter(is_seen);
-        found.chain(by_user.map(left_by_revoked_user)).chain(services).collect()
+        let old_keys = crate::commands::ca::gaps(&self.rotation).map(|(problem, command)| {
+            finding("old-keys", format!("Old keys: {problem}."), &[], [command])
+        });
+        found.chain(old_keys).chain(by_user.map(left_by_revoked_user)).chain(services).collect()
     }
 
     /// Apart from `unhealthy`, which gives only its first node's reason.

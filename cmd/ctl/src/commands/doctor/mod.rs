@@ -51,7 +51,12 @@ impl Doctor {
             Err(failure) if failure.reason() == Reason::NotAllowed => Vec::new(),
             listed => listed?,
         };
+        let rotation = match super::ca::get(&session, true).await {
+            Err(failure) if failure.reason() == Reason::NotAllowed => Default::default(),
+            got => got?.0,
+        };
         let survey = Survey {
+            rotation,
             artifacts,
             kubernetes: kubernetes::get_if_any(&session).await?,
             credentials,

@@ -365,6 +365,6 @@ fn report(outcome: &RecoveryOutcome, address: &Address, globals: &Globals) {
     }
     note(format_args!("To wait for the node: ctl cluster wait --endpoint {address} --timeout 5m"));
     note(
-        "If the CA was rotated after that time, then run: ctl ca rotate --recovery-key FILE --ca-pin PIN",
+        "If the CA was rotated after the backup was taken, then run: ctl ca rotate --recovery-key FILE --ca-pin PIN",
     );
 }
