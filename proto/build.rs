@@ -47,6 +47,7 @@ const SECRET: &[&str] = &[
     "RestoreKubernetesRequest",
     "ReplaceUnlockKeyRequest",
     "AddRestoreKeysRequest",
+    "NetworkStep",
 ];
 
 /// The services that a node serves itself, and no curator does.

@@ -35,6 +35,7 @@ impl Probe {
         let client = self.client(curator)?;
         let register = client.call("Register", |curator| {
             let request = RegisterRequest {
+                inventory: None,
                 token: token.into(),
                 node_key: self.node_key.public().as_bytes().into(),
                 node_key_proof: curator.binding.prove_key(&self.node_key),

@@ -50,6 +50,10 @@ impl Node {
 
     fn open(options: Options, programs: Option<Programs>) -> Result<Self, Error> {
         let (supervisor, disk) = (Supervisor::new(), Disk::open(&options)?);
+        // Another node in this process may have set one.
+        if disk.layout().network().exists() {
+            crate::state::use_proxy(&disk.layout().load_network());
+        }
         let status = StatusBoard::new(supervisor.tree());
         let updates = programs.map(|programs| Updates::new(Arc::new(programs), disk.clone()));
         let core = Core { updates, ..Core::new(options, disk, status, supervisor.tree(), None) };

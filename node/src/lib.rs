@@ -53,6 +53,7 @@ mod session;
 mod workers;
 
 mod observe;
+mod preflight;
 mod recover;
 
 mod daemon;
@@ -64,6 +65,7 @@ pub use enrolment::{Introduction, introduce};
 pub use observe::status::StatusStream;
 pub use os::Console;
 pub use os::trial::guard_trial;
+pub use preflight::{MachineCheck, Verdict, check_machine};
 pub use recover::{NewEpoch, Recovered, Recovery, Restored};
 pub use simulated::SimulatedMachine;
 pub use state::{

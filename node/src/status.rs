@@ -56,6 +56,8 @@ pub(crate) enum Topic {
     Files,
     Vault,
     Seal,
+    /// It is likely to lock at its next boot.
+    NextBoot,
     Trust,
     Directory,
     Backup,

@@ -6,6 +6,7 @@ mod access;
 mod artifact;
 mod codec;
 pub mod convert;
+mod inventory;
 mod kubernetes;
 pub mod recovery;
 mod service;
@@ -16,6 +17,13 @@ pub use status::{to_refusal, to_status};
 
 pub mod v1 {
     tonic::include_proto!("hearth.v1");
+}
+
+/// The settings may have a proxy's password.
+impl std::fmt::Debug for v1::NetworkStep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NetworkStep").field("trial", &self.trial).finish_non_exhaustive()
+    }
 }
 
 include!(concat!(env!("OUT_DIR"), "/services.rs"));

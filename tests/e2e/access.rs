@@ -25,6 +25,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("GetInfo GetSuccessions", &["anyone"]),
     ("DraftSuccession AddSuccession ListNodeKeys AddRestoreKeys", &["owner key"]),
     ("GetRotation", VIEWERS),
+    ("ConfigureNetwork", ADMINS),
     ("ReplaceUnlockKey", &["node"]),
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),

@@ -7,7 +7,7 @@ use crate::harness::*;
 const ORDERS: [(&str, &str); 3] = [
     (
         "node",
-        "tpm config status state etcd os net enrolment session workers recover observe daemon simulated",
+        "tpm config status state etcd os net enrolment session workers recover preflight observe daemon simulated",
     ),
     ("curator", "records store audit rules auth sessions controllers backup api curator"),
     ("cmd/ctl", "client output commands"),

@@ -76,7 +76,7 @@ fn a_cluster_stored_after_rotations_comes_back_and_so_does_its_backup() {
         for host in [&worker, &asleep] {
             host.start_with(|run| run.args(["--endpoint", &member.address().to_string()]));
         }
-        [&worker, &asleep].into_iter().for_each(|host| drop(host.wait_well()));
+        [&worker, &asleep].into_iter().for_each(Host::wait_well);
     };
     first.start();
     lab.take_ownership(&first);

@@ -140,7 +140,7 @@ impl Guest {
     pub fn boot_with(&self, firmware: &Firmware, more: &str) {
         hearth_files::remove(self.qemu().log_file()).unwrap();
         let nic = format!(
-            "tap,ifname={},script=no,downscript=no,model=virtio-net-pci,mac={}",
+            "tap,ifname={},script=no,downscript=no,id=first,model=virtio-net-pci,mac={}",
             self.name,
             mac(self.number)
         );

@@ -61,6 +61,14 @@ fn keep_child() -> io::Result<Power> {
     }
     // It fails if it is done already, or if the kernel has none. A service that needs them then says so.
     let _ = rustix::mount::mount("cgroup2", CGROUPS, "cgroup2", MountFlags::NOSUID, None);
+    // Likewise. It has the firmware's event log.
+    let _ = rustix::mount::mount(
+        "securityfs",
+        "/sys/kernel/security",
+        "securityfs",
+        MountFlags::RDONLY,
+        None,
+    );
     std::fs::create_dir_all("/run/cryptsetup")?;
     static GUARD: std::sync::Once = std::sync::Once::new();
     GUARD.call_once(|| {

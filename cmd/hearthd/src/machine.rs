@@ -34,6 +34,10 @@ pub struct Machine {
     #[arg(long, env = "HEARTH_TPM", value_name = "auto|none|TCTI", default_value = "auto")]
     tpm: TpmSource,
 
+    /// The firmware's event log, by which a locked node says what has changed [default: the one in securityfs]
+    #[arg(long, env = "HEARTH_TPM_EVENT_LOG", value_name = "FILE")]
+    tpm_event_log: Option<PathBuf>,
+
     /// A block device for data/, as an encrypted volume; a new node formats it if it is blank
     #[arg(long, env = "HEARTH_DATA_DEVICE", value_name = "PATH")]
     data_device: Option<PathBuf>,
@@ -97,7 +101,7 @@ impl Machine {
         options.etcd_quota = u64::from(self.etcd_quota) << 20;
         options.listen = self.listen;
         options.name = self.name;
-        options.tpm = self.tpm;
+        (options.tpm, options.tpm_event_log) = (self.tpm, self.tpm_event_log);
         options.data_device = self.data_device;
         options.endpoints = self.endpoint;
         options.etcd = self.etcd;

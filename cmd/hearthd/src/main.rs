@@ -1,5 +1,6 @@
 //! `hearthd`: the node daemon, and the commands that work on its state directory.
 
+mod check;
 mod init;
 mod launch;
 mod machine;
@@ -13,7 +14,6 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use hearth_model::{NodeId, Reason};
-use hearth_nodefile::{NodeFile, Way};
 use hearth_terminal::{Failure, Terminal, warn};
 use serde_json::json;
 
@@ -41,8 +41,8 @@ struct Arguments {
 enum Command {
     /// Run the node until SIGTERM
     Run(Box<run::Run>),
-    /// Validate a node file, and print it without its secret
-    Check { file: PathBuf },
+    /// Validate a node file, and print it without its secret; or try this machine
+    Check(Box<check::Check>),
     /// Ask the local daemon what it is doing, and why
     Status(status::Status),
     /// Print the public half of this machine's join key, for a Host; a blank machine first makes the key
@@ -80,7 +80,7 @@ fn main() {
     exit_at_once(
         terminal.finish(match command {
             Command::Run(run) => run.execute(state_dir),
-            Command::Check { file } => check(&terminal, &file),
+            Command::Check(check) => check.execute(&terminal, state_dir),
             Command::Status(status) => status.execute(&terminal, &state_dir),
             Command::Recover(recover) => recover.execute(&terminal, state_dir),
             Command::JoinKey { tpm } => join_key(&terminal, &state_dir, &tpm),
@@ -110,15 +110,6 @@ fn exit_at_once(code: ExitCode) -> ! {
 fn silence_tpm_library() {
     // SAFETY: `main` has started no other thread, so none reads the environment.
     unsafe { std::env::set_var("TSS2_LOG", "all+none") };
-}
-
-fn check(terminal: &Terminal, path: &Path) -> Result<(), Failure> {
-    let file = NodeFile::load(path).map_err(Failure::invalid)?;
-    if matches!(&file.way, Way::Register(table) if table.token.is_none()) {
-        warn("the file has no token, so it works only for a machine that has a Host");
-    }
-    terminal.result(file.to_redacted_json(), file.to_redacted_toml().trim_end());
-    Ok(())
 }
 
 fn join_key(

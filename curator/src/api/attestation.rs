@@ -44,6 +44,9 @@ async fn get_challenge(call: Call, asked: GetChallengeRequest) -> Reply<GetChall
     if !is_locked && let Some(reply) = challenge::not_yet(&state, required.config, id, &asked) {
         return Ok(reply);
     }
+    if is_locked && challenge::has_new_key(&state, id, &asked) {
+        return Ok(GetChallengeResponse { needs_endorsements: true, ..Default::default() });
+    }
     let (challenge, wire) = challenge::Challenge::new(&state, &asked, required.pcrs_to_quote());
     *lock(&call.who.peer().tpm_challenge) = Some(Box::new(challenge));
     Ok(GetChallengeResponse { challenge: Some(wire), ..Default::default() })
@@ -157,7 +160,7 @@ fn parse_trust(
         let policy = policy_from_wire(asked.labels, &asked.roles, true, Some(1))?;
         policy::check(state, &policy, "", who.role()?)?;
         return Ok(vec![Trusted::Ek {
-            hash: asked.ek_hash.parse()?,
+            hash: hearth_attest::EkHash::parse_new(&asked.ek_hash)?,
             policy: asked.admits.then_some(policy),
             admitted: None,
         }]);

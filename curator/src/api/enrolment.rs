@@ -139,6 +139,7 @@ fn applicant(who: &Authorized, request: RegisterRequest) -> Result<Applicant, Re
         join_key,
         node_key,
         ticket: (!request.token.is_empty()).then(|| request.token.parse()),
+        inventory: request.inventory.map(crate::records::InventoryRecord::new),
         name: request.name.parse()?,
         address: request.address.parse()?,
         labels: request.labels.try_into()?,

@@ -16,6 +16,7 @@ mod hosts;
 mod inspection;
 mod kubernetes;
 mod kubernetes_view;
+mod machines;
 mod membership;
 mod metrics;
 mod node_change;

@@ -26,7 +26,7 @@ impl<'a> NodeViews<'a> {
         self.state.all::<NodeRecord>().filter_map(|(id, _)| self.view(*id, selector)).collect()
     }
 
-    /// As [`Self::view`], with the values of its PCRs.
+    /// As [`Self::view`], with the values of its PCRs and its inventory.
     pub fn in_full(&self, id: NodeId) -> Option<Node> {
         let (state, mut node) = (self.state, self.view(id, &Selector::default())?);
         if let Some((tpm, pcrs)) = node
@@ -36,6 +36,7 @@ impl<'a> NodeViews<'a> {
         {
             tpm.pcrs = pcrs.to_wire();
         }
+        node.inventory = state.get::<InventoryRecord>(&id).and_then(InventoryRecord::decode);
         Some(node)
     }
 
@@ -70,7 +71,10 @@ fn view(state: &State, required: &Requirements, id: NodeId, selector: &Selector)
         (NodeState::Standby, _) => lockout().or(Some("approved, but not up yet".into())),
         (_, Health::Locked) => Some(format!(
             "{}; if you expected this change, run `ctl node unlock`",
-            seals::why_locked(&moved_pcrs(state, id))
+            seals::why_locked(
+                &moved_pcrs(state, id),
+                &record.map(|record| record.changes.clone()).unwrap_or_default()
+            )
         )),
         (_, Health::Unreachable) => lockout().or(Some("not connected to any curator".into())),
         (_, Health::Healthy) if !clones.is_empty() => Some(format!(
@@ -112,6 +116,7 @@ fn view(state: &State, required: &Requirements, id: NodeId, selector: &Selector)
         tpm: (node.tpm_usage == TpmUsage::PresentAndUsed)
             .then(|| Tpm { locked_out: lockout().is_some(), ..tpm(state, id, fault) }),
         clones,
+        inventory: None,
         image: status.is_some_and(|status| status.image),
         secure_boot: status.is_some_and(|status| status.secure_boot),
         instance: status.map_or(0, |status| status.instance),
@@ -151,6 +156,12 @@ fn tpm(state: &State, id: NodeId, fault: Option<&Fault>) -> Tpm {
         }),
         ..Default::default()
     };
+    if let Some(AttestationRecord { changes, .. }) = record {
+        tpm.changes = changes.causes(&changes.pcrs());
+        // A curator of an earlier release has not worked the change out.
+        let is_current = tpm.lock_report != 0 && changes.pcrs() == moved_pcrs(state, id);
+        tpm.change_id = is_current.then(|| changes.id()).unwrap_or_default();
+    }
     if let Some(hardware) = record.and_then(|record| record.hardware.as_ref()) {
         (tpm.ek_hash, tpm.ek_kind) = (hardware.ek_hash.to_string(), hardware.ek_kind.clone());
         tpm.ek_issuer = hardware.ek_issuer.clone().unwrap_or_default();

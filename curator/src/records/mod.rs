@@ -61,6 +61,7 @@ tables! {
     members: MemberRecord [NodeId] at "members" concerns |_| Concern::Everyone;
     nodes: NodeRecord [NodeId] at "nodes" concerns |id| Concern::Node(*id);
     status: StatusRecord [NodeId] at "status" concerns |id| Concern::Node(*id);
+    inventories: InventoryRecord [NodeId] at "inventories" concerns |_| Concern::NoOne;
     tombstones: TombstoneRecord [NodeId] at "tombstones" concerns |id| Concern::Node(*id);
     presence: PresenceRecord [PresenceId] at "presence" concerns |id| Concern::Node(id.node);
     evictions: EvictionRecord [NodeId] at "evictions" concerns |id| Concern::Node(*id);
@@ -231,6 +232,23 @@ pub(crate) struct StatusRecord {
     pub kubernetes: Option<KubernetesReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trust: Option<TrustReport>,
+}
+
+/// What a node has said of its machine. It is apart from the status, which is written at each connection.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct InventoryRecord {
+    /// The message `Inventory`, encoded.
+    encoded: hearth_pki::Bytes,
+}
+
+impl InventoryRecord {
+    pub fn new(inventory: hearth_proto::v1::Inventory) -> Self {
+        Self { encoded: hearth_pki::Bytes(prost::Message::encode_to_vec(&inventory.bounded())) }
+    }
+
+    pub fn decode(&self) -> Option<hearth_proto::v1::Inventory> {
+        prost::Message::decode(self.encoded.0.as_slice()).ok()
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

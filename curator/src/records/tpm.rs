@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use hearth_attest::{EkHash, PcrValues};
+use hearth_attest::{BootChanges, EkHash, PcrValues};
 use hearth_model::artifact::{ArtifactName, SystemHashes};
 use hearth_model::{AdmissionPolicy, Invalid, NodeId, PolicyName, Selector, serde_as_text};
 use hearth_pki::Bytes;
@@ -27,6 +27,9 @@ pub(crate) struct AttestationRecord {
     /// passed while its update stood.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub updated: Vec<(PolicyName, SystemHashes)>,
+    /// How `pcrs` differ from the values before them or, for a locked node, from its seal.
+    #[serde(default, skip_serializing_if = "BootChanges::is_empty")]
+    pub changes: BootChanges,
 }
 
 /// A TPM whose two keys have been proved to be in it.

@@ -123,9 +123,10 @@ impl<'a> Requirements<'a> {
             .min_by_key(|(unmet, _)| unmet.len())
         {
             Some((unmet, name)) if !unmet.is_empty() => Err(Fault::State(format!(
-                "its boot state matches no policy (the nearest, {name}, differs in {}); to accept this boot state, run \
+                "its boot state matches no policy (the nearest, {name}, differs in {}{}); to accept this boot state, run \
                  `ctl attestation policy add NAME --from-node {}`",
                 PcrValues::name(&unmet),
+                record.changes.in_brackets(&unmet),
                 node.join_key.node_id()
             ))),
             Some(_) => Ok(()),
@@ -255,7 +256,7 @@ pub(crate) fn check(
                 trust::note_admitted(txn, hardware.ek_hash, id);
             }
             (record.hardware, record.unverified) = (Some(hardware), None);
-            record.note_pcrs(&proof.pcrs, now);
+            record.note_pcrs(proof, now);
             required.note_update(node, &mut record);
         }
         Err(why) => record.unverified = Some(why.to_string()),
@@ -357,9 +358,11 @@ pub(crate) fn forget(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Re
 }
 
 impl AttestationRecord {
-    pub fn note_pcrs(&mut self, pcrs: &PcrValues, now: Timestamp) {
-        if self.pcrs.as_ref() != Some(pcrs) {
-            (self.pcrs, self.pcrs_since) = (Some(pcrs.clone()), Some(now));
+    pub fn note_pcrs(&mut self, proof: &Proof, now: Timestamp) {
+        if self.pcrs.as_ref() != Some(&proof.pcrs) {
+            self.changes =
+                self.pcrs.as_ref().map(|old| proof.changes_since(old)).unwrap_or_default();
+            (self.pcrs, self.pcrs_since) = (Some(proof.pcrs.clone()), Some(now));
         }
     }
 }
@@ -376,7 +379,9 @@ fn describe(old: &AttestationRecord, new: &AttestationRecord) -> String {
         .zip(new.pcrs.as_ref())
         .map(|(old, new)| old.unmet_by(new))
         .filter(|moved| !moved.is_empty());
-    let moved = moved.map(|moved| format!("{} changed", PcrValues::name(&moved)));
+    let moved = moved.map(|moved| {
+        format!("{} changed{}", PcrValues::name(&moved), new.changes.in_brackets(&moved))
+    });
     recorded.into_iter().chain(moved).chain(new.failure.clone()).collect::<Vec<_>>().join("; ")
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use hearth_attest::{
-    AttestationKey, Credential, EndorsementKey, Nonce, PcrValues, Quote, VendorCertificate,
-    activation_answer,
+    AttestationKey, Boot, BootChanges, Credential, EndorsementKey, Nonce, PcrValues, Quote,
+    VendorCertificate, activation_answer,
 };
 use hearth_model::{AttestationMode, ClusterConfig, Invalid, NodeId};
 use hearth_pki::{ChannelBinding, SecretKey};
@@ -13,7 +13,7 @@ use hearth_proto::v1;
 use crate::records::{AttestationRecord, TrustId, TrustRecord, Trusted};
 use crate::store::State;
 
-const MAX_ENDORSEMENTS: usize = 4;
+const MAX_ENDORSEMENTS: usize = 8;
 const MAX_CERTIFICATE_BYTES: usize = 32 << 10;
 
 /// What is wrong with a key is kept for the call that relies on it, where it has consequences.
@@ -38,7 +38,25 @@ pub(crate) struct Proof {
     pub pcrs: PcrValues,
     /// There if that key has also been shown to be in one TPM with this.
     pub endorsement: Option<Endorsement>,
-    _checked: (),
+    /// Of this boot, and of an earlier one. Nothing about them is verified.
+    logs: [Vec<u8>; 2],
+}
+
+impl Proof {
+    pub fn changes_since(&self, before: &PcrValues) -> BootChanges {
+        let [now, earlier] = &self.logs;
+        BootChanges::between(
+            Boot { pcrs: before, log: earlier },
+            Boot { pcrs: &self.pcrs, log: now },
+        )
+    }
+}
+
+/// Whether a locked node must first show its endorsement keys, because it has another attestation key at each boot.
+pub(crate) fn has_new_key(state: &State, id: NodeId, asked: &v1::GetChallengeRequest) -> bool {
+    let known = state.get::<AttestationRecord>(&id).and_then(|record| record.hardware.as_ref());
+    asked.endorsements.is_empty()
+        && known.is_some_and(|known| known.attestation_key.0 != asked.attestation_key)
 }
 
 /// The reply to a node that gets no challenge: it needs none, or must first show its endorsement keys.
@@ -108,7 +126,8 @@ impl Challenge {
             }
             activation => activation.map(|(endorsement, _)| endorsement),
         };
-        Ok(Proof { key, pcrs: quote.pcrs, endorsement, _checked: () })
+        let logs = [evidence.event_log.clone(), evidence.earlier_event_log.clone()];
+        Ok(Proof { key, pcrs: quote.pcrs, endorsement, logs })
     }
 }
 

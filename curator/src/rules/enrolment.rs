@@ -10,7 +10,9 @@ use jiff::Timestamp;
 use super::certificates::{Grant, grant_node};
 use super::challenge::Proof;
 use super::{attestation, conflict, registrations, tokens, trust};
-use crate::records::{ClusterRecord, HostRecord, NodeRecord, StatusRecord, TombstoneRecord};
+use crate::records::{
+    ClusterRecord, HostRecord, InventoryRecord, NodeRecord, StatusRecord, TombstoneRecord,
+};
 use crate::store::{State, Txn};
 
 /// Whoever has a token could otherwise fill the store with nodes that no one has let in.
@@ -28,6 +30,7 @@ pub(crate) struct Applicant {
     pub tpm_usage: TpmUsage,
     pub storage: StorageMode,
     pub proof: Result<Proof, Invalid>,
+    pub inventory: Option<InventoryRecord>,
 }
 
 /// A node's record, if the node may be served. `None` means that the cluster has never known it.
@@ -132,6 +135,7 @@ pub(crate) fn register(
         .filter(|words| !words.is_empty() && node.tpm_usage == TpmUsage::PresentAndUsed);
     txn.put(&id, &node);
     txn.put(&id, &StatusRecord::new(applicant.address.clone(), now));
+    applicant.inventory.iter().for_each(|inventory| _ = txn.put(&id, inventory));
     txn.describe(format_args!(
         "by {credential}; it is {}{}",
         node.state,

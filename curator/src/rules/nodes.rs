@@ -5,8 +5,8 @@ use jiff::Timestamp;
 
 use super::{causes, scope};
 use crate::records::{
-    AttestationRecord, EvictionRecord, HostRecord, MemberRecord, NodeRecord, PermitRecord,
-    PowerOrder, StatusRecord, TombstoneRecord,
+    AttestationRecord, EvictionRecord, HostRecord, InventoryRecord, MemberRecord, NodeRecord,
+    PermitRecord, PowerOrder, StatusRecord, TombstoneRecord,
 };
 use crate::store::Txn;
 
@@ -131,6 +131,7 @@ pub(crate) fn delete(txn: &mut Txn, id: NodeId, now: Timestamp) -> Result<bool, 
     txn.delete::<NodeRecord>(&id);
     txn.delete::<StatusRecord>(&id);
     txn.delete::<AttestationRecord>(&id);
+    txn.delete::<InventoryRecord>(&id);
     txn.delete::<PermitRecord>(&id);
     txn.delete::<HostRecord>(&id);
     Ok(txn.put(&id, &TombstoneRecord { name: node.name.clone(), deleted: now }))

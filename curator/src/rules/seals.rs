@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_attest::PcrValues;
+use hearth_attest::{BootChanges, PcrValues};
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, TpmUsage, format_time};
 use jiff::Timestamp;
 
@@ -101,24 +101,25 @@ pub(crate) fn lock(
     let record = txn.get::<AttestationRecord>(&id).filter(|record| record.hardware.is_some());
     let mut record =
         record.cloned().ok_or_else(|| refuse(&"the cluster has no TPM on record for the node"))?;
-    attestation::identify(txn.unguarded(), id, record.hardware.as_ref(), proof)
-        .map_err(|why| refuse(&why))?;
+    let hardware = attestation::identify(txn.unguarded(), id, record.hardware.as_ref(), proof);
+    record.hardware = Some(hardware.map_err(|why| refuse(&why))?);
     enrolment::known(txn, id)?;
     // An earlier stream that is dead goes by itself, and two that live must not take turns.
     if txn.get::<LockRecord>(&id).is_some_and(|earlier| earlier.stream != lock.stream) {
         let message = "an earlier report of this node is still current";
         return Err(Refusal::new(Reason::Unavailable, message));
     }
-    record.note_pcrs(&proof.pcrs, now);
+    record.note_pcrs(proof, now);
+    record.changes = proof.changes_since(&lock.sealed_pcrs);
     txn.put(&id, &record);
     txn.put_leased(&id, lock, lock.lease);
-    txn.describe(why_locked(&lock.sealed_pcrs.unmet_by(&proof.pcrs)));
+    txn.describe(why_locked(&lock.sealed_pcrs.unmet_by(&proof.pcrs), &record.changes));
     Ok(())
 }
 
-pub(crate) fn why_locked(moved: &[u8]) -> String {
+pub(crate) fn why_locked(moved: &[u8], changes: &BootChanges) -> String {
     match moved {
         [] => "its TPM has been cleared".into(),
-        moved => format!("{} changed", PcrValues::name(moved)),
+        moved => format!("{} changed{}", PcrValues::name(moved), changes.in_brackets(moved)),
     }
 }

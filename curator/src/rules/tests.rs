@@ -51,6 +51,7 @@ fn applicant(number: u8, token: &Token) -> enrolment::Applicant {
         tpm_usage: TpmUsage::NotPresent,
         storage: StorageMode::Secrets,
         proof: Err(hearth_model::Invalid::new("it has shown no quote")),
+        inventory: None,
     }
 }
 

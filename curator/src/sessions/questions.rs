@@ -163,6 +163,7 @@ pub(crate) fn curator_target(state: &State, member: NodeId) -> Result<Target, Re
     let address = state.get::<StatusRecord>(&member).map(|status| status.address.clone());
     let trust = Trust::Bundle(state.single::<AuthorityRecord>()?.bundle.clone());
     let mut target = Target::new(Vec::from_iter(address), trust);
+    target.direct.clone_from(&target.endpoints);
     target.epoch = state.single::<ClusterRecord>()?.epoch;
     Ok(target)
 }

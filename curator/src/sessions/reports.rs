@@ -36,7 +36,7 @@ pub(crate) async fn receive(
 ) -> Result<(), Refusal> {
     let store = &sessions.store;
     let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
-    let (mut report, mut spent_permit) = parse(first)?;
+    let (mut report, mut spent_permit, mut inventory) = parse(first)?;
     let (instance, mut is_due) = (report.status.instance, true);
     let (mut presence, mut detector) = (None::<PresenceGuard>, CloneDetector::default());
     let (mut subscription, mut had_incumbent) = (store.changes().subscribe(Some(id)), false);
@@ -76,9 +76,16 @@ pub(crate) async fn receive(
                 if is_news {
                     record(txn, "node.seal");
                 }
-                Ok(is_news)
+                let is_known = txn.unguarded().get::<NodeRecord>(&id).is_some();
+                let other = inventory
+                    .as_ref()
+                    .filter(|new| is_known && txn.unguarded().get(&id) != Some(*new));
+                Ok(other
+                    .is_some_and(|new| txn.get::<NodeRecord>(&id).is_some() && txn.put(&id, new))
+                    || is_news)
             };
             store.transact_if_needed(note).await?;
+            inventory = None;
             channel.connect();
             report.status.taken = services::taken(&store.cached(), id, &report.status);
             artifacts::limit_report(&store.cached(), id, &mut report.status);
@@ -91,7 +98,7 @@ pub(crate) async fn receive(
         tokio::select! {
             message = reports.message() => match message.map_err(to_refusal)? {
                 Some(AttendRequest { answer: Some(answer), .. }) => channel.deliver(answer),
-                Some(message) => ((report, spent_permit), is_due) = (parse(message)?, true),
+                Some(message) => ((report, spent_permit, inventory), is_due) = (parse(message)?, true),
                 None => return Ok(()),
             },
             () = subscription.changed() => {}
@@ -106,8 +113,8 @@ fn other_incumbent(state: &State, id: NodeId, instance: u64) -> Option<Address> 
     state.instances(id).any(|(other, _)| *other == status.instance).then(|| status.address.clone())
 }
 
-/// The report, and the last permit that the node has used.
-fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
+/// The report, the last permit that the node has used, and its inventory.
+fn parse(message: AttendRequest) -> Result<(Report, u64, Option<InventoryRecord>), Refusal> {
     let report = message.report.unwrap_or_default();
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let status = StatusRecord {
@@ -142,7 +149,7 @@ fn parse(message: AttendRequest) -> Result<(Report, u64), Refusal> {
         ..StatusRecord::new(report.address.parse()?, Timestamp::now())
     };
     let name = given(report.name).map(|name| name.parse()).transpose()?;
-    Ok((Report { name, status }, report.spent_permit))
+    Ok((Report { name, status }, report.spent_permit, report.inventory.map(InventoryRecord::new)))
 }
 
 fn parse_update(report: v1::UpdateReport) -> UpdateReport {

@@ -1,14 +1,11 @@
 //! What UEFI firmware measures into PCR 4 when it boots a system, so that the value can be known beforehand.
-//!
-//! The events are those of the TCG's PC Client Platform Firmware Profile. The event log is read here because no
-//! crate does that without a TPM library or a second provider of cryptography.
 
 use hearth_model::Invalid;
 use hearth_model::artifact::SystemHashes;
 use hearth_pki::sha256;
 
 use crate::PcrValue;
-use crate::reader::Reader;
+use crate::event_log::{CALLING, EventLog, RETURNING, SEPARATOR};
 
 /// The PCRs that depend on which system boots.
 pub const LOADER_PCR: u8 = 4;
@@ -16,16 +13,11 @@ pub const SYSTEM_PCR: u8 = 11;
 /// It has the partition table, which the commit of an update changes. No trial shows that change.
 pub const TABLE_PCR: u8 = 5;
 
-const CALLING: &[u8] = b"Calling EFI Application from Boot Option";
-const RETURNING: &[u8] = b"Returning from EFI Application from Boot Option";
-const SEPARATOR: [u8; 4] = [0; 4];
 /// Such as empty drives and network cards that come before the disk.
 const MOST_FAILED_ATTEMPTS: usize = 16;
-const SHA256: u16 = 0x0b;
-const NO_ACTION: u32 = 3;
 
 impl PcrValue {
-    fn extended(self, digest: &[u8]) -> Self {
+    pub(crate) fn extended(self, digest: &[u8]) -> Self {
         Self(sha256(&[&self.0, digest].concat()))
     }
 }
@@ -60,11 +52,11 @@ impl BootHistory {
     pub fn of(log: &[u8], now: PcrValue, running: &SystemHashes) -> Result<Self, Invalid> {
         let (mut pcr, mut before_first_attempt, mut before_system) =
             (PcrValue([0; 32]), None, None);
-        for digest in loader_events(log)? {
+        for digest in EventLog::parse(log)?.events_in(LOADER_PCR).map(|event| event.digest) {
             if digest == running.image.0 {
                 before_system = Some(pcr);
             }
-            pcr = pcr.extended(digest);
+            pcr = pcr.extended(&digest);
             if digest == sha256(&SEPARATOR) {
                 before_first_attempt.get_or_insert(pcr);
             }
@@ -80,35 +72,23 @@ impl BootHistory {
     }
 }
 
-/// The SHA-256 digests of the events in PCR 4. The log's numbers have their low bytes first, unlike a TPM's.
-fn loader_events(log: &[u8]) -> Result<Vec<&[u8]>, Invalid> {
-    const WHAT: &str = "the firmware's event log";
-    let mut log = Reader::new(log, WHAT);
-    // The first event has the older layout, and lists the size of each bank's digests.
-    log.bytes(28)?;
-    let length = log.u32()?.swap_bytes();
-    let mut header = Reader::new(log.bytes(length as usize)?, WHAT);
-    header.bytes(24)?;
-    let mut sizes = Vec::new();
-    for _ in 0..header.u32()?.swap_bytes().min(16) {
-        sizes.push((header.u16()?.swap_bytes(), header.u16()?.swap_bytes()));
+/// The values that PCR 4 would have if this boot had come after another number of failed attempts, such as at an empty
+/// drive. An attempt that runs any program leaves another value. A TPM's policy can have eight.
+pub fn with_other_attempts(log: &EventLog) -> Vec<PcrValue> {
+    let (separator, retry) = (sha256(&SEPARATOR), [RETURNING, CALLING].map(sha256));
+    let digests: Vec<_> = log.events_in(LOADER_PCR).map(|event| event.digest).collect();
+    let Some(at) = digests.iter().position(|digest| *digest == separator) else {
+        return Vec::new();
+    };
+    let (start, mut rest) = digests.split_at(at + 1);
+    while let Some(after) = rest.strip_prefix(&retry) {
+        rest = after;
     }
-    let mut digests = Vec::new();
-    while let Ok(index) = log.u32().map(u32::swap_bytes) {
-        let kind = log.u32()?.swap_bytes();
-        for _ in 0..log.u32()?.swap_bytes() {
-            let bank = log.u16()?.swap_bytes();
-            let size = sizes.iter().find(|(known, _)| *known == bank);
-            let digest =
-                log.bytes(size.ok_or_else(|| log.fault("has an unknown bank"))?.1.into())?;
-            if (index, bank) == (LOADER_PCR.into(), SHA256) && kind != NO_ACTION {
-                digests.push(digest);
-            }
-        }
-        let length = log.u32()?.swap_bytes();
-        log.bytes(length as usize)?;
-    }
-    Ok(digests)
+    let with = |failures| {
+        let all = [start, &retry.repeat(failures), rest].concat();
+        all.iter().fold(PcrValue([0; 32]), |pcr, digest| pcr.extended(digest))
+    };
+    (0..8).map(with).collect()
 }
 
 #[cfg(test)]
@@ -122,13 +102,9 @@ mod tests {
 
     /// A log with banks for SHA-1 and SHA-256, and the value that it leaves in PCR 4.
     fn log(events: &[[u8; 32]]) -> (Vec<u8>, PcrValue) {
-        let mut log =
-            [&[0; 28][..], &[36, 0, 0, 0], &[0; 24], &[2, 0, 0, 0, 4, 0, 20, 0, 11, 0, 32, 0]]
-                .concat();
-        for (digest, index) in events.iter().flat_map(|digest| [(digest, 4), (digest, 7)]) {
-            let head = [index, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 4, 0];
-            log.extend([&head[..], &[9; 20], &[11, 0], digest, &[1, 0, 0, 0, 9]].concat());
-        }
+        let in_both =
+            events.iter().flat_map(|digest| [4, 7].map(|pcr| (pcr, 1, *digest, &[9][..])));
+        let log = crate::event_log::sample(in_both);
         (log, events.iter().fold(PcrValue([0; 32]), |pcr, digest| pcr.extended(digest)))
     }
 
@@ -148,6 +124,8 @@ mod tests {
 
         let chained = log(&[&first[..], &[[7; 32]], &system].concat()).1;
         assert!(!standard_boots(&SYSTEM).any(|value| value == chained));
+        let others = with_other_attempts(&EventLog::parse(&bytes).unwrap());
+        assert_eq!([clean, now, chained].map(|value| others.contains(&value)), [true, true, false]);
     }
 
     #[test]

@@ -77,6 +77,16 @@ impl VendorCertificate {
         Ok(())
     }
 
+    /// The hash of the key that it certifies. `None` for a CA's certificate, or a key that no TPM has.
+    pub fn ek_hash(&self) -> Option<crate::EkHash> {
+        let material = match self.key.clone() {
+            Key::Rsa { modulus, exponent } => Material::Rsa { modulus, exponent },
+            Key::Point(point) if point.len() == 65 => Material::P256(point),
+            Key::Point(point) => Material::P384(point),
+        };
+        material.hash().filter(|_| self.is_ca != Some(true))
+    }
+
     pub fn certifies(&self, key: &EndorsementKey) -> bool {
         match (&self.key, &key.public.material) {
             (Key::Rsa { modulus, exponent }, Material::Rsa { modulus: n, exponent: e }) => {

@@ -82,11 +82,11 @@ impl EndorsementKey {
             Some(bits @ (128 | 256)) => usize::from(bits / 8),
             _ => return Err(Invalid::new(format!("{WHAT} has neither AES-128 nor AES-256"))),
         };
-        let info = public
+        let hash = public
             .material
-            .to_der()
+            .hash()
             .ok_or_else(|| Invalid::new(format!("{WHAT} is not a valid key")))?;
-        Ok(Self { public, aes_bytes, hash: EkHash(hearth_pki::sha256(&info)) })
+        Ok(Self { public, aes_bytes, hash })
     }
 
     pub fn hash(&self) -> EkHash {
@@ -219,7 +219,7 @@ fn skip_scheme(reader: &mut Reader) -> Result<(), Invalid> {
 }
 
 impl Material {
-    fn to_der(&self) -> Option<Vec<u8>> {
+    pub(crate) fn hash(&self) -> Option<EkHash> {
         let der = match self {
             Self::Rsa { modulus, exponent } => {
                 RsaPublicKeyComponents { n: modulus, e: exponent }.as_der()
@@ -231,7 +231,7 @@ impl Material {
                 ParsedPublicKey::new(&signature::ECDSA_P384_SHA384_FIXED, point).ok()?.as_der()
             }
         };
-        Some(der.ok()?.as_ref().into())
+        Some(EkHash(hearth_pki::sha256(der.ok()?.as_ref())))
     }
 }
 
@@ -252,6 +252,17 @@ impl Hash {
 
     pub fn size(self) -> usize {
         if self == Self::Sha256 { 32 } else { 48 }
+    }
+}
+
+impl EkHash {
+    /// Reads a hash that is to be trusted. A pipeline whose first command has failed gives the hash of no bytes.
+    pub fn parse_new(text: &str) -> Result<Self, Invalid> {
+        Some(text.parse::<Self>()?).filter(|hash| hash.0 != hearth_pki::sha256(&[])).ok_or_else(|| {
+            Invalid::new(
+                "this is the hash of no bytes, so the command that made it has failed; give the EK's certificate with --ek-cert FILE",
+            )
+        })
     }
 }
 

@@ -5,15 +5,19 @@
 
 pub mod boot;
 mod certificate;
+mod changes;
 mod credential;
 mod der;
+pub mod event_log;
 mod key;
 mod pcrs;
 mod quote;
 mod reader;
 
 pub use certificate::VendorCertificate;
+pub use changes::{Boot, BootChanges};
 pub use credential::{Credential, Parcel, activation_answer};
+pub use event_log::EventLog;
 pub use key::{AttestationKey, EkHash, EndorsementKey};
 pub use pcrs::{PcrValue, PcrValues};
 pub use quote::{Nonce, Quote};

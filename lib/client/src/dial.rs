@@ -6,8 +6,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use hearth_model::{Address, NodeId, Reason, Refusal, format_duration, format_time};
 use hearth_pki::ChannelBinding;
 use hearth_pki::succession::Anchor;
@@ -27,19 +25,19 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::ClientConfig;
-use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::proxy::proxy_for;
+use crate::route::{Route, by_any, race, unavailable};
 use crate::target::Target;
 
-/// An endpoint's head start over the next, so that a silent one costs little.
-const HEAD_START: Duration = Duration::from_millis(250);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A neighbour is near, and there is another source.
 const NEIGHBOUR_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 64 << 20;
+const INTERCEPTS: &str = "the proxy intercepts TLS. No certificate of the proxy's can be trusted; have it pass this address through";
 
 /// One TLS connection to one verified curator. It is never made again, so its binding stays true.
 #[derive(Clone)]
@@ -100,13 +98,17 @@ async fn dial_node(
     config: Arc<ClientConfig>,
     timeout: Duration,
 ) -> Result<(ChannelBinding, Channel), Refusal> {
-    let dial = async {
-        let (tcp, name) = connect(address).await?;
-        let tls = TlsConnector::from(config).connect(name, tcp).await;
-        open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
-            .await
-    };
+    let dial = by_any(address, None, |route| open_unverified(route, config.clone()));
     tokio::time::timeout(timeout, dial).await.map_err(|_| unavailable("it does not answer"))?
+}
+
+async fn open_unverified(
+    route: Route,
+    config: Arc<ClientConfig>,
+) -> Result<(ChannelBinding, Channel), Refusal> {
+    let tls = start_tls(&route, config).await?;
+    open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
+        .await
 }
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.
@@ -117,23 +119,28 @@ pub(crate) async fn any(target: &Target) -> Result<Connection, Refusal> {
             waiting.push(address);
         }
     }
-    let mut waiting = waiting.into_iter();
-    let (mut dialling, mut failures) = (FuturesUnordered::new(), Vec::new());
-    loop {
-        if let Some(address) = waiting.next() {
-            dialling.push(async move {
-                let dialled = tokio::time::timeout(DIAL_TIMEOUT, one(target, address)).await;
-                (address, dialled.unwrap_or_else(|_| Err(unavailable("it does not answer"))))
-            });
-        }
-        tokio::select! {
-            next = dialling.next() => match next {
-                Some((_, Ok(connection))) => return Ok(connection),
-                Some((address, Err(refusal))) => failures.push((address, refusal)),
-                None => return Err(summarise(failures)),
-            },
-            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
-        }
+    let dial = |address| async move {
+        let dial = by_route(target, address, |route| dated(target, route));
+        tokio::time::timeout(DIAL_TIMEOUT, dial)
+            .await
+            .unwrap_or_else(|_| Err(silence(target, address)))
+    };
+    race(waiting, dial).await.map_err(summarise)
+}
+
+async fn by_route<Attempt: Future<Output = Result<Connection, Refusal>>>(
+    target: &Target,
+    address: &Address,
+    attempt: impl Fn(Route) -> Attempt,
+) -> Result<Connection, Refusal> {
+    let proxy = if target.direct.contains(address) { None } else { proxy_for(address)? };
+    by_any(address, proxy, attempt).await
+}
+
+fn silence(target: &Target, address: &Address) -> Refusal {
+    match proxy_for(address).ok().flatten().filter(|_| !target.direct.contains(address)) {
+        Some(proxy) => unavailable(format_args!("it does not answer through the proxy {proxy}")),
+        None => unavailable("it does not answer"),
     }
 }
 
@@ -164,14 +171,15 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
 /// checked, and its dates are not, so the target's credential is not shown.
 pub async fn ask_time(target: &Target, address: &Address) -> Result<(NodeId, Timestamp), Refusal> {
     let ask = async {
-        let connection = undated(&Target { credential: None, ..target.clone() }, address).await?;
+        let target = &Target { credential: None, ..target.clone() };
+        let connection = by_route(target, address, |route| undated(target, route)).await?;
         Ok((connection.curator.node, time_at(&connection).await?))
     };
-    tokio::time::timeout(DIAL_TIMEOUT, ask).await.map_err(|_| unavailable("it does not answer"))?
+    tokio::time::timeout(DIAL_TIMEOUT, ask).await.map_err(|_| silence(target, address))?
 }
 
-async fn one(target: &Target, address: &Address) -> Result<Connection, Refusal> {
-    let connection = undated(target, address).await?;
+async fn dated(target: &Target, route: Route) -> Result<Connection, Refusal> {
+    let connection = undated(target, route).await?;
     if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
         // Only the public call is made on a connection whose dates are wrong.
         let clocks = describe_clocks(Timestamp::now(), time_at(&connection).await?);
@@ -199,19 +207,22 @@ async fn time_at(connection: &Connection) -> Result<Timestamp, Refusal> {
 }
 
 /// A connection to a curator whose certificate may be out of date.
-async fn undated(target: &Target, address: &Address) -> Result<Connection, Refusal> {
+async fn undated(target: &Target, route: Route) -> Result<Connection, Refusal> {
     let (mut outcome, mut followed) =
-        (handshake(target, target.trust.clone(), address).await?, None);
+        (handshake(target, target.trust.clone(), &route).await?, None);
     if let Err((distrust, true)) = &outcome {
-        let asked = Box::pin(follow_at(&target.trust, address)).await;
+        let asked = Box::pin(follow_at(&target.trust, &route)).await;
         followed = asked.map_err(|why| {
             unavailable(format_args!("{distrust}, and it gives no successions ({why})"))
         })?;
     }
     if let Some(anchor) = &followed {
-        outcome = handshake(target, Trust::Anchor(anchor.clone()), address).await?;
+        outcome = handshake(target, Trust::Anchor(anchor.clone()), &route).await?;
     }
     let (tls, curator) = outcome.map_err(|(distrust, _)| match distrust {
+        Distrust::NotCurator if route.proxy.is_some() => {
+            unavailable(format_args!("{distrust}; or else {INTERCEPTS}"))
+        }
         // A curator may be a moment behind the others in a rotation.
         Distrust::NotCurator | Distrust::Replaced(_) => unavailable(distrust),
         _ => Refusal::new(Reason::Untrusted, distrust.to_string()),
@@ -233,28 +244,35 @@ async fn undated(target: &Target, address: &Address) -> Result<Connection, Refus
         )));
     }
     let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
-    Ok(Connection { address: address.clone(), curator, binding, channel, followed })
+    Ok(Connection { address: route.to, curator, binding, channel, followed })
 }
 
 /// With a distrust comes whether the server may have successions that end it.
 async fn handshake(
     target: &Target,
     trust: Trust,
-    address: &Address,
+    route: &Route,
 ) -> Result<Result<(TlsStream<TcpStream>, VerifiedCurator), (Distrust, bool)>, Refusal> {
-    let (tcp, name) = connect(address).await?;
     let (config, check) = CuratorCheck::client_config(trust, target.credential.as_ref());
-    match (TlsConnector::from(config).connect(name, tcp).await, check.verdict()) {
+    match (start_tls(route, config).await?, check.verdict()) {
         (Ok(tls), Some(Ok(curator))) => Ok(Ok((tls, curator))),
         (_, Some(Err(distrust))) => Ok(Err((distrust, check.may_be_successor()))),
+        // A curator's certificate is Ed25519, and this client takes no other. So a proxy's own fails before it is shown.
+        (Err(error), None)
+            if route.proxy.is_some() && error.kind() == io::ErrorKind::InvalidData =>
+        {
+            Err(unavailable(format_args!("something else answers ({error}), so {INTERCEPTS}")))
+        }
         (Err(error), _) => Err(unavailable(format_args!("TLS failed: {error}"))),
         (Ok(_), None) => Err(unavailable("it showed no certificate")),
     }
 }
 
 /// Where the successions of whatever is at an address lead, if that is further. No key is shown to it.
-async fn follow_at(trust: &Trust, address: &Address) -> Result<Option<Arc<Anchor>>, Refusal> {
-    let mut server = AuthorityServiceClient::new(dial_unverified(address).await?.1);
+async fn follow_at(trust: &Trust, route: &Route) -> Result<Option<Arc<Anchor>>, Refusal> {
+    let mut server = AuthorityServiceClient::new(
+        open_unverified(route.clone(), unverified_client_config()).await?.1,
+    );
     let chain = match server.get_successions(successions_request(trust)).await.map_err(to_refusal) {
         Ok(reply) => successions_from_wire(&reply.into_inner().successions),
         Err(refusal) if refusal.reason == Reason::Unavailable => return Err(refusal),
@@ -270,12 +288,15 @@ pub(crate) fn successions_request(trust: &Trust) -> v1::GetSuccessionsRequest {
     }
 }
 
-async fn connect(address: &Address) -> Result<(TcpStream, ServerName<'static>), Refusal> {
-    let tcp = TcpStream::connect((address.host(), address.port())).await.map_err(unavailable)?;
-    tcp.set_nodelay(true).map_err(unavailable)?;
+/// The outer error is from before TLS.
+async fn start_tls(
+    route: &Route,
+    config: Arc<ClientConfig>,
+) -> Result<io::Result<TlsStream<TcpStream>>, Refusal> {
     // An IP address as the name sends no SNI; the check goes by the certificate alone.
-    let name = tcp.peer_addr().map_err(unavailable)?.ip().into();
-    Ok((tcp, name))
+    Ok(TlsConnector::from(config)
+        .connect(route.first_hop.ip().into(), route.connect().await?)
+        .await)
 }
 
 async fn open_channel(
@@ -295,8 +316,4 @@ async fn open_channel(
         .await
         .map_err(unavailable)?;
     Ok((binding, channel))
-}
-
-fn unavailable(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(Reason::Unavailable, cause.to_string())
 }

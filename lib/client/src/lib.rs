@@ -5,6 +5,8 @@
 //! If the CA has been replaced, the client first follows the signed successions from the CA that it has.
 
 mod dial;
+mod proxy;
+mod route;
 mod target;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,6 +21,8 @@ use hearth_pki::{CaBundle, ClaimSecret};
 use hearth_proto::convert::{bundle_from_wire, successions_from_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::ProveClaimRequest;
+pub use proxy::{proxy_for, set_proxy};
+pub use route::resolve;
 pub use target::{DEFAULT_CLOCK_LEEWAY, Target};
 use tonic::{Response, Status, Streaming};
 

@@ -14,6 +14,8 @@ pub const DEFAULT_CLOCK_LEEWAY: Duration = Duration::from_mins(10);
 pub struct Target {
     /// Tried in order, the next a moment after the last, until one answers.
     pub endpoints: Vec<Address>,
+    /// Those that are never reached through a proxy, such as a member's own and its fellow members'.
+    pub direct: Vec<Address>,
     pub trust: Trust,
     /// `None` calls anonymously.
     pub credential: Option<Credential>,
@@ -31,6 +33,7 @@ impl Target {
         let timeout = Duration::from_secs(15);
         Self {
             endpoints,
+            direct: Vec::new(),
             trust,
             credential: None,
             epoch: 0,

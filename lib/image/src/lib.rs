@@ -5,7 +5,9 @@
 
 mod disk;
 mod extract;
+mod firmware;
 mod input;
+mod installer;
 mod modules;
 mod programs;
 mod root;
@@ -15,14 +17,15 @@ mod uki;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, ensure};
-pub use disk::{check_image, put_node_file};
+pub use disk::{SECTOR_SIZES, check_image, install, put_node_file, read_table};
 pub use extract::read_system;
 use hearth_model::image::{MIB, SLOT_BYTES};
 use input::read;
+pub use installer::{INSTALLER_LABEL, INSTALLER_NODE_FILE, INSTALLER_SYSTEM, Installer};
 pub use programs::libraries_of;
 use root::Root;
 pub use slot::{SYSTEM_PATH, Slot};
-pub use uki::{System, measure};
+pub use uki::{System, authenticode, measure};
 
 /// systemd's boot stub, which measures the image's parts into PCR 11.
 pub const DEFAULT_STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
@@ -42,6 +45,8 @@ pub struct Recipe {
     pub modules: PathBuf,
     /// To add to those for disks, network cards and TPMs.
     pub extra_modules: Vec<String>,
+    /// A directory such as `/lib/firmware`, for the files that the modules ask for.
+    pub firmware: Option<PathBuf>,
     pub hearthd: PathBuf,
     pub etcd: PathBuf,
     /// For services. Each goes into `/usr/bin`, with its libraries.
@@ -64,6 +69,7 @@ impl Recipe {
             kernel,
             modules,
             extra_modules: Vec::new(),
+            firmware: None,
             hearthd,
             etcd,
             extra_programs: Vec::new(),
@@ -76,6 +82,25 @@ impl Recipe {
 
     /// This blocks for seconds at a time.
     pub async fn build(&self, progress: Progress<'_>) -> anyhow::Result<System> {
+        Ok(self.assemble(None, progress).await?.0)
+    }
+
+    /// Builds a system, and an installer that writes it and the node file to a disk.
+    pub async fn build_installer(
+        &self,
+        node_file: &[u8],
+        progress: Progress<'_>,
+    ) -> anyhow::Result<(System, Installer)> {
+        let (system, bytes) = self.assemble(Some(node_file), progress).await?;
+        Ok((system, Installer { bytes }))
+    }
+
+    /// With no node file, the installer is empty.
+    async fn assemble(
+        &self,
+        node_file: Option<&[u8]>,
+        progress: Progress<'_>,
+    ) -> anyhow::Result<(System, Vec<u8>)> {
         let extra = self.command_line.trim();
         ensure!(
             extra.len() <= MAX_COMMAND_LINE && extra.bytes().all(|c| (b' '..=b'~').contains(&c)),
@@ -98,7 +123,12 @@ impl Recipe {
         let mut root = Root::skeleton();
         root.file("etc/hosts", self.hosts.clone().into());
         progress("Finding modules", 0, 1);
-        modules::add(&mut root, &self.modules, &kernel_version, &self.extra_modules).await?;
+        let modules =
+            modules::add(&mut root, &self.modules, &kernel_version, &self.extra_modules).await?;
+        let firmware = match &self.firmware {
+            Some(dir) => firmware::add(&mut root, dir, &modules).await?,
+            None => Vec::new(),
+        };
         progress("Finding programs", 0, 1);
         programs::add_extra(&mut root, &self.extra_programs).await?;
         programs::add(&mut root, &self.hearthd, &self.etcd).await?;
@@ -115,19 +145,31 @@ impl Recipe {
         let size = (kernel.len() + initrd.len()) as u64;
         ensure!(
             size <= MAX_SYSTEM_BYTES,
-            "the system has {} MiB, and its slot has room for {}; use a kernel with fewer modules",
+            "the system has {} MiB, and its slot has room for {}; use a kernel with fewer modules, or fewer firmware files",
             size / MIB,
             MAX_SYSTEM_BYTES / MIB
         );
-        let mut bytes = stub.with(&parts)?;
-        if let Some((key, certificate)) = &self.signer {
+        let link = async |parts: &uki::Parts<'_>| {
+            let bytes = stub.with(parts)?;
+            let Some((key, certificate)) = &self.signer else { return Ok(bytes) };
             progress("Signing", 0, 1);
-            bytes = programs::sign(&bytes, key, certificate).await?;
+            programs::sign(&bytes, key, certificate).await
+        };
+        let (bytes, mut installer) = (link(&parts).await?, Vec::new());
+        if let Some(node_file) = node_file {
+            let mut more = Root::default();
+            more.file(INSTALLER_SYSTEM, bytes.clone());
+            more.file(INSTALLER_NODE_FILE, node_file.into());
+            // The kernel unpacks one archive after another.
+            let initrd =
+                [initrd.as_slice(), &more.pack(|done, all| progress("Packing", done, all))?]
+                    .concat();
+            let os_release = os_release.replace(root::TAKES_UPDATES, root::IS_INSTALLER);
+            installer =
+                link(&uki::Parts { initrd: &initrd, os_release: os_release.as_bytes(), ..parts })
+                    .await?;
         }
-        Ok(System {
-            bytes,
-            pcr11: data_encoding::HEXLOWER.encode(&stub.pcr11(&parts).0),
-            kernel_version,
-        })
+        let pcr11 = data_encoding::HEXLOWER.encode(&stub.pcr11(&parts).0);
+        Ok((System { bytes, pcr11, kernel_version, firmware }, installer))
     }
 }

@@ -26,7 +26,9 @@ const DIRECTORIES: &[&str] = &[
     "drivers/net/vmxnet3/",
     "drivers/nvme/host/",
     "drivers/pci/controller/",
+    "drivers/scsi/aacraid/",
     "drivers/scsi/megaraid/",
+    "drivers/scsi/mpi3mr/",
     "drivers/scsi/mpt3sas/",
     "drivers/scsi/smartpqi/",
     "drivers/usb/host/",
@@ -34,7 +36,7 @@ const DIRECTORIES: &[&str] = &[
     "drivers/watchdog/",
 ];
 /// These are taken if the kernel has them as modules.
-const NAMES: &str = "button dm_integrity efivarfs evdev hpsa hv_storvsc lpc_ich i2c_i801 nls_ascii nls_cp437 nls_iso8859_1 \
+const NAMES: &str = "8021q bonding button dm_integrity efivarfs evdev hpsa hv_storvsc intel_pmc_bxt lpc_ich i2c_i801 i2c_piix4 nls_ascii nls_cp437 nls_iso8859_1 \
                      nls_utf8 overlay sd_mod uas usb_storage virtio_blk virtio_net virtio_scsi vmw_pvscsi \
                      xen_blkfront xen_netfront";
 /// For Kubernetes: the pods' links, the rules for services, and WireGuard.
@@ -47,12 +49,13 @@ const INPUTS: [&str; 3] = ["modules.order", "modules.builtin", "modules.builtin.
 const INDEXES: [&str; 4] =
     ["modules.alias.bin", "modules.builtin.bin", "modules.dep.bin", "modules.softdep"];
 
+/// Returns where the modules are on this machine.
 pub(crate) async fn add(
     root: &mut Root,
     dir: &Path,
     version: &str,
     extra: &[String],
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Vec<std::path::PathBuf>> {
     let dir = dir.canonicalize().with_context(|| format!("cannot find {}", dir.display()))?;
     ensure!(
         dir.join("modules.builtin").is_file() && dir.ends_with(version),
@@ -74,13 +77,16 @@ pub(crate) async fn add(
 
     let text = |name| anyhow::Ok(String::from_utf8(read(&indexed.join(name))?)?);
     let (dependencies, built_in) = (text("modules.dep")?, text("modules.builtin")?);
-    for path in choose(&dependencies, &built_in, extra)? {
+    let chosen = choose(&dependencies, &built_in, extra)?;
+    for path in &chosen {
         root.file(&format!("lib/modules/{version}/{path}"), read(&dir.join(path))?);
     }
     for name in INDEXES {
         root.file(&format!("lib/modules/{version}/{name}"), read(&indexed.join(name))?);
     }
-    Ok(())
+    // Or loading the module would make a bond0 that no one has asked for.
+    root.file("etc/modprobe.d/bonding.conf", "options bonding max_bonds=0\n".into());
+    Ok(chosen.into_iter().map(|path| dir.join(path)).collect())
 }
 
 /// The paths of the modules to take, with all that they depend on.

@@ -8,6 +8,8 @@ use cpio::NewcBuilder;
 
 /// The last line of `os-release` in a system that can commit a trial of itself.
 pub(crate) const TAKES_UPDATES: &str = "HEARTH_UPDATES=1\n";
+/// An installer has this line in its place.
+pub(crate) const IS_INSTALLER: &str = "HEARTH_INSTALLER=1\n";
 const LEVEL: i32 = 9;
 
 const DIRECTORY: u32 = 0o040_755;
@@ -20,6 +22,7 @@ pub(crate) fn os_release() -> String {
 }
 
 /// By path, without the leading slash. A directory sorts before what is in it.
+#[derive(Default)]
 pub(crate) struct Root(BTreeMap<String, (u32, Vec<u8>)>);
 
 impl Root {

@@ -7,14 +7,12 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
-use gptman::GPT;
 use hearth_model::image::{SECTOR, SLOT_BYTES, SYSTEM_A};
 
 use crate::uki::sha256;
 
 /// In a slot, as UEFI writes it.
 pub const SYSTEM_PATH: &str = r"\EFI\BOOT\BOOTX64.EFI";
-const CLUSTER: u32 = 2048;
 const ENTRY: usize = 32;
 
 /// The part of a disk that begins at `start`, as a file of its own.
@@ -22,26 +20,47 @@ const ENTRY: usize = 32;
 pub struct Slot<'a> {
     disk: &'a File,
     start: u64,
+    size: u64,
+    sector: u64,
     at: u64,
 }
 
 impl<'a> Slot<'a> {
     pub fn at(disk: &'a File, start: u64) -> Self {
-        Self { disk, start, at: 0 }
+        Self { disk, start, size: SLOT_BYTES, sector: SECTOR, at: 0 }
+    }
+
+    /// On a disk whose sectors have this many bytes. Only a new file system needs that.
+    pub fn with_sector(self, sector: u64) -> Self {
+        Self { sector, ..self }
+    }
+
+    /// A file that is nothing else.
+    pub(crate) fn whole(file: &'a File, size: u64) -> Self {
+        Self { size, ..Self::at(file, 0) }
     }
 
     /// The slot that the firmware boots.
-    pub(crate) fn first(mut disk: &'a File) -> io::Result<Self> {
-        let table = GPT::read_from(&mut disk, SECTOR).map_err(io::Error::other)?;
+    pub(crate) fn first(disk: &'a File) -> io::Result<Self> {
+        let table = crate::read_table(disk)?;
         let first = table.iter().find(|(number, _)| *number == SYSTEM_A.number);
-        Ok(Self::at(disk, first.map_or(0, |(_, entry)| entry.starting_lba.saturating_mul(SECTOR))))
+        Ok(Self::at(
+            disk,
+            first.map_or(0, |(_, entry)| entry.starting_lba.saturating_mul(table.sector_size)),
+        ))
     }
 
     /// Makes a new file system that has only this system.
     pub fn write_system(self, system: &[u8]) -> io::Result<()> {
         let seed = sha256(&[system]);
-        let options =
-            FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(CLUSTER);
+        // FAT32 needs 65,525 clusters, which only a whole slot of small sectors has.
+        let (kind, cluster) = if (self.size, self.sector) == (SLOT_BYTES, SECTOR) {
+            (FatType::Fat32, 2048)
+        } else {
+            (FatType::Fat16, 8192)
+        };
+        let options = FormatVolumeOptions::new().fat_type(kind).bytes_per_cluster(cluster);
+        let options = options.bytes_per_sector(self.sector.try_into().map_err(io::Error::other)?);
         let id = u32::from_le_bytes([0, 1, 2, 3].map(|at| seed[at]));
         fatfs::format_volume(self, options.volume_id(id).volume_label(*b"HEARTH     "))?;
         self.with_root(|root| {
@@ -80,11 +99,17 @@ impl<'a> Slot<'a> {
         let Self { disk, start, .. } = self;
         let mut boot = [0; 40];
         disk.read_exact_at(&mut boot, start)?;
-        let reserved = u16::from_le_bytes([boot[14], boot[15]]);
-        let table = u32::from_le_bytes([boot[36], boot[37], boot[38], boot[39]]);
-        let root = start + (u64::from(reserved) + u64::from(boot[16]) * u64::from(table)) * SECTOR;
+        let number = |at: usize| u64::from(u16::from_le_bytes([boot[at], boot[at + 1]]));
+        let (sector, is_fat32) = (number(11), number(22) == 0);
+        let table = if is_fat32 { number(36) | number(38) << 16 } else { number(22) };
+        let (root, cluster) = (
+            start + (number(14) + u64::from(boot[16]) * table) * sector,
+            u64::from(boot[13]) * sector,
+        );
+        let after_root = root
+            + if is_fat32 { cluster } else { (number(17) * ENTRY as u64).next_multiple_of(sector) };
         for depth in 1..=2 {
-            let (at, mut entries) = (root + depth * u64::from(CLUSTER), [[0; ENTRY]; 4]);
+            let (at, mut entries) = (after_root + (depth - 1) * cluster, [[0; ENTRY]; 4]);
             disk.read_exact_at(entries.as_flattened_mut(), at)?;
             let [mut unused, own, _, mut parent] = entries;
             if own.starts_with(b". ") && parent.starts_with(b".. ") {
@@ -125,7 +150,7 @@ impl Slot<'_> {
         wanted: usize,
         io: impl FnOnce(usize, u64) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        let room = SLOT_BYTES.saturating_sub(self.at).min(wanted as u64);
+        let room = self.size.saturating_sub(self.at).min(wanted as u64);
         let done = io(room as usize, self.start.saturating_add(self.at))?;
         self.at += done as u64;
         Ok(done)
@@ -154,10 +179,10 @@ impl Seek for Slot<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let at = match to {
             SeekFrom::Start(at) => Some(at),
-            SeekFrom::End(by) => SLOT_BYTES.checked_add_signed(by),
+            SeekFrom::End(by) => self.size.checked_add_signed(by),
             SeekFrom::Current(by) => self.at.checked_add_signed(by),
         };
-        self.at = at.filter(|at| *at <= SLOT_BYTES).ok_or(io::ErrorKind::InvalidInput)?;
+        self.at = at.filter(|at| *at <= self.size).ok_or(io::ErrorKind::InvalidInput)?;
         Ok(self.at)
     }
 }

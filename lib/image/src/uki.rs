@@ -33,6 +33,8 @@ pub struct System {
     /// PCR 11 of the SHA-256 bank once it has booted, in hex.
     pub pcr11: String,
     pub kernel_version: String,
+    /// The firmware files that it has.
+    pub firmware: Vec<String>,
 }
 
 pub(crate) struct Parts<'a> {
@@ -197,6 +199,10 @@ pub fn measure(system: &[u8]) -> anyhow::Result<Option<SystemHashes>> {
         return Ok(None);
     }
     ensure!(
+        !os_release.ends_with(crate::root::IS_INSTALLER.as_bytes()),
+        "this is an installer; an update needs an image that is built with --format disk"
+    );
+    ensure!(
         os_release.ends_with(TAKES_UPDATES.as_bytes()),
         "this system is from a release that cannot commit an update; build it again with this ctl and hearthd"
     );
@@ -217,6 +223,11 @@ pub fn measure(system: &[u8]) -> anyhow::Result<Option<SystemHashes>> {
         })
     });
     hashes.map(Some).context("the system is truncated or damaged")
+}
+
+/// The hash by which firmware measures an x86-64 UEFI program.
+pub fn authenticode(program: Vec<u8>) -> Option<[u8; 32]> {
+    Some(Stub::parse_headers(program)?.authenticode()?.0)
 }
 
 /// The release, such as `6.1.0-18-amd64`, from the header of a bzImage that has an EFI entry point.

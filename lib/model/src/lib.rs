@@ -16,6 +16,7 @@ mod name;
 mod network;
 pub mod oidc;
 mod policy;
+mod proxy;
 mod refusal;
 mod roster;
 mod selector;
@@ -37,6 +38,7 @@ pub use name::{
 };
 pub use network::PodCidr;
 pub use policy::{AttestationMode, StorageMode, TpmMode, TpmUsage};
+pub use proxy::ProxyUrl;
 pub use refusal::{Reason, Refusal};
 pub use roster::RosterVersion;
 pub use selector::Selector;

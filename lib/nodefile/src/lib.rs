@@ -9,6 +9,7 @@
 mod document;
 mod error;
 mod hosts;
+mod install;
 mod invitation;
 mod keys;
 mod network;
@@ -25,8 +26,9 @@ pub use error::Error;
 use hearth_model::{Address, CaPin, ClusterConfig, Labels, Role, Ticket, TokenTerms};
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
 pub use hosts::Host;
+pub use install::Install;
 pub use invitation::Invitation;
-pub use network::Network;
+pub use network::{Addressing, BondMode, Device, Interface, Network, Route};
 pub use recovery_key::load_recovery_key;
 pub use service::ServiceFile;
 
@@ -35,8 +37,10 @@ pub use service::ServiceFile;
 pub struct NodeFile {
     pub labels: Labels,
     pub way: Way,
-    /// Only an image uses it.
+    /// A daemon uses only its proxy.
     pub network: Option<Network>,
+    /// Only an installer uses it.
+    pub install: Option<Install>,
 }
 
 /// How the machine gets into a cluster.
@@ -72,7 +76,7 @@ pub struct Register {
 
 impl NodeFile {
     pub fn new(labels: Labels, way: Way) -> Self {
-        Self { labels, way, network: None }
+        Self { labels, way, network: None, install: None }
     }
 }
 

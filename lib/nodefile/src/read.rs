@@ -48,6 +48,7 @@ impl NodeFile {
             labels: fields.get("labels").map(labels).transpose()?.unwrap_or_default(),
             way,
             network: fields.get("network").map(Network::read).transpose()?,
+            install: fields.get("install").map(crate::Install::read).transpose()?,
         })
     }
 }

@@ -6,17 +6,17 @@ use toml_edit::{DocumentMut, InlineTable, Item, Value};
 use zeroize::Zeroizing;
 
 use crate::value::{labels, list, text};
-use crate::{Bootstrap, Error, NodeFile, Register, Way, document};
+use crate::{Bootstrap, Error, Install, Network, NodeFile, Register, Way, document};
 
 impl NodeFile {
     /// The file's text, secrets and all.
     pub fn to_toml(&self) -> Zeroizing<String> {
-        self.render(|secret| secret)
+        self.render(|secret| secret, Network::to_toml)
     }
 
     /// The file's text with its secret left out, for showing.
     pub fn to_redacted_toml(&self) -> String {
-        self.render(|_| "(hidden)").to_string()
+        self.render(|_| "(hidden)", Network::to_redacted_toml).to_string()
     }
 
     /// The file's structure without its secret. Of a token, only the public id is given.
@@ -43,11 +43,14 @@ impl NodeFile {
         if let Some(network) = &self.network {
             json["network"] = network.to_json();
         }
+        if let Some(install) = &self.install {
+            json["install"] = install.to_json();
+        }
         json
     }
 
     /// `[labels]` comes last and only if there are any, so that one can be added by appending.
-    fn render(&self, show: fn(&str) -> &str) -> Zeroizing<String> {
+    fn render(&self, show: fn(&str) -> &str, network: fn(&Network) -> String) -> Zeroizing<String> {
         let mut lines = Zeroizing::new(match &self.way {
             Way::Bootstrap(table) => vec![
                 "# Makes a new Hearth cluster. Use it on one machine only, and keep it secret."
@@ -115,7 +118,9 @@ impl NodeFile {
                 lines.push(format!("attestation = {}", text(cluster.attestation)));
             }
         }
-        lines.extend(self.network.iter().map(|table| format!("\n{}", table.to_toml().trim_end())));
+        let tables =
+            self.network.iter().map(network).chain(self.install.iter().map(Install::to_toml));
+        lines.extend(tables.map(|table| format!("\n{}", table.trim_end())));
         if !self.labels.is_empty() {
             lines.push("\n[labels]".into());
             lines.extend(

@@ -26,6 +26,8 @@ pub struct Options {
     /// They win over the node file's, and count only when the node enrols.
     pub labels: Labels,
     pub tpm: TpmSource,
+    /// The firmware's event log. `None` means the kernel's, if the TPM is a device.
+    pub tpm_event_log: Option<PathBuf>,
     /// The block device of the volume that is mounted at `data/`. A new node formats it if it is blank.
     pub data_device: Option<PathBuf>,
     /// Added to the directory.
@@ -58,6 +60,7 @@ impl Options {
             name: None,
             labels: Labels::default(),
             tpm: TpmSource::auto(),
+            tpm_event_log: None,
             data_device: None,
             metrics_listen: None,
             root_services: None,

@@ -11,8 +11,9 @@ use hearth_proto::v1::{
 };
 use tonic::Status;
 
-use crate::state::Configuration;
-use crate::tpm::{RSA_DEADLINE, Tpm, TpmSource};
+use crate::config::Options;
+use crate::state::{Configuration, EventLogs};
+use crate::tpm::{RSA_DEADLINE, Tpm};
 
 /// For a call that gathers evidence on its way. A curator that is silent is found much sooner, by pings.
 pub(crate) const CALL_TIMEOUT: Duration = RSA_DEADLINE.saturating_mul(2);
@@ -21,17 +22,19 @@ pub(crate) const CALL_TIMEOUT: Duration = RSA_DEADLINE.saturating_mul(2);
 #[derive(Clone, Copy)]
 pub(crate) struct Attester<'a> {
     tpm: Option<&'a Tpm>,
+    options: &'a Options,
     locked_node: Option<NodeId>,
 }
 
 impl<'a> Attester<'a> {
-    pub fn of(configuration: &Configuration, source: &'a TpmSource) -> Self {
-        let tpm = source.find().filter(|_| configuration.tpm_usage == TpmUsage::PresentAndUsed);
-        Self { tpm, locked_node: None }
+    pub fn of(configuration: &Configuration, options: &'a Options) -> Self {
+        let tpm =
+            options.tpm.find().filter(|_| configuration.tpm_usage == TpmUsage::PresentAndUsed);
+        Self { tpm, options, locked_node: None }
     }
 
-    pub fn locked(id: NodeId, tpm: &'a Tpm) -> Self {
-        Self { tpm: Some(tpm), locked_node: Some(id) }
+    pub fn locked(id: NodeId, options: &'a Options) -> Self {
+        Self { tpm: options.tpm.find(), options, locked_node: Some(id) }
     }
 
     pub fn has_tpm(&self) -> bool {
@@ -95,8 +98,15 @@ impl<'a> Attester<'a> {
             reply = curator.attestation().get_challenge(request).await?.into_inner();
         }
         let Some(challenge) = reply.challenge else { return Ok(None) };
-        Ok(Some(answer(tpm, challenge, &curator.binding).await.unwrap_or_else(failure)))
+        let evidence = answer(tpm, challenge, &curator.binding).await;
+        Ok(Some(with_logs(evidence.unwrap_or_else(failure), self.options).await))
     }
+}
+
+/// Adds the event logs, which are large, only if they have a change to explain.
+pub(crate) async fn with_logs(evidence: Evidence, options: &Options) -> Evidence {
+    let logs = Some(EventLogs::read(options).await).filter(EventLogs::differ).unwrap_or_default();
+    Evidence { event_log: logs.current, earlier_event_log: logs.saved, ..evidence }
 }
 
 pub(crate) async fn answer(
@@ -118,7 +128,7 @@ pub(crate) async fn answer(
         signature: quote.signature,
         pcrs: quote.pcrs.to_wire(),
         activation,
-        failure: String::new(),
+        ..Default::default()
     })
 }
 

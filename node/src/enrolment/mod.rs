@@ -230,7 +230,10 @@ impl Enrolment {
             return self.first_boot().await;
         };
         node.status.identify(file.node_id());
-        let opened = file.open(node.disk.layout(), &node.options.tpm).await;
+        let opened = match file.open(node.disk.layout(), &node.options.tpm).await {
+            Err(error) => Err(rescue::explain(error, &file, &node.options).await),
+            opened => opened,
+        };
         // A permit or an unlock would seal the node to the trial alone, and lock the committed system out.
         let is_trial = node.options.is_image && crate::os::trial::is_uncommitted();
         if is_trial && opened.as_ref().is_ok_and(|sealed| sealed.provisional.is_some()) {
@@ -293,8 +296,31 @@ impl Enrolment {
                         .inspect(|_| tracing::warn!("keeping the node file as it was: {error}"))
                         .ok_or(error)
                 })?;
+                if self.file.as_ref() != Some(&file) {
+                    self.take_proxy(&file).await;
+                }
                 Ok(self.file.insert(file).clone())
             }
+        }
+    }
+
+    /// A daemon keeps the proxy of a node file that is for its cluster. An image's platform has the whole table.
+    async fn take_proxy(&self, file: &NodeFile) {
+        let seal = self.node.cluster.seal.get();
+        let is_foreign = seal.is_some_and(|seal| seal.configuration().identity.is_foreign(file));
+        let Some(network) =
+            file.network.clone().filter(|_| !self.node.options.is_image && !is_foreign)
+        else {
+            return;
+        };
+        crate::state::use_proxy(&network);
+        let save = move |layout: &crate::state::Layout| {
+            let is_news = layout.load_network() != network
+                && (network.proxy.is_some() || layout.network().exists());
+            if is_news { layout.save_network(&network) } else { Ok(()) }
+        };
+        if let Err(error) = self.node.disk.with(save).await {
+            tracing::warn!("the proxy will be forgotten at the next start: {error}");
         }
     }
 

@@ -27,6 +27,11 @@ impl Enrolment {
         };
         let request = RegisterRequest {
             evidence: None,
+            // A simulated machine has none.
+            inventory: match node.disk.layout().root().is_dir() {
+                true => Some(crate::os::hardware::inventory(&node.options.tpm).await),
+                false => None,
+            },
             token: token.as_ref().map(Ticket::expose).unwrap_or_default().into(),
             node_key: intent.node_key.public().as_bytes().into(),
             node_key_proof: Vec::new(),
@@ -39,7 +44,7 @@ impl Enrolment {
             storage: configuration.storage.to_string(),
             address: node.port.address().await.to_string(),
         };
-        let attester = Attester::of(configuration, &node.options.tpm);
+        let attester = Attester::of(configuration, &node.options);
 
         let registered = client.call("Register", |curator| {
             let request = RegisterRequest {

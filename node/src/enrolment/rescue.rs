@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use futures_util::FutureExt;
-use hearth_attest::{Parcel, PcrValues};
+use hearth_attest::{Boot, BootChanges, Parcel, PcrValues};
 use hearth_client::Client;
 use hearth_model::{Phase, Reason, Refusal};
 use hearth_pki::tls::Credential;
@@ -25,9 +25,11 @@ use tower::ServiceExt;
 use crate::config::Options;
 use crate::enrolment::evidence::{self, Attester};
 use crate::net::listener::{Caller, NodeService};
-use crate::state::{Directory, Disk, Envelope, Identity, Provisional, Seal, Sealed};
+use crate::state::{
+    Directory, Disk, Envelope, EventLogs, Identity, Provisional, Seal, Sealed, SealedFile,
+};
 use crate::status::StatusBoard;
-use crate::tpm::Tpm;
+use crate::tpm::{Tpm, TpmError};
 
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(15);
 
@@ -58,6 +60,31 @@ impl Rescue {
             RescueServiceServer::new(service).oneshot(request).boxed()
         };
         NodeService { prefix: "/hearth.v1.RescueService/", answer: Arc::new(answer) }
+    }
+}
+
+/// Puts what the event logs show before the error of a node whose boot state has changed.
+pub(super) async fn explain(
+    error: anyhow::Error,
+    file: &SealedFile,
+    options: &Options,
+) -> anyhow::Error {
+    let causes = async {
+        error.downcast_ref().filter(|error| matches!(error, TpmError::PcrsChanged(_)))?;
+        let logs = Some(EventLogs::read(options).await).filter(EventLogs::differ)?;
+        let (sealed, now) =
+            (&file.header().1?.pcrs, options.tpm.find()?.read(&file.pcrs()?).await.ok()?);
+        let changes = BootChanges::between(
+            Boot { pcrs: sealed, log: &logs.saved },
+            Boot { pcrs: &now, log: &logs.current },
+        );
+        Some(changes.causes(&changes.pcrs())).filter(|causes| !causes.is_empty())
+    };
+    match causes.await {
+        Some(causes) => {
+            error.context(format!("the event log shows a change ({})", causes.join(", ")))
+        }
+        None => error,
     }
 }
 
@@ -104,8 +131,9 @@ impl UnsealFailure {
         let report = client.call("ReportLock", |curator| {
             let lock = Some(lock.clone());
             async move {
-                let evidence =
-                    Attester::locked(self.identity.node_id, &self.tpm).evidence(&curator).await?;
+                let evidence = Attester::locked(self.identity.node_id, &rescue.options)
+                    .evidence(&curator)
+                    .await?;
                 curator.seals().report_lock(ReportLockRequest { lock, evidence }).await
             }
         });
@@ -183,7 +211,9 @@ impl RescueService for Service {
             ..request.into_inner().challenge.unwrap_or_default()
         };
         let evidence = evidence::answer(&self.failure()?.tpm, challenge, &self.binding).await;
-        reply(evidence.map(|evidence| ProveTpmResponse { evidence: Some(evidence) }))
+        let evidence = evidence.map_err(|error| to_status(failed(error)))?;
+        let evidence = Some(evidence::with_logs(evidence, &self.rescue.options).await);
+        Ok(Response::new(ProveTpmResponse { evidence }))
     }
 
     async fn deliver(&self, request: Request<DeliverRequest>) -> Reply<DeliverResponse> {

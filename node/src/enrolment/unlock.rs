@@ -136,9 +136,8 @@ impl Enrolment {
         let uses_permit = provisional == Some(Provisional::OnPermit);
         loop {
             let client = self.client(configuration, fallback)?;
-            let joined = Attester::of(configuration, &self.node.options.tpm)
-                .join(&client, uses_permit)
-                .await;
+            let joined =
+                Attester::of(configuration, &self.node.options).join(&client, uses_permit).await;
             self.node.peers.note_call(joined.as_ref().err());
             let mut refusal = match joined {
                 Ok((keys, joined)) => return Ok((keys, Some(joined))),
@@ -193,7 +192,7 @@ impl Enrolment {
         let trust = configuration.identity.trust();
         let mut target =
             cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
-        if Attester::of(configuration, &options.tpm).has_tpm() {
+        if Attester::of(configuration, &options).has_tpm() {
             target.timeout = evidence::CALL_TIMEOUT;
         }
         let Some(client) = &self.client else {

@@ -42,6 +42,13 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
 
 fn aliases() -> Vec<String> {
     let devices = entries("/sys/bus").into_iter().flat_map(|bus| entries(bus.join("devices")));
-    let found = devices.filter_map(|device| attribute(device.join("modalias")));
+    // Some buses, such as MMC, have no file for it.
+    let in_event = |device: &std::path::Path| {
+        attribute(device.join("uevent"))?
+            .lines()
+            .find_map(|line| Some(line.strip_prefix("MODALIAS=")?.to_owned()))
+    };
+    let found = devices
+        .filter_map(|device| attribute(device.join("modalias")).or_else(|| in_event(&device)));
     ALWAYS.iter().map(ToString::to_string).chain(found).filter(|alias| !alias.is_empty()).collect()
 }

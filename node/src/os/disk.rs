@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use hearth_model::image::{DATA, Partition, STATE, SYSTEM_A, SYSTEM_B};
-use hearth_nodefile::Network;
 use hearth_supervisor::Context;
 use rustix::mount::MountFlags;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Platform, attribute, efi, entries, node_file, partitions};
+use super::{Platform, attribute, efi, entries, install, node_file, partitions};
 
 /// Controllers report their disks some time after their modules are loaded.
 const PROBING: Duration = Duration::from_secs(5);
@@ -22,15 +21,17 @@ const MARK: &str = "hearth image 1\n";
 pub(super) struct BootDisk {
     pub device: PathBuf,
     pub data: PathBuf,
-    pub network: Network,
     pub secure_boot: bool,
 }
 
-/// Reads `searches`; writes `disk`.
+/// Reads `searches`; writes `network`, and then `disk`. In an installer there is no such disk.
 pub(super) async fn run(platform: Platform, _: Context) -> anyhow::Result<()> {
     let mut searches = platform.searches.subscribe();
     searches.wait_for(|count| *count > 0).await?;
     efi::mount();
+    if install::is_installer() {
+        return install::run(&platform).await;
+    }
     let deadline = Instant::now() + PROBING;
     let disk = loop {
         match spawn_blocking(find).await?.as_slice() {
@@ -61,12 +62,11 @@ pub(super) async fn run(platform: Platform, _: Context) -> anyhow::Result<()> {
         if let Err(error) = mount(&efi, node_file::DIR.as_ref(), "vfat", MountFlags::RDONLY) {
             tracing::warn!("{error:#}");
         }
-        let (network, secure_boot) = (node_file::network(layout), efi::has_secure_boot());
+        own.network.send_replace(node_file::network(layout));
         anyhow::Ok(BootDisk {
             device: device(&disk),
             data: partition(&disk, DATA)?,
-            network,
-            secure_boot,
+            secure_boot: efi::has_secure_boot(),
         })
     });
     let disk = disk.await??;

@@ -1,21 +1,23 @@
-//! The firmware's variables: what it and the boot stub have left there, and the boot entry for a trial.
+//! The firmware's variables: what it and the boot stub have left there, and the boot entries that Hearth makes.
 //!
-//! The one load option is put together here: the crates for that bring a command-line tool's dependencies.
+//! A load option is put together here: the crates for that bring a command-line tool's dependencies.
 
 use std::io;
 use std::time::Duration;
 
 use gptman::GPTPartitionEntry;
-use hearth_model::image::{SYSTEM_B, guid_bytes};
+use hearth_model::image::{SYSTEM_A, SYSTEM_B, guid_bytes};
 use rustix::mount::MountFlags;
 
-const DIR: &str = "/sys/firmware/efi/efivars";
+pub(super) const DIR: &str = "/sys/firmware/efi/efivars";
 const GLOBAL: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
 const LOADER: &str = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 
 /// The number of the trial's boot entry. It is never in `BootOrder`.
 const TRIAL: u16 = 0x4ea7;
-/// How that entry's description starts. The seconds that the trial may take follow.
+/// The number of the entry that an installer makes for the disk.
+const INSTALLED: u16 = 0x4ea8;
+/// How the trial's description starts. The seconds that the trial may take follow.
 const TRIAL_NAME: &str = "Hearth trial ";
 /// Non-volatile, and readable both before and after the boot.
 const LASTING: u32 = 7;
@@ -45,8 +47,25 @@ pub(super) fn boot_partition() -> Option<[u8; 16]> {
 
 /// Has the firmware boot this partition next, and only once.
 pub(super) fn set_trial(slot: &GPTPartitionEntry, limit: Duration) -> io::Result<()> {
-    write(&format!("Boot{TRIAL:04X}"), &load_option(slot, limit))?;
+    write(
+        &format!("Boot{TRIAL:04X}"),
+        &load_option(SYSTEM_B.number, slot, &format!("{TRIAL_NAME}{}", limit.as_secs())),
+    )?;
     write("BootNext", &TRIAL.to_le_bytes())
+}
+
+/// Has the firmware boot a disk's first slot: next, and from then on unless something else resets the order.
+pub(super) fn boot_from(slot: &GPTPartitionEntry) -> io::Result<()> {
+    let own = INSTALLED.to_le_bytes();
+    write(&format!("Boot{INSTALLED:04X}"), &load_option(SYSTEM_A.number, slot, "Hearth"))?;
+    let order = read("BootOrder", GLOBAL).unwrap_or_default();
+    let others = order.as_chunks::<2>().0.iter().filter(|number| **number != own);
+    if let Err(error) =
+        write("BootOrder", &[&own].into_iter().chain(others).flatten().copied().collect::<Vec<_>>())
+    {
+        tracing::warn!("cannot put the disk first in the boot order: {error}");
+    }
+    write("BootNext", &own)
 }
 
 /// Neither variable need exist.
@@ -68,14 +87,14 @@ pub(super) fn running_trial() -> Option<Duration> {
 }
 
 /// An `EFI_LOAD_OPTION`, whose device path names a partition and a file in it.
-fn load_option(slot: &GPTPartitionEntry, limit: Duration) -> Vec<u8> {
+fn load_option(number: u32, slot: &GPTPartitionEntry, name: &str) -> Vec<u8> {
     let text = |text: &str| -> Vec<u8> {
         text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
     };
     let node =
         |kind: [u8; 2], body: &[u8]| [&kind, &(body.len() as u16 + 4).to_le_bytes(), body].concat();
     let partition = [
-        &SYSTEM_B.number.to_le_bytes()[..],
+        &number.to_le_bytes()[..],
         &slot.starting_lba.to_le_bytes(),
         &slot.size().unwrap_or_default().to_le_bytes(),
         &slot.unique_partition_guid,
@@ -88,7 +107,7 @@ fn load_option(slot: &GPTPartitionEntry, limit: Duration) -> Vec<u8> {
         node([0x7f, 0xff], &[]),
     ]
     .concat();
-    let name = text(&format!("{TRIAL_NAME}{}", limit.as_secs()));
+    let name = text(name);
     [&ACTIVE.to_le_bytes()[..], &(path.len() as u16).to_le_bytes(), &name, &path].concat()
 }
 

@@ -6,6 +6,7 @@
 //! root.platform.power       watches the power button
 //! root.platform.disk        finds the boot disk, gives it its partitions, and mounts it
 //! root.platform.network     addresses, routes, DNS and the host name; a child for each interface
+//! root.platform.network-trial  tries other settings, and goes back unless they are confirmed
 //! root.platform.time        from NTP, or else from the cluster
 //! root.platform.node-file   erases the node file once the node is up
 //! ```
@@ -15,12 +16,16 @@ mod console;
 mod devices;
 mod disk;
 pub(crate) mod efi;
+pub(crate) mod hardware;
+mod install;
 mod network;
+pub(crate) mod next_boot;
 mod node_file;
 mod partitions;
 mod power;
+mod rtc;
 mod slots;
-mod time;
+pub(crate) mod time;
 pub(crate) mod trial;
 mod watchdog;
 
@@ -33,6 +38,7 @@ use std::time::Duration;
 pub use console::Console;
 use hearth_curator::Curator;
 use hearth_model::Power;
+use hearth_nodefile::Network;
 use hearth_supervisor::{Context, Latest, runnable};
 use ipnet::IpNet;
 pub(crate) use network::ask as ask_kernel;
@@ -64,8 +70,13 @@ pub(crate) struct Machine {
     disk: SetOnce<disk::BootDisk>,
     /// `network`: those that other machines can reach.
     addresses: watch::Sender<Vec<IpNet>>,
-    /// `network`'s children, each under its interface's index.
-    leases: watch::Sender<BTreeMap<u32, network::Lease>>,
+    /// `disk`, and then `network-trial`: the settings to use.
+    network: watch::Sender<Network>,
+    /// `network`: the last that it has acted on.
+    applied_network: watch::Sender<Network>,
+    network_trials: network::trial::Trials,
+    /// `network`'s children.
+    leases: watch::Sender<BTreeMap<network::LeaseId, network::Lease>>,
     /// `time`: NTP has had its first try.
     time_tried: SetOnce<()>,
     /// `root`, once the node has started.
@@ -90,6 +101,7 @@ pub(crate) async fn run(platform: Platform, context: Context) -> anyhow::Result<
     context.spawn("power", runnable(&platform, power::run))?;
     context.spawn("disk", runnable(&platform, disk::run))?;
     context.spawn("network", runnable(&platform, network::run))?;
+    context.spawn("network-trial", runnable(&platform, network::trial::run))?;
     context.spawn("time", runnable(&platform, time::run))?;
     context.spawn("node-file", runnable(&platform, node_file::erase))?;
     Ok(())
@@ -104,6 +116,9 @@ impl Platform {
             searches: Default::default(),
             disk: SetOnce::new(),
             addresses: Default::default(),
+            network: Default::default(),
+            applied_network: Default::default(),
+            network_trials: Default::default(),
             leases: Default::default(),
             time_tried: SetOnce::new(),
             node: SetOnce::new(),
@@ -115,17 +130,26 @@ impl Platform {
     /// Waits until the node can start, and adds to its options what the disk and the network say.
     pub async fn ready(&self, mut options: Options) -> Options {
         let disk = self.disk.wait().await;
+        let network = self.network.borrow().clone();
+        crate::state::use_proxy(&network);
         options.data_device = Some(disk.data.clone());
         // With none, enrolment takes the one that a reset has left, and removes it afterwards.
         options.node_file = (!self.layout.node_file().exists()).then(node_file::path);
-        options.name = options.name.or(disk.network.hostname.clone());
-        options.advertise = options.advertise.or(disk.network.advertise.clone());
+        options.name = options.name.or(network.hostname.clone());
+        options.advertise = options.advertise.or(network.advertise.clone());
         options.is_image = true;
         // With Secure Boot off, PCR 7 is the same for any system that boots.
         options.boot_pcrs = if disk.secure_boot { &[] } else { WITHOUT_SECURE_BOOT };
 
         let has_addresses = || !self.addresses.borrow().is_empty();
-        let is_set_up = || !disk.network.addresses.is_empty() || !self.leases.borrow().is_empty();
+        let plan = network.plan();
+        let is_static = if plan.is_empty() {
+            !network.addresses.is_empty()
+        } else {
+            plan.iter().all(|one| one.dhcp != Some(true))
+        };
+        // Only a lease for IPv4 has a host name.
+        let is_set_up = || is_static || self.leases.borrow().keys().any(|lease| !lease.is_ipv6);
         let _ =
             timeout(START_TIMEOUT, self.addresses_until(|| has_addresses() && is_set_up())).await;
         // A new node enrols under the name and the address that the network gives it.
@@ -134,6 +158,11 @@ impl Platform {
         }
         let _ = timeout(START_TIMEOUT, self.time_tried.wait()).await;
         options
+    }
+
+    /// The settings in use, and the addresses that they have given.
+    pub fn network(&self) -> (Network, Vec<IpNet>) {
+        (self.network.borrow().clone(), self.addresses.borrow().clone())
     }
 
     pub fn first_address(&self) -> Option<IpAddr> {
@@ -163,17 +192,8 @@ impl Deref for Platform {
 
 /// What the firmware has measured into the TPM in this boot.
 pub(crate) fn event_log() -> Result<Vec<u8>, hearth_files::Error> {
-    const DIR: &str = "/sys/kernel/security";
-    // If it is not mounted already, the read says so.
-    let _ = rustix::mount::mount(
-        "securityfs",
-        DIR,
-        "securityfs",
-        rustix::mount::MountFlags::RDONLY,
-        None,
-    );
-    let path = std::path::Path::new(DIR).join("tpm0/binary_bios_measurements");
-    std::fs::read(&path).map_err(hearth_files::Error::at("read", &path))
+    let path = std::path::Path::new(crate::state::KERNELS_LOG);
+    std::fs::read(path).map_err(hearth_files::Error::at("read", path))
 }
 
 /// The text of a file in sysfs.

@@ -34,15 +34,10 @@ pub(super) fn network(layout: &Layout) -> Network {
         _ => false,
     };
     if let Some(network) = load(layout).filter(is_meant).and_then(|file| file.network) {
-        let text = format!("version = 1\n\n{}", network.to_toml());
-        let kept = hearth_files::create_dir(&layout.boot())
-            .and_then(|()| hearth_files::replace(&layout.network(), text.as_bytes()));
-        let _ = kept.inspect_err(|error| tracing::warn!("{error}"));
+        let _ = layout.save_network(&network).inspect_err(|error| tracing::warn!("{error}"));
         return network;
     }
-    let kept = Some(layout.network()).filter(|path| path.exists()).map(|path| Network::load(&path));
-    kept.and_then(|kept| kept.inspect_err(|error| tracing::warn!("using DHCP: {error}")).ok())
-        .unwrap_or_default()
+    layout.load_network()
 }
 
 /// Reads `node`.

@@ -20,8 +20,8 @@ use crate::state::volume;
 const STATE_SHARE: u64 = 16;
 const STATE_BYTES: std::ops::RangeInclusive<u64> = 128 * MIB..=4096 * MIB;
 
-pub(super) fn read(mut disk: File) -> gptman::Result<GPT> {
-    GPT::read_from(&mut disk, SECTOR)
+pub(super) fn read(disk: File) -> std::io::Result<GPT> {
+    hearth_image::read_table(&disk)
 }
 
 pub(super) fn find(table: &GPT, wanted: Partition) -> Option<&GPTPartitionEntry> {
@@ -59,7 +59,7 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
             .iter()
             .filter(|(_, entry)| entry.is_used())
             .all(|(number, entry)| number <= SYSTEM_B.number
-                && entry.ending_lba < IMAGE_BYTES / SECTOR),
+                && entry.ending_lba < IMAGE_BYTES / table.sector_size),
         "it has other partitions than the image's, and they were not changed"
     );
     let size = disk.seek(SeekFrom::End(0))?;
@@ -70,7 +70,7 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
         MIN_DISK_BYTES / MIB
     );
 
-    let share = (size / STATE_SHARE).clamp(*STATE_BYTES.start(), *STATE_BYTES.end()) / MIB * MIB;
+    let share = state_share(size);
     let searched = disk.try_clone()?;
     let state_bytes = match spawn_blocking(move || former_state(&searched, share)).await?? {
         Some(bytes) => bytes,
@@ -89,6 +89,24 @@ async fn fill(mut disk: File, path: &Path) -> anyhow::Result<bool> {
     })
     .await??;
     Ok(true)
+}
+
+fn state_share(disk_bytes: u64) -> u64 {
+    (disk_bytes / STATE_SHARE).clamp(*STATE_BYTES.start(), *STATE_BYTES.end()) / MIB * MIB
+}
+
+/// Where a disk has the beginnings of a former node's state and volumes, which a first boot would take up again.
+pub(super) fn former_node(disk: &File, disk_bytes: u64) -> std::io::Result<Vec<u64>> {
+    let (mut starts, mut largest) = (Vec::new(), state_share(disk_bytes));
+    while let Some(bytes) = former_state(disk, largest)? {
+        starts.push(IMAGE_BYTES);
+        if bytes > largest || !volume::begins_at(disk, IMAGE_BYTES + bytes)? {
+            break;
+        }
+        starts.push(IMAGE_BYTES + bytes);
+        largest = bytes.saturating_sub(MIB);
+    }
+    Ok(starts)
 }
 
 /// The size of the state partition that lies behind a new image on a disk that was a node's. A volume
@@ -113,8 +131,8 @@ fn add(disk: &mut File, mut table: GPT, new: [(Partition, u64, u64); 2]) -> anyh
         table[partition.number] = GPTPartitionEntry {
             partition_type_guid: partition.kind(),
             unique_partition_guid: fastrand::u128(..).to_le_bytes(),
-            starting_lba: start / SECTOR,
-            ending_lba: end / SECTOR - 1,
+            starting_lba: start / table.sector_size,
+            ending_lba: end / table.sector_size - 1,
             attribute_bits: 0,
             partition_name: partition.name.into(),
         };
@@ -136,7 +154,8 @@ pub(super) fn swap_slots(mut disk: File) -> anyhow::Result<()> {
 }
 
 fn write(disk: &mut File, mut table: GPT) -> anyhow::Result<()> {
-    table.header.update_from(disk, SECTOR)?;
+    let sector = table.sector_size;
+    table.header.update_from(disk, sector)?;
     let entries: Vec<_> = table.iter().map(|(_, entry)| entry.clone()).collect();
     let (mut primary, mut backup) = (table.header.clone(), table.header);
     let last = primary.primary_lba.max(primary.backup_lba);
@@ -145,10 +164,10 @@ fn write(disk: &mut File, mut table: GPT) -> anyhow::Result<()> {
     backup.partition_entry_lba = backup.last_usable_lba + 1;
     // The copy at the disk's end comes first, so that the firmware finds a whole table at any instant.
     for mut header in [backup, primary] {
-        header.write_into(disk, SECTOR, &entries)?;
+        header.write_into(disk, sector, &entries)?;
         disk.sync_data()?;
     }
-    GPT::write_protective_mbr_into(disk, SECTOR)?;
+    GPT::write_protective_mbr_into(disk, sector)?;
     Ok(disk.sync_data()?)
 }
 

@@ -14,7 +14,7 @@ use gptman::GPTPartitionEntry;
 use hearth_artifact::digest_of_stream;
 use hearth_image::Slot;
 use hearth_model::artifact::Digest;
-use hearth_model::image::{MIB, SECTOR, SLOT_BYTES, SYSTEM_A, SYSTEM_B};
+use hearth_model::image::{MIB, SLOT_BYTES, SYSTEM_A, SYSTEM_B};
 use hearth_model::{Invalid, Power};
 use rustix::fs::Advice;
 use rustix::mount::UnmountFlags;
@@ -36,13 +36,15 @@ impl ImageSlots {
     }
 
     /// The disk, its committed slot and its spare one.
-    fn open(&self) -> anyhow::Result<(File, GPTPartitionEntry, GPTPartitionEntry)> {
+    fn open(&self) -> anyhow::Result<(File, Place, Place)> {
         let disk = File::options().read(true).write(true).open(&self.device)?;
         let table = partitions::read(disk.try_clone()?)?;
         let slots = partitions::find(&table, SYSTEM_A).zip(partitions::find(&table, SYSTEM_B));
         let (committed, spare) =
             slots.with_context(|| format!("{} lacks a slot", self.device.display()))?;
-        let mut starts = [start(committed), start(spare)];
+        let [committed, spare] = [committed, spare]
+            .map(|entry| Place { entry: entry.clone(), sector: table.sector_size });
+        let mut starts = [start(&committed), start(&spare)];
         starts.sort();
         // Or a write to a slot could land on the node's state.
         ensure!(
@@ -50,7 +52,7 @@ impl ImageSlots {
             "the slots of {} have been moved",
             self.device.display()
         );
-        Ok((disk, committed.clone(), spare.clone()))
+        Ok((disk, committed, spare))
     }
 
     fn booted(&self) -> anyhow::Result<u64> {
@@ -59,8 +61,8 @@ impl ImageSlots {
         }
         let (_, committed, spare) = self.open()?;
         // A boot stub that has failed leaves its partition's name for the next one, so that alone shows nothing.
-        let is_spare =
-            trial::is_this_boot() && efi::boot_partition() == Some(spare.unique_partition_guid);
+        let is_spare = trial::is_this_boot()
+            && efi::boot_partition() == Some(spare.entry.unique_partition_guid);
         let booted = start(if is_spare { &spare } else { &committed });
         hearth_files::replace(BOOTED.as_ref(), booted.to_string().as_bytes())?;
         Ok(booted)
@@ -79,8 +81,8 @@ impl Slots for ImageSlots {
 
     fn stage(&self, file: &Path, _: Digest) -> anyhow::Result<()> {
         let (disk, _, spare) = self.open()?;
-        let has_booted_spare =
-            efi::boot_partition() == Some(spare.unique_partition_guid) && !trial::is_this_boot();
+        let has_booted_spare = efi::boot_partition() == Some(spare.entry.unique_partition_guid)
+            && !trial::is_this_boot();
         ensure!(
             !has_booted_spare && !self.is_trial()?,
             "the machine has booted its spare slot, which may be its only good system; reboot the node, and check its disk"
@@ -94,6 +96,7 @@ impl Slots for ImageSlots {
             hearth_image::measure(&system).map_err(|error| Invalid::new(error.to_string()))?;
         ensure!(hashes.is_some(), Invalid::new("it is not the system of a Hearth image"));
         Slot::at(&disk, start(&spare))
+            .with_sector(spare.sector)
             .write_system(&system)
             .context("cannot write the spare slot")?;
         Ok(disk.sync_data()?)
@@ -110,7 +113,7 @@ impl Slots for ImageSlots {
             found.ok() == Some(digest),
             "the spare slot is not as it was written; check the disk"
         );
-        efi::set_trial(&spare, limit).context("cannot set BootNext in the firmware")?;
+        efi::set_trial(&spare.entry, limit).context("cannot set BootNext in the firmware")?;
         watchdog::start_for_reboot();
         Ok(())
     }
@@ -146,6 +149,12 @@ impl Slots for ImageSlots {
     }
 }
 
-fn start(slot: &GPTPartitionEntry) -> u64 {
-    slot.starting_lba.saturating_mul(SECTOR)
+/// A slot's entry in the partition table, and the bytes in each sector that it counts.
+struct Place {
+    entry: GPTPartitionEntry,
+    sector: u64,
+}
+
+fn start(slot: &Place) -> u64 {
+    slot.entry.starting_lba.saturating_mul(slot.sector)
 }

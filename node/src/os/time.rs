@@ -15,11 +15,10 @@ use jiff::{SignedDuration, Timestamp};
 use rustix::time::{ClockId, Timespec};
 use tokio::time::timeout;
 
-use super::{Platform, StartedNode, node_file};
+use super::{Platform, StartedNode, node_file, rtc};
 use crate::state::{Directory, SavedTime, SealedFile};
 use crate::status::{Status, Topic};
 
-const NTP_PORT: u16 = 123;
 const NTP_DEADLINE: Duration = Duration::from_secs(3);
 /// Once a curator has answered, a silent one holds up the boot for only this long.
 const LATE_ANSWER: Duration = Duration::from_secs(1);
@@ -31,11 +30,11 @@ const TOLERANCE: SignedDuration = SignedDuration::from_secs(1);
 const AGREEMENT: SignedDuration = SignedDuration::from_mins(5);
 
 /// 2026 began then, and no release is older.
-const EARLIEST: Timestamp = Timestamp::constant(1_767_225_600, 0);
+pub(crate) const EARLIEST: Timestamp = Timestamp::constant(1_767_225_600, 0);
 
 /// Reads `disk`, `leases` and `node`; writes `time_tried`.
 pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<()> {
-    let listed = &platform.disk.wait().await.network.ntp;
+    platform.disk.wait().await;
     let saved = SavedTime::read(&platform.layout).inspect_err(|error| tracing::warn!("{error}"));
     let saved = saved.ok().flatten().unwrap_or_default();
     let (mut floor, restart) = (saved.confirmed, restart_from(saved, Timestamp::now()));
@@ -44,14 +43,15 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         set(time, "the last time that was saved")?;
     }
     context.healthy();
-    let mut saved_at = Timestamp::UNIX_EPOCH;
+    let (mut saved_at, mut has_stepped) = (Timestamp::UNIX_EPOCH, restart.is_some());
     let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(64));
     loop {
         platform.addresses_until(|| platform.first_address().is_some()).await;
         let mut leases = platform.leases.subscribe();
-        let offered = |address| Address::from(SocketAddr::from((address, NTP_PORT)));
+        let mut settings = platform.network.subscribe();
+        let listed = &settings.borrow().ntp.clone();
         let offered: Vec<_> =
-            leases.borrow().values().flat_map(|lease| lease.ntp.clone()).map(offered).collect();
+            leases.borrow().values().flat_map(|lease| lease.ntp.clone()).collect();
         let (node, phase) = (platform.node.get(), platform.status.current().phase);
         let mut answer = from_ntp(if listed.is_empty() { &offered } else { listed }).await;
         // A node that is healthy agrees with its curator. That is a second source, unless it is its own.
@@ -61,14 +61,16 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 .and_then(|node| node.cluster.roster())
                 .is_none_or(|roster| !roster.is_sole());
         // Curators judge by their own clocks, and must not pull each other about.
-        let follows = node.filter(|node| is_wrong || node.curator.get().is_none());
+        let follows = node.filter(|node| {
+            is_wrong || node.curator.get().is_none_or(|own| own.clock_problem().is_some())
+        });
         if let (None, Some(node)) = (&answer, follows) {
             // After a power cut, another member with a dead battery is behind by as long as that has lasted.
             let is_member = node.cluster.roster().is_some();
             let mut answers = from_cluster(node, platform.status.current()).await;
             let offsets: Vec<_> = answers.iter().map(|(offset, _)| *offset).collect();
             if let Some(choice) = choose(&offsets, is_member && !is_wrong)
-                && (offsets[choice.index] >= -TOLERANCE || !is_member)
+                && (!is_member || may_step_member(offsets[choice.index], choice.is_confirmed))
             {
                 answer = Some(answers.swap_remove(choice.index));
                 is_confirmed = choice.is_confirmed;
@@ -88,11 +90,18 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 ));
             } else if offset.abs() > TOLERANCE {
                 set(time, &source)?;
+                has_stepped = true;
             } else if is_healthy(&platform) {
                 // One wrong source must not leave a floor that keeps the right time out for good.
                 floor = if is_confirmed { time } else { floor };
                 (is_wrong, is_settled) = (false, true);
                 backoff.reset();
+                if std::mem::take(&mut has_stepped) {
+                    match tokio::task::spawn_blocking(|| rtc::set(Timestamp::now())).await? {
+                        Ok(()) => tracing::info!("the hardware clock is set too"),
+                        Err(error) => tracing::warn!("cannot set the hardware clock: {error}"),
+                    }
+                }
             }
         }
         let seen = Timestamp::now();
@@ -108,6 +117,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
         let news = async {
             tokio::select! {
                 _ = leases.changed() => {}
+                _ = settings.changed() => {}
                 _ = platform.node.wait(), if node.is_none() => {}
                 _ = platform.status.wait_for(|status| status.phase != phase) => {}
             }
@@ -143,6 +153,11 @@ fn choose(offsets: &[SignedDuration], has_a_vote: bool) -> Option<Choice> {
         .then_some(Choice { index, is_confirmed })
 }
 
+/// A member whose clock is far ahead of two curators' would never serve again, so it goes back to their time.
+fn may_step_member(offset: SignedDuration, is_confirmed: bool) -> bool {
+    offset >= -TOLERANCE || is_confirmed && offset < -AGREEMENT
+}
+
 /// A time is saved only while the cluster agrees with it, so that one false answer does no lasting harm.
 fn is_healthy(platform: &Platform) -> bool {
     let status = &platform.status;
@@ -161,10 +176,15 @@ fn set(time: Timestamp, source: &str) -> anyhow::Result<()> {
 
 /// How far the clock is behind the first server that answers, and which that is.
 async fn from_ntp(servers: &[Address]) -> Option<(SignedDuration, String)> {
+    let mut addresses = Vec::new();
     for server in servers {
+        let found = timeout(NTP_DEADLINE, hearth_client::resolve(server)).await;
+        // A pool has servers that are dead, and a name may have a family that this machine has no route to.
+        addresses
+            .extend(found.into_iter().flatten().flatten().take(4).map(|address| (server, address)));
+    }
+    for (server, address) in addresses {
         let ask = async {
-            let address =
-                tokio::net::lookup_host((server.host(), server.port())).await.ok()?.next()?;
             let mut client = rsntp::AsyncSntpClient::new();
             client.set_bind_address(match address {
                 SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
@@ -209,7 +229,7 @@ async fn from_cluster(node: &StartedNode, status: Status) -> Vec<(SignedDuration
 }
 
 /// The cluster by what the node has: its configuration, a locked one's header, or the node file.
-fn cluster(node: &StartedNode, is_locked: bool) -> Option<Target> {
+pub(super) fn cluster(node: &StartedNode, is_locked: bool) -> Option<Target> {
     let layout = node.disk.layout();
     let open = node.cluster.seal.get().map(|seal| seal.configuration());
     // A node that is still unsealing may be a member, and must not take the time as a worker would.
@@ -245,6 +265,13 @@ mod tests {
         assert_eq!(choice(&[9000], false), Some((9000, false)));
         assert_eq!(choice(&[2, 2], true), Some((2, true)));
         assert_eq!(choice(&[], false), None);
+        let may = |minutes, is_confirmed| {
+            may_step_member(SignedDuration::from_mins(minutes), is_confirmed)
+        };
+        assert_eq!(
+            [may(-60, true), may(-60, false), may(-2, true), may(2, false)],
+            [true, false, false, true]
+        );
     }
 
     #[tokio::test]

@@ -296,15 +296,13 @@ impl Recovery {
     }
 
     async fn join(&self, configuration: &Configuration) -> anyhow::Result<Vec<ClusterUnlockKey>> {
+        crate::state::use_proxy(&self.disk.layout().load_network());
         let directory = Directory::read(self.disk.layout())?;
         let trust = configuration.identity.trust();
         let mut target = directory.target(&self.options, trust, &[], &configuration.endpoints);
         target.credential = Some(Credential::self_signed(&configuration.join_key)?);
         target.timeout = evidence::CALL_TIMEOUT;
-        Ok(Attester::of(configuration, &self.options.tpm)
-            .join(&Client::new(target), false)
-            .await?
-            .0)
+        Ok(Attester::of(configuration, &self.options).join(&Client::new(target), false).await?.0)
     }
 }
 

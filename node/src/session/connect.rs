@@ -48,10 +48,11 @@ impl Session {
             let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
             let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
             target.endpoints.splice(..0, own.clone());
+            target.direct.extend(own.clone());
             target.credential = Some(credential);
             target
         };
-        let attester = Attester::of(&configuration, &self.options.tpm);
+        let attester = Attester::of(&configuration, &self.options);
         // A node that has opened with no curator must still pass all that a join checks.
         if self.unlocked.is_offline && !progress.is_attested {
             let mut target = target(Credential::self_signed(&configuration.join_key)?);

@@ -78,6 +78,7 @@ impl Directory {
         let mut target =
             Target::new(self.endpoints(&[&options.endpoints, members].concat(), last), trust);
         (target.epoch, target.roster) = (self.epoch, self.roster);
+        target.direct = members.into();
         target.clock_leeway = options.clock_leeway;
         target
     }

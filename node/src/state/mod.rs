@@ -6,12 +6,14 @@ mod configuration;
 mod directory;
 mod disk_key;
 mod etcd_data;
+mod event_logs;
 mod files;
 mod frame;
 #[cfg(test)]
 pub(crate) mod golden;
 mod join_key;
 mod membership;
+mod network;
 mod offline;
 pub(crate) mod private;
 mod programs;
@@ -41,6 +43,7 @@ pub(crate) use configuration::{Configuration, Identity, Intent, Permit, Way};
 pub(crate) use directory::{Directory, SharedDirectory};
 pub(crate) use disk_key::KeyVersion;
 pub(crate) use etcd_data::{EtcdNote, StoreFault};
+pub(crate) use event_logs::{EventLogs, KERNELS_LOG};
 pub(crate) use files::Files;
 pub(crate) use frame::FileError;
 use hearth_curator::Summary;
@@ -48,6 +51,7 @@ use hearth_model::{ClusterId, Invalid, ServiceName};
 use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
 pub(crate) use membership::OldData;
+pub(crate) use network::use_proxy;
 pub(crate) use offline::{Event, Grant, Neighbour, Offline, OfflineFile};
 pub(crate) use private::Private;
 pub use programs::{DueProgram, Programs};
@@ -154,6 +158,10 @@ impl Layout {
     /// On an image: the `[network]` table, once the node file is erased.
     pub fn network(&self) -> PathBuf {
         self.boot().join("network.toml")
+    }
+
+    pub fn event_log(&self) -> PathBuf {
+        self.boot().join("event-log")
     }
 
     pub fn clock(&self) -> PathBuf {

@@ -92,6 +92,7 @@ fn wipe_files(layout: &Layout) -> Result<Wiped, Error> {
         layout.directory(),
         layout.damaged_directory(),
         layout.clock(),
+        layout.event_log(),
         layout.offline(),
         layout.update(),
         layout.programs(),

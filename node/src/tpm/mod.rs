@@ -1,27 +1,34 @@
 //! Finding the TPM, and calling it with a deadline.
 
+mod device;
 mod endorsement;
 mod quoting;
 mod sealing;
+mod storage_key;
 
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use endorsement::{Endorsements, Kind};
-use hearth_attest::{Credential, PcrValues, Quote};
+use device::{Device, SavedKeys, failed};
+use endorsement::Endorsements;
+use hearth_attest::{Credential, PcrValue, PcrValues, Quote};
 use hearth_model::{Invalid, Pcrs};
 use hearth_pki::{Bytes, SecretKey};
+use hearth_supervisor::Backoff;
 pub(crate) use sealing::{SealedKey, SealedTo};
 use tokio::sync::{Mutex, OnceCell, oneshot};
 use tss_esapi::TctiNameConf;
+use tss_esapi::constants::tss::{TPM2_PT_FIRMWARE_VERSION_1, TPM2_PT_MANUFACTURER};
 
 const DEVICE: &str = "/dev/tpmrm0";
 /// Slow hardware takes several seconds to make a key.
 const DEADLINE: Duration = Duration::from_secs(30);
-/// And up to a minute for an RSA key.
+/// For a TPM that is testing itself, or whose memory is busy.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A slow chip takes up to a minute for an RSA key.
 pub(crate) const RSA_DEADLINE: Duration = Duration::from_mins(2);
 
 /// Which TPM to use: `auto`, `none`, or a TCTI such as `swtpm:host=127.0.0.1,port=2321`.
@@ -41,7 +48,7 @@ pub(crate) struct Tpm {
     name: String,
     tcti: TctiNameConf,
     /// Held by the thread that calls the TPM, so that a hung one is not joined by more.
-    turn: Arc<Mutex<()>>,
+    turn: Arc<Mutex<SavedKeys>>,
     /// Those with a certificate, and all of them. They are slow to read, and never change.
     endorsements: Arc<[OnceCell<Endorsements>; 2]>,
 }
@@ -54,11 +61,13 @@ pub(crate) enum TpmError {
     Unavailable { tpm: String, cause: String },
     #[error("the TPM could not {operation}: {cause}")]
     Failed { operation: &'static str, cause: tss_esapi::Error },
+    #[error("the TPM {0}")]
+    Unfit(&'static str),
     #[error("the TPM has no PCR {0} in its SHA-256 bank; turn that bank on in the firmware")]
     NoSuchPcr(u8),
     #[error(
-        "this is another TPM than the one that sealed this node, or it has been cleared; put the disk back in \
-         its own machine, or run `ctl node unlock` for a cleared TPM and `hearthd recover` for a new one \
+        "this is another TPM than the one that sealed this node, or it has been cleared or given an owner password; put the disk back in \
+         its own machine, or run `ctl node unlock` for the same TPM and `hearthd recover` for a new one \
          (for an image, `ctl node recover`)"
     )]
     Different,
@@ -133,9 +142,25 @@ impl Tpm {
         Ok(Self { name: name.into(), tcti, turn: Arc::default(), endorsements: Arc::default() })
     }
 
+    /// Whether it is the machine's own, and no simulator.
+    pub fn is_device(&self) -> bool {
+        matches!(self.tcti, TctiNameConf::Device(_))
+    }
+
+    /// Its maker and the version of its firmware, such as `IFX 7.85`.
+    pub async fn describe(&self) -> Result<String, TpmError> {
+        self.call(|tpm| {
+            let mut read = |tag| tpm.property(tag).map_err(failed("name its maker"));
+            let (maker, version) = (read(TPM2_PT_MANUFACTURER)?, read(TPM2_PT_FIRMWARE_VERSION_1)?);
+            let maker = String::from_utf8_lossy(&maker.to_be_bytes()).replace(['\0', ' '], "");
+            Ok(format!("{maker} {}.{}", version >> 16, version & 0xffff))
+        })
+        .await
+    }
+
     /// Checks that the TPM answers.
     pub async fn probe(&self) -> Result<(), TpmError> {
-        self.call(|tpm| tpm.get_random(1).map(drop).map_err(sealing::failed("answer"))).await
+        self.call(|tpm| tpm.get_random(1).map(drop).map_err(failed("answer"))).await
     }
 
     pub async fn read(&self, pcrs: &Pcrs) -> Result<PcrValues, TpmError> {
@@ -143,14 +168,15 @@ impl Tpm {
         self.call(move |tpm| sealing::read_pcrs(tpm, pcrs.iter())).await
     }
 
-    /// With no values, the key is sealed to this TPM in any boot state.
+    /// With no values, the key is sealed to this TPM in any boot state. PCR 4 may also have any of the `loader_values`.
     pub async fn seal(
         &self,
         key: &SecretKey,
         values: &PcrValues,
+        loader_values: &[PcrValue],
     ) -> Result<(SealedTo, SealedKey), TpmError> {
-        let (key, values) = (key.clone(), values.clone());
-        self.call(move |tpm| sealing::seal(tpm, &key, &values)).await
+        let (key, values, loader_values) = (key.clone(), values.clone(), loader_values.to_vec());
+        self.call(move |tpm| sealing::seal(tpm, &key, &values, &loader_values)).await
     }
 
     pub async fn unseal(&self, to: &SealedTo, sealed: &SealedKey) -> Result<SecretKey, TpmError> {
@@ -158,9 +184,9 @@ impl Tpm {
         self.call(move |tpm| sealing::unseal(tpm, &to, &sealed)).await
     }
 
-    /// The `TPMT_PUBLIC` of the P-256 one, which is much quicker to derive than the RSA one.
+    /// The `TPMT_PUBLIC` of the key that `ctl node unlock` sends secrets to.
     pub async fn endorsement_key(&self) -> Result<Bytes, TpmError> {
-        self.call(|tpm| Kind::P256.public(tpm).map(Bytes)).await
+        self.call_within(RSA_DEADLINE, |tpm| endorsement::key_for_unlocking(tpm).map(Bytes)).await
     }
 
     /// The endorsement keys that have a certificate, or with `all` those that have none too.
@@ -172,7 +198,7 @@ impl Tpm {
 
     /// Its `TPMT_PUBLIC`.
     pub async fn attestation_key(&self) -> Result<Vec<u8>, TpmError> {
-        self.call(|tpm| Ok(quoting::attestation_key(tpm)?.1)).await
+        self.call_within(RSA_DEADLINE, |tpm| Ok(quoting::attestation_key(tpm)?.1)).await
     }
 
     pub async fn quote(&self, data: Vec<u8>, pcrs: &Pcrs) -> Result<Quote, TpmError> {
@@ -184,23 +210,23 @@ impl Tpm {
         .await
     }
 
-    /// Opens a credential for the attestation key. With no `endorsement_key`, it is under the P-256 one.
+    /// Opens a credential for the attestation key. With no `endorsement_key`, it is under the key for unlocking.
     pub async fn activate(
         &self,
         credential: Credential,
         endorsement_key: Option<&[u8]>,
     ) -> Result<SecretKey, TpmError> {
-        let kind = endorsement_key.and_then(Kind::of).unwrap_or(Kind::P256);
+        let key = endorsement_key.map(<[u8]>::to_vec);
         self.call_within(RSA_DEADLINE, move |tpm| {
             let (subject, _) = quoting::attestation_key(tpm)?;
-            endorsement::activate(tpm, kind, subject, &credential)
+            endorsement::activate(tpm, key.as_deref(), subject, &credential)
         })
         .await
     }
 
     async fn call<T: Send + 'static>(
         &self,
-        operation: impl Fn(&mut tss_esapi::Context) -> Result<T, TpmError> + Send + 'static,
+        operation: impl Fn(&mut Device) -> Result<T, TpmError> + Send + 'static,
     ) -> Result<T, TpmError> {
         self.call_within(DEADLINE, operation).await
     }
@@ -208,13 +234,13 @@ impl Tpm {
     async fn call_within<T: Send + 'static>(
         &self,
         deadline: Duration,
-        operation: impl Fn(&mut tss_esapi::Context) -> Result<T, TpmError> + Send + 'static,
+        operation: impl Fn(&mut Device) -> Result<T, TpmError> + Send + 'static,
     ) -> Result<T, TpmError> {
         let (tpm, (reply, outcome)) = (self.clone(), oneshot::channel());
         let call = async {
-            let turn = self.turn.clone().lock_owned().await;
+            let mut turn = self.turn.clone().lock_owned().await;
             // A thread of its own: the library blocks, and the runtime would wait for its own threads at exit.
-            let work = move || drop((reply.send(tpm.run(operation)), turn));
+            let work = move || drop((reply.send(tpm.run(&mut turn, operation)), turn));
             std::thread::Builder::new()
                 .name("tpm".into())
                 .spawn(work)
@@ -228,19 +254,33 @@ impl Tpm {
 
     fn run<T>(
         &self,
-        operation: impl Fn(&mut tss_esapi::Context) -> Result<T, TpmError>,
+        saved: &mut SavedKeys,
+        operation: impl Fn(&mut Device) -> Result<T, TpmError>,
     ) -> Result<T, TpmError> {
-        // Dropping a context flushes what it loaded.
-        let open = || {
-            tss_esapi::Context::new(self.tcti.clone())
-                .map_err(|_| self.unavailable("it cannot be opened"))
-        };
-        let outcome = operation(&mut open()?);
-        if !outcome.as_ref().is_err_and(sealing::is_out_of_slots) {
-            return outcome;
+        let (start, mut must_flush) = (Instant::now(), false);
+        let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
+        loop {
+            let context = tss_esapi::Context::new(self.tcti.clone())
+                .map_err(|_| self.unavailable("it cannot be opened"))?;
+            let mut tpm = Device { context, saved };
+            let flushed = if must_flush { tpm.flush_leftovers() } else { Ok(()) };
+            let outcome = flushed.and_then(|()| operation(&mut tpm));
+            drop(tpm);
+            match &outcome {
+                Err(TpmError::Failed { cause, .. })
+                    if device::is_out_of_slots(cause) && !must_flush =>
+                {
+                    must_flush = true;
+                }
+                Err(TpmError::Failed { cause, .. })
+                    if device::is_passing(cause) && start.elapsed() < PATIENCE =>
+                {
+                    must_flush = false;
+                    std::thread::sleep(backoff.next_delay());
+                }
+                _ => return outcome,
+            }
         }
-        sealing::flush_leftovers(&mut open()?)?;
-        operation(&mut open()?)
     }
 
     fn unavailable(&self, cause: impl fmt::Display) -> TpmError {

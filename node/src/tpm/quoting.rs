@@ -6,51 +6,75 @@ use tss_esapi::attributes::ObjectAttributesBuilder;
 use tss_esapi::handles::KeyHandle;
 use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
 use tss_esapi::interface_types::ecc::EccCurve;
+use tss_esapi::interface_types::key_bits::RsaKeyBits;
 use tss_esapi::interface_types::resource_handles::Hierarchy;
 use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{
-    EccPoint, EccScheme, HashScheme, KeyDerivationFunctionScheme, PublicBuilder,
-    PublicEccParametersBuilder, SignatureScheme,
+    EccScheme, HashScheme, KeyDerivationFunctionScheme, Public, PublicBuilder,
+    PublicEccParametersBuilder, PublicRsaParametersBuilder, RsaScheme, SignatureScheme,
 };
 use tss_esapi::traits::Marshall;
 use tss_esapi::{Context, Error};
 
 use super::TpmError;
-use super::sealing::{failed, primary, read_pcrs, selection};
+use super::device::{Device, failed, if_able};
+use super::sealing::{read_pcrs, selection};
 
 /// A PCR may be extended between the reading of the values and the quote.
 const QUOTE_TRIES: usize = 5;
 
-/// The key, and its `TPMT_PUBLIC`. It is a primary key of the endorsement hierarchy, so it needs no file,
-/// is there while the node is locked, and outlasts a clearing. Another template would give another key.
-pub(super) fn attestation_key(tpm: &mut Context) -> Result<(KeyHandle, Vec<u8>), TpmError> {
+/// The key, and its `TPMT_PUBLIC`. It is a primary key, so it needs no file, and is there while the node is locked.
+///
+/// In the endorsement hierarchy it outlasts a clearing. With passwords on that and on the owner's, it is another key
+/// at each boot, which the node then proves anew.
+pub(super) fn attestation_key(tpm: &mut Device) -> Result<(KeyHandle, Vec<u8>), TpmError> {
     let mut derive = || {
-        let attributes = (ObjectAttributesBuilder::new()
-            .with_fixed_tpm(true)
-            .with_fixed_parent(true)
-            .with_no_da(true))
-        .with_sensitive_data_origin(true)
-        .with_user_with_auth(true)
-        .with_restricted(true)
-        .with_sign_encrypt(true);
-        let parameters = PublicEccParametersBuilder::new()
-            .with_ecc_scheme(EccScheme::EcDsa(HashScheme::new(HashingAlgorithm::Sha256)))
-            .with_curve(EccCurve::NistP256)
-            .with_key_derivation_function_scheme(KeyDerivationFunctionScheme::Null)
-            .with_is_signing_key(true)
-            .with_restricted(true);
-        let template = PublicBuilder::new()
-            .with_public_algorithm(PublicAlgorithm::Ecc)
-            .with_name_hashing_algorithm(HashingAlgorithm::Sha256)
-            .with_object_attributes(attributes.build()?)
-            .with_ecc_parameters(parameters.build()?)
-            .with_ecc_unique_identifier(EccPoint::default());
-        let (handle, public) = primary(tpm, Hierarchy::Endorsement, template.build()?)?;
-        Ok((handle, public.marshall()?))
+        for hierarchy in [Hierarchy::Endorsement, Hierarchy::Owner, Hierarchy::Null] {
+            for template in templates()? {
+                if let Some(key) = if_able(tpm.primary(hierarchy, template))? {
+                    return Ok(Some((key.handle, key.public.marshall()?)));
+                }
+            }
+        }
+        Ok(None)
     };
-    derive().map_err(failed(
-        "make its attestation key (which needs an endorsement hierarchy with no password)",
-    ))
+    let key = derive().map_err(failed("make its attestation key"))?;
+    key.ok_or(TpmError::Unfit("can sign with neither P-256 nor RSA-2048; update its firmware"))
+}
+
+/// Another template would give another key.
+fn templates() -> Result<[Public; 2], Error> {
+    let attributes = (ObjectAttributesBuilder::new()
+        .with_fixed_tpm(true)
+        .with_fixed_parent(true)
+        .with_no_da(true))
+    .with_sensitive_data_origin(true)
+    .with_user_with_auth(true)
+    .with_restricted(true)
+    .with_sign_encrypt(true);
+    let (attributes, hash) = (attributes.build()?, HashScheme::new(HashingAlgorithm::Sha256));
+    let template = |algorithm| {
+        (PublicBuilder::new().with_public_algorithm(algorithm))
+            .with_name_hashing_algorithm(HashingAlgorithm::Sha256)
+            .with_object_attributes(attributes)
+    };
+    let ecc = PublicEccParametersBuilder::new()
+        .with_ecc_scheme(EccScheme::EcDsa(hash))
+        .with_curve(EccCurve::NistP256)
+        .with_key_derivation_function_scheme(KeyDerivationFunctionScheme::Null)
+        .with_is_signing_key(true)
+        .with_restricted(true);
+    let rsa = PublicRsaParametersBuilder::new()
+        .with_scheme(RsaScheme::RsaSsa(hash))
+        .with_key_bits(RsaKeyBits::Rsa2048)
+        .with_is_signing_key(true)
+        .with_restricted(true);
+    let ecc = template(PublicAlgorithm::Ecc).with_ecc_parameters(ecc.build()?);
+    let rsa = template(PublicAlgorithm::Rsa).with_rsa_parameters(rsa.build()?);
+    Ok([
+        ecc.with_ecc_unique_identifier(Default::default()).build()?,
+        rsa.with_rsa_unique_identifier(Default::default()).build()?,
+    ])
 }
 
 pub(super) fn quote(

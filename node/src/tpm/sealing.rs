@@ -3,28 +3,26 @@
 //! The key crosses the bus only in a session that is salted to the TPM's storage key and encrypts its
 //! parameters. Every object has `noDA`: without it, three power cuts lock the TPM out.
 
-use data_encoding::HEXLOWER;
+use hearth_attest::boot::LOADER_PCR;
 use hearth_attest::{PcrValue, PcrValues};
 use hearth_model::Pcrs;
 use hearth_pki::{Bytes, SecretKey, sha256};
 use serde::{Deserialize, Serialize};
 use tss_esapi::attributes::{ObjectAttributesBuilder, SessionAttributesBuilder};
-use tss_esapi::constants::tss::{TPM2_LOADED_SESSION_FIRST, TPM2_TRANSIENT_FIRST};
-use tss_esapi::constants::{CapabilityType, SessionType, Tss2ResponseCodeKind};
+use tss_esapi::constants::tss::TPM2_CC_PolicyPCR;
+use tss_esapi::constants::{SessionType, Tss2ResponseCodeKind};
 use tss_esapi::handles::{KeyHandle, SessionHandle};
 use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
-use tss_esapi::interface_types::ecc::EccCurve;
-use tss_esapi::interface_types::resource_handles::Hierarchy;
 use tss_esapi::interface_types::session_handles::{AuthSession, PolicySession};
 use tss_esapi::structures::{
-    CapabilityData, Digest, EccPoint, KeyedHashScheme, PcrSelectionList, PcrSlot, Public,
-    PublicBuilder, PublicEccParametersBuilder, PublicKeyedHashParameters, SymmetricDefinition,
-    SymmetricDefinitionObject,
+    Digest, DigestList, KeyedHashScheme, PcrSelectionList, PcrSlot, Public, PublicBuilder,
+    PublicKeyedHashParameters, SymmetricDefinition,
 };
 use tss_esapi::traits::{Marshall, UnMarshall};
 use tss_esapi::{Context, Error, WrapperErrorKind};
 
-use super::TpmError;
+use super::device::{Device, code, failed};
+use super::{TpmError, storage_key};
 
 const HASH: HashingAlgorithm = HashingAlgorithm::Sha256;
 /// Unsealing fails if any PCR at all is extended while it is under way.
@@ -37,6 +35,9 @@ pub(crate) struct SealedTo {
     pub pcrs: PcrValues,
     /// The name of the storage key, in hex. It differs for each TPM, and after each clearing.
     parent_name: String,
+    /// If there are any, PCR 4 may have any of these values. The one in `pcrs` is among them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub loader_values: Vec<PcrValue>,
 }
 
 impl SealedTo {
@@ -46,7 +47,27 @@ impl SealedTo {
 
     /// The same TPM, in any boot state.
     pub fn in_any_state(&self) -> Self {
-        Self { pcrs: PcrValues::default(), ..self.clone() }
+        Self { pcrs: PcrValues::default(), loader_values: Vec::new(), ..self.clone() }
+    }
+
+    /// What `TPM2_PolicyPCR` makes of a new session, in each of the boot states. `None` if there is only one.
+    fn branches(&self) -> Result<Option<DigestList>, Error> {
+        let bits =
+            self.pcrs.indices().fold(0, |bits, index| bits | 1u32.unbounded_shl(index.into()));
+        // One selection, in the SHA-256 bank, of three bytes.
+        let selection = [&[0, 0, 0, 1, 0, 0x0b, 3], &bits.to_le_bytes()[..3]].concat();
+        let (mut branches, mut values) = (DigestList::new(), self.pcrs.clone());
+        for value in &self.loader_values {
+            values.0.insert(LOADER_PCR, *value);
+            let (command, digest) =
+                (TPM2_CC_PolicyPCR.to_be_bytes(), sha256(&values.concatenated()));
+            branches.add(
+                sha256(&[&[0; 32][..], &command, &selection, &digest].concat())
+                    .as_slice()
+                    .try_into()?,
+            )?;
+        }
+        Ok(Some(branches).filter(|_| !self.loader_values.is_empty()))
     }
 }
 
@@ -65,32 +86,38 @@ pub(crate) struct SealedKey {
 
 /// With no values, the TPM unseals in any boot state.
 pub(super) fn seal(
-    tpm: &mut Context,
+    tpm: &mut Device,
     key: &SecretKey,
     values: &PcrValues,
+    loader_values: &[PcrValue],
 ) -> Result<(SealedTo, SealedKey), TpmError> {
-    let (parent, parent_name) = storage_key(tpm)?;
-    let sealed = create(tpm, parent, key, values).map_err(failed("seal the key"))?;
-    Ok((SealedTo { pcr_bank: Bank::Sha256, pcrs: values.clone(), parent_name }, sealed))
+    let (parent, parent_name) = storage_key::preferred(tpm)?;
+    let to = SealedTo {
+        pcr_bank: Bank::Sha256,
+        pcrs: values.clone(),
+        parent_name,
+        loader_values: loader_values.into(),
+    };
+    let sealed = create(tpm, parent.handle, key, &to).map_err(failed("seal the key"))?;
+    Ok((to, sealed))
 }
 
 pub(super) fn unseal(
-    tpm: &mut Context,
+    tpm: &mut Device,
     to: &SealedTo,
     sealed: &SealedKey,
 ) -> Result<SecretKey, TpmError> {
-    let (parent, parent_name) = storage_key(tpm)?;
-    // Checked first, so that a session is never salted to a key that something on the bus made up.
-    if parent_name != to.parent_name {
-        return Err(TpmError::Different);
-    }
-    let error = match open(tpm, parent, to, sealed) {
+    // By its name, so that a session is never salted to a key that something on the bus made up.
+    let parent = storage_key::named(tpm, &to.parent_name)?;
+    let error = match open(tpm, parent.handle, to, sealed) {
         Ok(key) => return Ok(key),
         Err(error) => error,
     };
     let now = read_pcrs(tpm, to.pcrs.indices())?;
     let moved: Vec<_> = (now.0.iter().zip(to.pcrs.0.values()))
-        .filter(|((_, now), then)| now != then)
+        .filter(|((index, now), then)| {
+            now != then && !(**index == LOADER_PCR && to.loader_values.contains(now))
+        })
         .map(|((index, now), then)| format!("PCR {index} is {now}, and was {then}"))
         .collect();
     Err(if moved.is_empty() {
@@ -100,88 +127,16 @@ pub(super) fn unseal(
     })
 }
 
-/// A TPM has room for about three objects, and with no resource manager a killed process leaves its own.
-pub(super) fn flush_leftovers(tpm: &mut Context) -> Result<(), TpmError> {
-    let mut flush = |first| {
-        if let (CapabilityData::Handles(handles), _) =
-            tpm.get_capability(CapabilityType::Handles, first, 64)?
-        {
-            for handle in handles.into_inner() {
-                let handle = tpm.tr_from_tpm_public(handle)?;
-                match tpm.flush_context(handle) {
-                    // The TPM has flushed it; tss-esapi only objects that the handle was not its own.
-                    Err(Error::WrapperError(WrapperErrorKind::InvalidHandleState)) => {}
-                    flushed => flushed?,
-                }
-            }
-        }
-        Ok(())
-    };
-    flush(TPM2_TRANSIENT_FIRST)
-        .and(flush(TPM2_LOADED_SESSION_FIRST))
-        .map_err(failed("free its memory"))
-}
-
-pub(super) fn is_out_of_slots(error: &TpmError) -> bool {
-    use Tss2ResponseCodeKind::{Memory, ObjectMemory, SessionMemory};
-    matches!(error, TpmError::Failed { cause, .. } if matches!(kind(cause), Some(ObjectMemory | SessionMemory | Memory)))
-}
-
-pub(super) fn failed(operation: &'static str) -> impl Fn(Error) -> TpmError {
-    move |cause| TpmError::Failed { operation, cause }
-}
-
-/// The owner hierarchy's P-256 storage key. The template is part of the sealed format: another
-/// template gives another key.
-fn storage_key(tpm: &mut Context) -> Result<(KeyHandle, String), TpmError> {
-    let mut derive = || {
-        let attributes = (ObjectAttributesBuilder::new()
-            .with_fixed_tpm(true)
-            .with_fixed_parent(true)
-            .with_no_da(true))
-        .with_sensitive_data_origin(true)
-        .with_user_with_auth(true)
-        .with_restricted(true)
-        .with_decrypt(true);
-        let parameters = PublicEccParametersBuilder::new_restricted_decryption_key(
-            SymmetricDefinitionObject::AES_128_CFB,
-            EccCurve::NistP256,
-        );
-        let template = PublicBuilder::new()
-            .with_public_algorithm(PublicAlgorithm::Ecc)
-            .with_name_hashing_algorithm(HASH)
-            .with_object_attributes(attributes.build()?)
-            .with_ecc_parameters(parameters.build()?)
-            .with_ecc_unique_identifier(EccPoint::default());
-        let (handle, _) = primary(tpm, Hierarchy::Owner, template.build()?)?;
-        Ok((handle, HEXLOWER.encode(tpm.tr_get_name(handle.into())?.value())))
-    };
-    let key = derive().map_err(failed(
-        "make its storage key (which needs an owner hierarchy with no password)",
-    ))?;
-    hearth_faults::point(format_args!("TPM: storage key loaded"));
-    Ok(key)
-}
-
-pub(super) fn primary(
-    tpm: &mut Context,
-    hierarchy: Hierarchy,
-    template: Public,
-) -> Result<(KeyHandle, Public), Error> {
-    let made = tpm.execute_with_session(Some(AuthSession::Password), |tpm| {
-        tpm.create_primary(hierarchy, template, None, None, None, None)
-    })?;
-    Ok((made.key_handle, made.out_public))
-}
-
 fn create(
     tpm: &mut Context,
     parent: KeyHandle,
     key: &SecretKey,
-    values: &PcrValues,
+    to: &SealedTo,
 ) -> Result<SealedKey, Error> {
-    let trial = session(tpm, None, SessionType::Trial)?;
-    if !values.0.is_empty() {
+    let (trial, values) = (session(tpm, None, SessionType::Trial)?, &to.pcrs);
+    if let Some(branches) = to.branches()? {
+        tpm.policy_or(trial.try_into()?, branches)?;
+    } else if !values.0.is_empty() {
         let digest = sha256(&values.concatenated());
         tpm.policy_pcr(
             trial.try_into()?,
@@ -238,10 +193,13 @@ fn open(
                 selection(to.pcrs.indices())?,
             )?;
         }
+        if let Some(branches) = to.branches()? {
+            tpm.policy_or(salted.try_into()?, branches)?;
+        }
         hearth_faults::point(format_args!("TPM: about to unseal"));
         match tpm.execute_with_session(Some(salted), |tpm| tpm.unseal(object.into())) {
             Err(error)
-                if kind(&error) == Some(Tss2ResponseCodeKind::PcrChanged)
+                if code(&error) == Some(Tss2ResponseCodeKind::PcrChanged)
                     && tries.next().is_some() =>
             {
                 tpm.flush_context(SessionHandle::from(salted).into())?;
@@ -289,11 +247,4 @@ pub(super) fn read_pcrs(
 pub(super) fn selection(indices: impl Iterator<Item = u8>) -> Result<PcrSelectionList, Error> {
     let slots = indices.map(|index| PcrSlot::try_from(1u32.unbounded_shl(index.into())));
     PcrSelectionList::builder().with_selection(HASH, &slots.collect::<Result<Vec<_>, _>>()?).build()
-}
-
-fn kind(error: &Error) -> Option<Tss2ResponseCodeKind> {
-    match error {
-        Error::Tss2Error(code) => code.kind(),
-        Error::WrapperError(_) => None,
-    }
 }

@@ -1,14 +1,15 @@
 //! Has a curator check the node's TPM again, while the node is not attested.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_supervisor::Context;
 use tokio::time::{Instant, sleep_until};
 
+use crate::config::Options;
 use crate::enrolment::evidence::Attester;
 use crate::session::{Assignment, Inbox};
 use crate::state::Storage;
-use crate::tpm::TpmSource;
 
 /// How often it tries with no news, in case the TPM has had a passing fault.
 const RETRY: Duration = Duration::from_mins(5);
@@ -25,7 +26,7 @@ impl From<&Assignment> for ReasonToCheck {
 }
 
 pub(super) async fn run(
-    (mut inbox, storage, tpm): (Inbox<ReasonToCheck>, Storage, TpmSource),
+    (mut inbox, storage, options): (Inbox<ReasonToCheck>, Storage, Arc<Options>),
     context: Context,
 ) -> anyhow::Result<()> {
     context.healthy();
@@ -33,7 +34,7 @@ pub(super) async fn run(
     loop {
         let (connection, ReasonToCheck(reason)) = inbox.wait().await;
         retry_at = (!reason.is_empty()).then(|| retry_at.unwrap_or(Instant::now() + RETRY));
-        let attester = Attester::of(&storage.configuration(), &tpm);
+        let attester = Attester::of(&storage.configuration(), &options);
         let Some(due) = retry_at.filter(|_| attester.has_tpm()) else {
             inbox.changed().await;
             continue;
@@ -68,7 +69,8 @@ mod tests {
         let (node, mut session) = (TestNode::new().await, TestSession::default());
         node.storage.reseal(|it| it.tpm_usage = TpmUsage::PresentAndUsed).await.unwrap();
         // With no curator to give a challenge, it is never opened.
-        let state = (session.inbox(), node.storage.clone(), "/no/tpm".parse().unwrap());
+        let options = Options { tpm: "/no/tpm".parse().unwrap(), ..Options::clone(&node.options) };
+        let state = (session.inbox(), node.storage.clone(), Arc::new(options));
         run_worker(runnable(&state, run), async |_| {
             let asking = v1::Assignment { attest: "new policy".into(), ..Default::default() };
             let mut failures = session.assign(asking.clone());

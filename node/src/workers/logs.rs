@@ -1,8 +1,10 @@
-//! Answers a curator's questions about this node: its log, its tree, its time, and Kubernetes' data.
+//! Answers a curator's questions about this node: its log, its tree, its time, its network, and Kubernetes' data.
 
 use std::time::Duration;
 
-use hearth_proto::convert::time_to_wire;
+use anyhow::Context as _;
+use hearth_nodefile::Network;
+use hearth_proto::convert::{duration_from_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::{self, Answer, LogFilter, LogPage, LogPosition, Question, answer, question};
 use hearth_supervisor::{Context, Latest, LogLine, Tree};
 use jiff::Timestamp;
@@ -12,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::Level;
 
 use super::kubernetes::Kubernetes;
+use crate::os::Platform;
 use crate::session;
 
 /// A page is then at most half a megabyte.
@@ -32,6 +35,7 @@ pub(super) struct Logs {
     pub tree: Tree,
     pub instance: u64,
     pub kubernetes: Kubernetes,
+    pub platform: Option<Platform>,
 }
 
 pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
@@ -55,7 +59,10 @@ pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
     }
 }
 
-async fn answer(Logs { tree, instance, kubernetes, .. }: Logs, question: Question) -> Answer {
+async fn answer(
+    Logs { tree, instance, kubernetes, platform, .. }: Logs,
+    question: Question,
+) -> Answer {
     let mut answer = Answer { id: question.id, ..Default::default() };
     match (question.topic, question.kubernetes) {
         (Some(question::Topic::Logs(filter)), _) => {
@@ -73,7 +80,31 @@ async fn answer(Logs { tree, instance, kubernetes, .. }: Logs, question: Questio
         },
         (None, None) => {}
     }
+    if let Some((step, platform)) = question.network.zip(platform) {
+        match network(&platform, step).await {
+            Ok(state) => answer.network = Some(state),
+            Err(error) => answer.content = Some(answer::Content::Failure(format!("{error:#}"))),
+        }
+    }
     Answer { time: Some(time_to_wire(Timestamp::now())), ..answer }
+}
+
+async fn network(platform: &Platform, step: v1::NetworkStep) -> anyhow::Result<v1::NetworkState> {
+    let mut state = v1::NetworkState::default();
+    if !step.settings.is_empty() {
+        let settings =
+            Network::parse(step.settings.as_bytes()).context("cannot read the settings")?;
+        state.is_trying =
+            platform.try_network(step.trial, settings, duration_from_wire(step.limit)?).await?;
+    } else if step.trial != 0 {
+        state.pending = platform.confirm_network(step.trial).await?.unwrap_or_default();
+    }
+    let (settings, addresses) = platform.network();
+    Ok(v1::NetworkState {
+        settings: settings.to_redacted_toml(),
+        addresses: list_to_wire(addresses),
+        ..state
+    })
 }
 
 fn runnables(tree: &Tree) -> v1::Tree {
@@ -148,6 +179,7 @@ mod tests {
     #[tokio::test]
     async fn a_question_gets_its_own_answer() {
         let logs = Logs {
+            platform: None,
             questions: Latest::default(),
             tree: Supervisor::new().tree(),
             instance: 1,

@@ -5,9 +5,11 @@
 
 pub(crate) mod artifacts;
 mod attestation;
+mod boot_state;
 mod certificate;
 mod consensus;
 mod files;
+mod inventory;
 mod kubernetes;
 mod logs;
 mod offline;
@@ -36,7 +38,7 @@ use crate::enrolment::Unlocked;
 use crate::net::{Peers, Port};
 use crate::os::Platform;
 use crate::session::{self, Assignments, Inbox, NodeCertificate, Report, Session};
-use crate::state::{KnownCluster, Offline, Storage};
+use crate::state::{EventLogs, KnownCluster, Offline, Storage};
 use crate::status::StatusBoard;
 
 /// A smaller step of the wall clock harms no certificate and no permit.
@@ -162,6 +164,7 @@ impl Wiring {
         let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
         let logs = logs::Logs {
             kubernetes: kubernetes.clone(),
+            platform: self.platform.clone(),
             questions: questions.clone(),
             tree: self.tree.clone(),
             instance: self.instance,
@@ -192,7 +195,16 @@ impl Wiring {
         };
         children.start("offline", runnable(&grant, offline::run))?;
 
+        let inventory = watch::Sender::<inventory::Inventory>::default();
+        if self.checks_files {
+            children.start(
+                "inventory",
+                runnable(&(options.tpm.clone(), inventory.clone()), inventory::run),
+            )?;
+        }
+
         let report = Report::default()
+            .with(inventory.subscribe())
             .with(kubernetes.report.subscribe())
             .with(grant.saved.subscribe())
             .with(trust.report.subscribe())
@@ -231,8 +243,17 @@ impl Wiring {
         children.start("certificate", runnable(&renewal, certificate::run))?;
 
         if storage.configuration().tpm_usage == TpmUsage::PresentAndUsed {
-            let state = (Inbox::new(&assignments), storage.clone(), options.tpm.clone());
+            let state = (Inbox::new(&assignments), storage.clone(), options.clone());
             children.start("attestation", runnable(&state, attestation::run))?;
+            if EventLogs::path(options).is_some() {
+                let worker = boot_state::BootState {
+                    inbox: Inbox::new(&assignments),
+                    options: options.clone(),
+                    status: status.clone(),
+                    storage: storage.clone(),
+                };
+                children.start("boot-state", runnable(&worker, boot_state::run))?;
+            }
         }
         if let Some(platform) = self.platform.clone() {
             let state = (Inbox::new(&assignments), platform, self.instance, kubernetes.clone());

@@ -118,6 +118,12 @@ async fn follow(
     let (Some(tpm), Some(sealed_to)) = (options.tpm.find(), sealed.pcrs()) else {
         return Ok(());
     };
+    // Release 0.1.0 went without one after any fault of the TPM.
+    if held.endorsement_key.is_none() {
+        let key = tpm.endorsement_key().await?;
+        storage.reseal(|configuration| configuration.endorsement_key = Some(key)).await?;
+        tracing::info!("this node has recorded its TPM's key, and can now be unlocked remotely");
+    }
     // The one on disk is dated again if the clock has been stepped since it was written.
     let is_held = |permit: Option<Permit>| match (permit, held.permit) {
         (Some(one), Some(other)) => {

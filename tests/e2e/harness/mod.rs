@@ -10,6 +10,7 @@ mod services;
 mod simulated;
 mod ssh;
 mod tpm;
+mod tpm_proxy;
 mod updates;
 mod users;
 mod version;
@@ -30,6 +31,7 @@ pub use services::{blocks, placements};
 pub use simulated::Simulated;
 pub use ssh::in_own_namespaces;
 use tempfile::TempDir;
+pub use tpm_proxy::{CREATE_PRIMARY, GET_CAPABILITY, tpm_reply};
 pub use version::{Version, released};
 
 use crate::PATIENCE;

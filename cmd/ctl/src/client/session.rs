@@ -190,6 +190,11 @@ impl Session {
         self.curators.client.next(stream).await
     }
 
+    /// Also tries these addresses, for as long as this command runs.
+    pub fn add_endpoints(&self, addresses: Vec<Address>) {
+        self.curators.client.retarget(|target| target.endpoints.extend(addresses));
+    }
+
     /// The cluster's status, from which the context also learns where the curators are.
     pub async fn status(&self) -> Result<GetStatusResponse, Failure> {
         let status = call!(self, cluster.get_status, GetStatusRequest {})?;
@@ -214,6 +219,10 @@ impl Session {
         self.remember(self.context.change_notes(|notes| {
             notes.cluster_id = Some(id);
             notes.curators = curators;
+            let named = |member: &hearth_proto::v1::Member| {
+                Some((member.node_id.parse().ok()?, member.name.clone()))
+            };
+            notes.member_names = status.members.iter().filter_map(named).collect();
             notes.roster = notes.roster.max(roster);
         }));
         self.follow_successions(status.succession_version).await?;

@@ -1,6 +1,6 @@
 //! `ctl attestation`: the trust list of TPMs, and the policies for PCR values.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hearth_attest::{EkHash, PcrValues, VendorCertificate};
 use hearth_model::{Invalid, Labels, Pcrs, PolicyName, Reason, Role, Selector};
@@ -34,14 +34,17 @@ pub enum TrustCommand {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("subject").args(["ca", "ek"]).required(true))]
+#[command(group = clap::ArgGroup::new("subject").args(["ca", "ek", "ek_cert"]).required(true))]
 pub struct AddTrust {
     /// A file of CA certificates, in PEM or DER; add the intermediates that the TPMs do not carry
     #[arg(long, value_name = "FILE", conflicts_with_all = ["trust_only", "label", "role", "out"])]
     ca: Option<PathBuf>,
     /// An endorsement key's hash; its machine then gets in once, with no token and no approval
-    #[arg(long, value_name = "HASH")]
+    #[arg(long, value_name = "HASH", value_parser = EkHash::parse_new)]
     ek: Option<EkHash>,
+    /// As --ek, from that key's certificate, in PEM or DER
+    #[arg(long, value_name = "FILE")]
+    ek_cert: Option<PathBuf>,
     /// That machine still needs a token
     #[arg(long, conflicts_with_all = ["label", "role", "out"])]
     trust_only: bool,
@@ -147,24 +150,14 @@ impl AddTrust {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let mut ca_certificates = Vec::new();
         if let Some(path) = &self.ca {
-            let unusable = |why: &dyn std::fmt::Display| {
-                Failure::invalid(format_args!("cannot use {}: {why}", path.display()))
-            };
-            let file = hearth_files::read(path)
-                .map_err(Failure::invalid)?
-                .ok_or_else(|| unusable(&"there is no such file"))?;
-            let found = VendorCertificate::find_all(&file);
-            if found.is_empty() {
-                return Err(unusable(
-                    &"the file has no certificate for an RSA or ECDSA key, in PEM or DER",
-                ));
-            }
+            let found = read_certificates(path)?;
             found
                 .iter()
                 .try_for_each(VendorCertificate::check_can_issue)
-                .map_err(|why| unusable(&why))?;
+                .map_err(|why| unusable(path, why))?;
             ca_certificates = found.iter().flat_map(VendorCertificate::der).copied().collect();
         }
+        let ek = self.ek_cert.as_deref().map(read_ek_hash).transpose()?.or(self.ek);
         let (labels, out) = (Labels::from_arguments(&self.label)?, self.out.check()?);
         let session = Session::open(globals).await?;
         services::warn_of_unused_roles(&session, &self.role).await;
@@ -175,7 +168,7 @@ impl AddTrust {
             attestation.add_trust,
             AddTrustRequest {
                 ca_certificates,
-                ek_hash: self.ek.map(|hash| hash.to_string()).unwrap_or_default(),
+                ek_hash: ek.map(|hash| hash.to_string()).unwrap_or_default(),
                 admits: !self.trust_only,
                 labels: labels.into(),
                 roles: list_to_wire(&self.role),
@@ -195,6 +188,33 @@ impl AddTrust {
         }
         Ok(())
     }
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<VendorCertificate>, Failure> {
+    let file = hearth_files::read(path).map_err(Failure::invalid)?;
+    let found =
+        VendorCertificate::find_all(&file.ok_or_else(|| unusable(path, "there is no such file"))?);
+    Some(found).filter(|found| !found.is_empty()).ok_or_else(|| {
+        unusable(path, "the file has no certificate for an RSA or ECDSA key, in PEM or DER")
+    })
+}
+
+/// The file may have the certificate's CAs too.
+fn read_ek_hash(path: &Path) -> Result<EkHash, Failure> {
+    let hashes: std::collections::BTreeSet<_> =
+        read_certificates(path)?.iter().filter_map(VendorCertificate::ek_hash).collect();
+    match Vec::from_iter(hashes).as_slice() {
+        [hash] => Ok(*hash),
+        [] => Err(unusable(
+            path,
+            "the file has no endorsement key's certificate; for a CA's, use --ca",
+        )),
+        _ => Err(unusable(path, "the file has certificates for several keys; give one at a time")),
+    }
+}
+
+fn unusable(path: &Path, why: impl std::fmt::Display) -> Failure {
+    Failure::invalid(format_args!("cannot use {}: {why}", path.display()))
 }
 
 impl AddPolicy {

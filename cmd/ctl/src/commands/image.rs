@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use hearth_image::{Recipe, System};
 use hearth_model::Invalid;
-use hearth_model::image::{IMAGE_BYTES, MIB, MIN_DISK_BYTES};
+use hearth_model::image::{IMAGE_BYTES, MIB, MIN_DISK_BYTES, SECTOR};
 use hearth_nodefile::NodeFile;
-use hearth_terminal::{Failure, note, shell_word};
+use hearth_terminal::{Failure, note, shell_word, warn};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use zeroize::Zeroizing;
@@ -46,6 +46,18 @@ pub struct Build {
 
     #[arg(long, value_name = "DISK")]
     out: PathBuf,
+
+    /// What to write: a disk, or an installer for a CD drive or a stick (iso), or for PXE and HTTP boot (efi)
+    #[arg(long, default_value = "disk")]
+    format: Format,
+
+    /// The bytes in a sector of the disk; an installer finds that out itself
+    #[arg(long, value_name = "512|4096", value_parser = parse_sector_size)]
+    sector_size: Option<u64>,
+
+    /// Take from this directory, such as /lib/firmware, the firmware files that the modules ask for
+    #[arg(long, value_name = "DIR")]
+    firmware: Option<PathBuf>,
 
     /// Replace DISK if it exists
     #[arg(long)]
@@ -92,6 +104,13 @@ pub struct Build {
     stub: PathBuf,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Disk,
+    Iso,
+    Efi,
+}
+
 impl Command {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         match self {
@@ -104,16 +123,41 @@ impl Command {
 impl Build {
     async fn execute(self, globals: &Globals) -> Result<(), Failure> {
         let node_file = self.config.as_deref().map(read_node_file).transpose()?;
+        let contents = node_file.as_ref().map(|contents| contents.as_slice());
+        let to_install = contents.filter(|file| {
+            self.format != Format::Disk
+                && NodeFile::parse(file).is_ok_and(|file| file.install.is_some())
+        });
+        if self.format != Format::Disk && to_install.is_none() {
+            return Err(Failure::invalid(
+                "an installer needs --config, with a node file that has an [install] table; an empty table takes the machine's only disk",
+            ));
+        }
+        if self.format != Format::Disk && self.size.or(self.sector_size).is_some() {
+            return Err(Failure::invalid("--size and --sector-size are only for --format disk"));
+        }
         let out = OutFile::check(&self.out, self.force)?;
         let hearthd = self.hearthd.map_or_else(find_hearthd, Ok)?;
         let etcd = self.etcd.map_or_else(find_etcd, Ok)?;
         let mut recipe = Recipe::new(self.kernel, self.modules, hearthd, etcd);
         (recipe.extra_modules, recipe.command_line) = (self.module, self.cmdline);
-        recipe.extra_programs = self.program;
+        (recipe.extra_programs, recipe.firmware) = (self.program, self.firmware);
         (recipe.stub, recipe.signer) = (self.stub, self.sign_key.zip(self.sign_cert));
-        let (system, size) = (build(&recipe).await?, self.size.unwrap_or(IMAGE_BYTES));
-        let contents = node_file.as_ref().map(|contents| contents.as_slice());
-        out.write_with(|disk| system.write_disk(disk, size, contents))?;
+        let (system, size) = match to_install {
+            Some(node_file) => write_installer(&recipe, node_file, self.format, &out).await?,
+            None => {
+                let (system, size) = (build(&recipe).await?, self.size.unwrap_or(IMAGE_BYTES));
+                let sector = self.sector_size.unwrap_or(SECTOR);
+                out.write_with(|disk| {
+                    disk.set_len(size)
+                        .and_then(|()| hearth_image::install(disk, sector, &system.bytes, contents))
+                })?;
+                (system, size)
+            }
+        };
+        if recipe.firmware.is_some() && system.firmware.is_empty() {
+            warn("that directory has no file that the image's modules ask for");
+        }
 
         let json = json!({
             "changed": true,
@@ -123,16 +167,22 @@ impl Build {
             "kernel": system.kernel_version,
             "signed": recipe.signer.is_some(),
             "pcr11": system.pcr11,
+            "firmware": system.firmware,
         });
         let signed = if recipe.signer.is_some() { "signed" } else { "not signed" };
         let megabytes = system.bytes.len() as f64 / 1e6;
+        let kind = if to_install.is_some() {
+            "an installer; keep it as secret as the node file"
+        } else {
+            "sparse"
+        };
         let fields = [
-            ("Image", format!("{}, {} MiB, sparse", self.out.display(), size / MIB)),
+            ("Image", format!("{}, {} MiB, {kind}", self.out.display(), size / MIB)),
             ("System", format!("{megabytes:.1} MB, Linux {}, {signed}", system.kernel_version)),
             ("PCR 11", system.pcr11),
         ];
         globals.terminal.result(json, output::fields(fields));
-        if size > IMAGE_BYTES {
+        if size > IMAGE_BYTES && to_install.is_none() {
             note(
                 "Writing this whole file to an existing node's disk would destroy that node. To update a node, write only the first 514 MiB.",
             );
@@ -147,8 +197,32 @@ impl Build {
     }
 }
 
-/// Builds a system, with a progress bar on a terminal.
+/// Returns the system that it installs, and the file's size.
+async fn write_installer(
+    recipe: &Recipe,
+    node_file: &[u8],
+    format: Format,
+    out: &OutFile,
+) -> Result<(System, u64), Failure> {
+    let (system, installer) =
+        with_progress(async |show| recipe.build_installer(node_file, show).await).await?;
+    if format == Format::Efi {
+        return out.write(&installer.bytes).map(|()| (system, installer.bytes.len() as u64));
+    }
+    let (iso, mut size) =
+        (installer.to_iso().await.map_err(|error| Failure::failed(format_args!("{error:#}")))?, 0);
+    out.write_with(|mut file| std::io::copy(&mut &iso, &mut file).map(|bytes| size = bytes))?;
+    Ok((system, size))
+}
+
 pub async fn build(recipe: &Recipe) -> Result<System, Failure> {
+    with_progress(async |show| recipe.build(show).await).await
+}
+
+/// Shows a progress bar on a terminal.
+async fn with_progress<T>(
+    work: impl AsyncFnOnce(hearth_image::Progress) -> anyhow::Result<T>,
+) -> Result<T, Failure> {
     let style = ProgressStyle::with_template("{msg:17} {wide_bar} {percent:>3}%");
     let bar = ProgressBar::new(1).with_style(style.map_err(Failure::failed)?);
     let bar = bar.with_finish(ProgressFinish::AndClear);
@@ -157,7 +231,7 @@ pub async fn build(recipe: &Recipe) -> Result<System, Failure> {
         bar.set_length(all);
         bar.set_position(done);
     };
-    recipe.build(&show).await.map_err(|error| Failure::invalid(format_args!("{error:#}")))
+    work(&show).await.map_err(|error| Failure::invalid(format_args!("{error:#}")))
 }
 
 fn configure(disk: &Path, config: &Path, globals: &Globals) -> Result<(), Failure> {
@@ -193,6 +267,11 @@ fn read_node_file(path: &Path) -> Result<Zeroizing<Vec<u8>>, Failure> {
     let contents = hearth_files::read(path).map_err(Failure::invalid)?;
     let contents = contents.ok_or_else(|| unusable(&"there is no such node file"))?;
     NodeFile::parse(&contents).map_err(|error| unusable(&error)).map(|_| contents)
+}
+
+fn parse_sector_size(text: &str) -> Result<u64, Invalid> {
+    let size = text.parse().ok().filter(|size| hearth_image::SECTOR_SIZES.contains(size));
+    size.ok_or_else(|| Invalid::new("write 512 or 4096"))
 }
 
 fn parse_size(text: &str) -> Result<u64, Invalid> {

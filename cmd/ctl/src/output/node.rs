@@ -3,7 +3,7 @@
 use hearth_attest::PcrValue;
 use hearth_model::printable;
 use hearth_proto::convert::list_to_wire;
-use hearth_proto::v1::{Node, NodeChange};
+use hearth_proto::v1::{Inventory, Node, NodeChange};
 use hearth_terminal::Terminal;
 use serde_json::{Value, json};
 
@@ -52,6 +52,7 @@ pub fn full_json(node: &Node) -> Value {
     json["pod_cidrs"] = node.pod_cidrs.clone().into();
     json["envelope_current"] = node.envelope_current.into();
     json["tpm"] = tpm_json(node);
+    json["inventory"] = node.inventory.as_ref().map(inventory_json).into();
     json["clones"] = node.clones.clone().into();
     json
 }
@@ -103,16 +104,14 @@ pub fn description(node: &Node) -> String {
     )
 }
 
-/// Its TPM's identity, and the PCRs that anything has been measured into.
+/// What it says of its machine, its TPM's identity, and the PCRs that anything has been measured into.
 pub fn hardware(node: &Node) -> Vec<(String, String)> {
-    let mut fields = vec![
-        ("TPM".into(), node.tpm_usage.clone()),
-        ("Attested".into(), output::yes_or_no(node.attested)),
-    ];
+    let mut fields: Vec<_> = node.inventory.iter().flat_map(inventory_fields).collect();
+    let failure = node.tpm.as_ref().and_then(|tpm| or_null(&tpm.failure));
+    let attested =
+        failure.map_or_else(|| output::yes_or_no(node.attested), |why| format!("no: {why}"));
+    fields.extend([("TPM".into(), node.tpm_usage.clone()), ("Attested".into(), attested)]);
     let Some(tpm) = &node.tpm else { return fields };
-    if !tpm.failure.is_empty() {
-        fields[1].1 = format!("no: {}", tpm.failure);
-    }
     let key =
         or_null(&tpm.ek_hash).map(|hash| format!("{hash} ({})", tpm.ek_kind)).unwrap_or_default();
     let voucher = or_null(&tpm.trusted_by)
@@ -122,6 +121,9 @@ pub fn hardware(node: &Node) -> Vec<(String, String)> {
         ("Endorsement key".into(), key),
         ("EK certificate".into(), format!("{issuer} ({voucher})")),
     ]);
+    if !tpm.changes.is_empty() {
+        fields.push(("Last change at boot".into(), tpm.changes.join(", ")));
+    }
     for (index, value) in &tpm.pcrs {
         let is_used = value.parse::<PcrValue>().is_ok_and(|value| !value.is_unused());
         if is_used || tpm.sealed_pcrs.contains(index) || *index == SECURE_BOOT_PCR {
@@ -130,6 +132,47 @@ pub fn hardware(node: &Node) -> Vec<(String, String)> {
         }
     }
     fields
+}
+
+fn inventory_fields(machine: &Inventory) -> Vec<(String, String)> {
+    let own = [
+        ("Machine", format!("{} {}", machine.vendor, machine.model)),
+        ("Serial number", machine.serial.clone()),
+        ("Firmware", machine.firmware.clone()),
+        ("CPU", format!("{} × {}", machine.cpu_count, machine.cpu)),
+        ("Memory", format!("{:.1} GiB", machine.memory_bytes as f64 / f64::from(1 << 30))),
+    ];
+    let disks = machine.disks.iter().map(|disk| ("Disk", disk.to_string()));
+    let cards = machine
+        .cards
+        .iter()
+        .map(|card| ("Network card", format!("{} ({}, {})", card.name, card.mac, card.driver)));
+    let all = own.into_iter().chain(disks).chain(cards).chain([("TPM chip", machine.tpm.clone())]);
+    all.filter(|(_, value)| !value.trim().is_empty())
+        .map(|(name, value)| (name.into(), value))
+        .collect()
+}
+
+fn inventory_json(machine: &Inventory) -> Value {
+    let disks = machine.disks.iter().map(|disk| {
+        json!({"name": disk.name, "model": or_null(&disk.model), "serial": or_null(&disk.serial), "bytes": disk.bytes})
+    });
+    let cards = machine
+        .cards
+        .iter()
+        .map(|card| json!({"name": card.name, "mac": card.mac, "driver": or_null(&card.driver)}));
+    json!({
+        "vendor": or_null(&machine.vendor),
+        "model": or_null(&machine.model),
+        "serial": or_null(&machine.serial),
+        "firmware": or_null(&machine.firmware),
+        "cpu": or_null(&machine.cpu),
+        "cpu_count": machine.cpu_count,
+        "memory_bytes": machine.memory_bytes,
+        "disks": disks.collect::<Value>(),
+        "cards": cards.collect::<Value>(),
+        "tpm": or_null(&machine.tpm),
+    })
 }
 
 pub fn tpm_json(node: &Node) -> Value {
@@ -144,6 +187,8 @@ pub fn tpm_json(node: &Node) -> Value {
         "pcrs_since": output::time(tpm.pcrs_since),
         "sealed_pcrs": tpm.sealed_pcrs,
         "moved_pcrs": tpm.moved_pcrs,
+        "changes": tpm.changes,
+        "change_id": or_null(&tpm.change_id),
         "reseal_expires": output::time(tpm.reseal_expires),
     })
 }

@@ -3,7 +3,7 @@
 mod updates;
 
 use anyhow::{Context as _, anyhow, ensure};
-use hearth_attest::PcrValues;
+use hearth_attest::{PcrValue, PcrValues};
 use hearth_model::{NodeId, Pcrs, TpmUsage, format_time};
 use hearth_pki::{Bytes, SecretKey};
 use jiff::Timestamp;
@@ -81,6 +81,12 @@ pub(crate) struct Binding {
     sealed_key: SealedKey,
     spare: Option<SealedKey>,
     updates: UpdateSeals,
+}
+
+pub(crate) struct WiderSeal {
+    replaces: SealedTo,
+    to: SealedTo,
+    sealed_key: SealedKey,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -201,10 +207,8 @@ impl Sealed {
                 Err(anyhow!("this node must be sealed to a TPM, and has none (--tpm is {source})"))
             }
             (_, Some(tpm)) => {
-                // An endorsement hierarchy with a password does not stop sealing.
-                let endorsement_key = tpm.endorsement_key().await;
-                configuration.endorsement_key =
-                    endorsement_key.inspect_err(|error| tracing::debug!("{error}")).ok();
+                // Without it, the node could never be unlocked remotely.
+                configuration.endorsement_key = Some(tpm.endorsement_key().await?);
                 Self::to_tpm(configuration, tpm, pcrs).await
             }
         }
@@ -250,6 +254,34 @@ impl Sealed {
 
     pub fn bind(&mut self, binding: Binding) {
         self.binding = Some(binding);
+    }
+
+    /// Its own seal for any of these values of PCR 4, one of which is the present value. `None` if it has that already.
+    pub async fn for_any_of(
+        &self,
+        tpm: &Tpm,
+        loader_values: Vec<PcrValue>,
+    ) -> anyhow::Result<Option<WiderSeal>> {
+        let binding =
+            self.binding.as_ref().filter(|binding| binding.to.loader_values != loader_values);
+        let Some(Binding { key, to: replaces, .. }) = binding else { return Ok(None) };
+        let (to, sealed_key) = tpm.seal(key, &replaces.pcrs, &loader_values).await?;
+        match tpm.unseal(&to, &sealed_key).await {
+            // Another PCR has moved since the boot, so the seal cannot be checked.
+            Err(TpmError::PcrsChanged(_)) => return Ok(None),
+            unsealed => ensure!(
+                unsealed? == *key,
+                "the TPM unsealed a different key from the key that it sealed"
+            ),
+        }
+        Ok(Some(WiderSeal { replaces: replaces.clone(), to, sealed_key }))
+    }
+
+    /// It does nothing if the node has been sealed otherwise meanwhile.
+    pub fn widen(&mut self, WiderSeal { replaces, to, sealed_key }: WiderSeal) {
+        if let Some(binding) = self.binding.as_mut().filter(|binding| binding.to == replaces) {
+            (binding.to, binding.sealed_key) = (to, sealed_key);
+        }
     }
 
     /// This uses up a permit.
@@ -324,7 +356,7 @@ async fn seal(
     values: &PcrValues,
     can_check: bool,
 ) -> anyhow::Result<(SealedTo, SealedKey)> {
-    let (to, sealed_key) = tpm.seal(key, values).await?;
+    let (to, sealed_key) = tpm.seal(key, values, &[]).await?;
     // Found out now, this costs nothing; found out at the next boot, it costs the node.
     if can_check {
         let unsealed = tpm.unseal(&to, &sealed_key).await.map_err(|error| {

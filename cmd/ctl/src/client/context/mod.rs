@@ -161,6 +161,9 @@ pub struct Notes {
     pub roster: RosterVersion,
     /// As the cluster last listed them.
     pub curators: Vec<Address>,
+    /// The members' names, for when no curator can look one up.
+    #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+    pub member_names: std::collections::BTreeMap<hearth_model::NodeId, String>,
     /// Given to `takeownership`, the latest first.
     pub endpoints: Vec<Address>,
     /// Kept so that `init` makes no second recovery key once the first has been moved offline.

@@ -1,6 +1,7 @@
 //! `ctl node`. The commands that are one call are here, and each longer one has a module.
 
 mod inspect;
+mod network;
 mod power;
 mod recover;
 mod reseal;
@@ -82,6 +83,8 @@ pub enum Command {
         /// An id, a name, or a unique prefix of an id
         node: String,
     },
+    /// Show or change the network of a node whose operating system is Hearth
+    Network(network::Network),
     /// Let nodes come up once under changed PCRs, before a firmware update
     Reseal(reseal::Reseal),
     /// Unlock nodes whose PCRs have changed, with the recovery key
@@ -196,6 +199,7 @@ impl Command {
             }
             Self::Reboot { node } => return power::order(Power::Reboot, node, globals).await,
             Self::Poweroff { node } => return power::order(Power::Off, node, globals).await,
+            Self::Network(network) => return network.execute(globals).await,
             Self::Reseal(reseal) => return reseal.execute(globals).await,
             Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
             Self::Recover(recover) => return Box::pin(recover.execute(globals)).await,

@@ -133,7 +133,12 @@ impl Recover {
             return Err(refuse("is suspended or decommissioned"));
         }
         let is_listed = record.is_some();
-        let name = record.map(|node| node.name).or(envelope.name.clone());
+        let noted = || {
+            let notes =
+                Contexts::find().ok()?.chosen(globals.context.as_ref()).ok()?.notes().ok()?;
+            notes.member_names.get(&id.parse().ok()?).cloned()
+        };
+        let name = record.map(|node| node.name).or_else(noted).or(envelope.name.clone());
         let node = printable(&name.as_ref().map_or(id.clone(), |name| format!("{name} ({id})")));
         if self.node.as_ref().is_some_and(|meant| *meant != id && Some(meant) != name.as_ref()) {
             let why = match name {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_attest::{Credential, Nonce, PcrValues, Quote, activation_answer};
+use hearth_attest::{Boot, BootChanges, Credential, Nonce, PcrValues, Quote, activation_answer};
 use hearth_model::{Address, Reason, Refusal};
 use hearth_pki::{ChannelBinding, SecretKey};
 use hearth_proto::to_refusal;
@@ -26,12 +26,19 @@ pub struct UnverifiedNode {
 pub struct VerifiedNode {
     locked: UnverifiedNode,
     pub secrets: Secrets,
-    pub moved: Vec<u8>,
+    pub changes: BootChanges,
 }
 
 impl UnverifiedNode {
-    pub async fn dial(address: &Address, timeout: Duration) -> Result<Self, Refusal> {
-        let (binding, mut service) = hearth_client::dial_locked(address).await?;
+    /// The machine has `to_connect` to answer at all, and its TPM has `timeout` for each step.
+    pub async fn dial(
+        address: &Address,
+        to_connect: Duration,
+        timeout: Duration,
+    ) -> Result<Self, Refusal> {
+        let dialled = tokio::time::timeout(to_connect, hearth_client::dial_locked(address)).await;
+        let (binding, mut service) =
+            dialled.map_err(|_| Refusal::new(Reason::TimedOut, "it does not answer"))??;
         let lock = within(timeout, service.describe_lock(DescribeLockRequest {}))
             .await?
             .lock
@@ -74,7 +81,10 @@ impl UnverifiedNode {
         {
             return Err(impostor(&"the machine's TPM did not open the credential"));
         }
-        Ok(VerifiedNode { locked: self, moved: sealed.unmet_by(&quote.pcrs), secrets })
+        let before = Boot { pcrs: &sealed, log: &evidence.earlier_event_log };
+        let changes =
+            BootChanges::between(before, Boot { pcrs: &quote.pcrs, log: &evidence.event_log });
+        Ok(VerifiedNode { locked: self, changes, secrets })
     }
 }
 

@@ -2,6 +2,7 @@
 //! that the node's own TPM must open.
 
 mod direct;
+mod fleet;
 mod parcel;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use std::time::Duration;
 use direct::{UnverifiedNode, VerifiedNode};
 use futures_util::future::join_all;
 use hearth_attest::PcrValues;
-use hearth_model::{Address, Health, NodeId, NodeState, Reason, Refusal, printable};
+use hearth_model::{Address, Health, NodeId, NodeState, Reason, Selector, printable};
 use hearth_nodefile::load_recovery_key;
 use hearth_pki::RecoveryKey;
 use hearth_proto::v1::Node;
@@ -21,10 +22,12 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::client::context::{Contexts, Notes, RECOVERY_KEY};
-use crate::client::{Globals, Session, Wait, nodes, retry};
+use crate::client::{Globals, Session, Wait, nodes};
 
 /// For finding out whether the members are locked, and whether there is a quorum.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1900);
+/// Unless --timeout is given. A slow TPM takes up to a minute for each of its keys.
+const TPM_TIMEOUT: Duration = Duration::from_mins(5);
 /// After an outage, what the cluster says of a node may be this old.
 const STALE: Duration = Duration::from_secs(12);
 
@@ -33,10 +36,16 @@ pub struct Unlock {
     /// Ids, names, or unique prefixes of ids
     #[arg(
         value_name = "NODE",
-        required_unless_present = "node_address",
-        conflicts_with = "node_address"
+        required_unless_present_any = ["node_address", "selector"],
+        conflicts_with_all = ["node_address", "selector"]
     )]
     nodes: Vec<String>,
+    /// Every locked node that matches, if one change has locked them all
+    #[arg(short = 'l', long, conflicts_with = "node_address")]
+    selector: Option<Selector>,
+    /// With -l, only the nodes that this change has locked
+    #[arg(long, value_name = "ID", requires = "selector")]
+    change: Option<String>,
     /// The locked node's own address, for when it cannot reach a curator; may be repeated
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     node_address: Vec<Address>,
@@ -49,6 +58,8 @@ struct Job<'a> {
     globals: &'a Globals,
     key: RecoveryKey,
     notes: Notes,
+    /// For each step of a node's TPM.
+    timeout: Duration,
 }
 
 /// What has come of one node. `moved` is there if it was locked.
@@ -56,6 +67,7 @@ struct Outcome {
     id: Option<String>,
     name: String,
     moved: Option<Vec<u8>>,
+    causes: Vec<String>,
 }
 
 /// Where things stand with a node that is reached through the cluster.
@@ -72,7 +84,14 @@ impl Unlock {
     pub async fn execute(mut self, globals: &Globals) -> Result<(), Failure> {
         let context = Contexts::find()?.chosen(globals.context.as_ref())?;
         let key = load_recovery_key(&self.recovery_key.unwrap_or(context.path(RECOVERY_KEY)))?;
-        let job = Job { globals, key, notes: context.notes()? };
+        let timeout = globals.given_timeout().unwrap_or(TPM_TIMEOUT);
+        let job = Job { globals, key, notes: context.notes()?, timeout };
+        if let Some(selector) = &self.selector {
+            let session = Session::open(globals).await?;
+            let (nodes, change) = fleet::choose(&session, selector, self.change, globals).await?;
+            show(&job.unlock_through(&session, nodes, Some(&change)).await?, globals);
+            return Ok(());
+        }
         let mut outcomes = Vec::new();
         let locked_members =
             if self.nodes.is_empty() { Vec::new() } else { job.locked_members().await? };
@@ -81,7 +100,7 @@ impl Unlock {
         let session = if is_in_doubt { Session::open(&brief).await.ok() } else { None };
         if session.is_none() {
             let members: Vec<_> = (locked_members.iter())
-                .map(|(_, secrets)| (secrets.node_id, secrets.name.as_deref()))
+                .map(|(_, secrets)| (secrets.node_id, job.name_of(secrets)))
                 .collect();
             let mut chosen = BTreeSet::new();
             for reference in std::mem::take(&mut self.nodes) {
@@ -103,28 +122,42 @@ impl Unlock {
                 let advice = "If the members are locked, unlock each with --node-address ADDR";
                 Failure::new(failure.reason(), format!("{failure}. {advice}"))
             })?;
-            outcomes.extend(job.unlock_through(&session, self.nodes).await?);
+            outcomes.extend(job.unlock_through(&session, self.nodes, None).await?);
         } else if outcomes.iter().any(|outcome| outcome.moved.is_some()) {
             note(
                 "A node seals itself again when its storage opens. A member's storage opens only with the help of another member. If a node restarts before its storage opens, repeat this command.",
             );
         }
-        let json = |one: &Outcome| json!({"id": one.id, "name": one.name, "changed": one.moved.is_some(), "moved_pcrs": one.moved});
-        let line = |one: &Outcome| match &one.moved {
-            Some(moved) => printable(&format!("{} is unlocked ({})", one.name, describe(moved))),
-            None => printable(&format!("{} is not locked", one.name)),
-        };
-        let changed = outcomes.iter().any(|one| one.moved.is_some());
-        let text = outcomes.iter().map(line).collect::<Vec<_>>().join("\n");
-        globals.terminal.result(
-            json!({"changed": changed, "nodes": outcomes.iter().map(json).collect::<Value>()}),
-            text,
-        );
+        show(&outcomes, globals);
         Ok(())
     }
 }
 
+fn show(outcomes: &[Outcome], globals: &Globals) {
+    let json = |one: &Outcome| json!({"id": one.id, "name": one.name, "changed": one.moved.is_some(), "moved_pcrs": one.moved, "changes": one.causes});
+    let line = |one: &Outcome| match &one.moved {
+        Some(moved) => {
+            printable(&format!("{} is unlocked ({})", one.name, describe(moved, &one.causes)))
+        }
+        None => printable(&format!("{} is not locked", one.name)),
+    };
+    let changed = outcomes.iter().any(|one| one.moved.is_some());
+    let text = match outcomes {
+        [] => "No node that matches is locked.".into(),
+        _ => outcomes.iter().map(line).collect::<Vec<_>>().join("\n"),
+    };
+    globals.terminal.result(
+        json!({"changed": changed, "nodes": outcomes.iter().map(json).collect::<Value>()}),
+        text,
+    );
+}
+
 impl Job<'_> {
+    /// The envelope of a member that has always been alone has no name.
+    fn name_of<'a>(&'a self, secrets: &'a Secrets) -> Option<&'a str> {
+        self.notes.member_names.get(&secrets.node_id).or(secrets.name.as_ref()).map(String::as_str)
+    }
+
     /// With no quorum, this is the only way from a member's name to its address.
     async fn locked_members(&self) -> Result<Vec<(Address, Secrets)>, Failure> {
         let mut known =
@@ -133,7 +166,7 @@ impl Job<'_> {
         known.sort();
         known.dedup();
         let look = async |address: Address| {
-            let locked = probe(&address).await?.ok()?;
+            let locked = UnverifiedNode::dial(&address, PROBE_TIMEOUT, self.timeout).await.ok()?;
             let secrets = Secrets::open(&locked.lock, &self.key, self.notes.cluster_id);
             let secrets = secrets.map_err(|failure| failure.about(&address));
             Some(secrets.map(|secrets| (address, secrets)))
@@ -156,15 +189,30 @@ impl Job<'_> {
         session: Option<&Session>,
     ) -> Result<Outcome, Failure> {
         let timeout = self.globals.timeout;
-        let locked =
-            match retry(timeout, async || UnverifiedNode::dial(address, timeout).await).await {
-                Err(refusal) if refusal.reason == Reason::NotFound => {
-                    return Ok(Outcome { id: None, name: address.to_string(), moved: None });
+        // A node that is not there is given up sooner than a TPM that is slow.
+        let mut wait = Wait::new(timeout);
+        let dialled = loop {
+            match UnverifiedNode::dial(address, timeout, self.timeout).await {
+                Err(refusal) if refusal.reason == Reason::Unavailable => {
+                    wait.pause_or_time_out(&refusal.message).await?
                 }
-                locked => locked?,
-            };
+                dialled => break dialled,
+            }
+        };
+        let locked = match dialled {
+            Err(refusal) if refusal.reason == Reason::NotFound => {
+                return Ok(Outcome {
+                    id: None,
+                    name: address.to_string(),
+                    moved: None,
+                    causes: Vec::new(),
+                });
+            }
+            locked => locked?,
+        };
         let secrets = Secrets::open(&locked.lock, &self.key, self.notes.cluster_id)?;
-        let (id, mut name) = (secrets.node_id.to_string(), secrets.name.clone());
+        let (id, mut name) =
+            (secrets.node_id.to_string(), self.name_of(&secrets).map(String::from));
         if let Some(session) = session {
             name = nodes::get(session, vec![id.clone()])
                 .await?
@@ -174,17 +222,21 @@ impl Job<'_> {
         }
         let mut verified: VerifiedNode = locked.prove(secrets).await?;
         let name = name.unwrap_or(id.clone());
-        self.ask(&name, &verified.moved)?;
+        let moved = verified.changes.pcrs();
+        let causes = verified.changes.causes(&moved);
+        self.ask(&name, &moved, &causes)?;
         verified.deliver().await?;
         note(format_args!("{name} has its secrets."));
-        Ok(Outcome { id: Some(id), name, moved: Some(verified.moved) })
+        Ok(Outcome { id: Some(id), name, moved: Some(moved), causes })
     }
 
-    /// Each locked node gets its parcel as soon as it has reported, and again if it restarts meanwhile.
+    /// Each locked node gets its parcel as soon as it has reported, and again if it restarts meanwhile. With a
+    /// `change`, the owner has agreed to that one and to no other.
     async fn unlock_through(
         &self,
         session: &Session,
         references: Vec<String>,
+        change: Option<&str>,
     ) -> Result<Vec<Outcome>, Failure> {
         let mut nodes = nodes::get(session, references).await?;
         nodes
@@ -192,11 +244,18 @@ impl Job<'_> {
             .try_for_each(|node| check_is_up(node).map_err(|failure| failure.about(&node.name)))?;
         let mut outcomes: Vec<_> = nodes
             .iter()
-            .map(|node| Outcome { id: Some(node.id.clone()), name: node.name.clone(), moved: None })
+            .map(|node| Outcome {
+                id: Some(node.id.clone()),
+                name: node.name.clone(),
+                moved: None,
+                causes: Vec::new(),
+            })
             .collect();
         let (mut wait, start) = (Wait::new(self.globals.timeout), Instant::now());
         let is_open = async |node: &Node| {
-            let answer = probe(&node.address.parse().ok()?).await?;
+            let address =
+                node.address.parse().ok().filter(|_| node.health != Health::Locked.as_str())?;
+            let answer = UnverifiedNode::dial(&address, PROBE_TIMEOUT, PROBE_TIMEOUT).await;
             answer.err().filter(|refusal| refusal.reason == Reason::NotFound)
         };
         let progress =
@@ -216,16 +275,28 @@ impl Job<'_> {
                         .iter()
                         .filter_map(|index| u8::try_from(*index).ok())
                         .collect();
+                    if change.is_some_and(|change| change != tpm.change_id) {
+                        let message = format!(
+                            "{} has booted again, with another change: {}",
+                            node.name, node.reason
+                        );
+                        return Err(Failure::new(Reason::Conflict, printable(&message)));
+                    }
                     // What the owner has agreed to is one boot state, and not whichever comes next.
-                    if progress.agreed.replace(tpm.pcrs.clone()).as_ref() != Some(&tpm.pcrs) {
-                        self.ask(&node.name, &moved)?;
+                    if progress.agreed.replace(tpm.pcrs.clone()).as_ref() != Some(&tpm.pcrs)
+                        && change.is_none()
+                    {
+                        self.ask(&node.name, &moved, &tpm.changes)?;
                     }
                     match self.pass_on(session, node).await {
                         // It has gone since it was listed, and will report anew.
                         Err(failure) if failure.reason() == Reason::Conflict => {}
                         passed => passed.map_err(|failure| failure.about(&node.name))?,
                     }
-                    outcome.moved = Some(moved);
+                    if outcome.moved.replace(moved).is_none() {
+                        wait = Wait::new(self.timeout);
+                    }
+                    outcome.causes.clone_from(&tpm.changes);
                 }
                 let is_at_rest =
                     node.health == Health::Healthy.as_str() || !is_locked && tpm.locked_out;
@@ -257,20 +328,15 @@ impl Job<'_> {
         call!(session, seals.unlock, UnlockRequest { node, parcel }).map(drop)
     }
 
-    fn ask(&self, name: &str, moved: &[u8]) -> Result<(), Failure> {
+    fn ask(&self, name: &str, moved: &[u8], causes: &[String]) -> Result<(), Failure> {
         if !self.globals.terminal.is_attended() {
             return Ok(());
         }
         self.globals.terminal.ask(format_args!(
             "{name} is locked: {}. This gives the node's secrets to whatever system the machine has booted.",
-            describe(moved)
+            describe(moved, causes)
         ))
     }
-}
-
-/// Asks whether a locked node is at an address. `None` if nothing answers in time.
-async fn probe(address: &Address) -> Option<Result<UnverifiedNode, Refusal>> {
-    tokio::time::timeout(PROBE_TIMEOUT, UnverifiedNode::dial(address, PROBE_TIMEOUT)).await.ok()
 }
 
 /// The locked member that a reference stands for, by the rules that a curator would follow.
@@ -309,11 +375,11 @@ fn check_is_up(node: &Node) -> Result<(), Failure> {
     Ok(())
 }
 
-fn describe(moved: &[u8]) -> String {
-    if moved.is_empty() {
-        "its TPM was cleared".into()
-    } else {
-        format!("{} changed", PcrValues::name(moved))
+fn describe(moved: &[u8], causes: &[String]) -> String {
+    match (moved, causes) {
+        ([], _) => "its TPM was cleared".into(),
+        (_, []) => format!("{} changed", PcrValues::name(moved)),
+        _ => printable(&format!("{} changed: {}", PcrValues::name(moved), causes.join(", "))),
     }
 }
 
