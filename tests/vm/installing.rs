@@ -2,12 +2,11 @@
 
 use hearth_launcher::Firmware;
 
-use crate::harness::*;
 use crate::rig::*;
 
 const FOUR_K: &str = "-global virtio-blk-device.logical_block_size=4096 -global virtio-blk-device.physical_block_size=4096";
-const SECOND_DISK: &str =
-    "-drive if=none,id=second,format=raw,file=second.img -device nvme,drive=second,serial=S123";
+/// OVMF removes every boot entry for a disk that has no place in QEMU's order.
+const SECOND_DISK: &str = "-drive if=none,id=second,format=raw,file=second.img -device nvme,drive=second,serial=S123,bootindex=2";
 
 /// Also makes a guest whose two disks are blank.
 fn build(rig: &Rig, table: &str, flags: &str) -> Guest {
@@ -22,6 +21,7 @@ fn build(rig: &Rig, table: &str, flags: &str) -> Guest {
 fn boot_from_network(guest: &Guest, more: &str) {
     let flags = format!(
         "-netdev tap,id=net,ifname=vm-1,script=no,downscript=no {SECOND_DISK} {more} \
+         -fw_cfg name=opt/org.tianocore/IPv6PXESupport,string=n \
          -device virtio-net-pci,netdev=net,mac=52:54:00:00:00:01,romfile=,bootindex=0"
     );
     guest
@@ -67,7 +67,8 @@ fn pxe_leaves_a_disk_that_has_data() {
     with_rig(|rig| {
         let _first = rig.cluster_at_gateway();
         let guest = build(rig, "model = 'qemu nvme'", "--format efi --out hearth.efi");
-        rig.dnsmasq("--enable-tftp --tftp-root=/proc/self/cwd --dhcp-boot=hearth.efi --user=root");
+        rig.sh("install -D -m 644 hearth.efi /run/tftp/hearth.efi");
+        rig.dnsmasq("--enable-tftp --tftp-root=/run/tftp --dhcp-boot=hearth.efi");
         let before = rig.sh("mke2fs -q vm-1/second.img; head -c 4M vm-1/second.img | sha256sum");
         boot_from_network(&guest, "");
         guest.wait_line(&["cannot install on nvme0n1", "it has data", "wipe = true"]);

@@ -309,6 +309,7 @@ mod tests {
     fn later_records_are_stored_as_they_were() {
         for golden in [
             include_str!("../../golden/records-1-kubernetes.json"),
+            include_str!("../../golden/records-1-machines.json"),
             include_str!("../../golden/records-1-rights.json"),
             include_str!("../../golden/records-1-rotation.json"),
             include_str!("../../golden/records-1-shipping.json"),

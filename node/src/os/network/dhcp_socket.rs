@@ -57,9 +57,7 @@ pub(super) async fn exchange(
         }
         let listen = async {
             loop {
-                let length = socket
-                    .async_io(Interest::READABLE, |mut socket| socket.read(&mut buffer))
-                    .await?;
+                let length = socket.recv(&mut buffer).await?;
                 let message =
                     if is_raw { payload(&buffer[..length]) } else { Some(&buffer[..length]) };
                 if let Some(reply) = message.and_then(|message| question.read_reply(message)) {
