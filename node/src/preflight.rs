@@ -66,8 +66,17 @@ pub async fn check_machine(options: &Options, file: Option<&NodeFile>) -> Vec<Ma
     };
     let config = first.cloned().unwrap_or_default();
     let pcrs = sealed.as_ref().and_then(SealedFile::pcrs).unwrap_or(config.pcrs.clone());
-    let mut found = vec![("tpm", sealing(options, &config, &pcrs).await)];
-    if options.tpm.find().is_some() && found[0].1.is_ok() {
+    let is_used =
+        sealed.as_ref().map_or(config.tpm != TpmMode::Disabled, |sealed| sealed.pcrs().is_some());
+    let mut found = vec![(
+        "tpm",
+        if is_used {
+            sealing(options, &config, &pcrs).await
+        } else {
+            works("this node does not seal".into())
+        },
+    )];
+    if is_used && options.tpm.find().is_some() && found[0].1.is_ok() {
         found.extend([
             ("attestation", attestation(options).await),
             ("event-log", event_log(options, &pcrs).await),
@@ -104,7 +113,7 @@ async fn sealing(options: &Options, config: &ClusterConfig, pcrs: &Pcrs) -> Foun
         ));
     };
     let (key, values) = (SecretKey::generate(), tpm.read(pcrs).await?);
-    let (to, sealed) = tpm.seal(&key, &values, &[]).await?;
+    let (to, sealed) = tpm.seal(&key, &values).await?;
     ensure!(
         tpm.unseal(&to, &sealed).await? == key,
         "the TPM unseals another key than it has sealed"

@@ -190,3 +190,34 @@ fn a_certificate_in_the_high_range_is_found_although_the_tpm_has_a_newer_propert
     let nothing = hearth_pki::sha256_hex(&[]);
     lab.ctl(&format!("attestation trust add --ek {nothing}")).fails(2, &["no bytes", "--ek-cert"]);
 }
+
+#[test]
+fn a_permit_and_an_unlock_work_after_the_passwords_are_removed() {
+    let (lab, _first) = Lab::with_cluster("");
+    let host = lab.host();
+    host.tpm2(&format!("createprimary -C o -G rsa2048:aes128cfb {STORAGE_KEY}"));
+    host.tpm2("evictcontrol -C o -c srk.ctx 0x81000001");
+    ["o", "e"]
+        .into_iter()
+        .for_each(|hierarchy| drop(host.tpm2(&format!("changeauth -c {hierarchy} secret"))));
+    enrol(&lab, &host, &host.tcti());
+    let key = || lab.envelope(&host)["configuration"]["endorsement_key"].clone();
+    let substitute = key();
+    host.kill();
+    ["o", "e"]
+        .into_iter()
+        .for_each(|hierarchy| drop(host.tpm2(&format!("changeauth -c {hierarchy} -p secret"))));
+    lab.json("node forget-tpm --yes node-2");
+    host.start();
+    eventually(key, |key| *key != substitute);
+    lab.json("node reseal node-2 --next-boot");
+    host.update_firmware(7);
+    host.start();
+    host.wait_well();
+    eventually(|| lab.node(&host), |node| node["tpm"]["reseal_expires"].is_null());
+    host.update_firmware(7);
+    host.start();
+    lab.wait_health(&host, "locked");
+    lab.json("node unlock node-2");
+    host.wait_well();
+}

@@ -111,6 +111,7 @@ fn a_fleet_that_one_update_has_locked_is_unlocked_and_an_odd_machine_is_not() {
         1,
         &["2 different changes", change, "node-2, node-3 (PCR 7 changed: the `dbx` list)"],
     );
+    lab.ctl("node unlock -l shop=yes --change abc").fails(1, &["has locked no node", change]);
     let unlocked = lab.json(&format!("node unlock -l shop=yes --change {change}"));
     assert_eq!(unlocked["nodes"].as_array().unwrap().len(), 2);
     [&one, &two].into_iter().for_each(Host::wait_well);
@@ -180,4 +181,26 @@ fn a_daemon_warns_before_the_reboot_that_an_upgrade_will_lock_it() {
         .run(&host);
         host.wait_well();
     });
+}
+
+#[test]
+fn a_locked_node_cannot_make_up_its_earlier_boot() {
+    let (lab, _first) = Lab::with_cluster("");
+    let other_system = Boot { db: 3, ..USUAL };
+    let [honest, liar, model] = [USUAL, USUAL, other_system].map(|boot| boot.enrol(&lab));
+    model.kill();
+    liar.kill();
+    // It says that it is sealed to another system's values, and has that system's log.
+    let (mut sealed, file) = (liar.stored("boot/sealed").unwrap(), liar.file("boot/sealed"));
+    sealed["header"]["tpm"]["pcrs"] =
+        model.stored("boot/sealed").unwrap()["header"]["tpm"]["pcrs"].take();
+    let json = sealed.to_string();
+    std::fs::write(file, format!("hearth sealed 1 {}\n{json}", sha256_hex(json.as_bytes())))
+        .unwrap();
+    std::fs::write(liar.file("boot/event-log"), other_system.log()).unwrap();
+    Boot { dbx: 2, ..USUAL }.run(&honest);
+    Boot { dbx: 2, ..other_system }.run(&liar);
+    let [honest, liar] = [&honest, &liar].map(|host| lab.wait_health(host, "locked")["tpm"].take());
+    assert_ne!(honest["change_id"], liar["change_id"]);
+    assert_eq!(liar["changes"], json!([]));
 }

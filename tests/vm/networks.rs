@@ -74,7 +74,7 @@ fn a_running_node_takes_bonds_and_a_vlan_and_goes_back_from_settings_that_cut_it
         assert_mentions(&shell.ok("ip route"), &["10.88.0.0/16 via 10.9.0.3 dev uplink"]);
         assert_mentions(&shell.ok("cat /var/lib/hearth/boot/network.toml"), &["active-backup"]);
         far_end.ok(
-            r#"modprobe bonding; modprobe 8021q; cd /sys/class/net; echo +bond >bonding_masters
+            r#"/usr/sbin/modprobe -a bonding 8021q; cd /sys/class/net; echo +bond >bonding_masters
                echo 802.3ad >bond/bonding/mode; echo 100 >bond/bonding/miimon; echo fast >bond/bonding/lacp_rate
                for card in eth*; do if grep -q :03: $card/address; then ip link set $card down; echo +$card >bond/bonding/slaves; fi; done
                ip link set bond mtu 9000 up; ip link add link bond name tagged type vlan id 20

@@ -158,9 +158,12 @@ fn tpm(state: &State, id: NodeId, fault: Option<&Fault>) -> Tpm {
     };
     if let Some(AttestationRecord { changes, .. }) = record {
         tpm.changes = changes.causes(&changes.pcrs());
-        // A curator of an earlier release has not worked the change out.
-        let is_current = tpm.lock_report != 0 && changes.pcrs() == moved_pcrs(state, id);
-        tpm.change_id = is_current.then(|| changes.id()).unwrap_or_default();
+        if let Some(lock) = state.get::<LockRecord>(&id) {
+            // A locked node says itself what it is sealed to. That counts only if it said the same while it was open.
+            let is_vouched = status.is_some_and(|status| status.sealed_pcrs == lock.sealed_pcrs)
+                && changes.pcrs() == moved_pcrs(state, id);
+            tpm.change_id = if is_vouched { changes.id() } else { id.to_string() };
+        }
     }
     if let Some(hardware) = record.and_then(|record| record.hardware.as_ref()) {
         (tpm.ek_hash, tpm.ek_kind) = (hardware.ek_hash.to_string(), hardware.ek_kind.clone());

@@ -110,7 +110,10 @@ pub(crate) fn lock(
         return Err(Refusal::new(Reason::Unavailable, message));
     }
     record.note_pcrs(proof, now);
-    record.changes = proof.changes_since(&lock.sealed_pcrs);
+    // What it has reported while it was open, since a locked node could make up any earlier boot.
+    let status = txn.unguarded().get::<StatusRecord>(&id);
+    record.changes =
+        status.map(|status| proof.changes_since(&status.sealed_pcrs)).unwrap_or_default();
     txn.put(&id, &record);
     txn.put_leased(&id, lock, lock.lease);
     txn.describe(why_locked(&lock.sealed_pcrs.unmet_by(&proof.pcrs), &record.changes));

@@ -90,6 +90,14 @@ pub fn put_node_file(disk: &File, contents: &[u8]) -> io::Result<bool> {
     write_node_file(Slot::first(disk)?, contents)
 }
 
+/// As [`put_node_file`], but only in the place of another.
+pub fn replace_node_file(disk: &File, contents: &[u8]) -> io::Result<bool> {
+    let slot = Slot::first(disk)?;
+    let changed = slot.with_root(|root| Ok(root.open_file(NODE_FILE).is_ok()))?
+        && write_node_file(slot, contents)?;
+    disk.sync_data().map(|()| changed)
+}
+
 fn write_node_file(slot: Slot, contents: &[u8]) -> io::Result<bool> {
     slot.with_root(|root| {
         let (mut file, mut old) = (root.create_file(NODE_FILE)?, Vec::new());

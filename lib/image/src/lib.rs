@@ -17,7 +17,7 @@ mod uki;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, ensure};
-pub use disk::{SECTOR_SIZES, check_image, install, put_node_file, read_table};
+pub use disk::{SECTOR_SIZES, check_image, install, put_node_file, read_table, replace_node_file};
 pub use extract::read_system;
 use hearth_model::image::{MIB, SLOT_BYTES};
 use input::read;

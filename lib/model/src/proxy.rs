@@ -10,6 +10,7 @@ use crate::{Address, Invalid};
 /// As curl has it.
 const DEFAULT_PORT: u16 = 1080;
 const MAX_BYTES: usize = 1024;
+const HIDDEN: &str = "(hidden)";
 
 /// `[http://][USER[:PASSWORD]@]HOST[:PORT]`. It is shown without the login.
 #[derive(Clone, PartialEq, Eq)]
@@ -52,6 +53,11 @@ impl FromStr for ProxyUrl {
         };
         let (login, host) =
             rest.rsplit_once('@').map_or((None, rest), |(login, host)| (Some(login), host));
+        if login == Some(HIDDEN) {
+            return Err(Invalid::new(format!(
+                "put the proxy's login back in the place of {HIDDEN}"
+            )));
+        }
         let address = Address::parse_with_port(host.trim_end_matches('/'), DEFAULT_PORT).ok();
         let address = address.filter(|_| text.len() <= MAX_BYTES).ok_or_else(|| {
             Invalid::new("write a proxy as http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT")
@@ -62,7 +68,7 @@ impl FromStr for ProxyUrl {
 
 impl fmt::Display for ProxyUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let login = if self.login.is_some() { "(hidden)@" } else { "" };
+        let login = self.login.as_ref().map(|_| format!("{HIDDEN}@")).unwrap_or_default();
         write!(f, "http://{login}{}", self.address)
     }
 }
@@ -88,9 +94,14 @@ mod tests {
             assert_eq!(*url.expose(), whole);
             assert!(!format!("{url} {url:?}").contains("word"));
         }
-        for text in
-            ["socks5://ann:word@proxy", "https://proxy", "http://ann:word", "", "http://proxy/path"]
-        {
+        for text in [
+            "socks5://ann:word@proxy",
+            "https://proxy",
+            "http://(hidden)@proxy",
+            "http://ann:word",
+            "",
+            "http://proxy/path",
+        ] {
             assert!(!text.parse::<ProxyUrl>().unwrap_err().to_string().contains("word"), "{text}");
         }
     }

@@ -18,6 +18,9 @@ use crate::tpm::{RSA_DEADLINE, Tpm};
 /// For a call that gathers evidence on its way. A curator that is silent is found much sooner, by pings.
 pub(crate) const CALL_TIMEOUT: Duration = RSA_DEADLINE.saturating_mul(2);
 
+/// For both event logs. A locked node calls as a stranger, whose message has at most 256 KiB, with the envelope.
+const MAX_LOG_BYTES: usize = 200 << 10;
+
 /// A node's TPM, and what it is to show.
 #[derive(Clone, Copy)]
 pub(crate) struct Attester<'a> {
@@ -105,7 +108,9 @@ impl<'a> Attester<'a> {
 
 /// Adds the event logs, which are large, only if they have a change to explain.
 pub(crate) async fn with_logs(evidence: Evidence, options: &Options) -> Evidence {
-    let logs = Some(EventLogs::read(options).await).filter(EventLogs::differ).unwrap_or_default();
+    let logs = Some(EventLogs::read(options).await)
+        .filter(|logs| logs.current.len() + logs.saved.len() <= MAX_LOG_BYTES && logs.differ())
+        .unwrap_or_default();
     Evidence { event_log: logs.current, earlier_event_log: logs.saved, ..evidence }
 }
 

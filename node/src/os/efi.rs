@@ -68,6 +68,11 @@ pub(super) fn boot_from(slot: &GPTPartitionEntry) -> io::Result<()> {
     write("BootNext", &own)
 }
 
+/// Whether an installer has been at work on this machine.
+pub(super) fn has_installed() -> bool {
+    read(&format!("Boot{INSTALLED:04X}"), GLOBAL).is_some()
+}
+
 /// Neither variable need exist.
 pub(super) fn clear_trial() {
     if read("BootNext", GLOBAL) == Some(TRIAL.to_le_bytes().into()) {

@@ -23,11 +23,17 @@ const QUIET: Duration = Duration::from_secs(8);
 /// Where ISO 9660 has a volume's name.
 const LABEL_AT: u64 = 0x8028;
 
+/// Has why nothing was installed. It outlasts a restart of `hearthd`.
+const REFUSED: &str = "/run/hearth-install-refused";
+
 pub(super) fn is_installer() -> bool {
     Path::new(INSTALLER_SYSTEM).exists()
 }
 
 pub(super) async fn run(platform: &Platform) -> anyhow::Result<()> {
+    if let Some(why) = hearth_files::read(REFUSED.as_ref())? {
+        bail!("{}", String::from_utf8_lossy(&why));
+    }
     let (mut disks, mut before) = (spawn_blocking(hardware::disks).await?, None);
     while before.as_ref() != Some(&disks) {
         tokio::time::sleep(QUIET).await;
@@ -44,18 +50,37 @@ fn install(mut disks: Vec<InventoryDisk>) -> anyhow::Result<()> {
     let rules = NodeFile::parse(&node_file)?.install.unwrap_or_default();
     disks.retain(is_candidate);
     // On any disk: its name may have changed, or another disk may match by now.
-    let installed = disks.iter().find_map(|disk| Some((disk, first_slot(&path(disk))?)));
+    let installed = disks.iter().find_map(|disk| Some((disk, first_slot(disk).ok()??)));
     let slot = match installed {
         Some((disk, slot)) => {
             tracing::info!("{} has Hearth already, so nothing is installed", describe(disk));
+            // The system may boot all the same.
+            let replaced =
+                open(disk).and_then(|disk| hearth_image::replace_node_file(&disk, &node_file));
+            if replaced
+                .inspect_err(|error| tracing::warn!("cannot read its node file: {error}"))
+                .unwrap_or(false)
+            {
+                tracing::info!("its node is not up yet, and now has this installer's node file");
+            }
             slot
         }
         None => {
-            let disk = choose(&disks, &rules)?;
-            write(disk, rules.wipe, &node_file)
-                .with_context(|| format!("cannot install on {}", describe(disk)))?;
-            tracing::info!("Hearth is installed on {}", describe(disk));
-            first_slot(&path(disk)).context("the disk does not give back what was written to it")?
+            let written = choose(&disks, &rules).and_then(|disk| {
+                write(disk, rules.wipe, &node_file)
+                    .with_context(|| format!("cannot install on {}", describe(disk)))?;
+                tracing::info!("Hearth is installed on {}", describe(disk));
+                first_slot(disk)?.context("the disk does not give back what was written to it")
+            });
+            // Or pulling one disk out, or plugging one in, would have another overwritten.
+            if let Some(error) = written.as_ref().err().filter(|_| rules.wipe || !disks.is_empty())
+            {
+                hearth_files::replace(
+                    REFUSED.as_ref(),
+                    format!("{error:#}. Reboot to try again").as_bytes(),
+                )?;
+            }
+            written?
         }
     };
     efi::boot_from(&slot)
@@ -84,8 +109,8 @@ fn choose<'a>(disks: &'a [InventoryDisk], rules: &Install) -> anyhow::Result<&'a
 }
 
 fn write(target: &InventoryDisk, may_wipe: bool, node_file: &[u8]) -> anyhow::Result<()> {
-    let exclusive = rustix::fs::OFlags::EXCL.bits() as i32;
-    let disk = File::options().read(true).write(true).custom_flags(exclusive).open(path(target))?;
+    let disk = open(target)?;
+    ensure!(first_slot(target)?.is_none(), "it has Hearth");
     // Every partition table, file system, RAID and volume manager has a mark at one of the ends.
     let ends = [0, target.bytes - MIB];
     let mut marks = partitions::former_node(&disk, target.bytes)?;
@@ -96,19 +121,31 @@ fn write(target: &InventoryDisk, may_wipe: bool, node_file: &[u8]) -> anyhow::Re
         marks.is_empty() || may_wipe,
         "it has data, and was not changed; to overwrite it, put wipe = true under [install]"
     );
+    ensure!(
+        marks.is_empty() || !efi::has_installed(),
+        "it has data, and was not changed: this machine has had Hearth on a disk that is not found now. If that disk is gone \
+         for good, remove the firmware's boot entry \"Hearth\""
+    );
     for start in marks.into_iter().chain([IMAGE_BYTES / 2]) {
         disk.write_all_at(&vec![0; MIB as usize], start)?;
     }
     disk.sync_data()?;
-    let sector = attribute(in_sysfs(target).join("queue/logical_block_size"))
-        .and_then(|text| text.parse().ok());
-    let system = std::fs::read(INSTALLER_SYSTEM)?;
     Ok(hearth_image::install(
         &disk,
-        sector.context("its sectors have no size")?,
-        &system,
+        sector(target)?,
+        &std::fs::read(INSTALLER_SYSTEM)?,
         Some(node_file),
     )?)
+}
+
+fn open(disk: &InventoryDisk) -> io::Result<File> {
+    let exclusive = rustix::fs::OFlags::EXCL.bits() as i32;
+    File::options().read(true).write(true).custom_flags(exclusive).open(path(disk))
+}
+
+fn sector(disk: &InventoryDisk) -> anyhow::Result<u64> {
+    let size = attribute(in_sysfs(disk).join("queue/logical_block_size"));
+    size.and_then(|text| text.parse().ok()).context("its sectors have no size")
 }
 
 /// Flash memory that has been erased may read as all ones.
@@ -127,8 +164,14 @@ fn is_candidate(disk: &InventoryDisk) -> bool {
         && label != INSTALLER_LABEL.as_bytes()
 }
 
-fn first_slot(disk: &Path) -> Option<gptman::GPTPartitionEntry> {
-    partitions::find(&partitions::read(File::open(disk).ok()?).ok()?, SYSTEM_A).cloned()
+/// `None` unless the disk has an image that it can boot. A disk that cannot be read is an error.
+fn first_slot(disk: &InventoryDisk) -> anyhow::Result<Option<gptman::GPTPartitionEntry>> {
+    let (file, sector) = (File::open(path(disk))?, sector(disk)?);
+    for start in [0, disk.bytes - MIB] {
+        is_blank(&file, start)?;
+    }
+    let table = partitions::read(file).ok().filter(|table| table.sector_size == sector);
+    Ok(table.and_then(|table| partitions::find(&table, SYSTEM_A).cloned()))
 }
 
 fn path(disk: &InventoryDisk) -> PathBuf {

@@ -30,7 +30,7 @@ impl JoinKeyFile {
         let file = match source.find() {
             Some(tpm) => {
                 let (to, key) =
-                    tpm.seal(&seed, &tpm.read(&ClusterConfig::default().pcrs).await?, &[]).await?;
+                    tpm.seal(&seed, &tpm.read(&ClusterConfig::default().pcrs).await?).await?;
                 Self::Sealed { to, key }
             }
             None => Self::Plain(seed),

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use device::{Device, SavedKeys, failed};
 use endorsement::Endorsements;
-use hearth_attest::{Credential, PcrValue, PcrValues, Quote};
+use hearth_attest::{Credential, PcrValues, Quote};
 use hearth_model::{Invalid, Pcrs};
 use hearth_pki::{Bytes, SecretKey};
 use hearth_supervisor::Backoff;
@@ -168,20 +168,25 @@ impl Tpm {
         self.call(move |tpm| sealing::read_pcrs(tpm, pcrs.iter())).await
     }
 
-    /// With no values, the key is sealed to this TPM in any boot state. PCR 4 may also have any of the `loader_values`.
+    /// With no values, the key is sealed to this TPM in any boot state.
     pub async fn seal(
         &self,
         key: &SecretKey,
         values: &PcrValues,
-        loader_values: &[PcrValue],
     ) -> Result<(SealedTo, SealedKey), TpmError> {
-        let (key, values, loader_values) = (key.clone(), values.clone(), loader_values.to_vec());
-        self.call(move |tpm| sealing::seal(tpm, &key, &values, &loader_values)).await
+        let (key, values) = (key.clone(), values.clone());
+        self.call_within(RSA_DEADLINE, move |tpm| sealing::seal(tpm, &key, &values)).await
+    }
+
+    /// For a node that is sealed already. All of its seals must have one parent.
+    pub async fn seal_again(&self, key: &SecretKey, to: &SealedTo) -> Result<SealedKey, TpmError> {
+        let (key, to) = (key.clone(), to.clone());
+        self.call_within(RSA_DEADLINE, move |tpm| sealing::seal_again(tpm, &key, &to)).await
     }
 
     pub async fn unseal(&self, to: &SealedTo, sealed: &SealedKey) -> Result<SecretKey, TpmError> {
         let (to, sealed) = (to.clone(), sealed.clone());
-        self.call(move |tpm| sealing::unseal(tpm, &to, &sealed)).await
+        self.call_within(RSA_DEADLINE, move |tpm| sealing::unseal(tpm, &to, &sealed)).await
     }
 
     /// The `TPMT_PUBLIC` of the key that `ctl node unlock` sends secrets to.
@@ -291,6 +296,17 @@ impl Tpm {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_templates_of_the_primary_keys_never_change() {
+        use tss_esapi::traits::Marshall;
+        let storage = [false, true].map(|is_rsa| storage_key::template(is_rsa).unwrap());
+        let all = storage.into_iter().chain(quoting::templates().unwrap());
+        let lines: String = all
+            .map(|one| data_encoding::HEXLOWER.encode(&one.marshall().unwrap()) + "\n")
+            .collect();
+        assert_eq!(lines, include_str!("../../golden/tpm-templates-1"));
+    }
 
     #[test]
     fn a_tcti_that_would_be_misread_is_refused() {

@@ -43,7 +43,7 @@ pub(super) fn attestation_key(tpm: &mut Device) -> Result<(KeyHandle, Vec<u8>), 
 }
 
 /// Another template would give another key.
-fn templates() -> Result<[Public; 2], Error> {
+pub(super) fn templates() -> Result<[Public; 2], Error> {
     let attributes = (ObjectAttributesBuilder::new()
         .with_fixed_tpm(true)
         .with_fixed_parent(true)

@@ -47,7 +47,12 @@ impl SealedTo {
 
     /// The same TPM, in any boot state.
     pub fn in_any_state(&self) -> Self {
-        Self { pcrs: PcrValues::default(), loader_values: Vec::new(), ..self.clone() }
+        self.in_state(PcrValues::default())
+    }
+
+    /// The same TPM, in another boot state.
+    pub fn in_state(&self, pcrs: PcrValues) -> Self {
+        Self { pcrs, loader_values: Vec::new(), ..self.clone() }
     }
 
     /// What `TPM2_PolicyPCR` makes of a new session, in each of the boot states. `None` if there is only one.
@@ -89,17 +94,26 @@ pub(super) fn seal(
     tpm: &mut Device,
     key: &SecretKey,
     values: &PcrValues,
-    loader_values: &[PcrValue],
 ) -> Result<(SealedTo, SealedKey), TpmError> {
     let (parent, parent_name) = storage_key::preferred(tpm)?;
     let to = SealedTo {
         pcr_bank: Bank::Sha256,
         pcrs: values.clone(),
         parent_name,
-        loader_values: loader_values.into(),
+        loader_values: Vec::new(),
     };
     let sealed = create(tpm, parent.handle, key, &to).map_err(failed("seal the key"))?;
     Ok((to, sealed))
+}
+
+/// Under the storage key that `to` names, which need no longer be the preferred one.
+pub(super) fn seal_again(
+    tpm: &mut Device,
+    key: &SecretKey,
+    to: &SealedTo,
+) -> Result<SealedKey, TpmError> {
+    let parent = storage_key::named(tpm, &to.parent_name)?;
+    create(tpm, parent.handle, key, to).map_err(failed("seal the key"))
 }
 
 pub(super) fn unseal(

@@ -10,7 +10,7 @@ use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::key_bits::RsaKeyBits;
 use tss_esapi::interface_types::resource_handles::Hierarchy;
 use tss_esapi::structures::{
-    PublicBuilder, PublicEccParametersBuilder, PublicRsaParametersBuilder, RsaExponent,
+    Public, PublicBuilder, PublicEccParametersBuilder, PublicRsaParametersBuilder, RsaExponent,
     SymmetricDefinitionObject,
 };
 
@@ -30,8 +30,8 @@ enum Source {
 /// The one to seal under, and its name in hex.
 pub(super) fn preferred(tpm: &mut Device) -> Result<(Key, String), TpmError> {
     find(tpm, None)?.ok_or(TpmError::Unfit(
-        "has an owner password, and no storage key at 0x81000001; put a key there with `tpm2_createprimary` and \
-         `tpm2_evictcontrol`, or clear the TPM in the firmware",
+        "has an owner password, and no storage key with `noda` at 0x81000001; make one as docs/tpm.md says, or clear the \
+         TPM in the firmware",
     ))
 }
 
@@ -64,6 +64,17 @@ fn find(tpm: &mut Device, wanted: Option<&str>) -> Result<Option<(Key, String)>,
 }
 
 fn load(tpm: &mut Device, source: Source) -> Result<Option<Key>, Error> {
+    if source != Source::Shared {
+        return tpm.primary(Hierarchy::Owner, template(source == Source::Rsa)?).map(Some);
+    }
+    Ok(tpm.persistent(SHARED)?.filter(|key| {
+        let its = key.public.object_attributes();
+        // Without `noDA`, a few power cuts would lock it out.
+        its.no_da() && its.fixed_tpm() && its.restricted() && its.decrypt() && its.user_with_auth()
+    }))
+}
+
+pub(super) fn template(is_rsa: bool) -> Result<Public, Error> {
     let attributes = (ObjectAttributesBuilder::new()
         .with_fixed_tpm(true)
         .with_fixed_parent(true)
@@ -76,32 +87,22 @@ fn load(tpm: &mut Device, source: Source) -> Result<Option<Key>, Error> {
         .with_name_hashing_algorithm(HashingAlgorithm::Sha256)
         .with_object_attributes(attributes.build()?);
     let cipher = SymmetricDefinitionObject::AES_128_CFB;
-    let template = match source {
-        Source::Shared => {
-            return Ok(tpm.persistent(SHARED)?.filter(|key| {
-                let its = key.public.object_attributes();
-                its.fixed_tpm() && its.restricted() && its.decrypt() && its.user_with_auth()
-            }));
-        }
-        Source::P256 => {
-            let parameters = PublicEccParametersBuilder::new_restricted_decryption_key(
-                cipher,
-                EccCurve::NistP256,
-            );
-            (template.with_public_algorithm(PublicAlgorithm::Ecc))
-                .with_ecc_parameters(parameters.build()?)
-                .with_ecc_unique_identifier(Default::default())
-        }
-        Source::Rsa => {
-            let parameters = PublicRsaParametersBuilder::new_restricted_decryption_key(
-                cipher,
-                RsaKeyBits::Rsa2048,
-                RsaExponent::default(),
-            );
-            (template.with_public_algorithm(PublicAlgorithm::Rsa))
-                .with_rsa_parameters(parameters.build()?)
-                .with_rsa_unique_identifier(Default::default())
-        }
-    };
-    tpm.primary(Hierarchy::Owner, template.build()?).map(Some)
+    if is_rsa {
+        let parameters = PublicRsaParametersBuilder::new_restricted_decryption_key(
+            cipher,
+            RsaKeyBits::Rsa2048,
+            RsaExponent::default(),
+        );
+        (template.with_public_algorithm(PublicAlgorithm::Rsa))
+            .with_rsa_parameters(parameters.build()?)
+            .with_rsa_unique_identifier(Default::default())
+            .build()
+    } else {
+        let parameters =
+            PublicEccParametersBuilder::new_restricted_decryption_key(cipher, EccCurve::NistP256);
+        (template.with_public_algorithm(PublicAlgorithm::Ecc))
+            .with_ecc_parameters(parameters.build()?)
+            .with_ecc_unique_identifier(Default::default())
+            .build()
+    }
 }

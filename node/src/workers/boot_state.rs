@@ -59,9 +59,8 @@ pub(super) async fn run(worker: BootState, context: Context) -> anyhow::Result<(
             }
         }
 
-        // Not on a daemon: it may go back to a release that cannot open such a seal.
         let attempts = boot::with_other_attempts(&log);
-        if let Some(tpm) = options.tpm.find().filter(|_| options.is_image)
+        if let Some(tpm) = options.tpm.find()
             && values.0.get(&LOADER_PCR).is_some_and(|value| attempts.contains(value))
             && let Some(wider) = sealed.for_any_of(tpm, attempts).await?
         {

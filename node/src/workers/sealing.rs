@@ -80,8 +80,14 @@ pub(super) struct Sealing {
 pub(super) async fn run(worker: Sealing, context: Context) -> anyhow::Result<()> {
     context.healthy();
     let Sealing { mut inbox, options, status, storage, mut clock_steps } = worker;
+    let mut has_checked_key = false;
     loop {
-        let outcome = follow(&options, &storage, inbox.current().map(|(_, orders)| orders)).await;
+        let mut outcome =
+            follow(&options, &storage, inbox.current().map(|(_, orders)| orders)).await;
+        if outcome.is_ok() && !has_checked_key {
+            outcome = check_unlocking_key(&options, &storage).await;
+            has_checked_key = outcome.is_ok();
+        }
         let left = |permit: Permit| {
             Duration::try_from(permit.expires.duration_since(Timestamp::now())).unwrap_or_default()
         };
@@ -101,6 +107,20 @@ pub(super) async fn run(worker: Sealing, context: Context) -> anyhow::Result<()>
     }
 }
 
+/// Has the envelope name the key by which the node would be unlocked. A change of the TPM's endorsement password makes that
+/// another, and release 0.1.0 went without one after any fault of the TPM.
+async fn check_unlocking_key(options: &Options, storage: &Storage) -> anyhow::Result<()> {
+    let Some(tpm) = options.tpm.find().filter(|_| storage.seal().sealed().pcrs().is_some()) else {
+        return Ok(());
+    };
+    let key = Some(tpm.endorsement_key().await?);
+    if storage.configuration().endorsement_key != key {
+        storage.reseal(|configuration| configuration.endorsement_key = key).await?;
+        tracing::info!("this node has recorded its TPM's key, and can now be unlocked remotely");
+    }
+    Ok(())
+}
+
 /// With no orders, as while no curator answers, it only ends a permit whose time is up.
 async fn follow(
     options: &Options,
@@ -118,12 +138,6 @@ async fn follow(
     let (Some(tpm), Some(sealed_to)) = (options.tpm.find(), sealed.pcrs()) else {
         return Ok(());
     };
-    // Release 0.1.0 went without one after any fault of the TPM.
-    if held.endorsement_key.is_none() {
-        let key = tpm.endorsement_key().await?;
-        storage.reseal(|configuration| configuration.endorsement_key = Some(key)).await?;
-        tracing::info!("this node has recorded its TPM's key, and can now be unlocked remotely");
-    }
     // The one on disk is dated again if the clock has been stepped since it was written.
     let is_held = |permit: Option<Permit>| match (permit, held.permit) {
         (Some(one), Some(other)) => {

@@ -9,7 +9,7 @@ use super::link::{Link, Netlink, ask, parse_mac};
 
 /// Has the settings that the interfaces were set up by. It outlasts a restart of `hearthd`, as they do.
 const APPLIED: &str = "/run/hearth-network";
-const USUAL_MTU: u32 = 1500;
+const USUAL_MTU: u16 = 1500;
 /// How often a bond looks at its cards' links, in milliseconds.
 const LINK_CHECK: u32 = 100;
 
@@ -24,8 +24,11 @@ pub(super) async fn start_afresh(netlink: &Netlink, settings: &Network) -> anyho
             ask("remove an interface", netlink.handle.link().del(link.index).execute()).await?;
         }
         for card in Link::cards(None) {
-            let reset = LinkUnspec::new_with_index(card.index).down().mtu(USUAL_MTU).build();
-            ask("reset a card", netlink.handle.link().set(reset).execute()).await?;
+            let change = || LinkUnspec::new_with_index(card.index);
+            ask("reset a card", netlink.handle.link().set(change().down().build()).execute())
+                .await?;
+            // A virtual card may allow only less.
+            drop(netlink.set_mtu(&card, USUAL_MTU).await);
             // The kernel has dropped those for IPv6.
             netlink.keep_only(&card, None).await?;
         }
@@ -33,7 +36,7 @@ pub(super) async fn start_afresh(netlink: &Netlink, settings: &Network) -> anyho
     Ok(hearth_files::replace(APPLIED.as_ref(), wanted.as_bytes())?)
 }
 
-/// Makes what is missing of an interface, as far as its cards are there. It can be repeated.
+/// Makes a bond or a VLAN that is missing, once any of what carries it is there.
 pub(super) async fn make(netlink: &Netlink, interface: &Interface) -> anyhow::Result<()> {
     let (name, links) = (&interface.name, netlink.handle.link());
     let carriers: Vec<_> =
@@ -41,7 +44,11 @@ pub(super) async fn make(netlink: &Netlink, interface: &Interface) -> anyhow::Re
     let Some(first) = carriers.first() else { return Ok(()) };
     if Link::find(name).is_none() {
         let message = match &interface.device {
-            Device::Vlan { id, .. } => LinkVlan::new(name, first.index, *id).build(),
+            Device::Vlan { id, .. } => {
+                // It would have its carrier's MTU, which may be large for another VLAN's sake.
+                let mtu = first.mtu().unwrap_or(USUAL_MTU).min(USUAL_MTU);
+                LinkVlan::new(name, first.index, *id).mtu(mtu.into()).build()
+            }
             Device::Bond { mode, links } => {
                 // So that DHCP knows the machine by one address, whichever card is found first.
                 let mac = links.first().and_then(|link| parse_mac(link)).or(parse_mac(&first.mac));
@@ -61,17 +68,15 @@ pub(super) async fn make(netlink: &Netlink, interface: &Interface) -> anyhow::Re
         };
         ask(&format!("make {name}"), links.add(message).execute()).await?;
     }
-    let bond = Link::find(name).filter(|_| matches!(interface.device, Device::Bond { .. }));
-    let Some(bond) = bond else { return Ok(()) };
-    for card in &carriers {
-        if !card.is_bonded() {
-            // A card must be down to join, and the bond brings it up.
-            let change = || LinkUnspec::new_with_index(card.index);
-            for change in [change().down(), change().controller(bond.index)] {
-                ask(&format!("put {} into {name}", card.name), links.set(change.build()).execute())
-                    .await?;
-            }
-        }
+    Ok(())
+}
+
+pub(super) async fn join(netlink: &Netlink, bond: &Link, card: &Link) -> anyhow::Result<()> {
+    // A card must be down to join, and the bond brings it up.
+    let change = || LinkUnspec::new_with_index(card.index);
+    for change in [change().down(), change().controller(bond.index)] {
+        ask(&format!("join {}", bond.name), netlink.handle.link().set(change.build()).execute())
+            .await?;
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 "1",
             );
         }
-        let mut wanted = platform.network.subscribe();
+        let (mut wanted, mut first_card) = (platform.network.subscribe(), None);
         loop {
             let settings = wanted.borrow_and_update().clone();
             devices::start_afresh(&netlink, &settings).await?;
@@ -63,12 +63,14 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 settings,
                 active,
                 broken,
+                first_card,
             };
             tokio::select! {
                 Err(error) = manager.follow(&mut events) => return Err(error),
                 changed = wanted.changed() => changed?,
             }
             manager.run_only(BTreeMap::new()).await?;
+            first_card = manager.first_card;
         }
     };
     tokio::select! {
@@ -88,6 +90,8 @@ struct Manager {
     active: BTreeSet<Link>,
     /// What the kernel has refused, with its error. It is not asked again, and the others must not suffer for it.
     broken: BTreeMap<String, String>,
+    /// The one that has got the addresses for having a link first. Later settings must not choose another.
+    first_card: Option<Link>,
 }
 
 impl Manager {
@@ -128,7 +132,11 @@ impl Manager {
         let wanted: Vec<_> = match (own.addresses.is_empty(), self.active.is_empty()) {
             // A cable that comes back may lead to another network, so DHCP begins again.
             (true, _) => connected.collect(),
-            (false, true) => connected.take(1).collect(),
+            (false, true) if self.settings.interface.is_some() => connected.take(1).collect(),
+            (false, true) => {
+                self.first_card = self.first_card.take().or(connected.min());
+                self.first_card.iter().cloned().collect()
+            }
             (false, false) => self.active.iter().cloned().collect(),
         };
         wanted.into_iter().map(|link| (link, own.clone())).collect()
@@ -145,6 +153,16 @@ impl Manager {
                 self.note_broken(&interface.name, &error);
             }
             let Some(link) = Link::find(&interface.name) else { continue };
+            if let Device::Bond { links, .. } = &interface.device {
+                for card in Vec::from_iter(links.iter().filter_map(|name| Link::find(name))) {
+                    if !card.is_bonded()
+                        && !self.broken.contains_key(&card.name)
+                        && let Err(error) = devices::join(&self.netlink, &link, &card).await
+                    {
+                        self.note_broken(&card.name, &error);
+                    }
+                }
+            }
             self.bring_up(&link, interface.addressing.mtu).await;
             let is_static = !interface.addressing.addresses.is_empty();
             if is_static && link.is_up() || interface.dhcp == Some(true) && link.has_carrier() {

@@ -29,6 +29,8 @@ struct Trial {
     settings: Network,
     limit: Duration,
     state: State,
+    /// Whether a confirmation has come since the settings were applied. That one may have been on its way before.
+    was_asked: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,7 +91,7 @@ impl Platform {
         }
         // The system that it would fall back to may not be able to read them.
         ensure!(!crate::os::trial::is_uncommitted(), "is trying an update");
-        *last = Some(Trial { id, settings, limit, state: State::Running });
+        *last = Some(Trial { id, settings, limit, state: State::Running, was_asked: false });
         self.network_trials.begun.notify_one();
         Ok(true)
     }
@@ -98,18 +100,19 @@ impl Platform {
     pub async fn confirm_network(&self, id: u64) -> anyhow::Result<Option<String>> {
         const GONE: &str = "has gone back to its former settings";
         let (node, last) = (self.node.wait().await, &self.network_trials.last);
-        match last
-            .lock()
-            .await
-            .as_ref()
-            .filter(|trial| trial.id == id && trial.state != State::Undone)
-            .context(GONE)?
         {
-            Trial { state: State::Saved, .. } => return Ok(None),
-            trial if *self.applied_network.borrow() != trial.settings => {
+            let mut last = last.lock().await;
+            let trial = last
+                .as_mut()
+                .filter(|trial| trial.id == id && trial.state != State::Undone)
+                .context(GONE)?;
+            if trial.state == State::Saved {
+                return Ok(None);
+            }
+            let is_applied = *self.applied_network.borrow() == trial.settings;
+            if !std::mem::replace(&mut trial.was_asked, is_applied) {
                 return Ok(Some("it has yet to apply the settings".into()));
             }
-            _ => {}
         }
         // The connection that has brought this question may be from before the change.
         if node.curator.get().is_none() {

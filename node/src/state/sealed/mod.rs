@@ -48,6 +48,8 @@ enum Body {
         spare: Option<SealedKey>,
         #[serde(default, skip_serializing_if = "UpdateSeals::is_empty")]
         updates: UpdateSeals,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        wider: Option<Box<WiderSeal>>,
     },
 }
 
@@ -81,12 +83,21 @@ pub(crate) struct Binding {
     sealed_key: SealedKey,
     spare: Option<SealedKey>,
     updates: UpdateSeals,
+    wider: Option<Box<WiderSeal>>,
 }
 
+/// The same key, for several values of PCR 4. It is beside the node's own seal, so that a release that drops it loses nothing.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct WiderSeal {
-    replaces: SealedTo,
     to: SealedTo,
-    sealed_key: SealedKey,
+    key: SealedKey,
+}
+
+impl Binding {
+    /// It goes when the node's own seal is for another state.
+    fn wider(&self) -> Option<&WiderSeal> {
+        self.wider.as_deref().filter(|wider| wider.to.in_state(wider.to.pcrs.clone()) == self.to)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -131,12 +142,12 @@ impl SealedFile {
     pub async fn open(&self, layout: &Layout, source: &TpmSource) -> anyhow::Result<Sealed> {
         let damaged = |why| FileError::Damaged { path: layout.sealed(), why };
         let envelope_sha256 = self.header.envelope_sha256.clone();
-        let (sealed_key, ciphertext, spare, mut updates) = match &self.body {
+        let (sealed_key, ciphertext, spare, mut updates, wider) = match &self.body {
             Body::Plain(configuration) => {
                 return Ok(Sealed { envelope_sha256, ..Sealed::plain(*configuration.clone()) });
             }
-            Body::Sealed { key, ciphertext, spare, updates } => {
-                (key.clone(), ciphertext, spare.clone(), updates.clone())
+            Body::Sealed { key, ciphertext, spare, updates, wider } => {
+                (key.clone(), ciphertext, spare.clone(), updates.clone(), wider.clone())
             }
         };
         let to = self.header.tpm.clone().ok_or_else(|| damaged("its header names no TPM"))?;
@@ -149,9 +160,19 @@ impl SealedFile {
         {
             unsealed = Ok(key);
         }
+        if let (Err(TpmError::PcrsChanged(_)), Some(wider)) = (&unsealed, &wider) {
+            unsealed = tpm.unseal(&wider.to, &wider.key).await.or(unsealed);
+        }
         let (key, change) = match (unsealed, &spare) {
             (Err(change @ TpmError::PcrsChanged(_)), Some(spare)) => {
-                (tpm.unseal(&to.in_any_state(), spare).await?, Some(change))
+                match tpm.unseal(&to.in_any_state(), spare).await {
+                    Ok(key) => (key, Some(change)),
+                    // The owner can unlock a node only for the change.
+                    Err(error) => {
+                        return Err(anyhow::Error::from(change)
+                            .context(format!("its permit to reseal fails ({error})")));
+                    }
+                }
             }
             (key, _) => (key?, None),
         };
@@ -161,7 +182,7 @@ impl SealedFile {
         match (change, configuration.permit) {
             (None, _) => Ok(Sealed {
                 configuration,
-                binding: Some(Binding { key, to, sealed_key, spare, updates }),
+                binding: Some(Binding { key, to, sealed_key, spare, updates, wider }),
                 provisional: None,
                 envelope_sha256,
             }),
@@ -238,14 +259,15 @@ impl Sealed {
             };
             let values = widen(&binding.to);
             (binding.to, binding.sealed_key) =
-                seal(tpm, &binding.key, &values, values == now).await?;
+                seal(tpm, &binding.key, binding.to.in_state(values.clone()), values == now).await?;
             for other in &mut binding.updates.others {
-                (other.to, other.key) = seal(tpm, &binding.key, &widen(&other.to), false).await?;
+                (other.to, other.key) =
+                    seal(tpm, &binding.key, binding.to.in_state(widen(&other.to)), false).await?;
             }
         }
         binding.spare = match binding.spare.filter(|_| has_spare) {
             None if has_spare => {
-                Some(seal(tpm, &binding.key, &PcrValues::default(), true).await?.1)
+                Some(seal(tpm, &binding.key, binding.to.in_any_state(), true).await?.1)
             }
             spare => spare,
         };
@@ -256,31 +278,25 @@ impl Sealed {
         self.binding = Some(binding);
     }
 
-    /// Its own seal for any of these values of PCR 4, one of which is the present value. `None` if it has that already.
+    /// A seal for its own boot state, with any of these values of PCR 4. `None` if it has that already.
     pub async fn for_any_of(
         &self,
         tpm: &Tpm,
         loader_values: Vec<PcrValue>,
     ) -> anyhow::Result<Option<WiderSeal>> {
-        let binding =
-            self.binding.as_ref().filter(|binding| binding.to.loader_values != loader_values);
-        let Some(Binding { key, to: replaces, .. }) = binding else { return Ok(None) };
-        let (to, sealed_key) = tpm.seal(key, &replaces.pcrs, &loader_values).await?;
-        match tpm.unseal(&to, &sealed_key).await {
-            // Another PCR has moved since the boot, so the seal cannot be checked.
-            Err(TpmError::PcrsChanged(_)) => return Ok(None),
-            unsealed => ensure!(
-                unsealed? == *key,
-                "the TPM unsealed a different key from the key that it sealed"
-            ),
-        }
-        Ok(Some(WiderSeal { replaces: replaces.clone(), to, sealed_key }))
+        let is_missing = |binding: &&Binding| {
+            binding.wider().is_none_or(|wider| wider.to.loader_values != loader_values)
+        };
+        let Some(binding) = self.binding.as_ref().filter(is_missing) else { return Ok(None) };
+        let mut to = binding.to.clone();
+        to.loader_values = loader_values;
+        let (to, key) = seal(tpm, &binding.key, to, false).await?;
+        Ok(Some(WiderSeal { to, key }))
     }
 
-    /// It does nothing if the node has been sealed otherwise meanwhile.
-    pub fn widen(&mut self, WiderSeal { replaces, to, sealed_key }: WiderSeal) {
-        if let Some(binding) = self.binding.as_mut().filter(|binding| binding.to == replaces) {
-            (binding.to, binding.sealed_key) = (to, sealed_key);
+    pub fn widen(&mut self, wider: WiderSeal) {
+        if let Some(binding) = &mut self.binding {
+            binding.wider = Some(wider.into());
         }
     }
 
@@ -291,7 +307,8 @@ impl Sealed {
         pcrs: &Pcrs,
     ) -> anyhow::Result<Self> {
         let key = SecretKey::generate();
-        let (to, sealed_key) = seal(tpm, &key, &tpm.read(pcrs).await?, true).await?;
+        let (to, sealed_key) = tpm.seal(&key, &tpm.read(pcrs).await?).await?;
+        check(tpm, &key, &to, &sealed_key).await?;
         configuration.spent_permit =
             configuration.permit.take().map_or(configuration.spent_permit, |permit| permit.id);
         Ok(Self {
@@ -302,6 +319,7 @@ impl Sealed {
                 sealed_key,
                 spare: None,
                 updates: Default::default(),
+                wider: None,
             }),
             provisional: None,
             envelope_sha256: None,
@@ -333,7 +351,8 @@ impl Sealed {
     fn to_file(&self) -> SealedFile {
         let body = match &self.binding {
             None => Body::Plain(Box::new(self.configuration.clone())),
-            Some(Binding { key, sealed_key, spare, updates, .. }) => Body::Sealed {
+            Some(binding @ Binding { key, sealed_key, spare, updates, .. }) => Body::Sealed {
+                wider: binding.wider().cloned().map(Box::new),
                 key: sealed_key.clone(),
                 ciphertext: Bytes(key.encrypt(&frame::to_json(&self.configuration), BOUND_TO)),
                 spare: spare.clone(),
@@ -350,19 +369,31 @@ impl Sealed {
     }
 }
 
+/// Seals a key that is sealed already once more.
 async fn seal(
     tpm: &Tpm,
     key: &SecretKey,
-    values: &PcrValues,
+    to: SealedTo,
     can_check: bool,
 ) -> anyhow::Result<(SealedTo, SealedKey)> {
-    let (to, sealed_key) = tpm.seal(key, values, &[]).await?;
-    // Found out now, this costs nothing; found out at the next boot, it costs the node.
+    let sealed_key = tpm.seal_again(key, &to).await?;
     if can_check {
-        let unsealed = tpm.unseal(&to, &sealed_key).await.map_err(|error| {
-            anyhow!("the TPM cannot unseal the key that it has just sealed: {error}")
-        })?;
-        ensure!(unsealed == *key, "the TPM unsealed a different key from the key that it sealed");
+        check(tpm, key, &to, &sealed_key).await?;
     }
     Ok((to, sealed_key))
+}
+
+/// Found out now, a fault costs nothing; found out at the next boot, it costs the node.
+async fn check(
+    tpm: &Tpm,
+    key: &SecretKey,
+    to: &SealedTo,
+    sealed_key: &SealedKey,
+) -> anyhow::Result<()> {
+    let unsealed = tpm.unseal(to, sealed_key).await;
+    let unsealed = unsealed.map_err(|error| {
+        anyhow!("the TPM cannot unseal the key that it has just sealed: {error}")
+    })?;
+    ensure!(unsealed == *key, "the TPM unsealed a different key from the key that it sealed");
+    Ok(())
 }

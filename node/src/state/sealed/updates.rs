@@ -61,7 +61,8 @@ impl Sealed {
         let (binding, mut seals) =
             (self.binding.as_ref().context("this node is not sealed to a TPM")?, Vec::new());
         for state in states {
-            let (to, key) = seal(tpm, &binding.key, state, false).await?;
+            let (to, key) =
+                seal(tpm, &binding.key, binding.to.in_state(state.clone()), false).await?;
             seals.push(OtherSeal { system: Some(system), to, key, has_opened: false });
         }
         Ok(seals)

@@ -32,19 +32,27 @@ pub async fn choose(
             "a curator of an earlier release cannot compare the nodes' changes; name each node";
         return Err(Failure::new(Reason::Conflict, message));
     }
-    groups.retain(|id, _| wanted.as_ref().is_none_or(|wanted| wanted == id && !id.is_empty()));
-    if groups.len() > 1 {
+    let is_unknown = wanted.as_ref().is_some_and(|id| id.is_empty() || !groups.contains_key(id))
+        && !groups.is_empty();
+    groups.retain(|id, _| is_unknown || wanted.as_ref().is_none_or(|wanted| wanted == id));
+    if groups.len() > 1 || is_unknown {
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
         let line = |(id, nodes): &(String, Vec<Node>)| {
             format!("\n  --change {}  {}", printable(id), describe(nodes))
         };
         let lines: String = groups.iter().take(CHANGES_NAMED).map(line).collect();
-        let message = format!(
-            "{} different changes have locked these nodes, so none is unlocked. Choose one:{lines}",
-            groups.len()
-        );
-        return Err(Failure::new(Reason::Ambiguous, message));
+        let (reason, why) = match is_unknown {
+            true => (Reason::NotFound, "that change has locked no node that matches".into()),
+            false => (
+                Reason::Ambiguous,
+                format!("{} different changes have locked these nodes", groups.len()),
+            ),
+        };
+        return Err(Failure::new(
+            reason,
+            format!("{why}, so none is unlocked. Choose one:{lines}"),
+        ));
     }
     let Some((id, nodes)) = groups.pop_first() else { return Ok(Default::default()) };
     if globals.terminal.is_attended() {

@@ -78,6 +78,8 @@ struct Progress {
     /// The report of its lock that has got a parcel, and the PCR values that the owner has agreed to.
     served: Option<u64>,
     agreed: Option<BTreeMap<u32, String>>,
+    /// In a fleet, one node that cannot be unlocked does not stop the rest.
+    failure: Option<Failure>,
 }
 
 impl Unlock {
@@ -265,6 +267,9 @@ impl Job<'_> {
         loop {
             let mut awaited = None;
             for ((node, outcome), progress) in nodes.iter().zip(&mut outcomes).zip(&mut progress) {
+                if progress.failure.is_some() {
+                    continue;
+                }
                 let (tpm, is_locked) =
                     (node.tpm.clone().unwrap_or_default(), node.health == Health::Locked.as_str());
                 progress.is_certain |= is_locked || start.elapsed() > STALE;
@@ -280,7 +285,9 @@ impl Job<'_> {
                             "{} has booted again, with another change: {}",
                             node.name, node.reason
                         );
-                        return Err(Failure::new(Reason::Conflict, printable(&message)));
+                        progress.failure =
+                            Some(Failure::new(Reason::Conflict, printable(&message)));
+                        continue;
                     }
                     // What the owner has agreed to is one boot state, and not whichever comes next.
                     if progress.agreed.replace(tpm.pcrs.clone()).as_ref() != Some(&tpm.pcrs)
@@ -291,6 +298,10 @@ impl Job<'_> {
                     match self.pass_on(session, node).await {
                         // It has gone since it was listed, and will report anew.
                         Err(failure) if failure.reason() == Reason::Conflict => {}
+                        Err(failure) if change.is_some() => {
+                            progress.failure = Some(failure.about(&node.name));
+                            continue;
+                        }
                         passed => passed.map_err(|failure| failure.about(&node.name))?,
                     }
                     if outcome.moved.replace(moved).is_none() {
@@ -312,6 +323,15 @@ impl Job<'_> {
                 return Err(wait.timed_out(&(cause + advice)).into());
             }
             nodes = nodes::get(session, nodes.into_iter().map(|node| node.id).collect()).await?;
+        }
+        let failures: Vec<_> = progress.into_iter().filter_map(|one| one.failure).collect();
+        if !failures.is_empty() {
+            failures.iter().for_each(warn);
+            return Err(Failure::failed(format_args!(
+                "{} of {} nodes are still locked; the rest are unlocked",
+                failures.len(),
+                nodes.len()
+            )));
         }
         for node in nodes.iter().filter(|node| node.health != Health::Healthy.as_str()) {
             warn(format_args!("{} is not locked, but {}", node.name, node.reason));
