@@ -242,7 +242,8 @@ mod tests {
     fn a_version_one_backup_opens_and_is_written_as_it_was() {
         let backup = open(GOLDEN, &key()).unwrap();
         assert_eq!((backup.summary.nodes, backup.summary.members.len()), (4, 3));
-        assert!(key().decrypt(&backup.to_file().unwrap()) == key().decrypt(GOLDEN));
+        let again = Contents::open(&backup.to_file().unwrap(), &key()).unwrap();
+        assert!(again.is_signed() && Ok(again.to_plain()) == key().decrypt(GOLDEN));
     }
 
     /// Anyone who has the public key can make a file that opens.
