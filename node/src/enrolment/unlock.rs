@@ -192,7 +192,7 @@ impl Enrolment {
         let trust = configuration.identity.trust();
         let mut target =
             cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
-        if Attester::of(configuration, &options).has_tpm() {
+        if Attester::of(configuration, options).has_tpm() {
             target.timeout = evidence::CALL_TIMEOUT;
         }
         let Some(client) = &self.client else {
