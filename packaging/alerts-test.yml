@@ -31,6 +31,12 @@ tests:
       - {series: 'hearth_service_running{job="hearth",instance="ill",service="web"}', values: 0x90}
       - {series: 'hearth_rollout_halted{job="hearth",instance="sound",service="web"}', values: 0x90}
       - {series: 'hearth_rollout_halted{job="hearth",instance="ill",service="web"}', values: 1x90}
+      - {series: 'hearth_backup_age_seconds{job="hearth",instance="sound",kind="remote"}', values: 3000x90}
+      - {series: 'hearth_backup_age_seconds{job="hearth",instance="ill",kind="remote"}', values: 20000x90}
+      - {series: 'hearth_log_url_failing{job="hearth",instance="sound"}', values: 0x90}
+      - {series: 'hearth_log_url_failing{job="hearth",instance="ill"}', values: 1x90}
+      - {series: 'hearth_updates_halted{job="hearth",instance="sound"}', values: 0x90}
+      - {series: 'hearth_updates_halted{job="hearth",instance="ill"}', values: 1x90}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{instance="sound"})
         eval_time: 80m
@@ -48,3 +54,6 @@ tests:
           - {labels: '{alertname="HearthScheduledBackupOverdue"}', value: 1}
           - {labels: '{alertname="HearthServiceDown"}', value: 1}
           - {labels: '{alertname="HearthRolloutHalted"}', value: 1}
+          - {labels: '{alertname="HearthRemoteBackupOverdue"}', value: 1}
+          - {labels: '{alertname="HearthLogsNotArriving"}', value: 1}
+          - {labels: '{alertname="HearthUpdateHalted"}', value: 1}

@@ -24,7 +24,7 @@ groups:
           summary: "{{ $labels.instance }} reaches no curator"
           remedy: "hearthd status"
       - alert: HearthNodesUnwell
-        expr: max without (instance) (hearth_nodes{health!="healthy"}) > 0
+        expr: max without (instance, node_id) (hearth_nodes{health!="healthy"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -66,12 +66,33 @@ groups:
           summary: "{{ $labels.instance }} has missed its backups"
           remedy: "ctl node describe NODE"
       - alert: HearthBackupOld
-        expr: min without (instance) (hearth_backup_age_seconds{kind="downloaded"}) > 7 * 86400
+        expr: min without (instance, node_id, kind) (hearth_backup_age_seconds{kind=~"downloaded|remote"}) > 7 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
           summary: "No backup has left the cluster for a week"
           remedy: "ctl backup create --out FILE"
+      - alert: HearthRemoteBackupOverdue
+        expr: hearth_backup_age_seconds{kind="remote"} > ignoring (kind) 3 * hearth_backup_interval_seconds
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Backups do not arrive at backup_url"
+          remedy: "ctl doctor"
+      - alert: HearthLogsNotArriving
+        expr: hearth_log_url_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Logs from {{ $labels.instance }} do not arrive at log_url"
+          remedy: "ctl doctor"
+      - alert: HearthUpdateHalted
+        expr: max without (instance, node_id) (hearth_updates_halted) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "An update has halted"
+          remedy: "ctl update status"
       - alert: HearthServiceDown
         expr: hearth_service_running == 0
         for: 10m
@@ -80,14 +101,14 @@ groups:
           summary: "{{ $labels.service }} does not stay up on {{ $labels.instance }}"
           remedy: "ctl service list"
       - alert: HearthRolloutHalted
-        expr: max without (instance) (hearth_rollout_halted) == 1
+        expr: max without (instance, node_id) (hearth_rollout_halted) == 1
         for: 1m
         labels: {severity: warning}
         annotations:
           summary: "The rollout of {{ $labels.service }} has halted"
           remedy: "ctl service list"
       - alert: HearthCallsSlow
-        expr: histogram_quantile(0.99, sum without (method) (rate(hearth_call_duration_seconds_bucket{method!~"GetTree|Relay|CreateBackup|DecommissionNodes"}[10m]))) > 1
+        expr: histogram_quantile(0.99, sum without (method) (rate(hearth_call_duration_seconds_bucket{method!~"GetTree|Relay|ReadStoredLogs|InspectNode|.*Documents|CreateBackup|DecommissionNodes"}[10m]))) > 1
         for: 15m
         labels: {severity: warning}
         annotations:

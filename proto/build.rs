@@ -48,6 +48,11 @@ const SECRET: &[&str] = &[
     "ReplaceUnlockKeyRequest",
     "AddRestoreKeysRequest",
     "NetworkStep",
+    "ConfigureRequest",
+    "Document",
+    "DocumentSet",
+    "PlanDocumentsRequest",
+    "ApplyDocumentsRequest",
 ];
 
 /// The services that a node serves itself, and no curator does.

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod cluster;
+mod documents;
 mod failover;
 mod fleet;
 mod floors;
@@ -100,6 +101,8 @@ enum Part {
     Output,
     /// Applying many Hosts
     Hosts,
+    /// Applying many documents
+    Documents,
     /// Pushing and fetching artifacts
     Artifacts,
     /// The bytes that an update of an image fetches
@@ -166,6 +169,10 @@ impl Bench {
                 if has(Part::Hosts) {
                     announce("Hosts");
                     hosts::measure(self, &mut report).await?;
+                }
+                if has(Part::Documents) {
+                    announce("documents");
+                    documents::measure(self, &mut report).await?;
                 }
                 if has(Part::Artifacts) {
                     announce("artifacts");

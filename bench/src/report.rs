@@ -15,7 +15,7 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 24] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 26] = {
     use Target::*;
     [
         ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
@@ -33,6 +33,8 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 24] = {
         ("failover_vs_floor", "failover_ms", Some("floor_failover_ms"), AtMost(1.5)),
         ("flooded_write_ms", "flooded_write_ms", None, AtMost(500.0)),
         ("host_growth", "many_hosts_cpu_ms", Some("few_hosts_cpu_ms"), AtMost(6.0)),
+        ("apply_5000", "apply_5000", None, AtMost(2.0)),
+        ("apply_5000_writes", "apply_5000_writes", None, AtMost(0.0)),
         ("artifact_vs_floor", "artifact_mib_per_s", Some("floor_copy_mib_per_s"), AtLeast(0.5)),
         ("update_bytes", "changed_program_bytes", Some("packed_program_bytes"), AtMost(1.2)),
         ("update_bytes_small", "update_bytes_small", None, AtMost(1e6)),

@@ -5,16 +5,18 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hearth_model::{Address, ClusterConfig, ClusterId, NodeId, Refusal};
+use hearth_model::{Address, ClusterConfig, ClusterId, InspectionTopic, NodeId, Reason, Refusal};
 use hearth_pki::PrivateKey;
 use hearth_pki::succession::{Position, Succession};
 use hearth_pki::tls::Credential;
+use hearth_proto::v1::Question;
 use hearth_supervisor::{Context, Group, Latest, runnable};
 
-use crate::api::{Api, ClusterMetrics, Handlers};
+use crate::api::{Api, ClusterMetrics, Handlers, ScrapeTarget};
 use crate::auth::{Authorizer, ServingCredential};
 use crate::backup::{self, Summary};
 use crate::controllers::clock::ClockMonitor;
+use crate::controllers::log_forwarding::LogForwarder;
 use crate::controllers::membership::{self, Members};
 use crate::controllers::{expiry, kubernetes, retention, rollouts, rotation, upkeep};
 use crate::records::ClusterRecord;
@@ -86,6 +88,7 @@ impl Curator {
             .with("expiry", runnable(&wiring, sweep))
             .with("audit", runnable(&wiring, trim_audit))
             .with("rollouts", runnable(&wiring, roll_out))
+            .with("remote", runnable(&wiring, send_out))
     }
 
     /// The certificate to serve with. It is made afresh at half its life by the wall clock, so that
@@ -149,7 +152,26 @@ impl Curator {
     }
 
     pub fn metrics(&self) -> ClusterMetrics {
-        ClusterMetrics::of(&self.store().cached())
+        ClusterMetrics::of(self.store(), &self.0.handlers.logs)
+    }
+
+    /// How many lines the receiver at `log_url` has refused for good.
+    pub fn rejected_lines(&self) -> u64 {
+        self.0.handlers.logs.rejected()
+    }
+
+    pub fn scrape_targets(&self) -> Vec<ScrapeTarget> {
+        ScrapeTarget::all(&self.store().cached())
+    }
+
+    /// A node's metrics, in Prometheus's text format, through the node's own connection.
+    pub async fn scrape(&self, node: NodeId) -> Result<String, Refusal> {
+        let question =
+            Question { inspect: InspectionTopic::Metrics.to_string(), ..Default::default() };
+        let answer = self.0.handlers.sessions.ask(node, question).await?;
+        answer
+            .inspection
+            .ok_or_else(|| Refusal::new(Reason::Conflict, "the node's release cannot do this"))
     }
 
     #[deprecated(note = "use `metrics`")]
@@ -168,7 +190,8 @@ impl Curator {
         let clocks = ClockMonitor::new(store.clone(), node_id, sessions.clone());
         let auth = Arc::new(Authorizer::new(store.clone(), node_id));
         let members = Arc::new(Members { store: store.clone(), node_id, is_linked });
-        let handlers = Handlers { store, auth, sessions, members, artifacts };
+        let logs = Arc::new(LogForwarder::new(store.clone()));
+        let handlers = Handlers { store, auth, sessions, members, artifacts, logs };
         Self(Arc::new(Parts { handlers, clocks, credential: ServingCredential::new(node_key) }))
     }
 
@@ -265,5 +288,13 @@ async fn roll_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
         never = kubernetes::run(store) => match never {},
         never = rotation::run(store) => match never {},
         never = peers::run(store, &sessions.peer_lists) => match never {},
+    }
+}
+
+async fn send_out(wiring: Wiring, context: Context) -> anyhow::Result<()> {
+    let Handlers { store, sessions, logs, .. } = &wiring.parts(&context).await.handlers;
+    tokio::select! {
+        never = backup::remote::run(store, sessions) => match never {},
+        never = logs.run() => match never {},
     }
 }

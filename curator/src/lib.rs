@@ -18,7 +18,7 @@ mod rules;
 mod sessions;
 mod store;
 
-pub use api::{Api, ClusterMetrics};
+pub use api::{Api, ClusterMetrics, ScrapeTarget};
 pub use auth::{CallerKind, Peer, network_of};
 pub use backup::{Backup, SoleMember, Summary};
 pub use controllers::bootstrap::{CreatedCluster, FirstNode, NewCluster};

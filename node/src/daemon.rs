@@ -20,7 +20,7 @@ use crate::os::{self, Console, Platform, StartedNode};
 use crate::recover::remote::{self, RemoteRecovery};
 use crate::state::{Disk, Error, KnownCluster, Layout, Offline, Programs, SharedDirectory};
 use crate::status::StatusBoard;
-use crate::workers::{self, Launcher, Outputs, Updates};
+use crate::workers::{self, Launcher, Outputs, ReadMetrics, Updates};
 use crate::{enrolment, observe};
 
 /// A member may be the very curator that has yet to answer the order to go down.
@@ -250,21 +250,23 @@ impl Core {
             .push(recovery.clone().map_or_else(RemoteRecovery::absent, RemoteRecovery::service));
         context.spawn("listener", runnable(&listener, listener::run))?;
         let server = PeerServer { peers, layout, curator, storage, connected };
+        let PeerServer { peers, curator, storage, connected, .. } = server.clone();
+        let metrics = Arc::new(Metrics {
+            serves_fleet: options.metrics_fleet,
+            status,
+            tree,
+            calls,
+            cluster,
+            peers,
+            curator,
+            storage,
+            connected,
+            services,
+            unwritten_lines: self.outputs.stored_log.queue.clone(),
+            unsent_lines: self.outputs.unsent_lines.clone(),
+        });
         if let Some(address) = options.metrics_listen {
-            let PeerServer { peers, curator, storage, connected, .. } = server.clone();
-            let metrics = Metrics {
-                address,
-                status,
-                tree,
-                calls,
-                cluster,
-                peers,
-                curator,
-                storage,
-                connected,
-                services,
-            };
-            context.spawn("metrics", runnable(&Arc::new(metrics), metrics::serve))?;
+            context.spawn("metrics", runnable(&(metrics.clone(), address), metrics::serve))?;
         }
         context.spawn("peers", runnable(&server, peers::run))?;
         context.spawn("enrolment", runnable(&self.enrolment, enrolment::run))?;
@@ -274,14 +276,20 @@ impl Core {
             let state = (updates, status, tree, tokio::time::Instant::now());
             context.spawn("update", runnable(&state, workers::monitor_trial))?;
         }
-        context.spawn("roles", self.workers(true, Launcher::REAL))?;
+        context
+            .spawn("roles", self.workers(Some(Arc::new(move || metrics.read())), Launcher::REAL))?;
         if let Some(recovery) = recovery {
             context.spawn("recovery", runnable(&(recovery, context.clone()), remote::run))?;
         }
         Ok(())
     }
 
-    pub fn workers(&self, checks_files: bool, launcher: Launcher) -> impl Runnable + use<> {
+    /// Only a node with a real machine has `metrics`.
+    pub fn workers(
+        &self,
+        metrics: Option<ReadMetrics>,
+        launcher: Launcher,
+    ) -> impl Runnable + use<> {
         let enrolment::Handles { options, status, tree, cluster, port, peers, unlocked, .. } =
             self.enrolment.clone();
         let wiring = workers::Wiring {
@@ -292,7 +300,8 @@ impl Core {
             port,
             peers,
             unlocked,
-            checks_files,
+            checks_files: metrics.is_some(),
+            metrics,
             launcher,
             offline: self.enrolment.offline.clone(),
             platform: self.platform.clone(),

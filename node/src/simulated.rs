@@ -51,7 +51,7 @@ fn root(core: &Core, context: &Context) -> anyhow::Result<()> {
     let enrolment::Handles { port, options, .. } = &core.enrolment;
     context.spawn("listener", runnable(&(port.clone(), options.listen), listen))?;
     context.spawn("enrolment", runnable(&core.enrolment, enrolment::run))?;
-    Ok(context.spawn("roles", core.workers(false, Launcher::SIMULATED))?)
+    Ok(context.spawn("roles", core.workers(None, Launcher::SIMULATED))?)
 }
 
 /// It binds nothing: a process has too few files for a port each.

@@ -100,8 +100,26 @@ impl From<&ClusterConfig> for v1::ClusterConfig {
             attestation: config.attestation.to_string(),
             site_label: config.site_label.clone(),
             oidc: config.oidc.settings().map(|(key, value)| (key.into(), value)).into(),
+            remote: config.remote.shown_settings().map(|(key, value)| (key.into(), value)).into(),
         }
     }
+}
+
+/// Pages of about a mebibyte. That leaves room for one large item within gRPC's limit for a message.
+pub fn pages_of<T: prost::Message>(items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+    let (mut pages, mut bytes) = (Vec::<Vec<T>>::new(), 0);
+    for item in items {
+        let size = item.encoded_len();
+        match pages.last_mut().filter(|_| bytes < 1 << 20) {
+            Some(page) => page.push(item),
+            None => {
+                pages.push(vec![item]);
+                bytes = 0;
+            }
+        }
+        bytes += size;
+    }
+    pages
 }
 
 impl From<SystemHashes> for v1::SystemHashes {

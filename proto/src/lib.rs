@@ -26,6 +26,24 @@ impl std::fmt::Debug for v1::NetworkStep {
     }
 }
 
+/// A setting may be a secret.
+impl std::fmt::Debug for v1::ConfigureRequest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ConfigureRequest")
+            .field("keys", &self.settings.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Of one call to plan or to apply.
+pub const MAX_DOCUMENTS: usize = 200_000;
+pub const MAX_DOCUMENT_BYTES: usize = 64 << 20;
+pub const MAX_LOG_BATCH_BYTES: usize = 64 << 10;
+
+pub fn too_many_documents() -> hearth_model::Invalid {
+    hearth_model::Invalid::new("at most 200,000 documents and 64 MiB can be applied at once")
+}
+
 include!(concat!(env!("OUT_DIR"), "/services.rs"));
 
 /// The package's encoded `FileDescriptorSet`.

@@ -25,7 +25,10 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("GetInfo GetSuccessions", &["anyone"]),
     ("DraftSuccession AddSuccession ListNodeKeys AddRestoreKeys", &["owner key"]),
     ("GetRotation", VIEWERS),
-    ("ConfigureNetwork", ADMINS),
+    ("ConfigureNetwork ExportDocuments", ADMINS),
+    ("PlanDocuments ReadStoredLogs InspectNode", VIEWERS),
+    ("ApplyDocuments LabelNodes", OPERATORS),
+    ("SendLogs", &["node"]),
     ("ReplaceUnlockKey", &["node"]),
     ("Register", &["new key", "join key", "revoked user's key"]),
     ("WatchApproval Commit Join", &["join key"]),
@@ -80,7 +83,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
 const MACHINES: [(&str, &str); 2] = [
     (
         "deployer",
-        "PushArtifact PushChunks DeleteArtifact ApplyService DeclareService DeleteService RollBackService RestartService RunJob",
+        "PushArtifact PushChunks DeleteArtifact ApplyService DeclareService DeleteService RollBackService RestartService RunJob ApplyDocuments",
     ),
     ("backup", "GetStatus CreateBackup"),
 ];

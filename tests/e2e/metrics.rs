@@ -23,9 +23,11 @@ impl Drop for Prometheus {
 fn prometheus_scrapes_a_node_and_the_docs_and_rules_name_what_it_has() {
     let lab = Lab::new();
     let (host, file) = (lab.host(), lab.init(""));
-    host.start_with(|run| watched(&host, run).arg("--config").arg(file));
+    host.start_with(|run| watched(&host, run).args(["--metrics-fleet", "--config"]).arg(file));
     lab.take_ownership(&host);
-    lab.apply("name = 'app'\nselector = ''\ncommand = ['false']\nhealthy_after = '1h'");
+    // It has no port for metrics.
+    let worker = lab.worker();
+    lab.apply("name = 'app'\nrole = 'consensus'\ncommand = ['false']\nhealthy_after = '1h'");
     lab.json("backup create --out backup.age");
     lab.ctl("node describe absent").fails(1, &[]);
     let restarts = r#"hearth_runnable_restarts_total{path="root.roles.services.app"} "#;
@@ -37,7 +39,7 @@ fn prometheus_scrapes_a_node_and_the_docs_and_rules_name_what_it_has() {
             "hearth_calls_total{method=\"GetNodes\",outcome=\"not-found\"} 1\n",
             "hearth_call_duration_seconds_count{method=\"CreateBackup\"} 1\n",
             "hearth_certificate_lifetime_seconds{subject=\"service/app\"} 86400\n",
-            "hearth_nodes{health=\"healthy\"} 1\n",
+            "hearth_nodes{health=\"healthy\"} 2\n",
         ],
     );
     fs::write(lab.path("metrics"), &metrics).unwrap();
@@ -72,6 +74,25 @@ fn prometheus_scrapes_a_node_and_the_docs_and_rules_name_what_it_has() {
     drop(prometheus.0.start(command).unwrap());
     let query = format!("{ip}:19090/api/v1/query?query=hearth_backup_age_seconds");
     eventually(|| get(&query), |answer| answer.contains(r#""kind":"downloaded""#));
+    let ask = |query: &str| {
+        let mut promtool = Command::new("promtool");
+        run(promtool.args(["query", "instant", &format!("http://{ip}:19090"), query]))
+            .succeeds()
+            .stdout
+    };
+    let through_curator = format!("hearth_connected{{instance=\"{}\"}}", worker.name());
+    eventually(|| ask(&through_curator), |answer| answer.contains("=> 1 "));
+    worker.kill();
+    eventually(|| ask("up == 0"), |answer| answer.contains(worker.name()));
+
+    let dashboard: serde_json::Value =
+        serde_json::from_str(include_str!("../../packaging/dashboard.json")).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap();
+    for target in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
+        let query = text(&target["expr"]);
+        assert!(!names(query).is_empty() && names(query).is_subset(&served), "{query}");
+        ask(&query.replace("$__rate_interval", "1m"));
+    }
 }
 
 #[test]
@@ -90,7 +111,7 @@ fn readiness_and_the_quorum_margin_follow_the_loss_of_members() {
     // Its own curator may take it in for a moment, until etcd has noticed that it has no leader.
     eventually(|| check("readyz"), |answer| answer == "no curator\n503");
     assert_eq!(check("healthz"), "ok\n200");
-    assert!(check("other").ends_with("404"));
+    assert!(check("other").ends_with("404") && check("nodes").ends_with("404"));
 }
 
 fn watched<'a>(host: &Host, run: &'a mut Command) -> &'a mut Command {

@@ -62,6 +62,15 @@ fn one_image_makes_a_cluster_that_outlasts_a_power_cut() {
         }
         assert_eq!(rig.describe(&second)["labels"]["kept"], "yes");
 
+        // An image keeps the kernel's log, from the first line of each boot.
+        let kernel = "node logs vm-2 --path root.roles.kernel --grep Linux --timeout 5m";
+        let boots = || rig.ctl(&format!("{kernel} --since 1h")).stdout;
+        eventually(boots, |lines| lines.contains("[0.000] Linux version"));
+        let lines = rig.json("node inspect vm-2 kernel-log --timeout 5m");
+        assert_mentions(&lines.to_string(), &["Linux version"]);
+        let disks = rig.json("node inspect vm-2 disks --timeout 5m");
+        assert_mentions(&disks.to_string(), &["/dev/mapper/hearth-", "written_bytes"]);
+
         // These are released, and only an image has them.
         for field in ["changed", "path", "size", "system_size", "kernel", "signed"] {
             assert!(image.get(field).is_some(), "{field} is not in {image}");

@@ -20,7 +20,7 @@ pub struct Recover {
     #[arg(long, env = "HEARTH_RECOVERY_KEY", value_name = "FILE")]
     recovery_key: PathBuf,
 
-    /// Restore this backup into an empty state directory, as the cluster's sole member
+    /// Restore this backup into an empty state directory, as the cluster's sole member; a file, or s3://BUCKET/PATH
     #[arg(long, value_name = "BACKUP")]
     from: Option<PathBuf>,
 
@@ -53,11 +53,18 @@ impl Recover {
             .with_ca_pin(self.ca_pin);
         let mut epoch = NewEpoch::default();
         (epoch.number, epoch.force) = (self.epoch.map(u64::from), self.force);
-        let recovered = tokio::runtime::Runtime::new().map_err(Failure::failed)?.block_on(async {
-            match &self.from {
-                Some(backup) => recovery.from_backup(backup, epoch).await,
-                None if self.sole_member => recovery.sole_member(epoch).await,
-                None => recovery.reseal().await,
+        let runtime = tokio::runtime::Runtime::new().map_err(Failure::failed)?;
+        let fetch = |from: &PathBuf| runtime.block_on(hearth_remote::s3::fetch_if_url(from));
+        let fetched = self.from.as_ref().map_or(Ok(None), fetch).map_err(Failure::failed)?;
+        let recovered = runtime.block_on(async {
+            match (fetched, &self.from) {
+                (Some((url, file)), _) => {
+                    note(format_args!("The backup is {url}."));
+                    recovery.from_backup_bytes(&url, &file, epoch).await
+                }
+                (None, Some(backup)) => recovery.from_backup(backup, epoch).await,
+                (None, None) if self.sole_member => recovery.sole_member(epoch).await,
+                (None, None) => recovery.reseal().await,
             }
         });
         let recovered = recovered.map_err(|error| Failure::failed(format_args!("{error:#}")))?;

@@ -39,6 +39,11 @@ pub struct Run {
     #[arg(value_parser = |text: &str| listen_address(text, METRICS_PORT))]
     metrics_listen: Option<SocketAddr>,
 
+    /// On a member, also serve /nodes and every node's metrics there, for Prometheus
+    #[arg(long, env = "HEARTH_METRICS_FLEET", requires = "metrics_listen")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    metrics_fleet: bool,
+
     /// Whether a service may run as root [default: true, and on an image false]
     #[arg(long, env = "HEARTH_ROOT_SERVICES", value_name = "BOOL", hide_possible_values = true)]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
@@ -94,6 +99,7 @@ impl Run {
         let mut options = self.machine.into_options(state_dir)?;
         (options.node_file, options.labels) = (self.config, Labels::from_arguments(&self.label)?);
         (options.metrics_listen, options.root_services) = (self.metrics_listen, self.root_services);
+        options.metrics_fleet = self.metrics_fleet;
         allow_files(getrlimit(Resource::Nofile).maximum);
 
         let runtime = tokio::runtime::Runtime::new().map_err(Failure::failed)?;

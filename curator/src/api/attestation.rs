@@ -1,21 +1,20 @@
 //! Attestation: a node's challenge and quote, and the trust list and the policies that judge them.
 
-use hearth_attest::{PcrValue, PcrValues, VendorCertificate, boot};
-use hearth_model::artifact::{ArtifactName, SystemHashes};
-use hearth_model::{Invalid, Pcrs, PolicyName, Reason, Refusal, UserRole};
+use hearth_attest::{PcrValues, VendorCertificate};
+use hearth_model::{Invalid, Pcrs, PolicyName, Reason, Refusal};
 use hearth_pki::Bytes;
 use hearth_proto::convert::{list_to_wire, policy_from_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
 
-use super::node_change::Departure;
 use super::{Call, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::auth::Authorized;
 use crate::records::{
-    ArtifactRecord, AttestationRecord, ClusterRecord, PolicyRecord, TrustId, TrustRecord, Trusted,
+    AttestationRecord, ClusterRecord, PolicyRecord, TrustId, TrustRecord, Trusted,
 };
 use crate::rules::attestation::{self, Outcome, Requirements};
+use crate::rules::nodes::Departure;
 use crate::rules::{challenge, enrolment, policy, references, resource, trust};
 use crate::store::{State, Txn, lock};
 
@@ -186,8 +185,7 @@ fn parse_policy(
 ) -> Result<(PolicyName, PolicyRecord), Refusal> {
     let given = asked.policy.clone().unwrap_or_default();
     let (name, mut pcrs) = (given.name.parse()?, PcrValues::from_wire(&given.pcrs)?);
-    let artifact =
-        (!given.artifact.is_empty()).then(|| image(state, given.artifact.parse()?)).transpose()?;
+    let artifact = (!given.artifact.is_empty()).then(|| given.artifact.parse()).transpose()?;
     let is_doubled = !pcrs.0.is_empty() && !asked.from_node.is_empty();
     if is_doubled || pcrs.0.is_empty() && asked.from_node.is_empty() && artifact.is_none() {
         return Err(Invalid::new("give either PCR values, or a node to take them from").into());
@@ -209,18 +207,7 @@ fn parse_policy(
             pcrs.0.insert(index, *value?);
         }
     }
-    if let Some((_, system)) = &artifact {
-        pcrs.0.extend(boot::standard_boots(system).next().map(|usual| (boot::LOADER_PCR, usual)));
-        pcrs.0.insert(boot::SYSTEM_PCR, PcrValue(system.pcr11.0));
-    }
-    Ok((name, PolicyRecord { selector: given.selector.parse()?, pcrs, artifact }))
-}
-
-fn image(state: &State, name: ArtifactName) -> Result<(ArtifactName, SystemHashes), Refusal> {
-    let artifact = resource::get::<ArtifactRecord>(&mut Txn::new(state), &name, UserRole::Admin)?;
-    let system =
-        artifact.system.ok_or_else(|| Invalid::new(format!("{name} is not a Hearth image")))?;
-    Ok((name, system))
+    Ok((name, PolicyRecord::new(&mut Txn::new(state), given.selector.parse()?, pcrs, artifact)?))
 }
 
 fn view_policy((name, policy): (&PolicyName, &PolicyRecord)) -> Policy {

@@ -12,11 +12,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::Handlers;
 use crate::audit::Target;
 use crate::auth::{Authorized, Authorizer};
+use crate::controllers::log_forwarding::LogForwarder;
 use crate::controllers::membership::Members;
 use crate::rules::not_allowed;
 use crate::rules::resource::{self, Applied, Request, Resource};
 use crate::sessions::NodeSessions;
-use crate::store::{State, Store, Txn};
+use crate::store::{Store, Txn};
 
 /// A page of this many of the largest nodes or tokens fits gRPC's usual limit of 4 MiB.
 pub(super) const PAGE: usize = 32;
@@ -33,14 +34,15 @@ pub(super) struct Call {
     pub sessions: Arc<NodeSessions>,
     pub members: Arc<Members>,
     pub artifacts: Option<hearth_artifact::Store>,
+    pub logs: Arc<LogForwarder>,
 }
 
 impl Call {
     pub fn new(handlers: &Handlers, extensions: &http::Extensions) -> Reply<Self> {
         let who = extensions.get::<Authorized>().cloned();
         let who = who.ok_or_else(|| not_allowed("the call has not been authorized"))?;
-        let Handlers { store, auth, sessions, members, artifacts } = handlers.clone();
-        Ok(Self { who, store, auth, sessions, members, artifacts })
+        let Handlers { store, auth, sessions, members, artifacts, logs } = handlers.clone();
+        Ok(Self { who, store, auth, sessions, members, artifacts, logs })
     }
 
     /// Runs a rule for the caller. If it changes anything, the same transaction records that.
@@ -70,8 +72,13 @@ impl Call {
     }
 
     /// The caller's request to change a resource now.
-    pub fn request(&self, force: bool) -> Reply<Request> {
-        Ok(Request { by: self.who.role()?, now: Timestamp::now(), force })
+    pub fn request(&self, force: bool) -> Reply<Request<'_>> {
+        Ok(Request {
+            rights: self.who.rights()?,
+            by: self.who.role()?,
+            now: Timestamp::now(),
+            force,
+        })
     }
 
     pub async fn apply<R: Resource>(
@@ -80,45 +87,24 @@ impl Call {
         spec: &R::Spec,
         force: bool,
     ) -> Reply<Applied<R>> {
-        self.apply_if(name, spec, force, |_| Ok(())).await
-    }
-
-    /// As [`Self::apply`], after a check in the same transaction.
-    pub async fn apply_if<R: Resource>(
-        &self,
-        name: &R::Name,
-        spec: &R::Spec,
-        force: bool,
-        check: impl Fn(&mut Txn) -> Reply<()>,
-    ) -> Reply<Applied<R>> {
-        let apply = |txn: &mut Txn| {
-            check(txn).and_then(|()| resource::apply(txn, name, spec, self.request(force)?))
-        };
+        let apply = |txn: &mut Txn| resource::apply(txn, name, spec, self.request(force)?);
         self.audited(Target::new(name), apply).await
     }
 
     /// Returns whether that is a change.
     pub async fn delete<R: Resource>(&self, name: &R::Name, force: bool) -> Reply<bool> {
-        self.delete_if_seen::<R>(name, force, |_, _, _| true).await
+        let delete = |txn: &mut Txn| resource::delete::<R>(txn, name, self.request(force)?);
+        self.audited(Target::new(name), delete).await
     }
 
-    /// As [`Self::delete`]. A record that the caller does not see is as one that does not exist.
-    pub async fn delete_if_seen<R: Resource>(
-        &self,
-        name: &R::Name,
-        force: bool,
-        is_seen: impl Fn(&State, &R::Id, &R) -> bool,
-    ) -> Reply<bool> {
-        let delete = |txn: &mut Txn| {
-            let state = txn.unguarded();
-            if let Some(id) = R::id_by_name(state, name)
-                && txn.get(&id).is_some_and(|record| !is_seen(state, &id, record))
-            {
-                return Err(resource::missing::<R>(name));
+    /// Streams messages that are ready.
+    pub fn send_all<T: Send + 'static>(&self, messages: Vec<T>) -> StreamReply<T> {
+        self.stream(async move |outbox| {
+            for message in messages {
+                outbox.send(message).await?;
             }
-            resource::delete::<R>(txn, name, self.request(force)?)
-        };
-        self.audited(Target::new(name), delete).await
+            Ok(())
+        })
     }
 
     /// Streams a list, in pages.

@@ -39,14 +39,18 @@ async fn get_info(call: Call, _: GetInfoRequest) -> Reply<GetInfoResponse> {
 async fn get_status(call: Call, _: GetStatusRequest) -> Reply<GetStatusResponse> {
     let (user, rights) = (call.who.user()?.0, call.who.rights()?);
     let scope = &rights.selector;
-    let view = call.members.view().await?;
+    let (view, log_problem) = (call.members.view().await?, call.logs.problem());
     let state = call.store.cached();
     let cluster = state.single::<ClusterRecord>()?;
     let healthy = state.all::<NodeRecord>().filter(|(id, node)| {
         state.health(**id, node) == Health::Healthy && scope::has(scope, node)
     });
     let pending = plan::next(&state, &view).map(|(_, words)| words);
+    let remote = RemoteBackupRecord::current(&state).filter(|_| scope.is_empty());
     Ok(GetStatusResponse {
+        remote_backup: remote.and_then(|last| last.taken).map(time_to_wire),
+        remote_backup_problem: remote.and_then(|last| last.problem.clone()).unwrap_or_default(),
+        log_problem: log_problem.filter(|_| scope.is_empty()).unwrap_or_default(),
         cluster_id: cluster.id.to_string(),
         domain: cluster.config.domain.to_string(),
         epoch: cluster.epoch,

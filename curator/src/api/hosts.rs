@@ -25,29 +25,36 @@ async fn apply_hosts(call: Call, asked: ApplyHostsRequest) -> Reply<ApplyHostsRe
     if let [only] = hosts.as_slice() {
         call.who.set_target(&Target::new(&only.name));
     }
-    let (request, scope) = (call.request(false)?, call.who.scope()?);
-    let check = |txn: &mut Txn, hosts: &[HostRecord]| {
-        hosts.iter().try_for_each(|host| scope::check_host(txn, scope, host))
-    };
-    check(&mut Txn::new(&call.store.cached()), &hosts)?;
-    let set = HostSet::new(&call.store.cached(), &hosts, request)?;
-    let (mut changed, mut progress) = (Vec::new(), Progress::default());
-    while progress.applied < hosts.len() {
-        let apply = |txn: &mut Txn| {
-            call.who.confirm_as_author(txn)?;
-            check(
-                txn,
-                &hosts[progress.applied..hosts.len().min(progress.applied + HOSTS_PER_TRANSACTION)],
-            )?;
-            set.apply(txn, progress, HOSTS_PER_TRANSACTION, request, |txn, host| {
-                call.who.event().record(txn, &Target::new(&host.name))
-            })
-        };
-        let (batch, next) = call.store.transact(apply).await?;
-        changed.extend(batch);
-        progress = next;
+    let begin = |txn: &mut Txn| call.who.confirm_as_author(txn);
+    Ok(ApplyHostsResponse {
+        changed: call.apply_hosts(&hosts, call.who.event().action, begin).await?,
+    })
+}
+
+impl Call {
+    /// Returns whether each is a change. Every transaction starts with `begin`.
+    pub(super) async fn apply_hosts(
+        &self,
+        hosts: &[HostRecord],
+        action: &'static str,
+        begin: impl Fn(&mut Txn) -> Reply<()>,
+    ) -> Reply<Vec<bool>> {
+        let (request, event) = (self.request(false)?, self.who.event().with_action(action));
+        let set = HostSet::new(&self.store.cached(), hosts, request)?;
+        let (mut changed, mut progress) = (Vec::new(), Progress::default());
+        while progress.applied < hosts.len() {
+            let apply = |txn: &mut Txn| {
+                begin(txn)?;
+                set.apply(txn, progress, HOSTS_PER_TRANSACTION, request, |txn, host| {
+                    event.record(txn, &Target::new(&host.name))
+                })
+            };
+            let (batch, next) = self.store.transact(apply).await?;
+            changed.extend(batch);
+            progress = next;
+        }
+        Ok(changed)
     }
-    Ok(ApplyHostsResponse { changed })
 }
 
 async fn list_hosts(call: Call, _: ListHostsRequest) -> StreamReply<ListHostsResponse> {
@@ -60,9 +67,7 @@ async fn list_hosts(call: Call, _: ListHostsRequest) -> StreamReply<ListHostsRes
 }
 
 async fn delete_host(call: Call, asked: DeleteHostRequest) -> Reply<DeleteHostResponse> {
-    let (name, scope) = (asked.name.parse()?, call.who.scope()?);
-    call.delete_if_seen(&name, false, |state, id, host| scope::has_host(state, scope, id, host))
-        .await?;
+    call.delete::<HostRecord>(&asked.name.parse()?, false).await?;
     Ok(DeleteHostResponse {})
 }
 

@@ -31,15 +31,21 @@ serve! { inspection_service_server::InspectionService:
 async fn read_logs(call: Call, asked: ReadLogsRequest) -> StreamReply<ReadLogsResponse> {
     let id = references::resolve(&call.store.cached(), call.who.scope()?, &asked.node)?;
     let filter = asked.filter.unwrap_or_default();
-    let is_level = filter.level.is_empty() || filter.level.parse::<tracing::Level>().is_ok();
-    if !is_level || filter.path.len() + filter.level.len() > MAX_FILTER_BYTES {
-        let rule = "the level must be error, warn, info, debug or trace, and the path must be a runnable's path";
-        return Err(hearth_model::Invalid::new(rule).into());
-    }
+    check_filter(&filter.level, filter.path.len())?;
     call.sessions.await_connection(id).await;
     let (store, scope) = (call.store.clone(), call.who.scope()?.clone());
     let check = move || scope::check_node(&mut Txn::new(&store.cached()), &scope, id);
     call.stream(|outbox| send_logs(call.sessions.clone(), id, filter, check, outbox))
+}
+
+/// `bytes` is the length of the filter's other texts.
+pub(super) fn check_filter(level: &str, bytes: usize) -> Reply<()> {
+    let is_level = level.is_empty() || level.parse::<tracing::Level>().is_ok();
+    if !is_level || bytes + level.len() > MAX_FILTER_BYTES {
+        let rule = "the level must be error, warn, info, debug or trace, and the path and the text have at most 1 KiB";
+        return Err(hearth_model::Invalid::new(rule).into());
+    }
+    Ok(())
 }
 
 async fn get_tree(call: Call, asked: GetTreeRequest) -> Reply<GetTreeResponse> {

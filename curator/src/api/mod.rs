@@ -11,6 +11,8 @@ mod backup;
 mod call;
 mod cluster;
 mod deployments;
+mod diagnostics;
+mod documents;
 mod enrolment;
 mod hosts;
 mod inspection;
@@ -41,11 +43,12 @@ use std::sync::Arc;
 
 use call::{Call, Outbox, PAGE, Reply, StreamReply};
 use hearth_proto::v1;
-pub use metrics::ClusterMetrics;
+pub use metrics::{ClusterMetrics, ScrapeTarget};
 pub use router::Api;
 use tonic::service::Routes;
 
 use crate::auth::Authorizer;
+use crate::controllers::log_forwarding::LogForwarder;
 use crate::controllers::membership::Members;
 use crate::sessions::NodeSessions;
 use crate::store::Store;
@@ -58,6 +61,7 @@ pub(crate) struct Handlers {
     pub sessions: Arc<NodeSessions>,
     pub members: Arc<Members>,
     pub artifacts: Option<hearth_artifact::Store>,
+    pub logs: Arc<LogForwarder>,
 }
 
 fn add_services(routes: Routes, handlers: &Arc<Handlers>) -> Routes {

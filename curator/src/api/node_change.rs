@@ -1,6 +1,5 @@
 //! Applying one rule to many nodes.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use hearth_model::{NodeId, Reason, Refusal, Role};
@@ -10,23 +9,14 @@ use jiff::Timestamp;
 use super::{Call, Reply};
 use crate::audit::Target;
 use crate::records::{MemberRecord, PowerOrder, TombstoneRecord};
-use crate::rules::{artifacts, kubernetes, members, nodes, plan, policy, references, scope};
+use crate::rules::nodes::Departure;
+use crate::rules::{members, nodes, plan, policy, references, scope};
 use crate::store::{State, Txn};
 
 /// This many of the largest records fit etcd's limits for a request: 1.5 MiB, and 128 comparisons.
-const NODES_PER_TRANSACTION: usize = 8;
+pub(super) const NODES_PER_TRANSACTION: usize = 8;
 /// How long a call waits for members to leave, and then for the others to drop their keys.
 const MEMBERS_WAIT: Duration = Duration::from_secs(3);
-
-/// What a change takes its nodes out of.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Departure {
-    No,
-    Consensus,
-    KubernetesEtcd,
-    /// They are cut off at once. A member is not, until it has left the consensus.
-    Cluster,
-}
 
 impl Call {
     /// Tries the rule on every node, and applies it only if it refuses none.
@@ -54,20 +44,11 @@ impl Call {
             ids.iter().try_for_each(|id| rule(&mut Txn::new(&state), *id, now).map(drop))?;
             ids
         };
-        let (mut changes, asked) = (Vec::new(), ids.iter().collect::<HashSet<_>>());
+        let mut changes = Vec::new();
         for batch in ids.chunks(NODES_PER_TRANSACTION) {
             let apply = |txn: &mut Txn| -> Reply<Vec<_>> {
                 self.who.confirm(txn)?;
-                if matches!(departure, Departure::KubernetesEtcd | Departure::Cluster) {
-                    kubernetes::check_departure(txn, &ids, departure == Departure::Cluster)?;
-                }
-                if matches!(departure, Departure::Consensus | Departure::Cluster) {
-                    let state = txn.unguarded();
-                    let going: Vec<_> =
-                        members::voters(state).filter(|id| asked.contains(id)).collect();
-                    members::check_departure(txn, &going, &self.members.alive(state))?;
-                    artifacts::check_departure(state, &going)?;
-                }
+                departure.check(txn, &ids, &self.members.alive(txn.unguarded()))?;
                 let one = |id: &NodeId| {
                     let (name, changed) = (txn.unguarded().name(id), rule(txn, *id, now)?);
                     if changed {
@@ -94,11 +75,7 @@ impl Call {
         has: bool,
     ) -> Reply<Vec<NodeChange>> {
         let role: Role = role.parse()?;
-        let departure = match has {
-            false if role == Role::consensus() => Departure::Consensus,
-            false if role == Role::kubernetes_controller() => Departure::KubernetesEtcd,
-            _ => Departure::No,
-        };
+        let departure = Departure::by_role(&role, has);
         let done = format!("{} the role {role}", if has { "gets" } else { "loses" });
         self.change(references, &done, departure, |txn, id, now| {
             policy::check_roles(txn.unguarded(), &[role.clone()].into(), self.who.role()?)?;

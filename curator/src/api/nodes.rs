@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, HashSet};
 use hearth_model::{LabelChange, NodeId, Power, Reason, Refusal, Selector};
 use hearth_proto::v1::*;
 
-use super::node_change::Departure;
 use super::node_view::NodeViews;
 use super::{Call, Outbox, PAGE, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::records::{NodeRecord, PowerOrder};
+use crate::rules::nodes::Departure;
 use crate::rules::{nodes, references};
 use crate::store::{Store, Txn};
 
@@ -27,6 +27,10 @@ serve! { node_service_server::NodeService:
     delete_nodes(DeleteNodesRequest) -> DeleteNodesResponse;
     reboot_node(RebootNodeRequest) -> RebootNodeResponse;
     power_off_node(PowerOffNodeRequest) -> PowerOffNodeResponse;
+}
+
+serve! { label_service_server::LabelService:
+    label_nodes(LabelNodesRequest) -> LabelNodesResponse;
 }
 
 async fn list_nodes(call: Call, asked: ListNodesRequest) -> StreamReply<ListNodesResponse> {
@@ -59,6 +63,15 @@ async fn label_node(call: Call, asked: LabelNodeRequest) -> Reply<LabelNodeRespo
     let node =
         NodeViews::of(&call.store.cached(), call.who.scope()?)?.view(id, &Selector::default());
     Ok(LabelNodeResponse { changed, node })
+}
+
+async fn label_nodes(call: Call, asked: LabelNodesRequest) -> Reply<LabelNodesResponse> {
+    let (change, rights) =
+        (LabelChange::new(asked.set.try_into()?, asked.remove)?, call.who.rights()?);
+    let label = |txn: &mut Txn, id, _| nodes::label(txn, id, &change, rights);
+    Ok(LabelNodesResponse {
+        changes: call.change(&asked.nodes, "is labelled", Departure::No, label).await?,
+    })
 }
 
 async fn approve_nodes(call: Call, asked: ApproveNodesRequest) -> Reply<ApproveNodesResponse> {

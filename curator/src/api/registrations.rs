@@ -29,7 +29,6 @@ async fn create_registration(
     asked: CreateRegistrationRequest,
 ) -> Reply<CreateRegistrationResponse> {
     let policy = policy_from_wire(asked.labels, &asked.roles, asked.auto_approve, asked.uses)?;
-    scope::check_policy(call.who.scope()?, &policy)?;
     let duration = optional_duration_from_wire(asked.duration)?.unwrap_or_default();
     let (name, url) = (asked.name.parse()?, Some(asked.url).filter(|url| !url.is_empty()));
     let new = NewRegistration { url, terms: TokenTerms::new(duration, policy, asked.description) };
@@ -88,12 +87,7 @@ async fn delete_registration(
     call: Call,
     asked: DeleteRegistrationRequest,
 ) -> Reply<DeleteRegistrationResponse> {
-    let (name, scope) = (asked.name.parse()?, call.who.scope()?);
-    let changed = call
-        .delete_if_seen::<RegistrationRecord>(&name, false, |_, _, record| {
-            scope.matches(&record.policy.labels)
-        })
-        .await?;
+    let changed = call.delete::<RegistrationRecord>(&asked.name.parse()?, false).await?;
     Ok(DeleteRegistrationResponse { changed })
 }
 

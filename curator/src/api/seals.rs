@@ -9,11 +9,11 @@ use hearth_proto::convert::optional_duration_from_wire;
 use hearth_proto::v1::*;
 use jiff::Timestamp;
 
-use super::node_change::Departure;
 use super::{Call, Outbox, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::auth::Authorized;
 use crate::records::{AttestationRecord, LockRecord, NodeRecord};
+use crate::rules::nodes::Departure;
 use crate::rules::{enrolment, policy, references, scope, seals};
 use crate::store::{Store, Txn};
 

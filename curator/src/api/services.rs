@@ -38,8 +38,7 @@ pub(super) async fn apply_service(
     let (mut service, rights) =
         (service::Service::try_from(asked.spec.unwrap_or_default())?, call.who.rights()?);
     service.unprivileged = scope::is_deployer(rights);
-    let check = |txn: &mut Txn| scope::check_declaration(txn, rights, &name, &service);
-    let outcome = call.apply_if::<ServiceRecord>(&name, &service, false, check).await?;
+    let outcome = call.apply::<ServiceRecord>(&name, &service, false).await?;
     Ok(applied(&call.store.cached(), outcome.changed, &outcome.record.newest))
 }
 
@@ -72,20 +71,14 @@ async fn list_services(
             .filter(|parts| !parts.is_empty())
             .ok_or_else(|| resource::missing::<ServiceRecord>(&name))?
     };
-    call.stream(async move |outbox| {
-        for part in parts {
-            outbox.send(ListServicesResponse { services: vec![part] }).await?;
-        }
-        Ok(())
-    })
+    call.send_all(
+        parts.into_iter().map(|part| ListServicesResponse { services: vec![part] }).collect(),
+    )
 }
 
 async fn delete_service(call: Call, asked: DeleteServiceRequest) -> Reply<DeleteServiceResponse> {
     let name = asked.name.parse()?;
-    let delete = |txn: &mut Txn| {
-        scope::check_service(txn, call.who.rights()?, &name)?;
-        services::delete(txn, &name, call.request(false)?)
-    };
+    let delete = |txn: &mut Txn| services::delete(txn, &name, call.request(false)?);
     Ok(DeleteServiceResponse { changed: call.audited(Target::new(&name), delete).await? })
 }
 

@@ -47,6 +47,18 @@ pub(super) fn check(state: &State, caller: Caller, access: &Access) -> Result<Ca
     }
 }
 
+/// For a call that does what several methods do. It checks a user against one's row, and gives the row's action.
+pub(crate) fn check_method(
+    name: &UserName,
+    rights: &Rights,
+    method: &str,
+) -> Result<&'static str, Refusal> {
+    let row = TABLE
+        .get(&format!("/hearth.v1.{method}"))
+        .ok_or_else(|| not_allowed(format!("there is no method {method}")))?;
+    check_user(name, rights, row).map(|()| row.action.as_str())
+}
+
 fn check_user(name: &UserName, rights: &Rights, access: &Access) -> Result<(), Refusal> {
     let (action, role) = (&access.action, rights.role_name());
     let has_role = match rights.machine_role {

@@ -3,6 +3,7 @@
 //! A backup is the decrypted records at one revision, and is held whole in memory.
 
 mod kubernetes;
+pub(crate) mod remote;
 mod restore;
 
 use std::path::Path;
@@ -45,6 +46,18 @@ pub struct Summary {
     pub kubernetes_problem: Option<String>,
 }
 
+impl Summary {
+    /// It sorts by the age of the records, whatever the clock has done.
+    pub fn file_name(&self) -> String {
+        format!(
+            "{:04}-{:012}-{}.age",
+            self.epoch,
+            self.revision,
+            self.taken.strftime("%Y%m%dT%H%M%SZ")
+        )
+    }
+}
+
 impl Backup {
     /// `taken` is when the records were current. If that is not known, the latest time in them is used,
     /// which errs on the old side.
@@ -84,6 +97,11 @@ impl Backup {
 
     pub fn load(path: &Path, key: &RecoveryKey) -> Result<Self, Invalid> {
         Contents::load(path, key, Self::check)
+    }
+
+    /// As [`Self::load`], for a file that is in memory.
+    pub fn open(file: &[u8], key: &RecoveryKey) -> Result<Self, Invalid> {
+        Contents::open(file, key).and_then(Self::check)
     }
 
     /// Reads what is inside a backup that someone else has opened.

@@ -7,6 +7,7 @@ pub(crate) mod bootstrap;
 pub(crate) mod clock;
 pub(crate) mod expiry;
 pub(crate) mod kubernetes;
+pub(crate) mod log_forwarding;
 pub(crate) mod membership;
 pub(crate) mod retention;
 pub(crate) mod rollouts;

@@ -6,8 +6,10 @@ mod admission;
 mod artifacts;
 mod audit;
 mod authority;
+mod documents;
 mod kubernetes;
 mod offline;
+mod remote;
 mod rollout;
 mod services;
 mod sso;
@@ -37,8 +39,10 @@ pub(crate) use self::admission::*;
 pub(crate) use self::artifacts::*;
 pub(crate) use self::audit::*;
 pub(crate) use self::authority::*;
+pub(crate) use self::documents::*;
 pub(crate) use self::kubernetes::*;
 pub(crate) use self::offline::*;
+pub(crate) use self::remote::*;
 pub(crate) use self::rollout::*;
 pub(crate) use self::services::*;
 pub(crate) use self::sso::*;
@@ -91,6 +95,10 @@ tables! {
     kubernetes_end: KubernetesEndRecord [Only] at "kubernetes-end" concerns |_| Concern::Everyone;
     kubernetes_nodes: KubernetesNodeRecord [NodeId] at "kubernetes-nodes" concerns |id| Concern::Node(*id);
     last_backup: LastBackupRecord [Only] at "last-backup" concerns |_| Concern::NoOne;
+    remote_backup: RemoteBackupRecord [Only] at "remote-backup" concerns |_| Concern::NoOne;
+    audit_cursor: AuditCursorRecord [Only] at "audit-cursor" concerns |_| Concern::NoOne;
+    apply_lock: ApplyLockRecord [Only] at "apply-lock" concerns |_| Concern::NoOne;
+    last_apply: LastApplyRecord [Only] at "last-apply" concerns |_| Concern::NoOne;
 }
 
 #[derive(Clone, Serialize, Deserialize)]

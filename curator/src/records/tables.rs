@@ -55,6 +55,11 @@ macro_rules! tables {
         })+
 
         impl Tables {
+            /// A copy, in which the tables of these kinds are empty.
+            pub fn copy_without(&self, kinds: &[&str]) -> Self {
+                Self { $($field: if kinds.contains(&$kind) { Default::default() } else { self.$field.clone() },)+ }
+            }
+
             /// Takes in one put, or with `None` one deletion.
             pub fn apply(&mut self, path: &str, revision: i64, json: Option<&[u8]>) -> Result<Concern, Invalid> {
                 match split_path(path) {

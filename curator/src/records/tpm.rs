@@ -74,11 +74,11 @@ pub(crate) struct TrustId(String);
 
 impl TrustId {
     pub fn of_ca(der: &[u8]) -> Self {
-        Self(format!("ca-{:.16}", hearth_pki::sha256_hex(der)))
+        Self(hearth_attest::ca_trust_id(der))
     }
 
     pub fn of_ek(hash: EkHash) -> Self {
-        Self(format!("ek-{:.16}", hash.to_string().trim_start_matches("sha256:")))
+        Self(hash.trust_id())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use hearth_model::artifact::{ArtifactKind, ArtifactName, Digest};
-use hearth_model::{Invalid, NodeId, Reason, Refusal, Stage, UserRole, short_list};
+use hearth_model::{Invalid, NodeId, Reason, Refusal, Rights, Stage, UserRole, short_list};
 
 use super::resource::{Change, Diff, Request, Resource};
 use super::{kubernetes, members, services};
@@ -158,6 +158,19 @@ impl Resource for ArtifactRecord {
 
     fn id_by_name(_: &State, name: &ArtifactName) -> Option<ArtifactName> {
         Some(name.clone())
+    }
+
+    fn check_scope(
+        txn: &mut Txn,
+        name: &ArtifactName,
+        new: &Self,
+        by: &Rights,
+    ) -> Result<(), Refusal> {
+        super::scope::check_push(txn, by, name, new)
+    }
+
+    fn is_seen(&self, _: &State, _: &ArtifactName, by: &Rights) -> bool {
+        super::scope::has_artifact(by, self)
     }
 
     fn validate(txn: &mut Txn, spec: &Self, _: UserRole) -> Result<(), Refusal> {

@@ -94,7 +94,7 @@ fn service_change(state: &State, node: &NodeRecord, old: &Labels, new: &Labels) 
     })
 }
 
-fn runs_with_labels(service: &Service) -> bool {
+pub(super) fn runs_with_labels(service: &Service) -> bool {
     let reference = format!("$({})", Fact::NodeLabels);
     let more = service.overrides.iter().flat_map(|one| one.environment.values());
     service

@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use hearth_model::{Invalid, NodeId, NodeName, PodCidr, Reason, Refusal, UserRole};
+use hearth_model::{Invalid, NodeId, NodeName, PodCidr, Reason, Refusal, Rights, UserRole};
 
 use super::resource::{self, Change, Diff, Request, Resource};
-use super::{causes, conflict, enrolment, policy};
+use super::{causes, conflict, enrolment, policy, scope};
 use crate::records::{HostRecord, HostSerialRecord, NodeRecord, Only};
 use crate::store::{State, Txn};
 
@@ -25,6 +25,14 @@ impl Resource for HostRecord {
 
     fn id_by_name(state: &State, name: &NodeName) -> Option<NodeId> {
         state.all::<Self>().find(|(_, host)| host.name == *name).map(|(id, _)| *id)
+    }
+
+    fn check_scope(txn: &mut Txn, _: &NodeName, host: &Self, by: &Rights) -> Result<(), Refusal> {
+        scope::check_host(txn, &by.selector, host)
+    }
+
+    fn is_seen(&self, state: &State, id: &NodeId, by: &Rights) -> bool {
+        scope::has_host(state, &by.selector, id, self)
     }
 
     fn validate(txn: &mut Txn, host: &Self, by: UserRole) -> Result<(), Refusal> {
@@ -115,24 +123,47 @@ pub(crate) struct Progress {
 impl<'a> HostSet<'a> {
     /// Checks each Host, so that nothing is applied unless all can be.
     pub fn new(state: &State, hosts: &'a [HostRecord], request: Request) -> Result<Self, Refusal> {
-        let (ids, names, ranges) = Default::default();
-        let mut set = Self { hosts, ids, names, ranges };
-        for (place, host) in hosts.iter().enumerate() {
-            let id = host.join_key.node_id();
-            resource::apply::<HostRecord>(&mut Txn::new(state), &host.name, host, request)?;
-            if let Some(twin) = set.ids.insert(id, place) {
-                let twin = &hosts[twin].name;
-                return Err(conflict(format!("{twin} and {} have the same key", host.name)));
-            }
-            if set.names.insert(&host.name, place).is_some() {
-                return Err(name_is_taken(&host.name));
-            }
-            for range in &host.pod_cidrs {
-                set.check_range(range, &host.name, None)?;
-                set.ranges.insert(range, place);
-            }
+        let mut set = Self::empty(hosts);
+        (0..hosts.len()).try_for_each(|place| set.insert(state, place, request)).map(|()| set)
+    }
+
+    /// Every reason why the set cannot be applied, each with the place of the Host that it is about.
+    pub fn faults(
+        state: &State,
+        hosts: &'a [HostRecord],
+        request: Request,
+    ) -> Vec<(usize, Refusal)> {
+        let mut set = Self::empty(hosts);
+        let own = (0..hosts.len())
+            .filter_map(|place| Some((place, set.insert(state, place, request).err()?)));
+        let mut faults: Vec<_> = own.collect();
+        if !hosts.is_empty() {
+            faults.extend(set.clashes(state, Progress::default()));
         }
-        Ok(set)
+        faults
+    }
+
+    fn empty(hosts: &'a [HostRecord]) -> Self {
+        Self { hosts, ids: HashMap::new(), names: HashMap::new(), ranges: BTreeMap::new() }
+    }
+
+    fn insert(&mut self, state: &State, place: usize, request: Request) -> Result<(), Refusal> {
+        let host = &self.hosts[place];
+        resource::apply::<HostRecord>(&mut Txn::new(state), &host.name, host, request)?;
+        if let Some(twin) = self.ids.insert(host.join_key.node_id(), place) {
+            let twin = &self.hosts[twin].name;
+            return Err(conflict(format!("{twin} and {} have the same key", host.name)));
+        }
+        if self.names.insert(&host.name, place).is_some() {
+            return Err(name_is_taken(&host.name));
+        }
+        for range in &host.pod_cidrs {
+            if let Some((_, refusal)) = self.overlap(range, &host.name, None) {
+                return Err(refusal);
+            }
+            self.ranges.insert(range, place);
+        }
+        Ok(())
     }
 
     /// Applies the next `count` Hosts, and calls `on_change` for each that is a change. The first
@@ -147,8 +178,10 @@ impl<'a> HostSet<'a> {
     ) -> Result<(Vec<bool>, Progress), Refusal> {
         let state = txn.unguarded();
         let mut serial = txn.get::<HostSerialRecord>(&Only).map_or(0, |last| last.serial);
-        if progress.serial != Some(serial) {
-            self.check_others(state, progress)?;
+        if progress.serial != Some(serial)
+            && let Some((_, refusal)) = self.clashes(state, progress).next()
+        {
+            return Err(refusal);
         }
         let mut changes = Vec::new();
         for host in self.hosts[progress.applied..].iter().take(count) {
@@ -166,48 +199,43 @@ impl<'a> HostSet<'a> {
         Ok((changes, Progress { applied, checked: state.revision, serial: Some(serial) }))
     }
 
-    fn check_others(&self, state: &State, progress: Progress) -> Result<(), Refusal> {
-        let is_new = |revision: i64| progress.serial.is_none() || revision > progress.checked;
-        for (id, (_, other)) in
-            state.table::<HostRecord>().iter().filter(|(_, (at, _))| is_new(*at))
-        {
+    /// With Hosts that are not of the set.
+    fn clashes(&self, state: &State, progress: Progress) -> impl Iterator<Item = (usize, Refusal)> {
+        let is_new = move |revision: i64| progress.serial.is_none() || revision > progress.checked;
+        let others = state.table::<HostRecord>().iter().filter(move |(_, (at, _))| is_new(*at));
+        others.filter_map(move |(id, (_, other))| {
             let own = self.ids.get(id).copied();
             // One that is yet to be replaced gives up what it has.
             if own.is_some_and(|place| place >= progress.applied) {
-                continue;
+                return None;
             }
-            if self.names.get(&other.name).is_some_and(|place| Some(*place) != own) {
-                return Err(name_is_taken(&other.name));
+            match self.names.get(&other.name).filter(|place| Some(**place) != own) {
+                Some(place) => Some((*place, name_is_taken(&other.name))),
+                None => {
+                    other.pod_cidrs.iter().find_map(|range| self.overlap(range, &other.name, own))
+                }
             }
-            other
-                .pod_cidrs
-                .iter()
-                .try_for_each(|range| self.check_range(range, &other.name, own))?;
-        }
-        Ok(())
+        })
     }
 
-    /// Refuses a range that overlaps one of the set's, other than those of the Host at the place `own`.
-    fn check_range(
+    /// Finds one of the set's ranges that overlaps this, other than those of the Host at the place `own`.
+    fn overlap(
         &self,
         range: &PodCidr,
         owner: &NodeName,
         own: Option<usize>,
-    ) -> Result<(), Refusal> {
+    ) -> Option<(usize, Refusal)> {
         // A range sorts just before those inside it, and the set's ranges are all apart.
         let overlaps = |(other, _): &(&&PodCidr, &usize)| other.overlaps(range);
         let outer = self.ranges.range::<&PodCidr, _>(..range).next_back().filter(overlaps);
         let inner = self.ranges.range::<&PodCidr, _>(range..).take_while(overlaps);
-        let Some((other, place)) = outer.into_iter().chain(inner).find(|(_, at)| Some(**at) != own)
-        else {
-            return Ok(());
-        };
+        let (other, place) = outer.into_iter().chain(inner).find(|(_, at)| Some(**at) != own)?;
         let mut both = [(range, owner), (*other, &self.hosts[*place].name)];
         both.sort();
         let [(outer, outer_owner), (inner, inner_owner)] = both;
-        Err(conflict(format!(
-            "the pod CIDR {inner} of {inner_owner} overlaps {outer} of {outer_owner}"
-        )))
+        let words =
+            format!("the pod CIDR {inner} of {inner_owner} overlaps {outer} of {outer_owner}");
+        Some((*place, conflict(words)))
     }
 }
 
@@ -240,18 +268,11 @@ mod tests {
 
     /// Applies one more Host of a set, at the next revision.
     fn step(state: &mut State, set: &HostSet, progress: Progress) -> Result<Progress, Refusal> {
-        let mut txn = Txn::new(state);
-        let (_, progress) = set.apply(&mut txn, progress, 1, Request::BY_ADMIN, |_, _| ())?;
-        let (writes, revision) = (txn.into_plan().writes, state.revision + 1);
-        for (path, put) in writes {
-            state.apply(&path, revision, put.as_ref().map(|put| put.json.as_slice())).unwrap();
-        }
-        state.revision = revision;
-        Ok(progress)
+        Ok(state.pretend(|txn| set.apply(txn, progress, 1, Request::by_admin(), |_, _| ()))?.1)
     }
 
     fn apply_all(state: &mut State, hosts: &[HostRecord]) -> Result<Progress, Refusal> {
-        let set = HostSet::new(state, hosts, Request::BY_ADMIN)?;
+        let set = HostSet::new(state, hosts, Request::by_admin())?;
         hosts.iter().try_fold(Progress::default(), |progress, _| step(state, &set, progress))
     }
 
@@ -289,7 +310,7 @@ mod tests {
             [((3, 2, 9), true), ((3, 3, 3), true), ((1, 1, 3), true), ((3, 3, 4), false)]
         {
             let mut state = State::default();
-            let set = HostSet::new(&state, &asked, Request::BY_ADMIN).unwrap();
+            let set = HostSet::new(&state, &asked, Request::by_admin()).unwrap();
             let progress = step(&mut state, &set, Progress::default()).unwrap();
             apply_all(&mut state, &[host(meanwhile)]).unwrap();
             assert_eq!(step(&mut state, &set, progress).is_err(), clashes, "{meanwhile:?}");

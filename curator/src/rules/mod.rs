@@ -10,6 +10,7 @@ mod causes;
 pub(crate) mod certificates;
 pub(crate) mod challenge;
 pub(crate) mod credentials;
+pub(crate) mod documents;
 pub(crate) mod enrolment;
 pub(crate) mod groups;
 pub(crate) mod hosts;

@@ -3,7 +3,8 @@
 use hearth_model::{LabelChange, NodeId, NodeState, Reason, Refusal, Rights, Role};
 use jiff::Timestamp;
 
-use super::{causes, scope};
+use super::members::{self, Alive};
+use super::{artifacts, causes, kubernetes, scope};
 use crate::records::{
     AttestationRecord, EvictionRecord, HostRecord, InventoryRecord, MemberRecord, NodeRecord,
     PermitRecord, PowerOrder, StatusRecord, TombstoneRecord,
@@ -11,6 +12,40 @@ use crate::records::{
 use crate::store::Txn;
 
 pub(crate) const MAX_ROLES: usize = 32;
+
+/// What a change takes its nodes out of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Departure {
+    No,
+    Consensus,
+    KubernetesEtcd,
+    /// They are cut off at once. A member is not, until it has left the consensus.
+    Cluster,
+}
+
+impl Departure {
+    pub fn by_role(role: &Role, has: bool) -> Self {
+        match has {
+            false if *role == Role::consensus() => Self::Consensus,
+            false if *role == Role::kubernetes_controller() => Self::KubernetesEtcd,
+            _ => Self::No,
+        }
+    }
+
+    /// Refuses if those that stay would lose a quorum, or the last copy of some data.
+    pub fn check(self, txn: &mut Txn, ids: &[NodeId], alive: &Alive) -> Result<(), Refusal> {
+        if matches!(self, Self::KubernetesEtcd | Self::Cluster) {
+            kubernetes::check_departure(txn, ids, self == Self::Cluster)?;
+        }
+        if matches!(self, Self::Consensus | Self::Cluster) {
+            let state = txn.unguarded();
+            let going: Vec<_> = members::voters(state).filter(|id| ids.contains(id)).collect();
+            members::check_departure(txn, &going, alive)?;
+            artifacts::check_departure(state, &going)?;
+        }
+        Ok(())
+    }
+}
 
 pub(crate) fn approve(txn: &mut Txn, id: NodeId, _: Timestamp) -> Result<bool, Refusal> {
     let node = find(txn, id)?;

@@ -2,15 +2,61 @@
 //!
 //! Unless it is forced, no change of them locks a node out.
 
-use hearth_model::{PolicyName, Reason, Refusal};
+use hearth_attest::{PcrValue, PcrValues, boot};
+use hearth_model::artifact::ArtifactName;
+use hearth_model::{Invalid, PolicyName, Reason, Refusal, Selector, UserRole};
 
 use super::attestation::Requirements;
-use super::resource::{Change, Diff, Request, Resource};
-use crate::records::PolicyRecord;
+use super::resource::{self, Change, Diff, Request, Resource};
+use crate::records::{ArtifactRecord, PolicyRecord};
 use crate::store::{State, Txn};
 
 /// Every node is judged by each of them, whenever nodes are listed.
 const MAX_POLICIES: usize = 256;
+
+impl PolicyRecord {
+    /// PCRs 4 and 11 follow from the artifact, if there is one.
+    pub fn new(
+        txn: &mut Txn,
+        selector: Selector,
+        mut pcrs: PcrValues,
+        artifact: Option<ArtifactName>,
+    ) -> Result<Self, Refusal> {
+        let Some(name) = artifact else { return Ok(Self { selector, pcrs, artifact: None }) };
+        let system = resource::get::<ArtifactRecord>(txn, &name, UserRole::Admin)?.system;
+        let system = system.ok_or_else(|| Invalid::new(format!("{name} is not a Hearth image")))?;
+        pcrs.0.extend(boot::standard_boots(&system).next().map(|usual| (boot::LOADER_PCR, usual)));
+        pcrs.0.insert(boot::SYSTEM_PCR, PcrValue(system.pcr11.0));
+        Ok(Self { selector, pcrs, artifact: Some((name, system)) })
+    }
+
+    /// For the audit log.
+    fn describe(&self) -> String {
+        let values: Vec<_> =
+            self.pcrs.0.iter().map(|(index, value)| format!("{index}={value}")).collect();
+        format!("selector: [{}]; {}", self.selector, values.join(" "))
+    }
+}
+
+/// Adds a policy, or puts it in the place of the one that has its name. Returns whether that is a change.
+pub(crate) fn replace(
+    txn: &mut Txn,
+    name: &PolicyName,
+    policy: &PolicyRecord,
+    request: Request,
+) -> Result<bool, Refusal> {
+    if txn.get::<PolicyRecord>(name).is_none() {
+        return Ok(resource::apply::<PolicyRecord>(txn, name, policy, request)?.changed);
+    }
+    let mut required = Requirements::of(txn.unguarded())?;
+    required.policies.retain(|(own, _)| *own != name);
+    required.policies.push((name, policy));
+    if !request.force {
+        required.check_lockouts(txn.unguarded())?;
+    }
+    txn.describe(policy.describe());
+    Ok(txn.put(name, policy))
+}
 
 impl Resource for PolicyRecord {
     type Name = PolicyName;
@@ -56,10 +102,7 @@ impl Resource for PolicyRecord {
         if !request.force {
             required.check_lockouts(txn.unguarded())?;
         }
-        let values: Vec<_> =
-            policy.pcrs.0.iter().map(|(index, value)| format!("{index}={value}")).collect();
-        let description = format!("selector: [{}]; {}", policy.selector, values.join(" "));
-        Ok(Change::Write(policy.clone(), description))
+        Ok(Change::Write(policy.clone(), policy.describe()))
     }
 
     fn on_delete(

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use hearth_model::{
-    AdmissionPolicy, DEFAULT_PORT, Invalid, Jwt, Reason, Refusal, RegistrationName, TokenTerms,
-    UserRole, format_time,
+    AdmissionPolicy, DEFAULT_PORT, Invalid, Jwt, Reason, Refusal, RegistrationName, Rights,
+    TokenTerms, UserRole, format_time,
 };
 use hearth_pki::{PrivateKey, PublicKey, jwt};
 use jiff::Timestamp;
 
-use super::policy;
 use super::resource::{self, Change, Diff, Request, Resource};
+use super::{policy, scope};
 use crate::records::{ClusterRecord, RegistrationRecord};
 use crate::store::{State, Txn};
 
@@ -92,6 +92,19 @@ impl Resource for RegistrationRecord {
 
     fn id_by_name(_: &State, name: &RegistrationName) -> Option<RegistrationName> {
         Some(name.clone())
+    }
+
+    fn check_scope(
+        _: &mut Txn,
+        _: &RegistrationName,
+        new: &NewRegistration,
+        by: &Rights,
+    ) -> Result<(), Refusal> {
+        scope::check_policy(&by.selector, &new.terms.policy)
+    }
+
+    fn is_seen(&self, _: &State, _: &RegistrationName, by: &Rights) -> bool {
+        by.selector.matches(&self.policy.labels)
     }
 
     fn validate(txn: &mut Txn, new: &NewRegistration, by: UserRole) -> Result<(), Refusal> {

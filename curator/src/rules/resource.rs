@@ -5,7 +5,7 @@
 
 use std::fmt::Display;
 
-use hearth_model::{Reason, Refusal, UserRole};
+use hearth_model::{Reason, Refusal, Rights, UserRole};
 use jiff::Timestamp;
 
 use crate::records::Record;
@@ -28,6 +28,16 @@ pub(crate) trait Resource: Record {
 
     /// The same, from the name alone. The record need not exist.
     fn id_by_name(state: &State, name: &Self::Name) -> Option<Self::Id>;
+
+    /// Refuses a declaration that reaches beyond a user's selector, or beyond what a deployer may do.
+    fn check_scope(_: &mut Txn, _: &Self::Name, _: &Self::Spec, _: &Rights) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// A record that a user does not see is as one that does not exist.
+    fn is_seen(&self, _: &State, _: &Self::Id, _: &Rights) -> bool {
+        true
+    }
 
     /// Refuses a declaration that is invalid, or that the user may not make.
     fn validate(_: &mut Txn, _: &Self::Spec, _by: UserRole) -> Result<(), Refusal> {
@@ -63,7 +73,9 @@ pub(crate) trait Resource: Record {
 
 /// Who asks for a change, and how.
 #[derive(Clone, Copy)]
-pub(crate) struct Request {
+pub(crate) struct Request<'a> {
+    pub rights: &'a Rights,
+    /// The role among those rights.
     pub by: UserRole,
     pub now: Timestamp,
     /// The user accepts the harm that a safety check would refuse.
@@ -119,6 +131,7 @@ pub(crate) fn apply<R: Resource>(
     spec: &R::Spec,
     request: Request,
 ) -> Result<Applied<R>, Refusal> {
+    R::check_scope(txn, name, spec, request.rights)?;
     R::validate(txn, spec, request.by)?;
     let id = R::id(name, spec);
     let diff = match read::<R>(txn, &id, request.by)? {
@@ -142,10 +155,22 @@ pub(crate) fn delete<R: Resource>(
     name: &R::Name,
     request: Request,
 ) -> Result<bool, Refusal> {
-    let id = R::id_by_name(txn.unguarded(), name);
+    delete_at::<R>(txn, R::id_by_name(txn.unguarded(), name), name, request)
+}
+
+/// As [`delete`], for a caller who has found the id.
+pub(crate) fn delete_at<R: Resource>(
+    txn: &mut Txn,
+    id: Option<R::Id>,
+    name: &R::Name,
+    request: Request,
+) -> Result<bool, Refusal> {
     let Some((record, id)) = id.and_then(|id| Some((txn.get::<R>(&id)?, id))) else {
         return if R::MAY_DELETE_ABSENT { Ok(false) } else { Err(missing::<R>(name)) };
     };
+    if !record.is_seen(txn.unguarded(), &id, request.rights) {
+        return Err(missing::<R>(name));
+    }
     if record.is_tombstone() {
         return Ok(false);
     }
@@ -172,6 +197,10 @@ fn read<'a, R: Resource>(
 }
 
 #[cfg(test)]
-impl Request {
-    pub const BY_ADMIN: Self = Self { by: UserRole::Admin, now: Timestamp::MIN, force: false };
+impl Request<'_> {
+    pub fn by_admin() -> Self {
+        static ADMIN: std::sync::LazyLock<Rights> =
+            std::sync::LazyLock::new(|| UserRole::Admin.into());
+        Self { rights: &ADMIN, by: UserRole::Admin, now: Timestamp::MIN, force: false }
+    }
 }

@@ -98,6 +98,7 @@ pub(crate) fn of(
         kubernetes: super::kubernetes::order(state, id, node),
         trust: Some(rotation::order::of(state, id, !to_run.is_empty())),
         generation: cluster.roster_generation,
+        sends_logs: !cluster.config.remote.log_url.is_empty(),
         pod_cidrs: list_to_wire(
             state.get::<HostRecord>(&id).iter().flat_map(|host| &host.pod_cidrs),
         ),

@@ -12,7 +12,7 @@ use super::{State, Store, Txn};
 use crate::records::*;
 
 /// Their loss lets no one in and strands no node, and most are written again in time.
-const DISPENSABLE: [&str; 11] = [
+const DISPENSABLE: [&str; 15] = [
     ServiceHistoryRecord::KIND,
     AuditRecord::KIND,
     RefusalRecord::KIND,
@@ -24,6 +24,10 @@ const DISPENSABLE: [&str; 11] = [
     UpkeepRecord::KIND,
     LastBackupRecord::KIND,
     HostSerialRecord::KIND,
+    RemoteBackupRecord::KIND,
+    AuditCursorRecord::KIND,
+    ApplyLockRecord::KIND,
+    LastApplyRecord::KIND,
 ];
 
 const MAX_LISTED: usize = 1000;
@@ -31,6 +35,7 @@ const MAX_LISTED: usize = 1000;
 /// By path. The damage may be in the path itself, so that is escaped.
 pub(crate) type Damaged = BTreeMap<String, DamagedEntry>;
 
+#[derive(Clone)]
 pub(crate) struct DamagedEntry {
     pub key: Vec<u8>,
     pub revision: i64,

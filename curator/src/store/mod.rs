@@ -308,6 +308,7 @@ mod tests {
     #[test]
     fn later_records_are_stored_as_they_were() {
         for golden in [
+            include_str!("../../golden/records-1-documents.json"),
             include_str!("../../golden/records-1-kubernetes.json"),
             include_str!("../../golden/records-1-machines.json"),
             include_str!("../../golden/records-1-rights.json"),

@@ -8,6 +8,7 @@ use hearth_model::{
 };
 use hearth_pki::PublicKey;
 
+use super::Txn;
 use super::damage::{self, Damaged, DamagedEntry};
 use crate::records::*;
 
@@ -44,6 +45,38 @@ impl State {
             (RotationRecord::KIND, _) => self.apply_rotation(path, revision, json),
             _ => self.tables.apply(path, revision, json),
         }
+    }
+
+    /// A copy to try changes on. It lacks the large tables that no rule reads.
+    pub fn fork(&self) -> Self {
+        Self {
+            damaged: self.damaged.clone(),
+            tables: self.tables.copy_without(&[
+                AuditRecord::KIND,
+                RefusalRecord::KIND,
+                InventoryRecord::KIND,
+            ]),
+            service_changes: self.service_changes.clone(),
+            failures: self.failures.clone(),
+            user_keys: OnceLock::new(),
+            ..*self
+        }
+    }
+
+    /// Runs a rule on a [copy](Self::fork), and takes in what it writes, as if that were committed.
+    pub fn pretend<T>(
+        &mut self,
+        rule: impl FnOnce(&mut Txn) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let mut txn = Txn::new(self);
+        let outcome = rule(&mut txn);
+        let outcome = txn.check_whole().and(outcome)?;
+        let writes = txn.into_plan().writes;
+        self.revision += 1;
+        for (path, put) in writes {
+            self.apply(&path, self.revision, put.as_ref().map(|put| put.json.as_slice()))?;
+        }
+        Ok(outcome)
     }
 
     /// A wave wakes only its own nodes.

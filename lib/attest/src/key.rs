@@ -256,6 +256,11 @@ impl Hash {
 }
 
 impl EkHash {
+    /// What the trust list calls it.
+    pub fn trust_id(&self) -> String {
+        format!("ek-{}", HEXLOWER.encode(&self.0[..8]))
+    }
+
     /// Reads a hash that is to be trusted. A pipeline whose first command has failed gives the hash of no bytes.
     pub fn parse_new(text: &str) -> Result<Self, Invalid> {
         Some(text.parse::<Self>()?).filter(|hash| hash.0 != hearth_pki::sha256(&[])).ok_or_else(|| {

@@ -21,3 +21,8 @@ pub use event_log::EventLog;
 pub use key::{AttestationKey, EkHash, EndorsementKey};
 pub use pcrs::{PcrValue, PcrValues};
 pub use quote::{Nonce, Quote};
+
+/// What the trust list calls a CA, by its certificate in DER.
+pub fn ca_trust_id(der: &[u8]) -> String {
+    format!("ca-{:.16}", hearth_pki::sha256_hex(der))
+}

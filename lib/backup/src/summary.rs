@@ -61,6 +61,10 @@ impl Backup {
         Contents::load(path, key, Self::check)
     }
 
+    pub fn open(file: &[u8], key: &RecoveryKey) -> Result<Self, Invalid> {
+        Contents::open(file, key).and_then(Self::check)
+    }
+
     pub fn summary(&self) -> &Summary {
         &self.summary
     }

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use hearth_attest::{AttestationKey, EkHash, EndorsementKey, PcrValue, VendorCertificate};
 use hearth_fuzz::fuzz;
 use hearth_model::*;
-use hearth_nodefile::{Host, Invitation, NodeFile, ServiceFile};
+use hearth_nodefile::{Document, Host, Invitation, NodeFile, ServiceFile, Sources};
 use hearth_pki::{Certificate, PrivateKey, PublicKey, RecoveryKey};
 
 fn file(path: &str) -> Vec<u8> {
@@ -166,5 +166,22 @@ fn fuzz_what_a_tpm_shows() {
     fuzz(&["rsa.ek.crt", "p384.ek.crt", "intermediate.pem"].map(sample), |bytes| {
         let found = VendorCertificate::find_all(bytes);
         found.first().map(|first| first.anchor(&found, &anchors)).is_some()
+    });
+}
+
+#[test]
+fn fuzz_documents() {
+    let golden = String::from_utf8(golden("documents-1")).unwrap();
+    let parse = |text: &str| {
+        accepted(
+            Document::parse(text, &mut Sources::default()).map_err(|mut errors| errors.remove(0)),
+        )
+    };
+    fuzz(&Vec::from_iter(golden.split("---\n")), |bytes| {
+        let found = parse(&String::from_utf8_lossy(bytes));
+        for text in found.iter().flatten().map(|one| one.document.to_text()) {
+            assert_eq!(parse(&text).unwrap()[0].document.to_text(), text);
+        }
+        found.is_some()
     });
 }

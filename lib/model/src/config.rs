@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::oidc::OidcConfig;
+use crate::remote::RemoteConfig;
 use crate::text::quoted;
 use crate::{
     Address, AttestationMode, Domain, Invalid, StorageMode, TpmMode, closest, format_duration,
@@ -52,6 +53,8 @@ pub struct ClusterConfig {
     /// Boxed, since most clusters do not use it.
     #[serde(default, skip_serializing_if = "OidcConfig::is_default")]
     pub oidc: Box<OidcConfig>,
+    #[serde(default, skip_serializing_if = "RemoteConfig::is_default")]
+    pub remote: Box<RemoteConfig>,
 }
 
 const DEFAULT_SITE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -100,6 +103,7 @@ impl Default for ClusterConfig {
             attestation: default_attestation(),
             site_label: default_site_label(),
             oidc: Box::default(),
+            remote: Box::default(),
         }
     }
 }
@@ -125,7 +129,36 @@ impl ClusterConfig {
         "oidc_scopes",
         "oidc_ca",
         "oidc_certificate_lifetime",
+        "backup_url",
+        "backup_url_count",
+        "backup_access_key",
+        "backup_secret_key",
+        "backup_ca",
+        "log_url",
+        "log_authorization",
+        "log_ca",
     ];
+
+    /// Each of [`Self::KEYS`], with its value as [`Self::set`] takes it. The secrets are among them.
+    pub fn settings(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
+        let pcrs: Vec<_> = self.pcrs.iter().map(|index| index.to_string()).collect();
+        let endpoints: Vec<_> = self.endpoints.iter().map(ToString::to_string).collect();
+        let own = [
+            ("domain", self.domain.to_string()),
+            ("tpm", self.tpm.to_string()),
+            ("pcrs", pcrs.join(",")),
+            ("storage", self.storage.to_string()),
+            ("certificate_lifetime", format_duration(self.certificate_lifetime)),
+            ("endpoints", endpoints.join(",")),
+            ("backup_interval", format_duration(self.backup_interval)),
+            ("backup_count", self.backup_count.to_string()),
+            ("audit_retention", format_duration(self.audit_retention)),
+            ("audit_count", self.audit_count.to_string()),
+            ("attestation", self.attestation.to_string()),
+            ("site_label", self.site_label.clone()),
+        ];
+        own.into_iter().chain(self.oidc.settings()).chain(self.remote.settings())
+    }
 
     /// Sets one key from text. A list is `a,b` or `["a", "b"]`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
@@ -152,6 +185,7 @@ impl ClusterConfig {
             _ if key.starts_with("oidc_") && Self::KEYS.contains(&key) => {
                 next.oidc.set(key, scalar)?
             }
+            _ if next.remote.set(key, scalar)? => {}
             _ => {
                 let hint = match closest(key, Self::KEYS) {
                     Some(meant) => format!("did you mean {meant}?"),
@@ -258,7 +292,7 @@ impl TryFrom<Vec<u32>> for Pcrs {
     }
 }
 
-fn count(text: &str) -> Result<u32, Invalid> {
+pub(crate) fn count(text: &str) -> Result<u32, Invalid> {
     text.parse().map_err(|_| Invalid::new(format!("{} is not a whole number", quoted(text))))
 }
 

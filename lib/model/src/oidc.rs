@@ -95,7 +95,7 @@ impl OidcConfig {
                 let list = line(key, value)?.replace(',', " ");
                 self.scopes = list.split_whitespace().collect::<Vec<_>>().join(" ");
             }
-            "oidc_ca" => self.ca = certificates(value)?,
+            "oidc_ca" => self.ca = certificates(key, value)?,
             "oidc_certificate_lifetime" => self.certificate_lifetime = lifetime(value)?,
             _ => return Err(Invalid::new(format!("{} is not a setting", quoted(key)))),
         }
@@ -180,7 +180,7 @@ fn is_name_char(c: char) -> bool {
     matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '+' | '-')
 }
 
-fn line(key: &str, value: &str) -> Result<String, Invalid> {
+pub(crate) fn line(key: &str, value: &str) -> Result<String, Invalid> {
     if value.len() > MAX_SETTING_BYTES || value.chars().any(is_unprintable) {
         return Err(Invalid::new(format!("{key} is one line of up to {MAX_SETTING_BYTES} bytes")));
     }
@@ -204,16 +204,16 @@ fn issuer(url: String) -> Result<String, Invalid> {
 }
 
 /// Anyone may read this setting, so it keeps nothing but certificates.
-fn certificates(pem: &str) -> Result<String, Invalid> {
+pub(crate) fn certificates(key: &str, pem: &str) -> Result<String, Invalid> {
     let pem = pem.trim_start_matches('\u{feff}').replace('\r', "");
     let count = pem.matches("-----BEGIN CERTIFICATE-----").count();
     let is_only_certificates = count > 0 && count == pem.matches("-----BEGIN").count();
     if pem.is_empty() || is_only_certificates && pem.len() <= MAX_CA_BYTES {
         return Ok(pem);
     }
-    Err(Invalid::new(
-        "oidc_ca is up to 16 KiB of certificates in PEM, and no key; write oidc_ca=\"$(cat ca.pem)\"",
-    ))
+    Err(Invalid::new(format!(
+        "{key} is up to 16 KiB of certificates in PEM, and no key; write {key}=\"$(cat ca.pem)\""
+    )))
 }
 
 fn lifetime(text: &str) -> Result<Duration, Invalid> {

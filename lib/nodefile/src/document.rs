@@ -12,6 +12,7 @@ use toml::de::{DeTable, DeValue};
 use zeroize::Zeroizing;
 
 use crate::Error;
+use crate::error::Errors;
 
 /// Reads a file for `parse`, and puts its path into the error.
 pub(crate) fn load<T>(
@@ -146,16 +147,34 @@ impl<'a> Item<'a> {
         known: &[&str],
         home: fn(&str) -> Option<&'static str>,
     ) -> Result<Fields<'a>, Error> {
-        let entries = self.entries()?;
-        if let Some(stray) = entries.iter().find(|entry| !known.contains(&entry.key)) {
+        Errors::first_of(|errors| self.known_fields(known, home, errors))
+    }
+
+    /// Likewise, and goes on past the stray keys.
+    pub(crate) fn known_fields(
+        &self,
+        known: &[&str],
+        home: fn(&str) -> Option<&'static str>,
+        errors: &mut Errors,
+    ) -> Option<Fields<'a>> {
+        if errors.is_full() {
+            return None;
+        }
+        let entries = errors.ok(self.entries())?;
+        for stray in entries.iter().filter(|entry| !known.contains(&entry.key)).take(Errors::MOST) {
             let hint = match (home(stray.key), closest(stray.key, known)) {
                 (Some(home), _) => format!("it belongs {home}"),
                 (_, Some(meant)) => format!("did you mean {meant}?"),
                 _ => format!("the keys here are {}", known.join(", ")),
             };
-            return Err(stray.error(format_args!("unknown key {}; {hint}", stray.shown_key())));
+            errors.add(stray.error(format_args!("unknown key {}; {hint}", stray.shown_key())));
         }
-        Ok(Fields { table: self.clone(), entries })
+        Some(Fields { table: self.clone(), entries })
+    }
+
+    /// Where it begins in the text.
+    pub(crate) fn offset(&self) -> usize {
+        self.span.start
     }
 
     /// A string without the space round it, or any other plain value just as it is written, so that
@@ -209,6 +228,16 @@ pub(crate) struct Fields<'a> {
 impl<'a> Fields<'a> {
     pub(crate) fn get(&self, key: &str) -> Option<&Item<'a>> {
         self.entries.iter().find(|entry| entry.key == key)
+    }
+
+    /// `None` if the key is not there, or its value is wrong.
+    pub(crate) fn read<T>(
+        &self,
+        key: &str,
+        errors: &mut Errors,
+        read: impl FnOnce(&Item<'a>) -> Result<T, Error>,
+    ) -> Option<T> {
+        errors.ok(read(self.get(key)?))
     }
 
     pub(crate) fn list<T: FromStr<Err = Invalid>>(&self, key: &str) -> Result<Vec<T>, Error> {

@@ -7,11 +7,12 @@ use hearth_model::{Labels, NodeName, PodCidr, Role};
 use hearth_pki::PublicKey;
 use serde_json::json;
 
-use crate::document::{self, Item};
+use crate::document::{self, Fields, Item};
+use crate::error::Errors;
 use crate::value::{labels, list, text};
 use crate::{Error, read};
 
-const KEYS: &[&str] = &["name", "public_key", "roles", "labels", "pod_cidrs"];
+pub(crate) const KEYS: &[&str] = &["name", "public_key", "roles", "labels", "pod_cidrs"];
 const HINT: &str = "`ctl enroll --build-host` prints a complete record";
 
 /// One machine that may register with no token. A host file has one `[[host]]` table for each.
@@ -86,21 +87,27 @@ impl Host {
         let value = document::parse(text)?;
         let root = Item::root(text, &value);
         root.check_version("a host file")?;
-        let top = root
-            .fields(&["version", "host"], |key| KEYS.contains(&key).then_some("under [[host]]"))?;
-        top.require("host", HINT)?.elements().iter().map(Self::from_table).collect()
+        let top = root.fields(&["version", "host"], home)?;
+        let one = |table: &Item| {
+            let fields = table.fields(KEYS, |_| None)?;
+            Errors::first_of(|errors| Self::from_fields(&fields, errors))
+        };
+        top.require("host", HINT)?.elements().iter().map(one).collect()
     }
 
-    fn from_table(table: &Item) -> Result<Self, Error> {
-        let fields = table.fields(KEYS, |_| None)?;
-        Ok(Self {
-            name: fields.require("name", HINT)?.parse()?,
-            public_key: fields.require("public_key", HINT)?.parse()?,
-            roles: fields.list("roles")?.into_iter().collect(),
-            labels: fields.get("labels").map(read::labels).transpose()?.unwrap_or_default(),
-            pod_cidrs: fields.list("pod_cidrs")?.into_iter().collect(),
-        })
+    pub(crate) fn from_fields(fields: &Fields, errors: &mut Errors) -> Option<Self> {
+        let name = errors.ok(fields.require("name", HINT).and_then(Item::parse));
+        let public_key = errors.ok(fields.require("public_key", HINT).and_then(Item::parse));
+        let roles = errors.ok(fields.list("roles"));
+        let labels = fields.read("labels", errors, read::labels).unwrap_or_default();
+        let pod_cidrs = errors.ok(fields.list("pod_cidrs"))?.into_iter().collect();
+        let roles = roles?.into_iter().collect();
+        Some(Self { name: name?, public_key: public_key?, roles, labels, pod_cidrs })
     }
+}
+
+pub(crate) fn home(key: &str) -> Option<&'static str> {
+    KEYS.contains(&key).then_some("under [[host]]")
 }
 
 #[cfg(test)]

@@ -1,11 +1,12 @@
 //! The node file: the TOML that tells a blank machine to bootstrap a cluster or to register with one.
 //!
-//! Also the other files that people carry about: [`Host`] records, an [`Invitation`], a [`ServiceFile`] and the
-//! recovery key.
+//! Also the other files that people carry about: [`Host`] records, an [`Invitation`], a [`ServiceFile`], a
+//! [`Document`] and the recovery key.
 //!
 //! Each is read as people save it. An error gives the line, the cause and what to do, and never repeats
 //! a secret.
 
+mod declared;
 mod document;
 mod error;
 mod hosts;
@@ -17,11 +18,13 @@ mod read;
 mod recovery_key;
 mod service;
 mod service_text;
+mod sources;
 mod value;
 mod write;
 
 use std::collections::BTreeSet;
 
+pub use declared::{Document, Located, NodeSpec, SCHEMA, Settings, Spec};
 pub use error::Error;
 use hearth_model::{Address, CaPin, ClusterConfig, Labels, Role, Ticket, TokenTerms};
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};
@@ -31,6 +34,7 @@ pub use invitation::Invitation;
 pub use network::{Addressing, BondMode, Device, Interface, Network, Route};
 pub use recovery_key::load_recovery_key;
 pub use service::ServiceFile;
+pub use sources::{Sources, load_age_keys, load_text};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

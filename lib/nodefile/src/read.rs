@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use hearth_model::{Address, CaPin, ClusterConfig, Labels, TokenTerms, parse_duration};
+use hearth_model::remote::RemoteConfig;
+use hearth_model::{Address, CaPin, ClusterConfig, Invalid, Labels, TokenTerms, parse_duration};
 
 use crate::document::{self, Fields, Item};
 use crate::keys::{BOOTSTRAP, POLICY, REGISTER, TOP, home};
@@ -91,6 +92,11 @@ fn cluster(table: &Item) -> Result<ClusterConfig, Error> {
                 let indices: Vec<_> =
                     entry.elements().iter().map(Item::scalar).collect::<Result<_, _>>()?;
                 config.set(entry.key, &indices.join(","))
+            }
+            key if RemoteConfig::SECRET_KEYS.contains(&key) && !entry.scalar()?.is_empty() => {
+                Err(Invalid::new(
+                    "a node file is copied about; set this later, with `ctl cluster configure`",
+                ))
             }
             key => config.set(key, entry.scalar()?),
         }

@@ -1,5 +1,6 @@
 //! The service file, and the files that it names, read into the model's [`Service`].
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use hearth_model::service::{
@@ -8,10 +9,12 @@ use hearth_model::service::{
 };
 use hearth_model::{FileName, Invalid, ServiceName, parse_duration};
 
-use crate::Error;
+use crate::declared::slot_of;
 use crate::document::{self, Fields, Item};
+use crate::error::Errors;
+use crate::{Error, Sources, load_age_keys};
 
-const KEYS: &[&str] = &[
+pub(crate) const KEYS: &[&str] = &[
     "version",
     "name",
     "command",
@@ -38,9 +41,10 @@ const KEYS: &[&str] = &[
     "probe",
     "limits",
     "override",
+    "kind",
 ];
 /// No variable, file or secret may have one of these names. The later keys' names were free in release 0.1.0.
-const RESERVED: &[&str] = KEYS.split_at(14).0;
+pub(crate) const RESERVED: &[&str] = KEYS.split_at(14).0;
 const PROBE_KEYS: &[&str] = &["http", "tcp", "command", "interval", "timeout", "failures", "grace"];
 const LIMIT_KEYS: &[&str] = &["memory", "cpu", "processes"];
 const OVERRIDE_KEYS: &[&str] = &["selector", "environment", "files", "secrets"];
@@ -63,98 +67,141 @@ impl ServiceFile {
         let value = document::parse(&text)?;
         let root = Item::root(&text, &value);
         root.check_version("a service file")?;
-        let fields = root.fields(KEYS, home)?;
-        let name = fields.require("name", "write name = \"web\"")?.parse()?;
-        let hint = "write command = [\"program\", \"argument\"]";
-        let words = match fields.get("image") {
-            Some(_) => fields.get("command"),
-            None => Some(fields.require("command", hint)?),
-        };
-        let mut service = Service::new(words.map(command).transpose()?.unwrap_or_default());
-        service.user = fields.get("user").map(Item::parse).transpose()?;
-        service.role = fields.get("role").map(Item::parse).transpose()?;
-        service.selector = fields.get("selector").map(Item::parse).transpose()?;
-        service.reload_signal = convert(&fields, "reload_signal", |name| {
-            format!("SIG{}", name.to_uppercase().trim_start_matches("SIG")).parse()
-        })?;
-        service.batch = convert(&fields, "batch", |count| {
-            count.parse().map_err(|_| Invalid::new("write a number of nodes, such as 2"))
-        })?;
-        for (key, field) in [
-            ("certificate_lifetime", &mut service.certificate_lifetime),
-            ("healthy_after", &mut service.healthy_after),
-            ("stop_timeout", &mut service.stop_timeout),
-        ] {
-            *field = convert(&fields, key, parse_duration)?.unwrap_or(*field);
+        let is_other = |entry: &&Item| entry.key == "kind" && entry.scalar() != Ok("service");
+        if let Some(kind) = root.entries()?.iter().find(is_other) {
+            return Err(kind.error("this is not a service; use `ctl apply`"));
         }
-        service.artifact = fields.get("artifact").map(Item::parse).transpose()?;
-        service.image = fields.get("image").map(Item::parse).transpose()?;
-        service.canary = fields.get("canary").map(Item::parse).transpose()?;
-        service.on_failure = convert(&fields, "on_failure", str::parse)?.unwrap_or_default();
-        service.key_type =
-            convert(&fields, "key_type", |name| name.to_lowercase().replace('-', "").parse())?
-                .unwrap_or_default();
-        service.uses = fields.list("uses")?.into_iter().collect();
-        service.job = job(&fields)?;
-        service.probe = fields.get("probe").map(probe).transpose()?;
-        service.limits = fields.get("limits").map(limits).transpose()?.unwrap_or_default();
-
-        let mut reader = Reader { dir, bytes: 0 };
-        let Override { environment, files, secrets, .. } =
-            reader.settings(&fields, Override::new(Default::default()))?;
-        (service.environment, service.files, service.secrets) = (environment, files, secrets);
-        for (count, item) in
-            fields.get("override").iter().flat_map(|all| all.elements()).enumerate()
-        {
-            if count == MAX_OVERRIDES {
-                return Err(
-                    item.error(format_args!("a service has at most {MAX_OVERRIDES} overrides"))
-                );
+        let keys = load_age_keys(&[])?;
+        let sources = &mut Sources::new(dir, Some(&keys));
+        let (name, service, kept) = Errors::first_of(|errors| read(&root, sources, errors))?;
+        match kept.first() {
+            Some(slot) => {
+                let words = format!("the secret {slot} is to be kept, which only `ctl apply` does");
+                Err(Error { line: None, ..root.error(words) })
             }
-            let fields = item.fields(OVERRIDE_KEYS, home)?;
-            let selector =
-                fields.require("selector", "write selector = \"site=shop-a\"")?.parse()?;
-            service.overrides.push(reader.settings(&fields, Override::new(selector))?);
+            None => Ok(Self { name, service }),
         }
-        service.check().map_err(|cause| Error { line: None, ..root.error(cause) })?;
-        Ok(Self { name, service })
     }
+}
+
+/// Also gives the slots of the secrets that are to be kept.
+pub(crate) fn read(
+    root: &Item,
+    sources: &mut Sources,
+    errors: &mut Errors,
+) -> Option<(ServiceName, Service, BTreeSet<String>)> {
+    let fields = root.known_fields(KEYS, home, errors)?;
+    let name = errors.ok(fields.require("name", "write name = \"web\"").and_then(Item::parse));
+    if fields.get("image").is_none() {
+        errors.ok(fields.require("command", "write command = [\"program\", \"argument\"]"));
+    }
+    let mut service = Service::new(fields.read("command", errors, command).unwrap_or_default());
+    service.user = fields.read("user", errors, Item::parse);
+    service.role = fields.read("role", errors, Item::parse);
+    service.selector = fields.read("selector", errors, Item::parse);
+    let signal =
+        |name: &str| format!("SIG{}", name.to_uppercase().trim_start_matches("SIG")).parse();
+    service.reload_signal = errors.ok(convert(&fields, "reload_signal", signal)).flatten();
+    let batch =
+        |count: &str| count.parse().map_err(|_| Invalid::new("write a number of nodes, such as 2"));
+    service.batch = errors.ok(convert(&fields, "batch", batch)).flatten();
+    for (key, field) in [
+        ("certificate_lifetime", &mut service.certificate_lifetime),
+        ("healthy_after", &mut service.healthy_after),
+        ("stop_timeout", &mut service.stop_timeout),
+    ] {
+        *field = errors.ok(convert(&fields, key, parse_duration)).flatten().unwrap_or(*field);
+    }
+    service.artifact = fields.read("artifact", errors, Item::parse);
+    service.image = fields.read("image", errors, Item::parse);
+    service.canary = fields.read("canary", errors, Item::parse);
+    service.on_failure = fields.read("on_failure", errors, Item::parse).unwrap_or_default();
+    let key_type = |name: &str| name.to_lowercase().replace('-', "").parse();
+    service.key_type =
+        errors.ok(convert(&fields, "key_type", key_type)).flatten().unwrap_or_default();
+    service.uses.extend(errors.ok(fields.list("uses")).unwrap_or_default());
+    service.job = errors.ok(job(&fields)).flatten();
+    service.probe = fields.read("probe", errors, probe);
+    service.limits = fields.read("limits", errors, limits).unwrap_or_default();
+
+    let mut reader = Reader { sources, bytes: 0, kept: BTreeSet::new() };
+    let Override { environment, files, secrets, .. } = reader.settings(&fields, 0, errors)?;
+    (service.environment, service.files, service.secrets) = (environment, files, secrets);
+    for (item, place) in fields.get("override").iter().flat_map(|all| all.elements()).zip(1..) {
+        if place > MAX_OVERRIDES {
+            errors.add(item.error(format_args!("a service has at most {MAX_OVERRIDES} overrides")));
+            return None;
+        }
+        let fields = item.known_fields(OVERRIDE_KEYS, home, errors)?;
+        let selector = fields.require("selector", "write selector = \"site=shop-a\"");
+        let selector = errors.ok(selector.and_then(Item::parse)).unwrap_or_default();
+        let mut one = reader.settings(&fields, place, errors)?;
+        one.selector = selector;
+        service.overrides.push(one);
+    }
+    // After an error, the service lacks what that key would have given it.
+    if errors.is_empty() {
+        errors.ok(service.check().map_err(|cause| Error { line: None, ..root.error(cause) }));
+    }
+    Some((name?, service, reader.kept))
 }
 
 /// Reads variables, files and secrets.
-struct Reader<'a> {
-    dir: &'a Path,
+struct Reader<'a, 'b> {
+    sources: &'a mut Sources<'b>,
     /// A short service file can name many large files, so the reading stops as soon as they are too much.
     bytes: usize,
+    kept: BTreeSet<String>,
 }
 
-impl Reader<'_> {
-    fn settings(&mut self, fields: &Fields, mut into: Override) -> Result<Override, Error> {
-        let (environment, files) = (table(fields, "environment")?, table(fields, "files")?);
-        let secrets = table(fields, "secrets")?;
-        for entry in environment {
-            check_variable(entry.key).map_err(|cause| entry.error(cause))?;
-            into.environment.insert(entry.key.into(), template(&entry, entry.verbatim()?)?);
+impl Reader<'_, '_> {
+    fn settings(&mut self, fields: &Fields, place: usize, errors: &mut Errors) -> Option<Override> {
+        let mut into = Override::new(Default::default());
+        for key in ["environment", "files", "secrets"] {
+            for entry in errors.ok(table(fields, key)).unwrap_or_default() {
+                errors.ok(match key {
+                    "environment" => variable(&entry).map(|one| into.environment.extend([one])),
+                    "files" => self.file(&entry).map(|one| into.files.extend([one])),
+                    _ => self.secret(&entry, place).map(|one| into.secrets.extend([one])),
+                });
+                errors.ok(check_size(self.bytes).map_err(|cause| entry.invalid(cause)))?;
+                if errors.is_full() {
+                    return None;
+                }
+            }
         }
-        for entry in files {
-            let (name, contents) = self.file(&entry)?;
-            let text = std::str::from_utf8(&contents.0).map_err(|_| {
-                entry.invalid(Invalid::new("this is not UTF-8 text; put it under [secrets]"))
-            })?;
-            into.files.insert(name, template(&entry, text)?);
-        }
-        for entry in secrets {
-            into.secrets.extend([self.file(&entry)?]);
-        }
-        Ok(into)
+        Some(into)
     }
 
-    fn file(&mut self, entry: &Item) -> Result<(FileName, Secret), Error> {
-        let (name, contents) = file(entry, self.dir)?;
+    fn file(&mut self, entry: &Item) -> Result<(FileName, String), Error> {
+        let name = entry.key.parse().map_err(|cause| entry.error(cause))?;
+        let contents = self.sources.contents(entry)?;
         self.bytes += contents.0.len();
-        check_size(self.bytes).map_err(|cause| entry.invalid(cause))?;
-        Ok((name, contents))
+        let text = std::str::from_utf8(&contents.0).map_err(|_| {
+            entry.invalid(Invalid::new("this is not UTF-8 text; put it under [secrets]"))
+        })?;
+        Ok((name, template(entry, text)?))
     }
+
+    fn secret(&mut self, entry: &Item, place: usize) -> Result<(FileName, Secret), Error> {
+        let name: FileName = entry.key.parse().map_err(|cause| entry.error(cause))?;
+        let secret = self.sources.secret(entry)?.unwrap_or_else(|| {
+            self.kept.insert(slot_of(place, name.as_str()));
+            Vec::new().into()
+        });
+        self.bytes += secret.0.len();
+        Ok((name, secret))
+    }
+}
+
+fn variable(entry: &Item) -> Result<(String, String), Error> {
+    check_variable(entry.key).map_err(|cause| entry.error(cause))?;
+    let inner = if entry.is_table() { entry.entries()? } else { Vec::new() };
+    let value = match inner.as_slice() {
+        [only] if only.key == "text" => only.verbatim()?,
+        _ => entry.verbatim()?,
+    };
+    Ok((entry.key.into(), template(entry, value)?))
 }
 
 /// Where a key belongs that stands in another table.
@@ -247,25 +294,4 @@ fn table<'a>(fields: &Fields<'a>, key: &str) -> Result<Vec<Item<'a>>, Error> {
 
 fn template(item: &Item, text: &str) -> Result<String, Error> {
     check_references(text).map(|()| text.into()).map_err(|cause| item.invalid(cause))
-}
-
-/// `NAME = "contents"`, or `NAME = { file = "path" }`.
-fn file(entry: &Item, dir: &Path) -> Result<(FileName, Secret), Error> {
-    let name = entry.key.parse().map_err(|cause| entry.error(cause))?;
-    if !entry.is_table() {
-        return Ok((name, entry.verbatim()?.as_bytes().to_vec().into()));
-    }
-    let path = match entry.entries()?.as_slice() {
-        [only] if only.key == "file" => dir.join(only.verbatim()?),
-        _ => {
-            return Err(entry.error(format_args!(
-                "write {0} = \"contents\" or {0} = {{ file = \"path\" }}; a name with a dot needs quotes",
-                entry.shown_key()
-            )));
-        }
-    };
-    match hearth_files::read(&path).map_err(|error| entry.error(error))? {
-        Some(contents) => Ok((name, Secret(contents))),
-        None => Err(entry.error(format_args!("there is no file {}", path.display()))),
-    }
 }

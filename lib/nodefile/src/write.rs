@@ -107,8 +107,10 @@ impl NodeFile {
             if cluster.site_label != defaults.site_label {
                 lines.push(format!("site_label = {}", text(&cluster.site_label)));
             }
-            for (own, default) in cluster.oidc.settings().into_iter().zip(defaults.oidc.settings())
-            {
+            let optional = |of: &ClusterConfig| {
+                of.oidc.settings().into_iter().chain(of.remote.shown_settings())
+            };
+            for (own, default) in optional(cluster).zip(optional(&defaults)) {
                 if own != default {
                     let (key, value) = own;
                     lines.push(format!("{key} = {}", text(value)));

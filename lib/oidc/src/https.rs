@@ -1,49 +1,31 @@
-//! Requests to a provider: one for each connection, with a deadline and a size limit. No redirect is followed.
+//! Requests to a provider, and the errors that they give.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_model::oidc::is_loopback_host;
-use hearth_model::{Invalid, Reason, Refusal, format_duration, one_line};
-use hearth_pki::Certificate;
-use http::header::{ACCEPT, HOST, HeaderValue, USER_AGENT};
+use hearth_model::{Invalid, Reason, Refusal, one_line};
+use hearth_remote::{Client, Error, Limits};
+use http::header::ACCEPT;
 use http::{Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper::body::Bytes;
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
-const DEADLINE: Duration = Duration::from_secs(10);
-const MAX_REPLY_BYTES: usize = 512 << 10;
-
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+const LIMITS: Limits = Limits { deadline: Duration::from_secs(10), reply_bytes: 512 << 10 };
 
 /// A client for one provider.
 pub struct HttpClient {
     issuer: String,
-    tls: TlsConnector,
+    client: Client,
 }
 
 /// Refuses a value of `oidc_ca` that TLS could not use.
 pub fn check_ca(pem: &str) -> Result<(), Invalid> {
-    roots(pem).map(drop)
+    Client::new("oidc_ca", pem).map(drop)
 }
 
 impl HttpClient {
-    /// With an empty `ca` it trusts Mozilla's CAs. They are built in, since an image has no file of them.
     pub fn new(issuer: &str, ca: &str) -> Result<Self, Invalid> {
-        let config = ClientConfig::builder_with_provider(hearth_pki::tls::provider())
-            .with_safe_default_protocol_versions()
-            .map_err(|error| Invalid::new(format!("cannot set up TLS: {error}")))?
-            .with_root_certificates(roots(ca)?)
-            .with_no_client_auth();
-        Ok(Self { issuer: issuer.into(), tls: Arc::new(config).into() })
+        Ok(Self { issuer: issuer.into(), client: Client::new("oidc_ca", ca)? })
     }
 
     pub fn issuer(&self) -> &str {
@@ -53,10 +35,8 @@ impl HttpClient {
     /// A server's own failure is an error here. Any other status is the caller's to judge.
     pub async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Refusal> {
         let url = request.uri().clone();
-        let late = |_| format!("no answer within {}", format_duration(DEADLINE)).into();
-        // Boxed, or every caller's future would have room for a TLS connection.
-        let exchange = tokio::time::timeout(DEADLINE, Box::pin(self.connect_and_send(request)));
-        match exchange.await.map_err(late).flatten() {
+        self.needs_tls(&url).map_err(|cause| unavailable(&url, cause))?;
+        match self.client.send(request, LIMITS).await {
             Ok(reply) if reply.status().is_server_error() => Err(wrong_status(url, reply.status())),
             Ok(reply) => Ok(reply),
             Err(cause) => Err(unavailable(url, cause)),
@@ -74,27 +54,8 @@ impl HttpClient {
             .map_err(|_| unavailable(url, "its answer is not the JSON of OpenID Connect"))
     }
 
-    async fn connect_and_send(
-        &self,
-        request: Request<Vec<u8>>,
-    ) -> Result<Response<Vec<u8>>, Cause> {
-        let url = request.uri().clone();
-        let host = url.host().ok_or("the URL has no host")?.trim_matches(['[', ']']);
-        if self.needs_tls(&url)? {
-            let name = ServerName::try_from(host.to_owned())?;
-            let tcp = TcpStream::connect((host, url.port_u16().unwrap_or(443))).await?;
-            return exchange(self.tls.connect(name, tcp).await.map_err(explain_tls)?, request)
-                .await;
-        }
-        let tcp = TcpStream::connect((host, url.port_u16().unwrap_or(80))).await?;
-        if !tcp.peer_addr()?.ip().is_loopback() {
-            return Err("the name is not that of a loopback address here".into());
-        }
-        exchange(tcp, request).await
-    }
-
     /// A provider elsewhere must not be able to point a plain request at this machine's own services.
-    fn needs_tls(&self, url: &Uri) -> Result<bool, Cause> {
+    fn needs_tls(&self, url: &Uri) -> Result<bool, Error> {
         let is_local =
             self.issuer.starts_with("http://") && url.host().is_some_and(is_loopback_host);
         match url.scheme_str() {
@@ -102,62 +63,6 @@ impl HttpClient {
             Some("http") if is_local => Ok(false),
             _ => Err("the URL is not https".into()),
         }
-    }
-}
-
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    request: Request<Vec<u8>>,
-) -> Result<Response<Vec<u8>>, Cause> {
-    let (mut head, body) = request.into_parts();
-    let authority = head.uri.authority().ok_or("the URL has no host")?;
-    head.headers.insert(HOST, authority.as_str().parse()?);
-    head.headers.insert(USER_AGENT, HeaderValue::from_static("hearth"));
-    head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse()?;
-    let request = Request::from_parts(head, Full::new(Bytes::from(body)));
-
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let read = async {
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        match Limited::new(body, MAX_REPLY_BYTES).collect().await {
-            Ok(body) => Ok(Response::from_parts(head, body.to_bytes().into())),
-            Err(error) if error.is::<LengthLimitError>() => {
-                Err(format!("its answer is over {} KiB", MAX_REPLY_BYTES >> 10).into())
-            }
-            Err(error) => Err(error),
-        }
-    };
-    // The connection is driven here, so that no task outlasts the deadline. Its errors reach `read` too.
-    let drive = async {
-        let _ = connection.await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        reply = read => reply,
-        never = drive => never,
-    }
-}
-
-fn roots(pem: &str) -> Result<RootCertStore, Invalid> {
-    if pem.is_empty() {
-        return Ok(RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.into() });
-    }
-    let invalid = |cause: &dyn Display| Invalid::new(format!("oidc_ca cannot be used: {cause}"));
-    let mut roots = RootCertStore::empty();
-    for certificate in Certificate::all_from_pem(pem.as_bytes()).map_err(|cause| invalid(&cause))? {
-        roots.add(certificate.der().into()).map_err(|cause| invalid(&cause))?;
-    }
-    Ok(roots)
-}
-
-fn explain_tls(error: std::io::Error) -> String {
-    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-    match cause {
-        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
-            "its certificate is from an unknown CA; see the setting oidc_ca".into()
-        }
-        _ => format!("TLS failed: {error}"),
     }
 }
 
@@ -192,7 +97,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_answer_that_is_too_long_or_a_redirect_is_an_error() {
-        let long = format!("HTTP/1.1 200 OK\r\n\r\n{}", " ".repeat(MAX_REPLY_BYTES + 1));
+        let long = format!("HTTP/1.1 200 OK\r\n\r\n{}", " ".repeat(LIMITS.reply_bytes + 1));
         assert!(error_for(long).await.contains("over 512 KiB"));
         let redirect = "HTTP/1.1 302 Found\r\nlocation: /other\r\n\r\n";
         assert!(error_for(redirect.into()).await.contains("302 Found"));

@@ -24,7 +24,7 @@ pub use certificate::{CaBundle, Certificate, Claims, Subject};
 pub use keys::{PrivateKey, PublicKey};
 pub use p256::{P256Authority, P256Key};
 pub use proof::{ChannelBinding, ClaimSecret, TokenHash, fingerprint, generate_token};
-pub use recovery::{RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
+pub use recovery::{AgeKeys, RecoveryChallenge, RecoveryKey, RecoveryPublicKey};
 pub use restore_key::RestoreScope;
 pub use secret::{
     ClusterUnlockKey, NodeUnlockKey, SecretKey, Undecryptable, generate_cluster_id, invitation_key,

@@ -5,7 +5,7 @@
 )]
 
 use std::fmt;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::str::FromStr;
 
 use age::secrecy::ExposeSecret;
@@ -72,6 +72,42 @@ impl RecoveryKey {
                 _ => "it is damaged: truncated or altered".into(),
             })
         })
+    }
+}
+
+/// The keys of an age identity file, which open the secrets that are kept in git.
+#[derive(Default)]
+pub struct AgeKeys(Vec<Identity>);
+
+impl AgeKeys {
+    pub fn add_file(&mut self, text: &str) -> Result<(), Invalid> {
+        let count = self.0.len();
+        self.0.extend(text.lines().filter_map(|line| line.trim().parse::<Identity>().ok()));
+        (self.0.len() > count)
+            .then_some(())
+            .ok_or_else(|| Invalid::new("no line of it is an age key (AGE-SECRET-KEY-1…)"))
+    }
+
+    /// Opens what `age --armor` has written. With no key, it only checks the header, and gives `None`.
+    pub fn open(&self, armored: &str) -> Result<Option<Zeroizing<Vec<u8>>>, Invalid> {
+        let damaged = || Invalid::new("this is not the whole output of `age --armor`");
+        // People indent the lines in their files.
+        let text = armored.trim().lines().map(str::trim).collect::<Vec<_>>().join("\n") + "\n";
+        let reader = age::armor::ArmoredReader::new(text.as_bytes());
+        let decryptor = age::Decryptor::new_buffered(reader).map_err(|_| damaged())?;
+        if self.0.is_empty() {
+            return Ok(None);
+        }
+        let mut reader =
+            decryptor.decrypt(self.0.iter().map(|key| key as _)).map_err(|error| match error {
+                age::DecryptError::NoMatchingKeys => {
+                    Invalid::new("it is encrypted to another age key")
+                }
+                _ => damaged(),
+            })?;
+        let mut plain = Zeroizing::new(Vec::new());
+        reader.read_to_end(&mut plain).map_err(|_| damaged())?;
+        Ok(Some(plain))
     }
 }
 

@@ -48,9 +48,9 @@ pub use backoff::Backoff;
 pub use context::{Context, Group, Runnable, SpawnError, StopSignal, runnable};
 pub use inherit::{inherit_only_stdio, raise_file_limit, use_usual_umask};
 pub use latest::{Latest, Published};
-pub use log::{Excerpt, LogLayer, LogLine};
+pub use log::{Excerpt, LogLayer, LogLine, QUIET};
 pub use process::{Process, die_with_parent};
-pub use tree::{Snapshot, State, Tree};
+pub use tree::{Snapshot, State, Tap, Tree};
 
 /// Runs one tree.
 pub struct Supervisor {

@@ -15,7 +15,7 @@ use crate::tree::Entry;
 const LINES_KEPT: usize = 256;
 pub(crate) const MAX_LINE_BYTES: usize = 4096;
 /// The `tracing` target of a [quiet](crate::Process::quiet) process's output.
-pub(crate) const QUIET: &str = "hearth_supervisor::quiet";
+pub const QUIET: &str = "hearth_supervisor::quiet";
 
 tokio::task_local! {
     /// The runnable whose task this is.
@@ -87,6 +87,7 @@ impl<S: Subscriber> Layer<S> for LogLayer {
             entry.next_line.send_modify(|next| {
                 line.sequence = std::mem::replace(next, *next + 1);
                 entry.log.push(line.clone());
+                lock(&entry.taps).iter().for_each(|take| take(&line));
             });
         }
         if let Some(echo) = &self.echo {

@@ -1,6 +1,6 @@
 //! Reads a child's output as lines, at a bounded cost however much the child writes.
 //!
-//! Each second, a pipe has an allowance of lines and bytes. Output past the allowance is dropped unread, except for
+//! Each second, a pipe gets an allowance of lines and bytes, and can save up for a burst. Output past the allowance is dropped unread, except for
 //! its end, which may say why the program failed. So a program that writes a lot does not wait for its log. Dropping
 //! has a cost too, so a program that writes megabytes a second does wait on its pipe.
 
@@ -14,6 +14,7 @@ use crate::log::MAX_LINE_BYTES;
 
 const PERIOD: Duration = Duration::from_secs(1);
 const ALLOWANCE: Amount = Amount { lines: 1000, bytes: 256 << 10 };
+const BURST: Amount = Amount { lines: 10_000, bytes: 2 << 20 };
 /// How much is kept of the end of what is over the allowance.
 const TAIL: Amount = Amount { lines: 100, bytes: 32 << 10 };
 /// No share of either is smaller than this.
@@ -49,7 +50,7 @@ async fn read_among(
     mut take: impl FnMut(Piece),
 ) {
     let (mut backlog, mut flood) = (Backlog::default(), None::<Flood>);
-    let (mut left, mut period_end) = (ALLOWANCE, Instant::now() + PERIOD);
+    let (mut left, mut period_end) = (BURST, Instant::now() + PERIOD);
     loop {
         let is_open = tokio::select! {
             is_open = backlog.fill(&mut pipe) => is_open,
@@ -62,7 +63,8 @@ async fn read_among(
             } else {
                 flood = None;
             }
-            left = if flood.is_some() { ALLOWANCE.share(sharers) } else { ALLOWANCE };
+            let periods = 1 + period_end.elapsed().as_secs().min(60) as usize;
+            left = if flood.is_some() { ALLOWANCE.share(sharers) } else { left.refilled(periods) };
             period_end = Instant::now() + PERIOD;
         }
         backlog.give(&mut left, is_open, &mut take).await;
@@ -90,6 +92,13 @@ impl Amount {
         Self {
             lines: (self.lines / among).max(LEAST.lines),
             bytes: (self.bytes / among).max(LEAST.bytes),
+        }
+    }
+
+    fn refilled(self, periods: usize) -> Self {
+        Self {
+            lines: (self.lines + periods * ALLOWANCE.lines).min(BURST.lines),
+            bytes: (self.bytes + periods * ALLOWANCE.bytes).min(BURST.bytes),
         }
     }
 
@@ -234,9 +243,9 @@ mod tests {
         for text in [b"y\n".repeat(4096), vec![b'\n'; 8192], vec![0; 8192], binary] {
             let floods = AtomicUsize::new(0);
             let seen = run(&floods, &text, Duration::ZERO, 3).await;
-            assert!(seen.lines.len() <= 4 * 1100 && seen.logged() <= 4 * (292 << 10));
+            assert!(seen.lines.len() <= 9000 + 4 * 1100 && seen.logged() <= 11 * (292 << 10));
             assert!(seen.lines.iter().all(|line| line.len() <= MAX_LINE_BYTES));
-            assert!((8 << 20..14 << 20).contains(&seen.written), "{}", seen.written);
+            assert!((8 << 20..16 << 20).contains(&seen.written), "{}", seen.written);
             assert_eq!(floods.into_inner(), 0);
         }
     }
@@ -246,9 +255,9 @@ mod tests {
         let (floods, yes, talk) = (AtomicUsize::new(0), b"y\n".repeat(4096), b"talk\n".repeat(90));
         let loud = join_all((0..10).map(|_| run(&floods, &yes, Duration::ZERO, 20)));
         let (loud, quiet) = tokio::join!(loud, run(&floods, &talk, PERIOD / 10, 20));
-        // Each has a whole allowance in its first second, and a whole tail at its end.
+        // Each has a whole burst in its first second, and a whole tail at its end.
         let lines: usize = loud.iter().map(|seen| seen.lines.len()).sum();
-        assert!(lines <= (10 + 21) * 1100, "{lines}");
+        assert!(lines <= 10 * 9000 + (10 + 21) * 1100, "{lines}");
         assert!(loud.iter().map(|seen| seen.written).sum::<u64>() < 100 << 20);
         assert_eq!((quiet.dropped, quiet.lines.len()), (0, 20 * 900 + 2));
     }
@@ -256,7 +265,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_end_of_a_burst_is_logged_while_the_program_is_silent() {
         let (floods, (mut writer, pipe)) = (AtomicUsize::new(0), tokio::io::duplex(READ_BYTES));
-        let burst: String = (1..=5000).map(|number| format!("{number}\n")).collect();
+        let burst: String = (1..=12000).map(|number| format!("{number}\n")).collect();
         writer.write_all(burst.as_bytes()).await.unwrap();
         let mut log = String::new();
         let read = read_among(&floods, pipe, |piece| match piece {
@@ -267,6 +276,6 @@ mod tests {
             () = read => unreachable!(),
             () = sleep(PERIOD * 3) => assert_eq!(floods.load(Ordering::Relaxed), 0),
         }
-        assert!(log.contains("\n1000\n[19500]\n4901\n") && log.ends_with("\n5000\n"), "{log}");
+        assert!(log.contains("\n10000\n[11400]\n11901\n") && log.ends_with("\n12000\n"), "{log}");
     }
 }

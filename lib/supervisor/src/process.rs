@@ -19,7 +19,7 @@ use crate::{Context, inherit_only_stdio};
 
 /// A program that is meant to run until it is stopped.
 ///
-/// Its output joins the runnable's log, up to 1,000 lines and 256 KiB a second for each pipe. It gets only
+/// Its output joins the runnable's log, up to 1,000 lines and 256 KiB a second for each pipe, after a burst. It gets only
 /// [its three standard descriptors](inherit_only_stdio). Stopping sends SIGTERM to its process group, and SIGKILL at
 /// the deadline. The kernel kills it when this process ends, even by SIGKILL; that does not reach
 /// processes that it has started itself.

@@ -61,6 +61,22 @@ pub struct Tree {
     entries: watch::Sender<BTreeMap<String, Arc<Entry>>>,
     /// The `sequence` that the next line gets.
     next_line: watch::Sender<u64>,
+    taps: Taps,
+}
+
+type Take = Arc<dyn Fn(&LogLine) + Send + Sync>;
+type Taps = Arc<Mutex<Vec<Take>>>;
+
+/// Ends a [`Tree::tap`] when it is dropped.
+pub struct Tap {
+    taps: Taps,
+    take: Take,
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        lock(&self.taps).retain(|other| !Arc::ptr_eq(other, &self.take));
+    }
 }
 
 /// A place in the tree. It outlasts restarts, its parent's too, and so do its log and its counts.
@@ -68,6 +84,7 @@ pub(crate) struct Entry {
     pub(crate) path: String,
     pub(crate) log: Log,
     pub(crate) next_line: watch::Sender<u64>,
+    pub(crate) taps: Taps,
     snapshot: Mutex<Snapshot>,
 }
 
@@ -102,6 +119,21 @@ impl Tree {
         excerpt
     }
 
+    /// Gives `take` the kept lines from `start` on, and then each new line, all in order. It must not block or log.
+    pub fn tap(&self, start: u64, take: impl Fn(&LogLine) + Send + Sync + 'static) -> Tap {
+        let (take, entries): (Take, _) = (Arc::new(take), self.within("root"));
+        // No line is logged meanwhile, so none is missed or given twice.
+        self.next_line.send_if_modified(|next| {
+            let mut kept = Excerpt { lines: Vec::new(), next: *next, has_gap: false };
+            entries.iter().for_each(|entry| entry.log.copy_into(&mut kept, start));
+            kept.lines.sort_by_key(|line| line.sequence);
+            kept.lines.iter().for_each(&*take);
+            lock(&self.taps).push(take.clone());
+            false
+        });
+        Tap { taps: self.taps.clone(), take }
+    }
+
     /// Resolves once any runnable has logged the line with this `sequence`.
     pub async fn logged(&self, sequence: u64) {
         // `self` is a sender, so the channel is open.
@@ -113,7 +145,11 @@ impl Tree {
     }
 
     pub(crate) fn new() -> Self {
-        Self { entries: watch::Sender::default(), next_line: watch::Sender::default() }
+        Self {
+            entries: watch::Sender::default(),
+            next_line: watch::Sender::default(),
+            taps: Taps::default(),
+        }
     }
 
     fn within(&self, path: &str) -> Vec<Arc<Entry>> {
@@ -137,6 +173,7 @@ impl Tree {
             path: path.clone(),
             log: Log::default(),
             next_line: self.next_line.clone(),
+            taps: self.taps.clone(),
             snapshot: Mutex::new(snapshot),
         });
         self.entries

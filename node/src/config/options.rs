@@ -40,6 +40,8 @@ pub struct Options {
     pub clock_leeway: Duration,
     /// Where to serve metrics and health checks, in plain HTTP.
     pub metrics_listen: Option<SocketAddr>,
+    /// Whether a member also serves every node's metrics there, and a list of the nodes.
+    pub metrics_fleet: bool,
     /// Whether a service may run as root. `None` means yes for a daemon, and no on an image: there, whoever
     /// holds the machine could enrol it in a cluster of their own, and have a service unseal its former keys.
     pub root_services: Option<bool>,
@@ -63,6 +65,7 @@ impl Options {
             tpm_event_log: None,
             data_device: None,
             metrics_listen: None,
+            metrics_fleet: false,
             root_services: None,
             is_image: false,
             boot_pcrs: &[],

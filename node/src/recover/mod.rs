@@ -167,6 +167,25 @@ impl Recovery {
 
     /// Makes this blank machine a new node, and the sole member of the cluster in a backup.
     pub async fn from_backup(&self, file: &Path, epoch: NewEpoch) -> anyhow::Result<Recovered> {
+        self.check_blank()?;
+        self.restore_if_signed(Backup::load(file, self.key()?)?, &file.display().to_string(), epoch)
+            .await
+    }
+
+    /// Likewise, for a file that has been downloaded. `name` is for messages.
+    pub async fn from_backup_bytes(
+        &self,
+        name: &str,
+        file: &[u8],
+        epoch: NewEpoch,
+    ) -> anyhow::Result<Recovered> {
+        self.check_blank()?;
+        let backup = Backup::open(file, self.key()?)
+            .with_context(|| format!("cannot use the backup {name}"))?;
+        self.restore_if_signed(backup, name, epoch).await
+    }
+
+    fn check_blank(&self) -> anyhow::Result<()> {
         let layout = self.disk.layout();
         let [(marker, _), _] = layout.restore_markers();
         ensure!(
@@ -183,9 +202,17 @@ impl Recovery {
                 sign.display()
             );
         }
-        let backup = Backup::load(file, self.key()?)?;
+        Ok(())
+    }
+
+    async fn restore_if_signed(
+        &self,
+        backup: Backup,
+        name: &str,
+        epoch: NewEpoch,
+    ) -> anyhow::Result<Recovered> {
         let checked = self.ca_pin.map(|pin| backup.summary().signer.require(pin)).transpose();
-        checked.with_context(|| format!("cannot use the backup {}", file.display()))?;
+        checked.with_context(|| format!("cannot use the backup {name}"))?;
         self.restore(backup, epoch).await
     }
 

@@ -12,6 +12,7 @@ mod frame;
 #[cfg(test)]
 pub(crate) mod golden;
 mod join_key;
+mod log_files;
 mod membership;
 mod network;
 mod offline;
@@ -50,6 +51,7 @@ use hearth_curator::Summary;
 use hearth_model::{ClusterId, Invalid, ServiceName};
 use hearth_nodefile::NodeFile;
 pub(crate) use join_key::JoinKeyFile;
+pub(crate) use log_files::{LogClass, LogFiles, LogPlace, OpenSegment};
 pub(crate) use membership::OldData;
 pub(crate) use network::use_proxy;
 pub(crate) use offline::{Event, Grant, Neighbour, Offline, OfflineFile};
@@ -190,6 +192,10 @@ impl Layout {
         self.data().join("vault")
     }
 
+    pub fn logs(&self) -> PathBuf {
+        self.data().join("logs")
+    }
+
     pub fn artifacts(&self) -> PathBuf {
         self.data().join("artifacts")
     }
@@ -261,10 +267,8 @@ impl Layout {
         self.root.join("backups").join(cluster.to_string())
     }
 
-    /// A name that sorts by the age of the records, whatever the clock has done.
     pub fn backup(&self, of: &Summary) -> PathBuf {
-        let time = of.taken.strftime("%Y%m%dT%H%M%SZ");
-        self.backups(of.cluster_id).join(format!("{:04}-{:012}-{time}.age", of.epoch, of.revision))
+        self.backups(of.cluster_id).join(of.file_name())
     }
 
     /// Something that shows that this is not a blank machine, if there is anything.

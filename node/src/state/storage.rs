@@ -12,7 +12,7 @@ use super::disk_key::{KeyVersion, OpenKeys};
 use super::frame::{self, Format};
 use super::private::{self, Private};
 use super::roster::first;
-use super::{Configuration, Disk, Layout, Seal, Sealed, locked};
+use super::{Configuration, Disk, Layout, LogFiles, Seal, Sealed, locked};
 
 const BOUND_TO: &[u8] = b"hearth vault";
 
@@ -198,6 +198,10 @@ impl Storage {
     pub async fn write_private<T: Private>(&self, path: PathBuf, value: T) -> anyhow::Result<()> {
         let key = self.private_key();
         Ok(self.disk().with(move |layout| private::write(layout, &path, &key, &value)).await?)
+    }
+
+    pub fn log_files(&self) -> LogFiles {
+        LogFiles { dir: self.disk().layout().logs(), key: self.0.vault_key.derive("hearth log") }
     }
 
     fn private_key(&self) -> SecretKey {

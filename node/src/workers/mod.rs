@@ -27,6 +27,7 @@ use hearth_curator::Curator;
 use hearth_model::TpmUsage;
 use hearth_pki::tls::Credential;
 use hearth_supervisor::{Context, Latest, Runnable, Tree, runnable};
+pub(crate) use logs::{LineQueue, ReadMetrics, StoredLog};
 pub use services::enable_services;
 pub(crate) use services::{Launcher, ServiceStatuses};
 use tokio::sync::watch;
@@ -64,6 +65,8 @@ pub(crate) struct Wiring {
     pub checks_files: bool,
     pub launcher: Launcher,
     pub offline: Offline,
+    /// A simulated node has none.
+    pub metrics: Option<ReadMetrics>,
     pub outputs: Outputs,
 }
 
@@ -77,6 +80,9 @@ pub(crate) struct Outputs {
     pub services: ServiceStatuses,
     pub artifacts: artifacts::ArtifactStatuses,
     pub sharing: Latest<artifacts::Sharing>,
+    pub stored_log: Arc<StoredLog>,
+    /// For `log_url`.
+    pub unsent_lines: Arc<LineQueue>,
 }
 
 pub(crate) async fn run(wiring: Arc<Wiring>, context: Context) -> anyhow::Result<()> {
@@ -124,6 +130,17 @@ impl Wiring {
             NodeCertificate::new(storage.clone(), status.clone(), outputs.credential.clone());
         certificate.set(unlocked.certificate.clone());
 
+        // First, so that it stops last, and keeps the other workers' last lines.
+        if self.checks_files {
+            let state = (outputs.stored_log.clone(), storage.clone(), self.tree.clone());
+            children.start("log-store", runnable(&state, logs::stored::run))?;
+            let state = (Inbox::new(&assignments), outputs.unsent_lines.clone(), self.tree.clone());
+            children.start("log-sender", runnable(&state, logs::sender::run))?;
+        }
+        if options.is_image {
+            children.start("kernel", runnable(&self.tree, logs::kernel::run))?;
+        }
+
         let store = hearth_artifact::Store::new(storage.disk().layout().artifacts());
         let consensus = consensus::Consensus {
             inbox: Inbox::new(&assignments),
@@ -162,7 +179,14 @@ impl Wiring {
         children.start("trust", runnable(&trust, trust::run))?;
 
         let kubernetes = kubernetes::Kubernetes::new(storage.disk().layout());
+        let machine = self.metrics.clone().map(|metrics| logs::Machine {
+            log: outputs.stored_log.clone(),
+            storage: storage.clone(),
+            tpm: options.tpm.clone(),
+            metrics,
+        });
         let logs = logs::Logs {
+            machine: machine.map(Arc::new),
             kubernetes: kubernetes.clone(),
             platform: self.platform.clone(),
             questions: questions.clone(),

@@ -123,11 +123,15 @@ impl Host {
         Some(serde_json::from_str(contents.split_once('\n').unwrap().1).unwrap())
     }
 
-    /// The hash of every stored file.
+    /// The hash of every stored file, but for the log, which a running node adds to at any time.
     pub fn fingerprint(&self) -> BTreeMap<PathBuf, String> {
         let hash =
             |path: PathBuf| (path.clone(), hearth_pki::sha256_hex(&std::fs::read(path).unwrap()));
-        files_under(&self.state_dir()).into_iter().map(hash).collect()
+        files_under(&self.state_dir())
+            .into_iter()
+            .filter(|path| !path.starts_with(self.file("data/logs")))
+            .map(hash)
+            .collect()
     }
 
     /// One of tpm2-tools, on this machine's TPM and in its directory.

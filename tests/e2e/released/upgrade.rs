@@ -167,6 +167,8 @@ impl<'a> Cluster<'a> {
         for words in [
             "service apply job.toml",
             "offline allow shops -l shop --for 1h",
+            "apply job.toml",
+            "cluster configure --set log_url=syslog://127.0.0.1",
             "kubernetes enable next",
             "user invite eve --role operator -l shop --out eve.toml",
             "group grant ops --role viewer",

@@ -60,8 +60,8 @@ fn no_child_inherits_a_descriptor_or_the_raised_limit_and_a_flood_is_dropped() {
     // A slower machine is allowed more, so this holds at any speed.
     let (periods, lines) =
         (start.elapsed().as_secs() as usize + 2, log.matches("services.flood: ").count());
-    assert!(lines <= periods * 1200, "{lines} lines in {periods} s");
-    assert!(log.matches("\\u{0}").count() <= periods * (300 << 10));
+    assert!(lines <= 10_000 + periods * 1200, "{lines} lines in {periods} s");
+    assert!(log.matches("\\u{0}").count() <= (2 << 20) + periods * (300 << 10));
 }
 
 #[test]

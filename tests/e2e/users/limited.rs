@@ -21,7 +21,7 @@ impl Lab {
     }
 
     /// `ctl` with only the text of an invitation.
-    fn job(&self, user: &str, words: &str) -> Ran {
+    pub fn job(&self, user: &str, words: &str) -> Ran {
         let invitation = std::fs::read_to_string(self.path(&format!("{user}.toml"))).unwrap();
         std::fs::create_dir_all(self.path("tmp")).unwrap();
         let mut ctl = self.ctl_command(words);

@@ -84,7 +84,7 @@ pub async fn follow(
     }
 }
 
-fn parse_since(text: &str) -> Result<Timestamp, Invalid> {
+pub fn parse_since(text: &str) -> Result<Timestamp, Invalid> {
     let ago = || Timestamp::now().checked_sub(parse_duration(text).ok()?).ok();
     let time = text.trim().parse().or_else(|_| format!("{}T00:00:00Z", text.trim()).parse());
     time.ok().or_else(ago).ok_or_else(|| {

@@ -32,6 +32,7 @@ pub enum Command {
     },
     /// Open a backup, and check that it is complete and who has signed it; this needs no cluster
     Verify {
+        /// A file, or s3://BUCKET/PATH
         file: PathBuf,
 
         /// [default: the context's recovery.key]
@@ -48,7 +49,7 @@ impl Command {
         match self {
             Self::Create { out, force } => create(&out, force, globals).await,
             Self::Verify { file, recovery_key, ca_pin } => {
-                verify(&file, recovery_key, ca_pin, globals)
+                verify(&file, recovery_key, ca_pin, globals).await
             }
         }
     }
@@ -122,8 +123,12 @@ async fn download(session: &Session) -> Result<(BackupInfo, Vec<u8>), Failure> {
 }
 
 /// Opens a backup, and checks its signer against the context. With no key file, it takes the context's.
-pub fn open(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<Backup, Failure> {
-    let backup = load(file, key_file, globals)?;
+pub async fn open(
+    file: &Path,
+    key_file: Option<PathBuf>,
+    globals: &Globals,
+) -> Result<Backup, Failure> {
+    let backup = load(file, key_file, globals).await?;
     check_signer(backup.summary(), None, globals).map(|_| backup)
 }
 
@@ -165,12 +170,28 @@ pub fn check_signer(
     }
 }
 
-fn load(file: &Path, key_file: Option<PathBuf>, globals: &Globals) -> Result<Backup, Failure> {
+async fn load(
+    file: &Path,
+    key_file: Option<PathBuf>,
+    globals: &Globals,
+) -> Result<Backup, Failure> {
     let key_file = match key_file {
         Some(file) => file,
         None => Contexts::find()?.chosen(globals.context.as_ref())?.path(RECOVERY_KEY),
     };
-    Backup::load(file, &load_recovery_key(&key_file)?).map_err(Failure::failed)
+    read(file, &load_recovery_key(&key_file)?).await
+}
+
+/// `file` may be a URL of S3.
+pub async fn read(file: &Path, key: &hearth_pki::RecoveryKey) -> Result<Backup, Failure> {
+    let Some((url, bytes)) =
+        hearth_remote::s3::fetch_if_url(file).await.map_err(Failure::failed)?
+    else {
+        return Backup::load(file, key).map_err(Failure::failed);
+    };
+    hearth_terminal::note(format_args!("The backup is {url}."));
+    Backup::open(&bytes, key)
+        .map_err(|cause| Failure::failed(format_args!("cannot use the backup {url}: {cause}")))
 }
 
 fn warn_of_damage(paths: &[String]) {
@@ -182,7 +203,7 @@ fn warn_of_damage(paths: &[String]) {
     }
 }
 
-fn verify(
+async fn verify(
     file: &Path,
     key_file: Option<PathBuf>,
     pin: Option<CaPin>,
@@ -190,7 +211,7 @@ fn verify(
 ) -> Result<(), Failure> {
     let context = Contexts::find().and_then(|contexts| contexts.chosen(globals.context.as_ref()));
     let own = context.ok().and_then(|context| context.notes().ok()?.cluster_id);
-    let backup = load(file, key_file, globals)?;
+    let backup = load(file, key_file, globals).await?;
     let summary = backup.summary();
     let is_trusted = check_signer(summary, pin, globals)?;
     let signature = match (summary.signer.has_signed, is_trusted) {

@@ -13,6 +13,7 @@ mod contexts;
 mod credentials;
 mod dev;
 mod doctor;
+mod documents;
 mod enroll;
 mod group;
 mod host;
@@ -27,6 +28,7 @@ mod programs;
 mod registration;
 mod rotate;
 mod service;
+mod support_bundle;
 mod token;
 mod top;
 mod update;
@@ -108,6 +110,16 @@ pub enum Command {
     /// Run Kubernetes on the nodes that have its roles
     #[command(subcommand)]
     Kubernetes(kubernetes::Command),
+    /// Make the cluster as these files declare it
+    Apply(documents::Apply),
+    /// Show how these files differ from the cluster
+    Diff(documents::Diff),
+    /// Write the cluster as files that `ctl apply` takes, with no secret in them
+    Export(documents::Export),
+    /// Check files for `ctl apply`; this needs no cluster
+    Check(documents::Check),
+    /// Collect the cluster's state and nodes' logs in one archive, with no secret in it
+    SupportBundle(support_bundle::SupportBundle),
     /// Find what will cause problems later, and say how to fix it
     Doctor(doctor::Doctor),
     /// Watch nodes, members and events; press q to quit
@@ -148,6 +160,11 @@ impl Command {
             Self::Offline(command) => command.execute(globals).await,
             Self::Update(command) => command.execute(globals).await,
             Self::Kubernetes(command) => Box::pin(command.execute(globals)).await,
+            Self::Apply(command) => command.execute(globals).await,
+            Self::Diff(command) => command.execute(globals).await,
+            Self::Export(command) => command.execute(globals).await,
+            Self::Check(command) => command.execute(globals),
+            Self::SupportBundle(command) => Box::pin(command.execute(globals)).await,
             Self::Doctor(command) => command.execute(globals).await,
             Self::Top(command) => command.execute(globals).await,
             Self::Manual(command) => command.execute::<Root>(&globals.terminal),

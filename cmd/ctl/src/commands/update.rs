@@ -173,6 +173,14 @@ impl Which {
     }
 }
 
+/// None for a user who may not list them, or from a curator of an earlier release.
+pub async fn list_if_any(session: &Session) -> Result<Vec<Update>, Failure> {
+    match list(session).await {
+        Err(failure) if failure.reason() == Reason::NotAllowed => Ok(Vec::new()),
+        listed => listed,
+    }
+}
+
 async fn list(session: &Session) -> Result<Vec<Update>, Failure> {
     let mut updates: Vec<Update> = Vec::new();
     for part in list!(session, updates.list_updates, ListUpdatesRequest {}, updates)? {
@@ -233,7 +241,7 @@ async fn wait(session: &Session, name: &str, globals: &Globals) -> Result<(), Fa
     }
 }
 
-fn to_json(update: &Update) -> Value {
+pub fn to_json(update: &Update) -> Value {
     let spec = update.spec.clone().unwrap_or_default();
     let node = |node: &UpdateNode| json!({"id": node.id, "name": node.name, "state": node.state, "reason": or_null(&node.reason), "log": node.log});
     json!({

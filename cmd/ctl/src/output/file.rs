@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hearth_model::Reason;
 use hearth_terminal::Failure;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::client::context::Contexts;
 
@@ -53,6 +54,13 @@ impl OutFile {
         }
         hearth_files::create_with(&self.path, fill)?.then_some(()).ok_or_else(|| exists(&self.path))
     }
+}
+
+/// A name that a node or a provider has chosen, as one visible part of a path on any file system.
+pub fn file_stem(name: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    let stem = utf8_percent_encode(name, ESCAPED).to_string();
+    format!("{:.100}", stem.strip_prefix('.').map_or(stem.clone(), |rest| format!("%2E{rest}")))
 }
 
 fn exists(path: &Path) -> Failure {

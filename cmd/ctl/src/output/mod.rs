@@ -13,7 +13,7 @@ use comfy_table::{Table, presets};
 use hearth_model::{format_time, printable};
 use hearth_proto::convert::time_from_wire;
 
-pub use self::file::OutFile;
+pub use self::file::{OutFile, file_stem};
 use self::fit::{GAP, fit};
 
 /// Columns under a header, with a dash for an empty cell. On a terminal, it is made to fit.
@@ -46,6 +46,11 @@ pub fn table_within<const N: usize>(
     (render(rows), is_lossy)
 }
 
+/// For columns that are known only at run time. The first row is the header, and nothing is cut.
+pub fn table_of_any_width(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    render(cells(rows))
+}
+
 /// Lines of `Name:  value`.
 pub fn fields(fields: impl IntoIterator<Item = (impl std::fmt::Display, String)>) -> String {
     render(cells(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
@@ -69,9 +74,9 @@ pub fn or_null(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn cells<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<Vec<String>> {
+fn cells(rows: impl IntoIterator<Item: IntoIterator<Item = String>>) -> Vec<Vec<String>> {
     let cell = |text: String| printable(or_null(&text).unwrap_or("-"));
-    rows.into_iter().map(|row| row.map(cell).into()).collect()
+    rows.into_iter().map(|row| row.into_iter().map(cell).collect()).collect()
 }
 
 fn render(rows: Vec<Vec<String>>) -> String {

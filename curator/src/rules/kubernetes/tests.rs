@@ -100,7 +100,7 @@ impl Fleet {
             Spec { artifact: name("1.33.0"), networks, drain_timeout: Duration::ZERO },
             Keys::generate(&Default::default()).unwrap(),
         );
-        fleet.change(|txn| enable(txn, &spec, &keys, Request::BY_ADMIN)).unwrap();
+        fleet.change(|txn| enable(txn, &spec, &keys, Request::by_admin())).unwrap();
         fleet.settle();
         fleet
     }

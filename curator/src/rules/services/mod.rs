@@ -204,6 +204,9 @@ pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
     level_of(state, id) > 0
         || state.all::<OfflineRecord>().len() == 0
             && super::sso::is_unused(state)
+            && state
+                .get::<ClusterRecord>(&Only)
+                .is_none_or(|cluster| cluster.config.remote.is_default())
             && state.get::<KubernetesRecord>(&Only).is_none()
             && state.all::<UserRecord>().all(|(_, user)| {
                 user.revoked.is_some() || user.rights.is_plain() && user.other_keys.is_empty()

@@ -2,11 +2,11 @@
 
 use hearth_model::artifact::ArtifactKind;
 use hearth_model::service::{KeyType, Service};
-use hearth_model::{Invalid, Refusal, Selector, ServiceName, UserRole};
+use hearth_model::{Invalid, Refusal, Rights, Selector, ServiceName, UserRole};
 use hearth_pki::P256Authority;
 
 use super::super::resource::{self, Change, Diff, Request, Resource};
-use super::super::{conflict, rollout};
+use super::super::{conflict, rollout, scope};
 use super::{MAX_SERVICES, require_level};
 use crate::records::*;
 use crate::store::{State, Txn};
@@ -30,6 +30,15 @@ impl Resource for ServiceRecord {
 
     fn id_by_name(_: &State, name: &ServiceName) -> Option<ServiceName> {
         Some(name.clone())
+    }
+
+    fn check_scope(
+        txn: &mut Txn,
+        name: &ServiceName,
+        new: &Service,
+        by: &Rights,
+    ) -> Result<(), Refusal> {
+        scope::check_declaration(txn, by, name, new)
     }
 
     fn validate(txn: &mut Txn, service: &Service, by: UserRole) -> Result<(), Refusal> {
@@ -100,6 +109,7 @@ impl Resource for ServiceRecord {
 
 /// Deletes a service with its history, which has secrets too. Returns whether that is a change.
 pub(crate) fn delete(txn: &mut Txn, name: &ServiceName, request: Request) -> Result<bool, Refusal> {
+    scope::check_service(txn, request.rights, name)?;
     if !txn.unguarded().is_damaged::<ServiceHistoryRecord>(name)
         && txn.get::<ServiceHistoryRecord>(name).is_some()
     {

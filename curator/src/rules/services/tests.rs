@@ -66,7 +66,7 @@ impl Fleet {
         let mut service = Service::new(vec![command.into()]);
         (service.selector, service.batch) = (selector.parse().ok(), Some(2));
         self.change(|txn, name| {
-            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::BY_ADMIN).unwrap()
+            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::by_admin()).unwrap()
         });
     }
 
@@ -268,7 +268,7 @@ fn reports_of_a_number_that_is_used_again_count_for_nothing() {
         fleet.declare(lost);
         fleet.settle(false);
         fleet.change(|txn, name| match is_deleted {
-            true => _ = resource::delete::<ServiceRecord>(txn, name, Request::BY_ADMIN),
+            true => _ = resource::delete::<ServiceRecord>(txn, name, Request::by_admin()),
             false => _ = txn.put(name, &backup),
         });
         fleet.declare("c");
@@ -337,7 +337,7 @@ impl Fleet {
         (service.selector, service.batch) = ("fleet".parse().ok(), Some(2));
         (service.canary, service.on_failure) = ("ring=first".parse().ok(), OnFailure::RollBack);
         self.change(|txn, name| {
-            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::BY_ADMIN).unwrap()
+            _ = resource::apply::<ServiceRecord>(txn, name, &service, Request::by_admin()).unwrap()
         });
     }
 
@@ -355,7 +355,9 @@ impl Fleet {
     }
 
     fn roll_back(&mut self, id: u64) {
-        self.change(|txn, name| _ = services::roll_back(txn, name, id, Request::BY_ADMIN).unwrap());
+        self.change(|txn, name| {
+            _ = services::roll_back(txn, name, id, Request::by_admin()).unwrap()
+        });
     }
 }
 
@@ -475,7 +477,7 @@ proptest! {
         let policy = OfflineRecord { selector: "fleet".parse().unwrap(), alone: false, limit };
         fleet.change(|txn, _| {
             txn.put(&"shops".parse().unwrap(), &policy);
-            resource::apply::<ServiceRecord>(txn, &"user".parse().unwrap(), &user, Request::BY_ADMIN).unwrap();
+            resource::apply::<ServiceRecord>(txn, &"user".parse().unwrap(), &user, Request::by_admin()).unwrap();
         });
         let mut lists = PeerLists::of(&fleet.state);
         prop_assert_eq!(lists.peers(&fleet.state, id(0), &fleet.name).nodes.len(), usize::from(NODES));

@@ -76,7 +76,7 @@ impl Fleet {
         };
         self.change(|txn| txn.put(&name, &ArtifactRecord::new(contents, NOON)));
         self.change(|txn| {
-            Ok(resource::apply::<UpdateRecord>(txn, &name, &spec, Request::BY_ADMIN)?.changed)
+            Ok(resource::apply::<UpdateRecord>(txn, &name, &spec, Request::by_admin())?.changed)
         })
     }
 

@@ -228,6 +228,16 @@ impl Service {
         (!is_released).into()
     }
 
+    /// The service without where it runs and how it rolls out, which are no matter to its process.
+    pub fn essence(&self) -> Self {
+        let (mut service, plain) = (self.clone(), Self::new(Vec::new()));
+        (service.role, service.selector, service.canary) = (None, None, None);
+        (service.batch, service.healthy_after, service.on_failure) =
+            (None, plain.healthy_after, plain.on_failure);
+        service.certificate_lifetime = plain.certificate_lifetime;
+        service
+    }
+
     /// Its artifact and its image.
     pub fn artifacts(&self) -> impl Iterator<Item = &ArtifactName> {
         self.artifact.iter().chain(&self.image)

@@ -1,5 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`, in plain HTTP and to anyone.
 
+mod fleet;
 mod readings;
 
 use std::convert::Infallible;
@@ -19,15 +20,17 @@ use tokio::task::JoinSet;
 use crate::net::{Calls, Peers, listener};
 use crate::state::{KnownCluster, Storage};
 use crate::status::StatusBoard;
-use crate::workers::ServiceStatuses;
+use crate::workers::{LineQueue, ServiceStatuses};
 
-const MAX_CONNECTIONS: usize = 64;
+/// A scrape of another node holds one for a round trip to that node.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HOST_BYTES: usize = 261;
 /// For a connection, which serves one request.
 const DEADLINE: Duration = Duration::from_secs(10);
 
-/// Where the metrics are served, and what they are read from.
+/// What the metrics are read from.
 pub(crate) struct Metrics {
-    pub address: SocketAddr,
+    pub serves_fleet: bool,
     pub status: StatusBoard,
     pub tree: Tree,
     pub calls: Option<Calls>,
@@ -37,10 +40,21 @@ pub(crate) struct Metrics {
     pub storage: Latest<Storage>,
     pub connected: Latest<()>,
     pub services: ServiceStatuses,
+    pub unwritten_lines: Arc<LineQueue>,
+    pub unsent_lines: Arc<LineQueue>,
 }
 
-pub(crate) async fn serve(metrics: Arc<Metrics>, context: Context) -> anyhow::Result<()> {
-    let address = metrics.address;
+impl Metrics {
+    /// In Prometheus's text format. This reads the disk.
+    pub fn read(&self) -> anyhow::Result<String> {
+        Ok(readings::all(self)?)
+    }
+}
+
+pub(crate) async fn serve(
+    (metrics, address): (Arc<Metrics>, SocketAddr),
+    context: Context,
+) -> anyhow::Result<()> {
     let listener = listener::bind(address).map_err(|error| {
         anyhow!("cannot listen on {address}: {error}; choose another address with --metrics-listen")
     })?;
@@ -62,10 +76,15 @@ async fn attend(metrics: Arc<Metrics>, tcp: TcpStream) -> hyper::Result<()> {
     let service = hyper::service::service_fn(|request: Request<_>| {
         let (metrics, request) = (metrics.clone(), request.map(drop));
         async move {
+            let is_list = request.uri().path() == fleet::PREFIX;
             let (status, body) = respond(metrics, request).await;
             let mut response = Response::new(body);
             *response.status_mut() = status;
-            let kind = header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+            let kind = header::HeaderValue::from_static(if is_list && status.is_success() {
+                "application/json"
+            } else {
+                "text/plain; version=0.0.4; charset=utf-8"
+            });
             response.headers_mut().insert(header::CONTENT_TYPE, kind);
             Ok::<_, Infallible>(response)
         }
@@ -78,6 +97,14 @@ async fn respond(metrics: Arc<Metrics>, request: Request<()>) -> (StatusCode, St
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         return (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into());
     }
+    if let Some(rest) =
+        request.uri().path().strip_prefix(fleet::PREFIX).filter(|_| metrics.serves_fleet)
+    {
+        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+        // It is repeated for each node.
+        let host = host.filter(|host| host.len() <= MAX_HOST_BYTES).unwrap_or_default();
+        return fleet::respond(metrics.curator.get(), rest, host).await;
+    }
     match request.uri().path() {
         "/healthz" => (StatusCode::OK, "ok\n".into()),
         // A reason may name paths and addresses, so only the phase is told.
@@ -86,7 +113,7 @@ async fn respond(metrics: Arc<Metrics>, request: Request<()>) -> (StatusCode, St
             (Phase::Running, false) => (StatusCode::SERVICE_UNAVAILABLE, "no curator\n".into()),
             (phase, _) => (StatusCode::SERVICE_UNAVAILABLE, format!("{phase}\n")),
         },
-        "/metrics" => match tokio::task::spawn_blocking(move || readings::all(&metrics)).await {
+        "/metrics" => match tokio::task::spawn_blocking(move || metrics.read()).await {
             Ok(Ok(text)) => (StatusCode::OK, text),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be read\n".into()),
         },

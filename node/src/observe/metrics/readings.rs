@@ -8,7 +8,6 @@ use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
 use super::Metrics;
 use crate::workers::latest_backup;
 
-/// In Prometheus's text format. This reads the disk.
 pub(super) fn all(node: &Metrics) -> Result<String> {
     let scrape = Scrape(Registry::new());
     node.calls.iter().try_for_each(|calls| calls.register(&scrape.0))?;
@@ -42,12 +41,25 @@ impl Scrape {
             "path",
             failing,
         )?;
-        let restarts = Opts::new("hearth_runnable_restarts_total", "Restarts after a failure.");
-        let restarts = IntCounterVec::new(restarts, &["path"])?;
-        runnables
-            .iter()
-            .for_each(|one| restarts.with_label_values(&[&one.path]).inc_by(one.restarts));
-        self.0.register(Box::new(restarts))
+        let restarts = runnables.iter().map(|one| (one.path.as_str(), one.restarts));
+        self.count(
+            "hearth_runnable_restarts_total",
+            "Restarts after a failure.",
+            "path",
+            restarts,
+        )?;
+
+        let rejected = node.curator.get().map_or(0, |curator| curator.rejected_lines());
+        let dropped = [
+            ("disk", node.unwritten_lines.dropped()),
+            ("log_url", node.unsent_lines.dropped() + rejected),
+        ];
+        self.count(
+            "hearth_log_lines_dropped_total",
+            "Lines of the log that have not reached a destination.",
+            "destination",
+            dropped,
+        )
     }
 
     fn services_and_certificates(&self, node: &Metrics) -> Result<()> {
@@ -105,10 +117,15 @@ impl Scrape {
         let backups = [
             ("scheduled", scheduled.and_then(|time| Timestamp::try_from(time).ok())),
             ("downloaded", metrics.as_ref().and_then(|metrics| metrics.last_backup)),
+            ("remote", metrics.as_ref().and_then(|metrics| metrics.remote_backup)),
         ];
+        let config = curator.and_then(|curator| curator.cluster().ok()).map(|(_, config)| config);
+        let kinds = config
+            .as_ref()
+            .map_or(1, |config| 2 + usize::from(!config.remote.backup_url.is_empty()));
         let age = |time| Timestamp::now().duration_since(time).as_secs_f64().max(0.0).floor();
         let ages = backups.map(|(kind, time)| (kind, time.map_or(f64::INFINITY, age)));
-        let known = ages.into_iter().take(1 + usize::from(metrics.is_some()));
+        let known = ages.into_iter().take(kinds);
         self.by(
             "hearth_backup_age_seconds",
             "Time since the last backup; +Inf if there is none.",
@@ -116,11 +133,17 @@ impl Scrape {
             known,
         )?;
 
-        let (Some(metrics), Some(Ok((_, config)))) =
-            (metrics, curator.map(|curator| curator.cluster()))
-        else {
-            return Ok(());
-        };
+        let Some((metrics, config)) = metrics.zip(config) else { return Ok(()) };
+        self.one(
+            "hearth_updates_halted",
+            "Updates that a failure has halted.",
+            metrics.halted_updates as f64,
+        )?;
+        self.one(
+            "hearth_log_url_failing",
+            "1 while this member's lines do not arrive at log_url.",
+            flag(metrics.is_log_url_failing),
+        )?;
         let interval = config.backup_interval.as_secs_f64();
         self.one(
             "hearth_backup_interval_seconds",
@@ -142,6 +165,18 @@ impl Scrape {
         let gauge = prometheus::Gauge::new(name, help)?;
         gauge.set(value);
         self.0.register(Box::new(gauge))
+    }
+
+    fn count<'a>(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (&'a str, u64)>,
+    ) -> Result<()> {
+        let counter = IntCounterVec::new(Opts::new(name, help), &[label])?;
+        values.into_iter().for_each(|(key, value)| counter.with_label_values(&[key]).inc_by(value));
+        self.0.register(Box::new(counter))
     }
 
     /// A gauge with one label.

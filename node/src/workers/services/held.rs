@@ -82,14 +82,8 @@ impl Revision {
         self.essence() == other.essence()
     }
 
-    /// Where a service runs, and how it rolls out, is no matter to its process.
     pub fn essence(&self) -> (Service, [&Option<Source>; 2]) {
-        let (mut service, plain) = (self.service.clone(), Service::new(Vec::new()));
-        (service.role, service.selector, service.canary) = (None, None, None);
-        (service.batch, service.healthy_after, service.on_failure) =
-            (None, plain.healthy_after, plain.on_failure);
-        service.certificate_lifetime = plain.certificate_lifetime;
-        (service, [&self.artifact, &self.image])
+        (self.service.essence(), [&self.artifact, &self.image])
     }
 }
 

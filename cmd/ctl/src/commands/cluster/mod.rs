@@ -23,8 +23,12 @@ pub enum Command {
     /// Change settings; if one value is refused, nothing changes
     Configure {
         /// A key that `ctl cluster config` shows, and its value; a list is a,b
-        #[arg(long, value_name = "KEY=VALUE", required = true, num_args = 1..)]
+        #[arg(long, value_name = "KEY=VALUE", required_unless_present = "set_file", num_args = 1..)]
         set: Vec<String>,
+
+        /// Takes the value from a file, which keeps a secret out of the list of processes
+        #[arg(long, value_name = "KEY=FILE", num_args = 1..)]
+        set_file: Vec<String>,
     },
     /// Wait until the cluster answers, and has grown or shrunk as asked
     Wait(Goal),
@@ -61,7 +65,10 @@ impl Command {
                 let session = Session::open(globals).await?;
                 show_config(call!(session, cluster.get_config, GetConfigRequest {})?.config)?
             }
-            Self::Configure { set } => {
+            Self::Configure { mut set, set_file } => {
+                for argument in &set_file {
+                    set.push(from_file(argument)?);
+                }
                 let (settings, session) = (settings(&set)?, Session::open(globals).await?);
                 let mut chosen = ClusterConfig::default();
                 settings.get("pcrs").map(|list| chosen.set("pcrs", list)).transpose()?;
@@ -139,7 +146,7 @@ impl Goal {
 }
 
 /// As text, it is the body of a node file's `[bootstrap.cluster]`.
-fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Failure> {
+pub fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Failure> {
     let config = config.unwrap_or_default();
     let mut json = json!({
         "domain": config.domain,
@@ -156,14 +163,22 @@ fn show_config(config: Option<v1::ClusterConfig>) -> Result<(Value, String), Fai
         "site_label": config.site_label,
     });
     for key in ClusterConfig::KEYS {
-        if let Some(value) = config.oidc.get(*key) {
-            json[key] = value.as_str().into();
+        if let Some(value) = config.oidc.get(*key).or(config.remote.get(*key)) {
+            let count = value.parse::<u32>().ok().filter(|_| key.ends_with("_count"));
+            json[key] = count.map_or(value.as_str().into(), Value::from);
         }
     }
     let lines =
         json.as_object().into_iter().flatten().map(|(key, value)| format!("{key} = {value}"));
     let text = lines.collect::<Vec<_>>().join("\n");
     Ok((json, text))
+}
+
+/// Turns `KEY=FILE` into `KEY=VALUE`.
+fn from_file(argument: &str) -> Result<String, Failure> {
+    let (key, file) =
+        argument.split_once('=').ok_or_else(|| Failure::invalid("write --set-file KEY=FILE"))?;
+    Ok(format!("{key}={}", *hearth_nodefile::load_text(file.as_ref()).map_err(Failure::invalid)?))
 }
 
 fn settings(arguments: &[String]) -> Result<BTreeMap<String, String>, Failure> {

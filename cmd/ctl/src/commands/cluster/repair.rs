@@ -26,7 +26,10 @@ pub struct Repair {
 
 impl Repair {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
-        let backup = self.from.map(|file| backup::open(&file, self.recovery_key, globals));
+        let backup = match self.from {
+            Some(file) => Some(backup::open(&file, self.recovery_key, globals).await),
+            None => None,
+        };
         let (backup, session) = (backup.transpose()?, Session::open(globals).await?);
         let status = session.status().await?;
         if backup

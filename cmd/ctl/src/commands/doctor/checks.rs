@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hearth_model::kubernetes::KubernetesState;
+use hearth_model::update::UpdateState;
 use hearth_model::{Health, NodeId, NodeState, TpmUsage, format_duration, short_list};
-use hearth_proto::convert::time_from_wire;
+use hearth_proto::convert::{duration_from_wire, time_from_wire};
 use hearth_proto::v1::{
-    Artifact, Clock, ClusterConfig, GetStatusResponse, Node, Service, UserCredential,
+    Artifact, Clock, ClusterConfig, GetStatusResponse, Node, Service, Update, UserCredential,
 };
 use hearth_terminal::shell_word;
 use jiff::Timestamp;
@@ -20,7 +21,8 @@ use crate::commands::credentials;
 const MAX_SKEW_SECONDS: u64 = 5;
 const NODES_NAMED: usize = 5;
 const CREDENTIALS_NAMED: usize = 20;
-const WHOLE_CLUSTER: [&str; 4] = ["members", "backup", "backup-schedule", "kubernetes-controllers"];
+const WHOLE_CLUSTER: [&str; 5] =
+    ["members", "backup", "backup-url", "backup-schedule", "kubernetes-controllers"];
 const SECURE_BOOT_PCR: u32 = 7;
 /// The boot loader, and a unified kernel image.
 const CODE_PCRS: [u32; 2] = [4, 11];
@@ -36,6 +38,7 @@ pub struct Survey {
     pub nodes: Vec<Node>,
     pub clocks: Vec<Clock>,
     pub services: Vec<Service>,
+    pub updates: Vec<Update>,
     pub artifacts: Vec<Artifact>,
     pub kubernetes: Kubernetes,
     pub rotation: hearth_proto::v1::Rotation,
@@ -64,6 +67,8 @@ impl Survey {
             Self::members,
             Self::backup,
             Self::schedule,
+            Self::backup_url,
+            Self::log_url,
             Self::recovery_key,
             Self::envelopes,
             Self::clock_skew,
@@ -75,6 +80,7 @@ impl Survey {
             Self::kubernetes_controllers,
         ];
         let services = self.services.iter().filter_map(|service| self.service(service));
+        let updates = self.updates.iter().filter_map(|update| self.update(update));
         let by_user = self.credentials.chunk_by(|one, other| one.user == other.user);
         // These are of the whole cluster, of which a limited user sees too little to judge.
         let is_seen = |finding: &Finding| {
@@ -84,7 +90,12 @@ impl Survey {
         let old_keys = crate::commands::ca::gaps(&self.rotation).map(|(problem, command)| {
             finding("old-keys", format!("Old keys: {problem}."), &[], [command])
         });
-        found.chain(old_keys).chain(by_user.map(left_by_revoked_user)).chain(services).collect()
+        found
+            .chain(old_keys)
+            .chain(by_user.map(left_by_revoked_user))
+            .chain(updates)
+            .chain(services)
+            .collect()
     }
 
     /// Apart from `unhealthy`, which gives only its first node's reason.
@@ -185,6 +196,7 @@ impl Survey {
 
     fn backup(&self) -> Option<Finding> {
         let age = time_from_wire(self.status.last_backup)
+            .max(time_from_wire(self.status.remote_backup))
             .map(|time| self.now.duration_since(time).as_secs().max(0));
         let problem = match age.map(|seconds| Duration::from_secs(seconds.unsigned_abs())) {
             None => "No backup has been taken off the cluster. If the members are lost, the backups on their disks are lost too.".into(),
@@ -202,6 +214,61 @@ impl Survey {
         let command = "ctl cluster configure --set backup_interval=1h".into();
         let problem = "The members take no backups of their own.".into();
         (!self.backs_itself_up).then(|| finding("backup-schedule", problem, &[], [command]))
+    }
+
+    fn backup_url(&self) -> Option<Finding> {
+        self.config.remote.get("backup_url").filter(|url| !url.is_empty())?;
+        let age = time_from_wire(self.status.remote_backup)
+            .and_then(|time| self.now.duration_since(time).try_into().ok());
+        let last = age.map_or("None has arrived yet".into(), |age| {
+            format!("The last is {} old", roughly(age))
+        });
+        let interval = duration_from_wire(self.config.backup_interval).unwrap_or_default();
+        let cause = match self.status.remote_backup_problem.as_str() {
+            _ if interval.is_zero() => "backup_interval is 0",
+            // A change of leader can hold one up for a minute.
+            "" if age > Some(interval.saturating_mul(3).max(Duration::from_mins(5))) => {
+                "no member is sending any"
+            }
+            "" => return None,
+            problem => problem,
+        };
+        let problem = format!("Backups do not arrive at backup_url: {cause}. {last}.");
+        Some(finding("backup-url", problem, &[], ["ctl cluster config".into()]))
+    }
+
+    fn log_url(&self) -> Option<Finding> {
+        let cause = crate::output::or_null(&self.status.log_problem)?;
+        let problem = format!(
+            "Logs do not arrive at log_url: {cause}. Nodes drop their oldest lines once their queues are full."
+        );
+        Some(finding("log-url", problem, &[], ["ctl cluster config".into()]))
+    }
+
+    fn update(&self, update: &Update) -> Option<Finding> {
+        let failed =
+            update.nodes.iter().filter(|node| node.state == UpdateState::FellBack.as_str());
+        let failed: BTreeSet<_> = failed.map(|node| &node.id).collect();
+        let (name, affected) =
+            (&update.artifact, self.nodes_where(|node| failed.contains(&node.id)));
+        let problem = match (update.rollout.as_str(), &affected) {
+            ("halted", _) => format!("The update to {name} has halted: {}", update.reason),
+            ("paused", _) => {
+                format!("The update to {name} is paused, so nodes may run different versions.")
+            }
+            (_, Some((_, names))) => format!("The update to {name} has fallen back on {names}."),
+            (_, None) => return None,
+        };
+        let commands = [
+            "ctl update status".into(),
+            format!("ctl update resume {}    # or cancel", shell_word(name)),
+        ];
+        Some(finding(
+            "update",
+            problem,
+            &affected.map(|(nodes, _)| nodes).unwrap_or_default(),
+            commands,
+        ))
     }
 
     fn recovery_key(&self) -> Option<Finding> {
@@ -292,7 +359,7 @@ impl Survey {
         );
         let command = match nodes[0].image {
             true => {
-                "ctl image build --kernel KERNEL --modules DIR --out hearth.img    # then write the new image over the old image"
+                "ctl update start ARTIFACT    # after `ctl image build` and `ctl artifact push`"
             }
             false => "apt-get install ./hearthd_*.deb    # on each node; or run `ctl enroll` again",
         };

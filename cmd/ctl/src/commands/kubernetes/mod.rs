@@ -3,7 +3,7 @@
 mod bundle;
 mod kubeconfig;
 mod restore;
-mod status;
+pub(super) mod status;
 mod upgrade;
 
 use std::path::PathBuf;

@@ -24,7 +24,7 @@ pub struct Restore {
 
 impl Restore {
     pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
-        let backup = backup::open(&self.file, self.recovery_key, globals)?;
+        let backup = backup::open(&self.file, self.recovery_key, globals).await?;
         let (record, data) = (backup.record(backup::KUBERNETES_RECORD).zip(backup.kubernetes()))
             .ok_or_else(|| {
                 Failure::invalid(format!("{} has no data of Kubernetes'", self.file.display()))

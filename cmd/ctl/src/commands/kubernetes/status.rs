@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use crate::client::kubernetes::Kubernetes;
 use crate::output::{self, or_null};
 
-pub fn show(Kubernetes { cluster, nodes }: &Kubernetes, terminal: &Terminal) {
+pub fn json(Kubernetes { cluster, nodes }: &Kubernetes) -> Value {
     let (is_enabled, cluster) = (cluster.is_some(), cluster.clone().unwrap_or_default());
     let networks = cluster.networks.unwrap_or_default();
-    let json = json!({
+    json!({
         "enabled": is_enabled,
         "artifact": or_null(&cluster.artifact),
         "version": or_null(&cluster.version),
@@ -23,7 +23,13 @@ pub fn show(Kubernetes { cluster, nodes }: &Kubernetes, terminal: &Terminal) {
         "drain_timeout": duration_from_wire(cluster.drain_timeout).ok().map(format_duration),
         "images": cluster.images,
         "nodes": nodes.iter().map(node_json).collect::<Value>(),
-    });
+    })
+}
+
+pub fn show(found: &Kubernetes, terminal: &Terminal) {
+    let (is_enabled, cluster) =
+        (found.cluster.is_some(), found.cluster.clone().unwrap_or_default());
+    let (nodes, networks) = (&found.nodes, cluster.networks.unwrap_or_default());
     let fields = [
         ("Version", format!("{}, from {}", cluster.version, cluster.artifact)),
         ("Upgrading", cluster.upgrade),
@@ -55,7 +61,7 @@ pub fn show(Kubernetes { cluster, nodes }: &Kubernetes, terminal: &Terminal) {
             )
         );
     }
-    terminal.result(json, text);
+    terminal.result(json(found), text);
 }
 
 fn roles(node: &KubernetesNodeStatus) -> Vec<&'static str> {

@@ -1,132 +1,110 @@
-//! `ctl node logs` and `ctl node tree`.
+//! `ctl node inspect` and `ctl node tree`.
 
-use std::time::Duration;
+use bytesize::ByteSize;
+use hearth_model::{InspectionTopic, printable};
+use hearth_proto::v1::Runnable;
+use hearth_terminal::{Failure, Terminal};
+use serde_json::{Map, Value, json};
 
-use hearth_client::Connection;
-use hearth_model::{Reason, printable};
-use hearth_proto::convert::time_from_wire;
-use hearth_proto::v1::{LogFilter, LogPage, ReadLogsRequest, Runnable};
-use hearth_terminal::{Failure, Terminal, note};
-use serde_json::json;
-
-use crate::client::{Globals, Session, nodes};
+use crate::client::Session;
 use crate::output;
 
-/// How often a node that has gone is looked for.
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+type Row = Map<String, Value>;
 
-#[derive(clap::Args)]
-pub struct Logs {
-    /// An id, a name, or a unique prefix of an id
-    node: String,
-
-    /// Only this runnable and those below it, as `ctl node tree` shows them
-    #[arg(long, default_value = "root")]
-    path: String,
-
-    /// Only lines of this level or a more severe level
-    #[arg(long, value_name = "L", ignore_case = true)]
-    #[arg(value_parser = ["error", "warn", "info", "debug", "trace"])]
-    level: Option<String>,
-
-    /// Only the last N of the lines that are already there
-    #[arg(short = 'n', long, value_name = "N")]
-    tail: Option<u32>,
-
-    /// Then print each new line, until interrupted
-    #[arg(short, long)]
-    follow: bool,
-}
-
-impl Logs {
-    pub async fn execute(self, globals: &Globals) -> Result<(), Failure> {
-        let (session, terminal) = (Session::open(globals).await?, &globals.terminal);
-        let Self { node, path, level, tail, follow } = self;
-        let filter =
-            LogFilter { path, level: level.unwrap_or_default(), after: None, tail, follow };
-        if follow {
-            // By its id, since a name can come to mean another node.
-            let id = nodes::get_one(&session, node).await?.id;
-            if let Ok(reply) =
-                call!(session, inspection.get_tree, GetTreeRequest { node: id.clone() })
-                && reply
-                    .tree
-                    .iter()
-                    .flat_map(|tree| &tree.runnables)
-                    .all(|one| one.path != filter.path)
-            {
-                note(format_args!(
-                    "There is no runnable {} yet; see `ctl node tree`.",
-                    filter.path
-                ));
-            }
-            return keep_reading(&session, id, filter, terminal).await;
-        }
-        let filter = Some(filter);
-        let pages = list!(session, inspection.read_logs, ReadLogsRequest { node, filter }, page)?;
-        pages.iter().for_each(|page| print(page, terminal));
-        Ok(())
-    }
-}
-
-/// After a break, also a reboot, it goes on where it was.
-async fn keep_reading(
+/// As text for `metrics`, and else as JSON.
+pub async fn ask(
     session: &Session,
-    id: String,
-    mut filter: LogFilter,
+    node: String,
+    topic: InspectionTopic,
+) -> Result<String, Failure> {
+    Ok(call!(
+        session,
+        diagnostics.inspect_node,
+        InspectNodeRequest { node, topic: topic.to_string() }
+    )?
+    .text)
+}
+
+pub fn parse(text: &str) -> Result<Value, Failure> {
+    serde_json::from_str(text).map_err(|_| Failure::failed("the node's answer is not JSON"))
+}
+
+pub async fn show(
+    session: &Session,
+    node: String,
+    topic: InspectionTopic,
     terminal: &Terminal,
 ) -> Result<(), Failure> {
-    let (mut has_opened, mut is_away) = (false, false);
-    loop {
-        let request = ReadLogsRequest { node: id.clone(), filter: Some(filter.clone()) };
-        let open =
-            async |curator: Connection| curator.inspection().read_logs(request.clone()).await;
-        let mut stream = session.open_stream("ReadLogs", open, &mut has_opened).await?;
-        let refusal = loop {
-            match session.next(&mut stream).await {
-                Ok(reply) => {
-                    let page = reply.page.unwrap_or_default();
-                    print(&page, terminal);
-                    (filter.after, is_away) = (page.end, false);
-                }
-                Err(refusal) => break refusal,
-            }
-        };
-        if !matches!(refusal.reason, Reason::Conflict | Reason::Unavailable) {
-            session.resume_after(refusal).await?;
-            continue;
-        }
-        if !std::mem::replace(&mut is_away, true) {
-            note(format_args!("Waiting: {refusal}"));
-        }
-        tokio::time::sleep(LOOK_AGAIN).await;
+    let text = ask(session, node, topic).await?;
+    if topic == InspectionTopic::Metrics {
+        terminal.result(
+            json!({"text": text}),
+            text.lines().map(printable).collect::<Vec<_>>().join("\n"),
+        );
+        return Ok(());
+    }
+    let json = parse(&text)?;
+    let tables = json.as_object().into_iter().flatten().filter_map(|(name, rows)| {
+        let rows: Vec<_> = rows.as_array()?.iter().filter_map(Value::as_object).collect();
+        Some(match name.as_str() {
+            "machine" | "system" => output::fields(
+                rows.first()?
+                    .iter()
+                    .map(|(key, value)| (heading(key).to_lowercase(), cell(key, value))),
+            ),
+            _ => table(&rows)?,
+        })
+    });
+    let text = tables.collect::<Vec<_>>().join("\n\n");
+    terminal.result(json, text);
+    Ok(())
+}
+
+/// `None` if there is no row.
+fn table(rows: &[&Row]) -> Option<String> {
+    /// More than any of a node's tables has.
+    const MAX_COLUMNS: usize = 16;
+    let keys: Vec<_> = rows.first()?.keys().take(MAX_COLUMNS).collect();
+    let cells = rows.iter().map(|row| {
+        keys.iter().map(|key| cell(key, row.get(*key).unwrap_or(&Value::Null))).collect()
+    });
+    Some(output::table_of_any_width(
+        [keys.iter().map(|key| heading(key)).collect()].into_iter().chain(cells),
+    ))
+}
+
+fn heading(key: &str) -> String {
+    let key = if key == "bytes" { "size" } else { key.trim_end_matches("_bytes") };
+    key.replace('_', " ").to_uppercase()
+}
+
+fn cell(key: &str, value: &Value) -> String {
+    match (value, value.as_u64()) {
+        (_, Some(bytes)) if key.ends_with("bytes") => ByteSize(bytes).to_string(),
+        (Value::String(text), _) => text.clone(),
+        (Value::Bool(flag), _) => output::yes_or_no(*flag),
+        (Value::Null, _) => String::new(),
+        (other, _) => other.to_string(),
     }
 }
 
-fn print(page: &LogPage, terminal: &Terminal) {
-    if page.gap {
-        note("Some lines are missing here: the node dropped them before they were read.");
-    }
-    for line in &page.lines {
-        let time = format!("{:.3}", time_from_wire(line.time).unwrap_or_default());
-        let text =
-            format!("{time} {:5} {}: {}", line.level.to_uppercase(), line.path, line.message);
-        let json =
-            json!({"time": time, "level": line.level, "path": line.path, "message": line.message});
-        terminal.item(json, printable(&text));
-    }
-}
-
-pub async fn tree(session: &Session, node: String, terminal: &Terminal) -> Result<(), Failure> {
+pub async fn runnables(session: &Session, node: String) -> Result<Vec<Runnable>, Failure> {
     let mut all = call!(session, inspection.get_tree, GetTreeRequest { node })?
         .tree
         .unwrap_or_default()
         .runnables;
     // As plain text, `web-2` would come between `web` and its children.
     all.sort_by(|one, other| one.path.split('.').cmp(other.path.split('.')));
-    let json = all.iter().map(|one| {
-        json!({"path": one.path, "state": one.state, "restarts": one.restarts, "last_error": output::or_null(&one.last_error)})
-    });
+    Ok(all)
+}
+
+pub fn tree_json(all: &[Runnable]) -> Value {
+    let one = |one: &Runnable| json!({"path": one.path, "state": one.state, "restarts": one.restarts, "last_error": output::or_null(&one.last_error)});
+    all.iter().map(one).collect()
+}
+
+pub async fn tree(session: &Session, node: String, terminal: &Terminal) -> Result<(), Failure> {
+    let all = runnables(session, node).await?;
     let rows = all.iter().enumerate().map(|(index, one)| {
         [
             branch(&one.path, &all[index + 1..]),
@@ -136,7 +114,7 @@ pub async fn tree(session: &Session, node: String, terminal: &Terminal) -> Resul
         ]
     });
     terminal.result(
-        json.collect(),
+        tree_json(&all),
         output::table(["RUNNABLE", "STATE", "RESTARTS", "LAST ERROR"], rows),
     );
     Ok(())

@@ -1,18 +1,23 @@
 //! `ctl node`. The commands that are one call are here, and each longer one has a module.
 
-mod inspect;
+pub(super) mod inspect;
+pub(super) mod logs;
 mod network;
 mod power;
 mod recover;
 mod reseal;
+mod selection;
 mod unlock;
 mod watch;
 
 use std::collections::HashSet;
 
-use hearth_model::{LabelChange, NodeId, NodeState, Power, Reason, Role, Selector, printable};
+use hearth_model::{
+    InspectionTopic, LabelChange, NodeId, NodeState, Power, Reason, Role, Selector, printable,
+};
 use hearth_proto::v1::{Node, NodeChange};
 use hearth_terminal::{Failure, Terminal, note, warn};
+use selection::{Nodes, Selection};
 
 use crate::client::nodes::{add_role, get, list};
 use crate::client::{Globals, Session, kubernetes, services};
@@ -37,7 +42,15 @@ pub enum Command {
         node: String,
     },
     /// Print a node's log
-    Logs(inspect::Logs),
+    Logs(logs::Logs),
+    /// Look at a node's disks, network, processes, hardware or kernel log; this changes nothing
+    Inspect {
+        /// An id, a name, or a unique prefix of an id
+        node: String,
+
+        /// disks, network, processes, hardware, kernel-log or metrics
+        topic: InspectionTopic,
+    },
     /// Draw a node's supervision tree
     Tree {
         /// An id, a name, or a unique prefix of an id
@@ -57,14 +70,18 @@ pub enum Command {
         #[arg(short = 'l', long)]
         selector: Option<Selector>,
     },
-    /// Set and remove a node's labels
+    /// Set and remove labels
     Label {
-        /// An id, a name, or a unique prefix of an id
+        /// An id, a name, or a unique prefix of an id; with -l, leave it out
         node: String,
 
         /// K=V sets a label, and K- removes it
-        #[arg(value_name = "K=V|K-", required = true)]
+        #[arg(value_name = "K=V|K-", required_unless_present = "selector")]
         changes: Vec<String>,
+
+        /// Every node that matches
+        #[arg(short = 'l', long)]
+        selector: Option<Selector>,
     },
     /// Give and take roles; `consensus` makes a node a member of the control plane
     #[command(subcommand)]
@@ -108,13 +125,6 @@ pub enum Command {
     Delete(Nodes),
 }
 
-#[derive(clap::Args)]
-pub struct Nodes {
-    /// Ids, names, or unique prefixes of ids
-    #[arg(value_name = "NODE", required = true)]
-    nodes: Vec<String>,
-}
-
 #[derive(clap::Subcommand)]
 pub enum RoleCommand {
     /// Give nodes a role
@@ -156,7 +166,20 @@ impl Command {
             }
             Self::Logs(logs) => return logs.execute(globals).await,
             Self::Tree { node } => return inspect::tree(&open.await?, node, terminal).await,
-            Self::Label { node, changes } => {
+            Self::Inspect { node, topic } => {
+                return inspect::show(&open.await?, node, topic, terminal).await;
+            }
+            Self::Label { node: first, changes, selector: selector @ Some(_) } => {
+                let change = LabelChange::from_arguments(&[vec![first], changes].concat())?;
+                return label_all(
+                    &open.await?,
+                    Nodes { nodes: Vec::new(), selector },
+                    &change,
+                    terminal,
+                )
+                .await;
+            }
+            Self::Label { node, changes, selector: None } => {
                 let change = LabelChange::from_arguments(&changes)?;
                 return label(&open.await?, node, &change, terminal).await;
             }
@@ -182,16 +205,29 @@ impl Command {
             }
             Self::Role(RoleCommand::Add(RoleChange { role, nodes })) => {
                 let session = open.await?;
-                let changes = add_role(&session, &role, nodes.nodes).await?;
+                let Selection { references, claims } = nodes.select(&session).await?;
+                match claims {
+                    Some(claims)
+                        if [Role::consensus(), Role::kubernetes_controller()].contains(&role) =>
+                    {
+                        terminal.ask(format_args!(
+                            "The role {role} holds keys of the cluster, and {claims}."
+                        ))?;
+                    }
+                    claims => claims.into_iter().for_each(warn),
+                }
+                let changes = add_role(&session, &role, references).await?;
                 report_role(&changes, &role, true, terminal);
                 services::warn_of_unused_roles(&session, [&role]).await;
                 return Ok(());
             }
             Self::Role(RoleCommand::Remove(RoleChange { role, nodes })) => {
+                let session = open.await?;
+                let nodes = nodes.references(&session).await?;
                 let changes = call!(
-                    open.await?,
+                    session,
                     nodes.remove_role,
-                    RemoveRoleRequest { nodes: nodes.nodes, role: role.to_string() }
+                    RemoveRoleRequest { nodes, role: role.to_string() }
                 )?
                 .changes;
                 report_role(&changes, &role, false, terminal);
@@ -204,9 +240,9 @@ impl Command {
             Self::Unlock(unlock) => return Box::pin(unlock.execute(globals)).await,
             Self::Recover(recover) => return Box::pin(recover.execute(globals)).await,
             Self::Reset(reset) => return Box::pin(reset.execute(globals)).await,
-            Self::ForgetTpm(Nodes { nodes }) => {
+            Self::ForgetTpm(nodes) => {
                 let session = open.await?;
-                let (nodes, names) = resolve(&session, nodes).await?;
+                let (nodes, names) = resolve(&session, nodes.references(&session).await?).await?;
                 terminal.confirm(format_args!(
                     "This forgets the TPM of {names}. The cluster will record the next TPM that comes with the same node keys."
                 ))?;
@@ -217,17 +253,25 @@ impl Command {
                 });
                 return Ok(());
             }
-            Self::Suspend(Nodes { nodes }) => (
-                call!(open.await?, nodes.suspend_nodes, SuspendNodesRequest { nodes })?.changes,
-                "suspended",
-            ),
-            Self::Resume(Nodes { nodes }) => (
-                call!(open.await?, nodes.resume_nodes, ResumeNodesRequest { nodes })?.changes,
-                "resumed",
-            ),
-            Self::Decommission { nodes: Nodes { nodes }, no_drain } => {
+            Self::Suspend(nodes) => {
                 let session = open.await?;
-                let (ids, names) = resolve(&session, nodes).await?;
+                let nodes = nodes.references(&session).await?;
+                (
+                    call!(session, nodes.suspend_nodes, SuspendNodesRequest { nodes })?.changes,
+                    "suspended",
+                )
+            }
+            Self::Resume(nodes) => {
+                let session = open.await?;
+                let nodes = nodes.references(&session).await?;
+                (
+                    call!(session, nodes.resume_nodes, ResumeNodesRequest { nodes })?.changes,
+                    "resumed",
+                )
+            }
+            Self::Decommission { nodes, no_drain } => {
+                let session = open.await?;
+                let (ids, names) = resolve(&session, nodes.references(&session).await?).await?;
                 let state = kubernetes::get_if_any(&session).await?;
                 let more = if state.has_all_data_on(&ids) {
                     " No other node has Kubernetes' data."
@@ -255,9 +299,10 @@ impl Command {
                 }
                 (changes, "decommissioned")
             }
-            Self::Delete(Nodes { nodes }) => {
+            Self::Delete(nodes) => {
                 let session = open.await?;
-                let (ids, names) = resolve(&session, nodes).await?;
+                let selection = nodes.select_if(&session, NodeState::is_deletable).await?;
+                let (ids, names) = resolve(&session, selection.references).await?;
                 terminal.confirm(format_args!(
                     "This deletes {names}, and refuses the same keys permanently."
                 ))?;
@@ -325,6 +370,21 @@ async fn label(
     let labels = output::labels(&node.labels);
     let text = format!("{} has {}", node.name, output::or_null(&labels).unwrap_or("no labels"));
     terminal.result(json, printable(&text));
+    Ok(())
+}
+
+async fn label_all(
+    session: &Session,
+    nodes: Nodes,
+    change: &LabelChange,
+    terminal: &Terminal,
+) -> Result<(), Failure> {
+    let Selection { references: nodes, claims } = nodes.select(session).await?;
+    claims.into_iter().for_each(warn);
+    let (set, remove) = (change.set().clone().into(), change.remove().into());
+    let changes =
+        call!(session, labels.label_nodes, LabelNodesRequest { nodes, set, remove })?.changes;
+    report(&changes, "labelled", terminal);
     Ok(())
 }
 

@@ -10,6 +10,7 @@ use hearth_nodefile::ServiceFile;
 use hearth_proto::v1::{ApplyServiceRequest, ApplyServiceResponse, Node, Placement, Service};
 use hearth_terminal::{Failure, note, warn};
 use serde_json::{Value, json};
+pub use wait::for_rollout;
 
 use crate::client::services::list;
 use crate::client::{Globals, Session, nodes};
@@ -259,7 +260,7 @@ async fn delete(name: ServiceName, globals: &Globals) -> Result<(), Failure> {
     Ok(())
 }
 
-fn json(service: &Service) -> Value {
+pub fn json(service: &Service) -> Value {
     let nodes = service.nodes.iter().map(|node| {
         json!({
             "id": node.node_id,

@@ -19,7 +19,7 @@ const ABSENCE: Duration = Duration::from_secs(30);
 const STARTS: u32 = 4;
 const OPEN_END: Duration = Duration::from_hours(24);
 
-pub(super) async fn for_rollout(
+pub async fn for_rollout(
     session: &Session,
     name: &ServiceName,
     service: &hearth_model::service::Service,

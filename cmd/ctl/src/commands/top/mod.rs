@@ -1,5 +1,6 @@
-//! `ctl top`: follows nodes, members and events, and reads the keyboard. [`screen`] draws them.
+//! `ctl top`: follows nodes, members, rollouts and events, and reads the keyboard. [`screen`] draws them.
 
+mod rollouts;
 mod screen;
 
 use std::cell::RefCell;
@@ -23,6 +24,8 @@ use crate::output::{self, cluster};
 
 const EVENTS_SINCE: Duration = Duration::from_hours(24);
 const STATUS_INTERVAL: Duration = Duration::from_secs(2);
+/// The lists behind them have a line for each node.
+const ROLLOUTS_INTERVAL: Duration = Duration::from_secs(5);
 /// News is drawn at most this often; a key is answered at once.
 const FRAME: Duration = Duration::from_millis(200);
 
@@ -64,7 +67,16 @@ impl Top {
                 }
             }
         };
+        let rollouts = async {
+            loop {
+                if let Ok(all) = rollouts::list(&session).await {
+                    change(&mut |screen| screen.take_rollouts(all.clone()));
+                }
+                sleep(ROLLOUTS_INTERVAL).await;
+            }
+        };
         tokio::select! {
+            never = rollouts => never,
             outcome = interact(&screen, &news) => outcome.map_err(|error| Failure::failed(format_args!("cannot use the terminal: {error}"))),
             outcome = nodes => outcome,
             outcome = events => outcome,
@@ -84,16 +96,21 @@ async fn print_once(
     let nodes = nodes::list(session, selector).await?;
     let events = audit::read(session, since).await?;
     let events = &events[events.len().saturating_sub(screen::EVENTS_KEPT)..];
+    let rollouts = rollouts::list(session).await?;
     let json = json!({
         "cluster": cluster::status_json(screen.status()),
         "nodes": nodes.iter().map(output::node::json).collect::<Value>(),
+        "rollouts": rollouts.iter().map(rollouts::json).collect::<Value>(),
         "events": events.iter().map(audit::json).collect::<Value>(),
     });
-    let text = [
+    let mut text = vec![
         cluster::status_text(screen.status()),
         output::node::table(&nodes),
         screen::event_table(events.iter(), None),
     ];
+    if !rollouts.is_empty() {
+        text.insert(1, rollouts::table(&rollouts, None));
+    }
     globals.terminal.result(json, text.join("\n\n"));
     Ok(())
 }

@@ -12,6 +12,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span, Text};
 use ratatui::widgets::{Block, Borders, Paragraph};
 
+use super::rollouts::{self, Rollout};
 use crate::client::nodes::natural_order;
 use crate::output;
 
@@ -21,6 +22,7 @@ pub const EVENTS_KEPT: usize = 20;
 pub struct Screen {
     status: GetStatusResponse,
     nodes: HashMap<String, Node>,
+    rollouts: Vec<Rollout>,
     /// The oldest first.
     events: VecDeque<AuditEntry>,
     /// Why the view may be out of date.
@@ -59,6 +61,10 @@ impl Screen {
         page.removed.iter().for_each(|id| drop(self.nodes.remove(id)));
     }
 
+    pub fn take_rollouts(&mut self, rollouts: Vec<Rollout>) {
+        self.rollouts = rollouts;
+    }
+
     pub fn take_event(&mut self, entry: AuditEntry) {
         self.events.push_back(entry);
         self.events.drain(..self.events.len().saturating_sub(EVENTS_KEPT));
@@ -84,14 +90,23 @@ impl Screen {
         // Each part has a title and a header. The events get what the nodes leave, or else a share.
         let height = usize::from(frame.area().height);
         let members = (self.status.members.len() + 2).min(height / 3);
-        let rest = height.saturating_sub(members + 2);
+        let rollouts =
+            if self.rollouts.is_empty() { 0 } else { (self.rollouts.len() + 2).min(height / 4) };
+        let rest = height.saturating_sub(members + rollouts + 2);
         let events = rest.saturating_sub(self.nodes.len().max(1) + 2).max(rest / 3);
-        let heights = [1, members, rest - events, events, 1];
-        let [top, members, nodes, events, bottom] =
+        let heights = [1, members, rollouts, rest - events, events, 1];
+        let [top, members, rollouts, nodes, events, bottom] =
             Layout::vertical(heights.map(|rows| Constraint::Length(rows as u16)))
                 .areas(frame.area());
         frame.render_widget(self.summary(), top);
         self.draw_members(frame, members);
+        let severities = self.rollouts.iter().map(|one| match one.state.as_str() {
+            "halted" | "degraded" => Severity::Bad,
+            "ready" => Severity::Good,
+            _ => Severity::Waiting,
+        });
+        let table = rollouts::table(&self.rollouts, Some(rollouts.width.into()));
+        self.draw_table(frame, rollouts, "Rollouts", table, severities);
         self.draw_nodes(frame, nodes);
         let shown = self.events.iter().rev().take(usize::from(events.height).saturating_sub(2));
         let severities = shown

@@ -39,7 +39,7 @@ pub struct Recover {
     #[arg(long, value_name = "NAME_OR_ID", conflicts_with = "from")]
     node: Option<String>,
 
-    /// Restore this backup on a machine that was reset, as the cluster's sole member
+    /// Restore this backup on a machine that was reset, as the cluster's sole member; a file, or s3://BUCKET/PATH
     #[arg(long, value_name = "BACKUP")]
     from: Option<PathBuf>,
 
@@ -105,7 +105,7 @@ impl Recover {
         let outcome = match &self.from {
             Some(file) => {
                 let own_key = self.backup_key.as_deref().map(load_recovery_key).transpose()?;
-                let backup = open_backup(file, own_key.as_ref().unwrap_or(&key), globals)?;
+                let backup = open_backup(file, own_key.as_ref().unwrap_or(&key), globals).await?;
                 self.restore(&key, backup, globals).await
             }
             None => self.recover(&key, globals).await,
@@ -295,14 +295,16 @@ async fn look_up(reference: &str, globals: &Globals) -> Result<Option<Node>, Fai
 }
 
 /// What is inside a backup, once it is known to be whole. Kubernetes' data is restored apart, and is left out.
-fn open_backup(
+async fn open_backup(
     path: &Path,
     key: &RecoveryKey,
     globals: &Globals,
 ) -> Result<Zeroizing<Vec<u8>>, Failure> {
-    path.metadata()
-        .map_err(|error| Failure::invalid(hearth_files::Error::at("read", path)(error)))?;
-    let backup = hearth_backup::Backup::load(path, key).map_err(Failure::failed)?;
+    if !path.starts_with("s3:") {
+        path.metadata()
+            .map_err(|error| Failure::invalid(hearth_files::Error::at("read", path)(error)))?;
+    }
+    let backup = crate::commands::backup::read(path, key).await?;
     crate::commands::backup::check_signer(backup.summary(), None, globals)?;
     note(format_args!("The backup's CA has the pin {}.", backup.summary().signer.pin));
     let mut contents = backup.into_contents();

@@ -1,21 +1,35 @@
-//! Answers a curator's questions about this node: its log, its tree, its time, its network, and Kubernetes' data.
+//! Answers a curator's questions about this node: its log, its tree, its time, its machine, and Kubernetes' data.
+//!
+//! [`stored`] keeps the log on disk, [`sender`] sends it out, and [`kernel`] adds the kernel's lines.
 
+pub(super) mod kernel;
+mod queue;
+pub(super) mod sender;
+pub(super) mod stored;
+mod wear;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use hearth_model::InspectionTopic;
 use hearth_nodefile::Network;
 use hearth_proto::convert::{duration_from_wire, list_to_wire, time_to_wire};
 use hearth_proto::v1::{self, Answer, LogFilter, LogPage, LogPosition, Question, answer, question};
 use hearth_supervisor::{Context, Latest, LogLine, Tree};
 use jiff::Timestamp;
+pub(crate) use queue::LineQueue;
+pub(crate) use stored::StoredLog;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::Level;
 
 use super::kubernetes::Kubernetes;
-use crate::os::Platform;
+use crate::os::{Platform, inspect};
 use crate::session;
+use crate::state::Storage;
+use crate::tpm::TpmSource;
 
 /// A page is then at most half a megabyte.
 const LINES_PER_PAGE: usize = 128;
@@ -27,6 +41,7 @@ const START_WAIT: Duration = Duration::from_secs(5);
 const GATHER: Duration = Duration::from_millis(20);
 /// Questions past this many go unanswered. A curator has fewer open, but some of these may be abandoned.
 const MAX_ANSWERS: usize = 256;
+const MAX_INSPECTION_BYTES: usize = 3 << 20;
 
 #[derive(Clone)]
 pub(super) struct Logs {
@@ -36,6 +51,18 @@ pub(super) struct Logs {
     pub instance: u64,
     pub kubernetes: Kubernetes,
     pub platform: Option<Platform>,
+    /// A simulated node has none.
+    pub machine: Option<Arc<Machine>>,
+}
+
+/// It blocks.
+pub(crate) type ReadMetrics = Arc<dyn Fn() -> anyhow::Result<String> + Send + Sync>;
+
+pub(super) struct Machine {
+    pub log: Arc<StoredLog>,
+    pub storage: Storage,
+    pub tpm: TpmSource,
+    pub metrics: ReadMetrics,
 }
 
 pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
@@ -60,7 +87,7 @@ pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
 }
 
 async fn answer(
-    Logs { tree, instance, kubernetes, platform, .. }: Logs,
+    Logs { tree, instance, kubernetes, platform, machine, .. }: Logs,
     question: Question,
 ) -> Answer {
     let mut answer = Answer { id: question.id, ..Default::default() };
@@ -86,7 +113,45 @@ async fn answer(
             Err(error) => answer.content = Some(answer::Content::Failure(format!("{error:#}"))),
         }
     }
+    if let Some((filter, machine)) = question.stored_logs.zip(machine.as_ref()) {
+        match machine.log.read(&machine.storage, filter).await {
+            Ok((page, sequence)) => {
+                answer.stored_logs = Some(v1::StoredLogPage {
+                    end: Some(LogPosition { instance, sequence }),
+                    ..page
+                })
+            }
+            Err(error) => answer.content = Some(answer::Content::Failure(format!("{error:#}"))),
+        }
+    }
+    if let Some((topic, machine)) = question.inspect.parse().ok().zip(machine) {
+        match Box::pin(machine.inspect(topic)).await {
+            Ok(text) => answer.inspection = Some(text),
+            Err(error) => {
+                answer.content = Some(answer::Content::Failure(format!("cannot answer: {error:#}")))
+            }
+        }
+    }
     Answer { time: Some(time_to_wire(Timestamp::now())), ..answer }
+}
+
+impl Machine {
+    async fn inspect(&self, topic: InspectionTopic) -> anyhow::Result<String> {
+        let metrics = self.metrics.clone();
+        let text = match topic {
+            InspectionTopic::Disks => {
+                inspect::disks(self.storage.disk().layout().data()).await?.to_string()
+            }
+            InspectionTopic::Network => inspect::network().await?.to_string(),
+            InspectionTopic::Processes => inspect::processes().await?.to_string(),
+            InspectionTopic::Hardware => inspect::machine(&self.tpm).await?.to_string(),
+            InspectionTopic::KernelLog => inspect::kernel_lines().await?.to_string(),
+            _ => tokio::task::spawn_blocking(move || metrics()).await??,
+        };
+        // A message past gRPC's limit would end the session.
+        anyhow::ensure!(text.len() <= MAX_INSPECTION_BYTES, "the answer is too large");
+        Ok(text)
+    }
 }
 
 async fn network(platform: &Platform, step: v1::NetworkStep) -> anyhow::Result<v1::NetworkState> {
@@ -166,6 +231,7 @@ fn to_wire(line: LogLine) -> v1::LogLine {
         level: line.level.as_str().to_lowercase(),
         path: line.path,
         message: line.message,
+        sequence: line.sequence,
     }
 }
 
@@ -180,6 +246,7 @@ mod tests {
     async fn a_question_gets_its_own_answer() {
         let logs = Logs {
             platform: None,
+            machine: None,
             questions: Latest::default(),
             tree: Supervisor::new().tree(),
             instance: 1,

@@ -1,0 +1,188 @@
+//! Finds how documents differ from the records, and shows a caller no more than they may read.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use hearth_model::{DocumentKind, Invalid, Reason, Refusal, printable};
+use hearth_nodefile::{Document, Spec};
+
+use super::super::{not_allowed, scope};
+use super::stored::{self, Stored};
+use super::{Caller, Difference, Fault, Plan, steps};
+use crate::records::ServiceRecord;
+use crate::store::State;
+
+impl Plan {
+    pub fn compare(
+        state: &State,
+        documents: Vec<(usize, Document)>,
+        prune: &BTreeSet<DocumentKind>,
+        caller: &Caller,
+    ) -> Self {
+        let (mut plan, mut rest) = (Self::new(state), documents);
+        for kind in DocumentKind::ALL.iter().copied() {
+            let own: Vec<_>;
+            (own, rest) = rest.into_iter().partition(|(_, one)| one.kind() == kind);
+            // A user prunes only the kinds that they may delete.
+            let prunes = prune.contains(&kind)
+                && steps::deleting_method(kind).is_some_and(|method| (caller.may)(method).is_ok());
+            if own.is_empty() && !prunes {
+                continue;
+            }
+            let stored = stored::all(state, kind, caller.request.rights);
+            let mut matcher = Matcher::new(&stored, caller);
+            for (place, document) in own {
+                plan.warnings.extend(halted(state, &document, &mut matcher));
+                match matcher.compare(place, document) {
+                    Ok(difference) => plan.differences.extend(difference),
+                    Err(refusal) => {
+                        plan.faults.push(Fault { place: Some(place), key: "", refusal })
+                    }
+                }
+            }
+            let is_left_out = |one: &&Stored| {
+                prunes && one.is_seen && !matcher.declared.contains(&one.document.id())
+            };
+            stored.iter().filter(is_left_out).for_each(|one| plan.prune(&one.document, caller));
+        }
+        plan
+    }
+
+    /// A deployer's services and an admin's come from different repositories, so neither prunes the other's.
+    fn prune(&mut self, document: &Document, caller: &Caller) {
+        let is_deployer = scope::is_deployer(caller.request.rights);
+        match &document.spec {
+            Spec::Service(name, service) if service.unprivileged != is_deployer => {
+                let owner = if is_deployer { "an admin" } else { "a deployer" };
+                self.warnings.push(format!(
+                    "the service {name} is not pruned, because {owner} has applied it"
+                ));
+            }
+            _ => {
+                let old = Some(document.clone());
+                self.differences.push(Difference {
+                    place: None,
+                    old,
+                    new: None,
+                    hides_values: false,
+                });
+            }
+        }
+    }
+}
+
+/// Applying the same again must not resume a rollout: a job applies every file at each commit.
+fn halted(state: &State, document: &Document, matcher: &mut Matcher) -> Option<String> {
+    let Spec::Service(name, _) = &document.spec else { return None };
+    state.get::<ServiceRecord>(name)?.halted.as_ref()?;
+    matcher.difference(None, document.clone()).is_ok_and(|found| found.is_none()).then(|| {
+        format!("the rollout of {name} stays halted; change the file, or continue with `ctl service apply`")
+    })
+}
+
+/// Pairs the documents of one kind with what is stored.
+struct Matcher<'a> {
+    caller: &'a Caller<'a>,
+    by_id: HashMap<String, &'a Stored>,
+    /// Only nodes can share a name. One that the caller does not see is as one that does not exist.
+    nodes_by_name: HashMap<String, Vec<&'a Stored>>,
+    declared: HashSet<String>,
+}
+
+impl<'a> Matcher<'a> {
+    fn new(stored: &'a [Stored], caller: &'a Caller<'a>) -> Self {
+        let (mut by_id, mut nodes_by_name) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        for one in stored {
+            if one.document.kind() == DocumentKind::Node {
+                if !one.is_seen {
+                    continue;
+                }
+                nodes_by_name.entry(one.document.name()).or_default().push(one);
+            }
+            by_id.insert(one.document.id(), one);
+        }
+        Self { caller, by_id, nodes_by_name, declared: HashSet::new() }
+    }
+
+    fn compare(&mut self, place: usize, document: Document) -> Result<Option<Difference>, Refusal> {
+        let id = self.find(&document)?.map_or(&document, |stored| &stored.document).id();
+        if !self.declared.insert(id) {
+            let (kind, name) = (document.kind(), printable(&document.name()));
+            return Err(Invalid::new(format!("the {kind} {name} is declared twice")).into());
+        }
+        self.difference(Some(place), document)
+    }
+
+    fn difference(
+        &self,
+        place: Option<usize>,
+        mut new: Document,
+    ) -> Result<Option<Difference>, Refusal> {
+        let rights = self.caller.request.rights;
+        (self.caller.may)(comparing_method(&new))?;
+        let stored = self.find(&new)?;
+        if stored.is_some_and(|stored| !stored.is_seen) {
+            let (kind, name) = (new.kind(), printable(&new.name()));
+            return Err(not_allowed(format!(
+                "the {kind} {name} is not for the role {rights} to change"
+            )));
+        }
+        let old = stored.map(|stored| &stored.document);
+        let is_admins =
+            |old: &Document| matches!(&old.spec, Spec::Service(_, one) if !one.unprivileged);
+        let (hides_values, keeps_secrets) =
+            (scope::is_deployer(rights) && old.is_some_and(is_admins), new.keeps_secrets());
+        new.keep_secrets(old)?;
+        old.into_iter().for_each(|old| new.inherit(old));
+        if old.is_some_and(|old| old.matches(&new)) {
+            return Ok(None);
+        }
+        // A command of the deployer's could print them.
+        if hides_values && keeps_secrets {
+            return Err(not_allowed(
+                "an admin has given this service its secrets, so a deployer cannot keep them",
+            ));
+        }
+        Ok(Some(Difference { place, old: old.cloned(), new: Some(new), hides_values }))
+    }
+
+    fn find(&self, document: &Document) -> Result<Option<&'a Stored>, Refusal> {
+        let Spec::Node(node) = &document.spec else {
+            return Ok(self.by_id.get(&document.id()).copied());
+        };
+        let found = match node.id {
+            Some(_) => self.by_id.get(&document.id()).map(std::slice::from_ref),
+            None => self.nodes_by_name.get(&document.name()).map(Vec::as_slice),
+        };
+        let name = printable(&document.id());
+        match found.unwrap_or_default() {
+            [only] => Ok(Some(only)),
+            [] => Err(Refusal::new(
+                Reason::NotFound,
+                format!(
+                    "there is no node {name}, or it is decommissioned; a document enrols no node"
+                ),
+            )),
+            _ => Err(Refusal::new(
+                Reason::Ambiguous,
+                format!("several nodes are called {name}; add the id"),
+            )),
+        }
+    }
+}
+
+/// To be told whether a value is the same is to be able to guess it. So a secret, or a service's variable, is compared
+/// only for someone who may change it.
+fn comparing_method(document: &Document) -> &'static str {
+    match document.kind() {
+        DocumentKind::Settings if document.secrets().is_empty() => "ClusterService/GetConfig",
+        DocumentKind::Service => "DeploymentService/DeclareService",
+        DocumentKind::Host => "HostService/ListHosts",
+        DocumentKind::Registration => "RegistrationService/ListRegistrations",
+        DocumentKind::Policy => "AttestationService/ListPolicies",
+        DocumentKind::Trust => "AttestationService/ListTrust",
+        DocumentKind::OfflinePolicy => "OfflineService/ListOffline",
+        DocumentKind::Group => "SsoService/ListGroups",
+        DocumentKind::Node => "NodeService/GetNodes",
+        _ => "ClusterService/Configure",
+    }
+}
