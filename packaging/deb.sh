@@ -55,6 +55,8 @@ pack() {
         cat
     } >"$1/DEBIAN/control"
     package=$out/$1_${version}_$architecture.deb
+    # An earlier build has another name, and apt would be given both.
+    rm -f "$out/$1"_*_"$architecture.deb"
     dpkg-deb --root-owner-group -Z"${DEB_COMPRESSION:-xz}" --build "$1" "$package" >/dev/null
     echo "$package"
 }
@@ -70,7 +72,7 @@ install -D -m 644 -t hearthd/usr/share/hearth "$source/packaging/alerts.yml" "$s
 install "$source/packaging/postinst.sh" hearthd/DEBIAN/postinst
 install "$source/packaging/prerm.sh" hearthd/DEBIAN/prerm
 # libtss2 loads its drivers only when it opens a TPM, so dpkg-shlibdeps does not see them.
-pack hearthd ", libtss2-tcti-device0 | libtss2-tcti-device0t64, init-system-helpers" <<'END'
+pack hearthd ", libtss2-tcti-device0 | libtss2-tcti-device0t64, init-system-helpers (>= 1.52)" <<'END'
 Recommends: etcd-server, cryptsetup-bin, e2fsprogs
 Suggests: hearth-ctl
 Description: node daemon of a Hearth cluster

@@ -243,7 +243,9 @@ fn drive(host: &Host, approve: impl Fn()) -> Option<Value> {
 /// The node has exactly its lasting files, and comes back from a reboot.
 fn assert_whole(host: &Host, point: &str) {
     let mut files = files_under(&host.state_dir());
-    files.retain(|path| !path.starts_with(host.file("data/etcd")));
+    files.retain(|path| {
+        !["data/etcd", "data/logs"].iter().any(|dir| path.starts_with(host.file(dir)))
+    });
     files.sort();
     let expected = ["boot/directory", "boot/recovery.age", "boot/sealed", "data/vault"];
     assert_eq!(files, expected.map(|path| host.file(path)), "{point}");

@@ -171,6 +171,9 @@ fn every_error_has_its_file_and_line_and_nothing_is_changed() {
     for command in ["check", "apply", "diff"] {
         lab.ctl(&format!("{command} bad absent")).fails(2, &lines);
     }
+    lab.write("own/a.toml", &format!("name = 'a'\nselector = ''\nfiles.a = {{ file = 'a.toml' }}\nfiles.b = {{ file = 'b.toml' }}\n{SLEEP}"));
+    lab.write("own/b.toml", "kind = 'settings'");
+    assert_mentions(&lab.ctl("check own").succeeds().stdout, &["2 documents"]);
     fs::create_dir(lab.path("empty")).unwrap();
     lab.ctl("apply empty --prune --yes").fails(2, &["no documents"]);
 
@@ -193,7 +196,7 @@ fn every_error_has_its_file_and_line_and_nothing_is_changed() {
         "d.toml:1: there is no node",
         "e.toml:1: the registration old cannot change",
         "f.toml:1: the pod CIDR",
-        "g.toml:1: the domain",
+        "g.toml:2: the domain",
     ];
     lab.ctl("apply late").fails(1, &lines);
     assert_eq!(
@@ -232,9 +235,12 @@ fn changes_come_in_an_order_that_works_and_yes_locks_no_node_out() {
         [("a", a), ("b", b), ("c", host("c", "10.0.3.0/24"))]
             .iter()
             .for_each(|(name, text)| lab.write(&format!("hosts/{name}.toml"), text));
-        assert_eq!(lab.changes("apply hosts").len(), 3);
+        assert!(lab.changes("apply hosts --yes").contains(&"create host c".into()));
         assert_eq!(lab.changes("diff hosts"), [""; 0]);
     }
+
+    lab.write("hosts/c.toml", &host("c", "10.0.3.0/24"));
+    lab.ctl("apply hosts").fails(2, &["This deletes the host c", "--yes"]);
 
     lab.write("bad.toml", "name = 'bad'\nselector = ''\ncommand = ['false']");
     lab.ctl("apply bad.toml --wait").fails(1, &["the files are applied, but bad", "halted"]);
@@ -297,6 +303,8 @@ fn a_selector_changes_many_nodes() {
         [count("role remove db -l ring"), count("suspend -l old"), count("resume -l ring")],
         [2, 1, 2]
     );
+    lab.add_user("ann", "operator");
+    lab.ctl_as("ann", "node label -l !site spare=yes").succeeds();
     lab.ctl("node label -l site=c a=b").fails(1, &["no node"]);
     lab.ctl("node suspend --selector=").fails(2, &["every node"]);
     lab.ctl("node decommission -l site=b").fails(2, &[other.name(), "--yes"]);

@@ -85,7 +85,7 @@ fn backups_go_to_s3_stay_few_and_restore_from_there() {
         drop(minio);
         eventually(
             || problem(&lab, "backup-url"),
-            |found| found.contains("do not arrive") && found.contains("The last is"),
+            |found| found.contains("refused") && found.contains("The last is"),
         );
         assert!(!first.log().contains("-secret") && !first.log().contains("X-Amz"));
 

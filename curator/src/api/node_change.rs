@@ -19,7 +19,7 @@ pub(super) const NODES_PER_TRANSACTION: usize = 8;
 const MEMBERS_WAIT: Duration = Duration::from_secs(3);
 
 impl Call {
-    /// Tries the rule on every node, and applies it only if it refuses none.
+    /// As [`Self::change_any`], and leaves members to admins.
     pub(super) async fn change(
         &self,
         references: &[String],
@@ -27,11 +27,24 @@ impl Call {
         departure: Departure,
         rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Reply<bool>,
     ) -> Reply<Vec<NodeChange>> {
-        let (now, by) = (Timestamp::now(), self.who.role()?);
+        let rule = |txn: &mut Txn, id, now| {
+            policy::check_node(txn, id, self.who.role()?).and_then(|()| rule(txn, id, now))
+        };
+        self.change_any(references, done, departure, rule).await
+    }
+
+    /// Tries the rule on every node, and applies it only if it refuses none.
+    pub(super) async fn change_any(
+        &self,
+        references: &[String],
+        done: &str,
+        departure: Departure,
+        rule: impl Fn(&mut Txn, NodeId, Timestamp) -> Reply<bool>,
+    ) -> Reply<Vec<NodeChange>> {
+        let now = Timestamp::now();
         let rule = |txn: &mut Txn, id, now| {
             self.who.set_target(&Target::node(txn.unguarded(), id));
             scope::check_node(txn, self.who.scope()?, id)?;
-            policy::check_node(txn, id, by)?;
             rule(txn, id, now)
         };
         let ids = {

@@ -70,7 +70,7 @@ async fn label_nodes(call: Call, asked: LabelNodesRequest) -> Reply<LabelNodesRe
         (LabelChange::new(asked.set.try_into()?, asked.remove)?, call.who.rights()?);
     let label = |txn: &mut Txn, id, _| nodes::label(txn, id, &change, rights);
     Ok(LabelNodesResponse {
-        changes: call.change(&asked.nodes, "is labelled", Departure::No, label).await?,
+        changes: call.change_any(&asked.nodes, "is labelled", Departure::No, label).await?,
     })
 }
 

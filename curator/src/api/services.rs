@@ -37,7 +37,8 @@ pub(super) async fn apply_service(
     let name = asked.name.parse()?;
     let (mut service, rights) =
         (service::Service::try_from(asked.spec.unwrap_or_default())?, call.who.rights()?);
-    service.unprivileged = scope::is_deployer(rights);
+    service.unprivileged =
+        scope::is_deployer(rights) || service.unprivileged && service.user.is_none();
     let outcome = call.apply::<ServiceRecord>(&name, &service, false).await?;
     Ok(applied(&call.store.cached(), outcome.changed, &outcome.record.newest))
 }

@@ -19,8 +19,10 @@ use crate::store::{State, Store, lock};
 
 /// With the largest batches, that is 32 MiB.
 const QUEUED_BATCHES: usize = 512;
-/// Of messages. Receivers take requests of a few megabytes.
-const BYTES_PER_REQUEST: usize = 512 << 10;
+/// With one more batch, a request is still below the mebibyte that nginx takes by default.
+const BYTES_PER_REQUEST: usize = 256 << 10;
+/// What OTLP's JSON adds.
+const BYTES_PER_LINE: usize = 200;
 const AUDIT_ENTRIES_PER_REQUEST: usize = 256;
 const RETRY: Duration = Duration::from_secs(3);
 /// Lets a burst of audit entries go as one request, with one write after it.
@@ -31,7 +33,9 @@ pub(crate) struct LogForwarder {
     queue: mpsc::Sender<Batch>,
     queued: tokio::sync::Mutex<mpsc::Receiver<Batch>>,
     problem: Mutex<Option<String>>,
+    /// Lines that are dropped, and requests that were taken.
     rejected: AtomicU64,
+    taken: AtomicU64,
 }
 
 impl LogForwarder {
@@ -43,6 +47,7 @@ impl LogForwarder {
             queued: queued.into(),
             problem: Mutex::default(),
             rejected: AtomicU64::new(0),
+            taken: AtomicU64::new(0),
         }
     }
 
@@ -76,19 +81,26 @@ impl LogForwarder {
                 bytes += batch
                     .lines
                     .iter()
-                    .map(|line| line.message.len() + line.path.len() + 64)
+                    .map(|line| line.message.len() + line.path.len() + BYTES_PER_LINE)
                     .sum::<usize>();
                 batches.push(batch);
                 next = if bytes < BYTES_PER_REQUEST { queued.try_recv().ok() } else { None };
             }
-            while is_on(&self.store.cached()) && !self.send(&batches).await {
-                sleep(RETRY).await;
+            while is_on(&self.store.cached()) {
+                match self.send(&batches).await {
+                    None => sleep(RETRY).await,
+                    Some(Delivery::Taken) => break,
+                    Some(Delivery::Rejected) => {
+                        self.count_rejected(&batches);
+                        break;
+                    }
+                }
             }
         }
     }
 
     async fn forward_audit(&self) -> Infallible {
-        let mut settings = self.store.changes().subscribe(None);
+        let (mut settings, mut rejection) = (self.store.changes().subscribe(None), None);
         loop {
             if !is_on(&self.store.cached()) {
                 settings.changed().await;
@@ -100,21 +112,44 @@ impl LogForwarder {
                 sleep(GATHER).await;
                 continue;
             };
-            if !matches!(self.send_audit(batch, cursor).await, Ok(true)) {
+            if !matches!(self.send_audit([batch], cursor, &mut rejection).await, Ok(true)) {
                 sleep(RETRY).await;
             }
         }
     }
 
-    async fn send_audit(&self, batch: Batch, cursor: AuditCursorRecord) -> Result<bool, Refusal> {
-        if !self.store.etcd().status().await?.is_leader || !self.send(&[batch]).await {
+    /// Entries that are rejected are given up only if that happens again after the receiver has taken other lines. Then
+    /// the fault is their own, such as their age. `rejection` has the count of taken requests at the first.
+    async fn send_audit(
+        &self,
+        batch: [Batch; 1],
+        cursor: AuditCursorRecord,
+        rejection: &mut Option<u64>,
+    ) -> Result<bool, Refusal> {
+        if !self.store.etcd().status().await?.is_leader {
             return Ok(false);
         }
+        let before = self.taken.load(Ordering::Relaxed);
+        match self.send(&batch).await {
+            Some(Delivery::Taken) => {}
+            Some(Delivery::Rejected)
+                if *rejection.get_or_insert(self.taken.load(Ordering::Relaxed)) < before =>
+            {
+                self.count_rejected(&batch)
+            }
+            _ => return Ok(false),
+        }
+        *rejection = None;
         self.store.transact(|txn| Ok(txn.put(&Only, &cursor))).await
     }
 
-    /// Returns whether the lines are done with.
-    async fn send(&self, batches: &[Batch]) -> bool {
+    fn count_rejected(&self, batches: &[Batch]) {
+        self.rejected
+            .fetch_add(batches.iter().map(|one| one.lines.len() as u64).sum(), Ordering::Relaxed);
+    }
+
+    /// `None` if the lines have not arrived.
+    async fn send(&self, batches: &[Batch]) -> Option<Delivery> {
         let config = self
             .store
             .cached()
@@ -124,14 +159,11 @@ impl LogForwarder {
             async { Box::pin(Receiver::new(&config.unwrap_or_default())?.send(batches)).await }
                 .await;
         let problem = match &outcome {
-            Ok(Delivery::Taken) => None,
-            Ok(Delivery::Rejected) => {
-                self.rejected.fetch_add(
-                    batches.iter().map(|one| one.lines.len() as u64).sum(),
-                    Ordering::Relaxed,
-                );
-                Some("it has refused some lines as wrong or too large, and they are dropped".into())
+            Ok(Delivery::Taken) => {
+                self.taken.fetch_add(1, Ordering::Relaxed);
+                None
             }
+            Ok(Delivery::Rejected) => Some("it rejects lines as wrong or too large".into()),
             Err(error) => Some(one_line(&error.to_string())),
         };
         let before = std::mem::replace(&mut *lock(&self.problem), problem.clone());
@@ -139,7 +171,7 @@ impl LogForwarder {
         if let Some(problem) = problem.filter(|_| before.is_none()) {
             tracing::warn!("logs do not arrive at log_url: {problem}");
         }
-        outcome.is_ok()
+        outcome.ok()
     }
 }
 

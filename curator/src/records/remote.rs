@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct RemoteBackupRecord {
     pub url: String,
-    /// Changes with the keys and the CA, so that new ones are tried at once.
+    /// A hash of the keys and the CA at the last upload, so that new ones are tried at once.
     pub settings: u64,
     /// When the last backup that has arrived there was taken.
     pub taken: Option<Timestamp>,

@@ -11,7 +11,7 @@ use crate::records::{
 };
 use crate::store::Txn;
 
-pub(crate) const MAX_ROLES: usize = 32;
+pub(crate) const MAX_ROLES: usize = Role::MAX_PER_NODE;
 
 /// What a change takes its nodes out of.
 #[derive(Clone, Copy, PartialEq)]

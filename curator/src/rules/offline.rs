@@ -1,7 +1,5 @@
 //! Offline policies: which workers may boot while no curator answers, and which of them hold each other's keys.
 
-use std::time::Duration;
-
 use hearth_model::{
     AttestationMode, Invalid, Labels, NodeId, NodeState, PolicyName, Reason, Refusal, UserRole,
     format_duration,
@@ -15,8 +13,6 @@ use crate::records::*;
 use crate::store::{State, Txn};
 
 const MAX_POLICIES: usize = 64;
-const SHORTEST: Duration = Duration::from_secs(10);
-const LONGEST: Duration = Duration::from_hours(365 * 24);
 /// In a larger site, a node's neighbours are this many on each side of it, in a ring of the nodes' ids.
 const NEIGHBOURS_EACH_WAY: usize = 4;
 
@@ -35,7 +31,7 @@ impl Resource for OfflineRecord {
     }
 
     fn validate(txn: &mut Txn, policy: &Self, _: UserRole) -> Result<(), Refusal> {
-        if !(SHORTEST..=LONGEST).contains(&policy.limit) {
+        if !hearth_model::OFFLINE_LIMITS.contains(&policy.limit) {
             return Err(Invalid::new("--for is from 10s to 365d").into());
         }
         services::require_level(txn.unguarded(), 1)

@@ -42,7 +42,7 @@ pub use name::{
     Domain, FileName, NodeName, PolicyName, RegistrationName, Role, ServiceName, UserName,
 };
 pub use network::PodCidr;
-pub use policy::{AttestationMode, StorageMode, TpmMode, TpmUsage};
+pub use policy::{AttestationMode, OFFLINE_LIMITS, StorageMode, TpmMode, TpmUsage};
 pub use proxy::ProxyUrl;
 pub use refusal::{Reason, Refusal};
 pub use roster::RosterVersion;

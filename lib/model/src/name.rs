@@ -119,6 +119,8 @@ impl Default for Domain {
 }
 
 impl Role {
+    pub const MAX_PER_NODE: usize = 32;
+
     /// The built-in role of the nodes that run etcd and a curator.
     pub fn consensus() -> Self {
         Self("consensus".into())

@@ -1,7 +1,14 @@
 //! What a cluster asks of a node's hardware.
 
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
 use crate::text::named_enum;
 use crate::{Reason, Refusal};
+
+/// How long an offline policy may allow.
+pub const OFFLINE_LIMITS: RangeInclusive<Duration> =
+    Duration::from_secs(10)..=Duration::from_hours(365 * 24);
 
 named_enum! {
     /// The cluster's wish about TPMs.

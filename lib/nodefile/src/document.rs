@@ -193,6 +193,10 @@ impl<'a> Item<'a> {
         self.value.as_str().map_or_else(|| self.scalar(), Ok)
     }
 
+    pub(crate) fn flag(&self) -> Result<bool, Error> {
+        self.scalar()?.parse().map_err(|_| self.invalid(Invalid::new("write true or false")))
+    }
+
     pub(crate) fn is_array(&self) -> bool {
         self.value.is_array()
     }

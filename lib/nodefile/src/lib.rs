@@ -24,7 +24,7 @@ mod write;
 
 use std::collections::BTreeSet;
 
-pub use declared::{Document, Located, NodeSpec, SCHEMA, Settings, Spec};
+pub use declared::{Document, Located, NodeSpec, SCHEMA, Settings, Shown, Spec};
 pub use error::Error;
 use hearth_model::{Address, CaPin, ClusterConfig, Labels, Role, Ticket, TokenTerms};
 use hearth_pki::{ClaimSecret, PublicKey, RecoveryPublicKey};

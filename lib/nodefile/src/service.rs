@@ -41,6 +41,7 @@ pub(crate) const KEYS: &[&str] = &[
     "probe",
     "limits",
     "override",
+    "unprivileged",
     "kind",
 ];
 /// No variable, file or secret may have one of these names. The later keys' names were free in release 0.1.0.
@@ -71,7 +72,8 @@ impl ServiceFile {
         if let Some(kind) = root.entries()?.iter().find(is_other) {
             return Err(kind.error("this is not a service; use `ctl apply`"));
         }
-        let keys = load_age_keys(&[])?;
+        // Only a file with an encrypted secret needs them, and that then says so.
+        let keys = load_age_keys(&[]).unwrap_or_default();
         let sources = &mut Sources::new(dir, Some(&keys));
         let (name, service, kept) = Errors::first_of(|errors| read(&root, sources, errors))?;
         match kept.first() {
@@ -97,6 +99,13 @@ pub(crate) fn read(
     }
     let mut service = Service::new(fields.read("command", errors, command).unwrap_or_default());
     service.user = fields.read("user", errors, Item::parse);
+    let unprivileged = |item: &Item| match item.flag()? {
+        true if service.user.is_some() => {
+            Err(item.error("an unprivileged service has no user; remove one of the two"))
+        }
+        flag => Ok(flag),
+    };
+    service.unprivileged = fields.read("unprivileged", errors, unprivileged).unwrap_or(false);
     service.role = fields.read("role", errors, Item::parse);
     service.selector = fields.read("selector", errors, Item::parse);
     let signal =

@@ -40,6 +40,7 @@ pub(crate) fn write(
     set(top, "image", service.image.as_ref());
     list(top, "command", &service.command);
     set(top, "user", service.user.as_ref());
+    top.extend(service.unprivileged.then_some(("unprivileged", true)));
     set(top, "schedule", job.map(|job| &job.schedule));
     set(top, "time_zone", job.filter(|job| !job.is_once()).map(|job| &job.time_zone));
     set(top, "deadline", job.and_then(|job| unless(job.deadline, Duration::ZERO)));

@@ -42,7 +42,7 @@ pub struct Receiver {
     authorization: String,
 }
 
-/// What came of lines that need not be sent again.
+/// What the receiver has said of lines that have reached it.
 #[derive(PartialEq, Eq)]
 pub enum Delivery {
     Taken,

@@ -1,6 +1,6 @@
 //! Backups in an S3 bucket, as `PATH/CLUSTER/EPOCH-REVISION-TIME.age`. A name sorts by the age of its records.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -20,6 +20,9 @@ const DOWNLOAD: Limits =
     Limits { deadline: Duration::from_hours(1), reply_bytes: u32::MAX as usize };
 /// Of a thousand names each.
 const MAX_PAGES: usize = 200;
+
+/// The last backup for which no controller gave Kubernetes' data.
+pub const WITHOUT_KUBERNETES: &str = "without-kubernetes.age";
 
 pub struct Bucket {
     client: Client,
@@ -47,62 +50,60 @@ impl Bucket {
             )?,
             key => Credentials::new(key, &config.backup_secret_key),
         };
-        let client = match variable("AWS_CA_BUNDLE").filter(|_| config.backup_ca.is_empty()) {
-            Some(file) => {
-                let pem = std::fs::read_to_string(&file)
-                    .map_err(|error| format!("cannot read {file}: {error}"))?;
-                Client::new("AWS_CA_BUNDLE", &pem)?
-            }
-            None => Client::new("backup_ca, or AWS_CA_BUNDLE", &config.backup_ca)?,
+        let ca = match variable("AWS_CA_BUNDLE").filter(|_| config.backup_ca.is_empty()) {
+            Some(file) => std::fs::read_to_string(&file)
+                .map_err(|error| format!("cannot read {file}: {error}"))?,
+            None => config.backup_ca.clone(),
         };
+        let client = Client::new("backup_ca, or AWS_CA_BUNDLE", &ca)?;
         let bucket = rusty_s3::Bucket::new(endpoint, style, url.bucket, region)?;
         Ok(Self { client, bucket, credentials, path: url.path })
     }
 
-    /// Uploads a backup, and then deletes the oldest others, so that `count` stay. Those of another epoch are left alone:
-    /// a cluster that was restored for practice must not push the real one's backups out.
-    pub async fn add(
-        &self,
-        cluster: ClusterId,
-        name: &str,
-        file: Vec<u8>,
-        count: usize,
-    ) -> Result<(), Error> {
-        let dir = format!("{}{cluster}/", self.prefix());
-        let key = format!("{dir}{name}");
+    pub async fn put(&self, cluster: ClusterId, name: &str, file: Vec<u8>) -> Result<(), Error> {
+        let key = format!("{}{cluster}/{name}", self.prefix());
         let put = self.bucket.put_object(Some(&self.credentials), &key).sign(SIGNATURE_LIFE);
-        self.send(Method::PUT, put.as_str(), file, UPLOAD).await?;
-        if !is_backup(name) {
-            return Ok(());
-        }
-        let prune = async {
-            let mut others = self.list(&dir).await?;
-            let is_own = |other: &str| is_backup(other) && other[..4] == name[..4];
-            others.retain(|other| *other != key && other.strip_prefix(&dir).is_some_and(is_own));
-            for old in others.iter().rev().skip(count.saturating_sub(1)) {
-                let delete = self.bucket.delete_object(Some(&self.credentials), old);
-                self.send(Method::DELETE, delete.sign(SIGNATURE_LIFE).as_str(), Vec::new(), SHORT)
-                    .await?;
-            }
-            Ok(())
-        };
-        prune.await.map_err(|cause: Error| {
-            format!("the backup is there, but old ones were not deleted: {cause}").into()
-        })
+        self.send(Method::PUT, put.as_str(), file, UPLOAD).await.map(drop)
     }
 
-    /// The backup that the URL names, or else the latest below it. Returns its URL too.
+    /// Deletes the oldest backups before `latest`, so that `count` stay with it. It leaves later ones and other epochs
+    /// alone: a cluster that was restored for practice must not push the real one's backups out.
+    pub async fn prune(&self, cluster: ClusterId, latest: &str, count: usize) -> Result<(), Error> {
+        let dir = format!("{}{cluster}/", self.prefix());
+        let keys = self.list(&dir).await?;
+        let names: Vec<_> = keys
+            .keys()
+            .filter_map(|key| key.strip_prefix(&dir))
+            .filter(|name| is_backup(name))
+            .collect();
+        let earlier =
+            names.iter().filter(|name| **name < latest && position(name).0 == position(latest).0);
+        for old in earlier.rev().skip(count.saturating_sub(1)) {
+            let key = format!("{dir}{old}");
+            let url = self.bucket.delete_object(Some(&self.credentials), &key).sign(SIGNATURE_LIFE);
+            self.send(Method::DELETE, url.as_str(), Vec::new(), SHORT).await?;
+        }
+        match names.last().filter(|last| position(last) > position(latest)) {
+            Some(last) => Err(format!("{last} is from another restore of this cluster, and would be taken for the latest; move such files away").into()),
+            None => Ok(()),
+        }
+    }
+
+    /// The backup that the URL names, or else the latest below it. Also returns words that say which it is.
     pub async fn fetch(&self) -> Result<(String, Vec<u8>), Error> {
-        let key =
-            if self.path.ends_with(".age") { self.path.clone() } else { self.latest().await? };
+        let (key, more) = if self.path.ends_with(".age") {
+            (self.path.clone(), "")
+        } else {
+            self.latest().await?
+        };
         let get = self.bucket.get_object(Some(&self.credentials), &key).sign(SIGNATURE_LIFE);
         let file = self.send(Method::GET, get.as_str(), Vec::new(), DOWNLOAD).await?;
-        Ok((one_line(&format!("s3://{}/{key}", self.bucket.name())), file))
+        Ok((one_line(&format!("s3://{}/{key}{more}", self.bucket.name())), file))
     }
 
-    async fn latest(&self) -> Result<String, Error> {
+    async fn latest(&self) -> Result<(String, &'static str), Error> {
         let keys = self.list(&self.prefix()).await?;
-        let backups = keys.iter().map(|key| (key, key.rsplit_once('/').unwrap_or(("", key))));
+        let backups = keys.keys().map(|key| (key, key.rsplit_once('/').unwrap_or(("", key))));
         let backups: Vec<_> = backups.filter(|(_, (_, name))| is_backup(name)).collect();
         let dirs: BTreeSet<_> = backups.iter().map(|(_, (dir, _))| one_line(dir)).collect();
         if dirs.len() > 1 {
@@ -112,15 +113,25 @@ impl Bucket {
             )
             .into());
         }
-        Ok(backups.last().ok_or("it has no backup")?.0.clone())
+        let (key, (dir, _)) = *backups.last().ok_or("it has no backup")?;
+        let is_outdone = keys.get(&format!("{dir}/{WITHOUT_KUBERNETES}")) > keys.get(key);
+        Ok((
+            key.clone(),
+            if is_outdone {
+                " (without-kubernetes.age beside it is newer, but lacks Kubernetes' data)"
+            } else {
+                ""
+            },
+        ))
     }
 
     fn prefix(&self) -> String {
         if self.path.is_empty() { String::new() } else { format!("{}/", self.path) }
     }
 
-    async fn list(&self, prefix: &str) -> Result<BTreeSet<String>, Error> {
-        let (mut keys, mut token) = (BTreeSet::new(), None::<String>);
+    /// Each key, with when it was written.
+    async fn list(&self, prefix: &str) -> Result<BTreeMap<String, Option<String>>, Error> {
+        let (mut keys, mut token) = (BTreeMap::new(), None::<String>);
         for _ in 0..MAX_PAGES {
             let mut action = self.bucket.list_objects_v2(Some(&self.credentials));
             action.with_prefix(prefix);
@@ -129,7 +140,7 @@ impl Bucket {
             let page = self.send(Method::GET, url.as_str(), Vec::new(), SHORT).await?;
             let page = ListObjectsV2::parse_response(&String::from_utf8_lossy(&page))
                 .map_err(|_| "its answer is not a list of S3's")?;
-            keys.extend(page.contents.into_iter().map(|object| object.key));
+            keys.extend(page.contents.into_iter().map(|object| (object.key, object.last_modified)));
             token = page.next_continuation_token;
             if token.is_none() {
                 return Ok(keys);
@@ -168,6 +179,12 @@ pub async fn fetch_if_url(argument: &Path) -> Result<Option<(String, Vec<u8>)>, 
     config.backup_url = url.into();
     let fetched = async { Bucket::new(&config)?.fetch().await }.await;
     fetched.map(Some).map_err(|cause| format!("cannot read {url}: {cause}").into())
+}
+
+/// A backup's epoch and revision, as text that sorts.
+fn position(name: &str) -> (Option<&str>, Option<&str>) {
+    let mut parts = name.split('-');
+    (parts.next(), parts.next())
 }
 
 fn is_backup(name: &str) -> bool {

@@ -38,6 +38,7 @@ pub(crate) struct LogPlace {
 #[derive(Clone)]
 pub(crate) struct LogFiles {
     pub(super) dir: PathBuf,
+    pub(super) vault: PathBuf,
     pub(super) key: SecretKey,
 }
 
@@ -127,6 +128,8 @@ impl LogFiles {
 
     /// Makes room first, since that may be what a full disk needs.
     fn begin(&self, class: LogClass, first: LogPlace) -> Result<OpenSegment, Error> {
+        // If the data disk has been unmounted, nothing must be written to the disk below it.
+        self.vault.metadata().map_err(Error::at("find", &self.vault))?;
         hearth_files::create_dir(&self.dir)?;
         let mut bytes = SEGMENT_BYTES + FRAME_BYTES as u64;
         for (count, old) in self.segments(class)?.into_iter().rev().enumerate() {
@@ -216,7 +219,8 @@ mod tests {
 
     fn files() -> (tempfile::TempDir, LogFiles) {
         let dir = tempfile::tempdir().unwrap();
-        let files = LogFiles { dir: dir.path().into(), key: [7; 32].into() };
+        let files =
+            LogFiles { dir: dir.path().into(), vault: dir.path().into(), key: [7; 32].into() };
         (dir, files)
     }
 

@@ -201,7 +201,12 @@ impl Storage {
     }
 
     pub fn log_files(&self) -> LogFiles {
-        LogFiles { dir: self.disk().layout().logs(), key: self.0.vault_key.derive("hearth log") }
+        let layout = self.disk().layout();
+        LogFiles {
+            dir: layout.logs(),
+            vault: layout.vault(),
+            key: self.0.vault_key.derive("hearth log"),
+        }
     }
 
     fn private_key(&self) -> SecretKey {

@@ -134,8 +134,6 @@ impl Wiring {
         if self.checks_files {
             let state = (outputs.stored_log.clone(), storage.clone(), self.tree.clone());
             children.start("log-store", runnable(&state, logs::stored::run))?;
-            let state = (Inbox::new(&assignments), outputs.unsent_lines.clone(), self.tree.clone());
-            children.start("log-sender", runnable(&state, logs::sender::run))?;
         }
         if options.is_image {
             children.start("kernel", runnable(&self.tree, logs::kernel::run))?;
@@ -256,6 +254,12 @@ impl Wiring {
             questions,
         };
         children.start("presence", runnable(&Arc::new(session), session::run))?;
+
+        // After the session, so that it stops while there is still a connection for the last lines.
+        if self.checks_files {
+            let state = (Inbox::new(&assignments), outputs.unsent_lines.clone(), self.tree.clone());
+            children.start("log-sender", runnable(&state, logs::sender::run))?;
+        }
 
         let renewal = certificate::Renewal {
             inbox: Inbox::new(&assignments),

@@ -16,20 +16,29 @@ fn a_job_with_the_role_deployer_applies_its_services_and_nothing_else() {
     for name in ["one", "two"] {
         lab.write(
             &format!("repo/{name}.toml"),
-            &format!("name = '{name}'\nselector = 'site=a,absent'\n{SLEEP}"),
+            &format!("name = '{name}'\nselector = 'site=a,absent'\n{SLEEP}\nenvironment.A = 'old-7c1'\nsecrets.pin = 'x'"),
         );
     }
     lab.job("ci", "apply repo --prune --yes --wait").succeeds();
+    lab.sh("sed s/old-/new-/ repo/one.toml >x.toml");
+    let diff = lab.job("ci", "diff x.toml --prune").succeeds().stdout;
+    assert!(diff.contains("+A = \"(hidden, changed)\"") && !diff.contains("7c1"), "{diff}");
     let pruned = lab.job("ci", "apply repo/one.toml --prune --yes").succeeds();
     assert_mentions(&pruned.stdout, &["deleted service two", "1 change,"]);
     assert!(pruned.stderr.contains("theirs is not pruned") && !pruned.stderr.contains("far"));
     lab.json("export --out all");
     assert_eq!(lab.changes("apply all --prune"), [""; 0]);
+    lab.sh("grep -x 'unprivileged = true' all/services/one.toml; sed s/1d/2d/ all/services/one.toml >x.toml");
+    lab.job("ci", "apply x.toml").fails(1, &["cannot keep"]);
     lab.job("ci", "export --out mine").fails(1, &["admin"]);
 
     lab.job("ci", "diff all/services/theirs.toml --exit-code").succeeds();
-    lab.write("x.toml", "name = 'theirs'\nselector = 'site=a'\ncommand = ['env']");
-    assert!(!lab.job("ci", "diff x.toml --exit-code").fails(1, &[]).stdout.contains("7c1"));
+    lab.write(
+        "x.toml",
+        "name = 'theirs'\nselector = 'site=a'\ncommand = ['env']\nsecrets.pin = 'guess'",
+    );
+    let diff = lab.job("ci", "diff x.toml --exit-code").fails(1, &[]).stdout;
+    assert!(!diff.contains("7c1") && !diff.contains("changed"), "{diff}");
     lab.add_user("ann", "operator -l site=a");
     lab.add_user("eve", "viewer");
     lab.json("registration create far --label site=b");

@@ -10,8 +10,8 @@ use std::time::Duration;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use futures_util::{StreamExt, stream};
-use hearth_model::{Health, InspectionTopic, NodeState, Selector, printable};
-use hearth_proto::v1::{Node, StoredLogFilter};
+use hearth_model::{Health, InspectionTopic, NodeState, Reason, Selector, printable};
+use hearth_proto::v1::{LogLine, Node, StoredLogFilter};
 use hearth_terminal::{Failure, note, warn};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -25,6 +25,8 @@ use crate::output::{self, OutFile, file_stem};
 const NODES_AT_ONCE: usize = 8;
 /// Unless nodes are named.
 const MAX_NODES: usize = 50;
+/// For each node.
+const MAX_TIMEOUTS: usize = 2;
 /// Of each boot.
 const LOG_LINES: u32 = 5000;
 const AUDIT_AGE: Duration = Duration::from_hours(7 * 24);
@@ -170,7 +172,38 @@ async fn collect(session: &Session, node: &Node, with_output: bool) -> Result<Co
         .filter(|one| !with_output && is_program(&one.path))
         .for_each(|one| leave_out(&mut one.last_error));
     let mut collected = Collected::default();
-    collected.add("tree.json".into(), Ok(format!("{:#}\n", inspect::tree_json(&tree))))?;
+    collected.files.push(("tree.json".into(), format!("{:#}\n", inspect::tree_json(&tree))));
+    let lines = |lines: &mut dyn Iterator<Item = &LogLine>| {
+        lines
+            .filter(|line| with_output || !is_program(&line.path))
+            .map(|line| logs::text(line) + "\n")
+            .collect()
+    };
+    // It has what a failing disk has not taken, and is all that an earlier release has.
+    let recent = async {
+        let pages = list!(
+            session,
+            inspection.read_logs,
+            ReadLogsRequest { node: node.id.clone(), filter: None },
+            page
+        )?;
+        Ok(lines(&mut pages.iter().flat_map(|page| &page.lines)))
+    };
+    collected.add("log-in-memory.txt".into(), recent).await;
+    // What needs the disk comes last, since that may be what hangs.
+    for topic in InspectionTopic::ALL.iter().copied().rev() {
+        let text = inspect::ask(session, node.id.clone(), topic);
+        match topic {
+            InspectionTopic::Metrics => collected.add("metrics.txt".into(), text).await,
+            _ => {
+                collected
+                    .add(format!("{topic}.json"), async {
+                        Ok(format!("{:#}\n", inspect::parse(&text.await?)?))
+                    })
+                    .await
+            }
+        }
+    }
     for (name, runs_ago) in [("log.txt", 0), ("previous-boot.txt", 1)] {
         let filter = StoredLogFilter {
             runs_ago: Some(runs_ago),
@@ -178,36 +211,28 @@ async fn collect(session: &Session, node: &Node, with_output: bool) -> Result<Co
             without_services: !with_output,
             ..Default::default()
         };
-        let pages = logs::read_stored(session, node.id.clone(), filter).await;
-        let text = pages.map(|pages| {
-            pages.iter().flat_map(|page| &page.lines).map(|line| logs::text(line) + "\n").collect()
-        });
-        collected.add(name.into(), text)?;
-    }
-    for topic in InspectionTopic::ALL.iter().copied() {
-        let text = inspect::ask(session, node.id.clone(), topic).await;
-        match topic {
-            InspectionTopic::Metrics => collected.add("metrics.txt".into(), text)?,
-            _ => collected.add(
-                format!("{topic}.json"),
-                text.and_then(|text| Ok(format!("{:#}\n", inspect::parse(&text)?))),
-            )?,
-        }
+        let stored = async {
+            let pages = logs::read_stored(session, node.id.clone(), filter).await?;
+            Ok(lines(&mut pages.iter().flat_map(|page| &page.lines)))
+        };
+        collected.add(name.into(), stored).await;
     }
     Ok(collected)
 }
 
 impl Collected {
     /// A node that has stopped answering would cost the whole timeout for each further question.
-    fn add(&mut self, name: String, text: Result<String, Failure>) -> Result<(), Failure> {
-        match text {
+    async fn add(&mut self, name: String, ask: impl Future<Output = Result<String, Failure>>) {
+        let timeouts =
+            self.missing.iter().filter(|(_, failure)| failure.reason() == Reason::TimedOut);
+        let outcome = match timeouts.count() {
+            MAX_TIMEOUTS.. => Err(Failure::failed("the node has stopped answering")),
+            _ => ask.await,
+        };
+        match outcome {
             Ok(text) => self.files.push((name, text)),
-            Err(failure) if failure.reason() == hearth_model::Reason::TimedOut => {
-                return Err(failure);
-            }
             Err(failure) => self.missing.push((name, failure)),
         }
-        Ok(())
     }
 }
 

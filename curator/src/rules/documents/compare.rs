@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use hearth_model::{DocumentKind, Invalid, Reason, Refusal, printable};
-use hearth_nodefile::{Document, Spec};
+use hearth_model::{DocumentKind, Invalid, Reason, Refusal, UserRole, printable};
+use hearth_nodefile::{Document, Shown, Spec};
 
 use super::super::{not_allowed, scope};
 use super::stored::{self, Stored};
@@ -33,7 +33,9 @@ impl Plan {
             for (place, document) in own {
                 plan.warnings.extend(halted(state, &document, &mut matcher));
                 match matcher.compare(place, document) {
-                    Ok(difference) => plan.differences.extend(difference),
+                    Ok(difference) => {
+                        plan.differences.extend(difference.into_iter().flat_map(split_host))
+                    }
                     Err(refusal) => {
                         plan.faults.push(Fault { place: Some(place), key: "", refusal })
                     }
@@ -43,6 +45,11 @@ impl Plan {
                 prunes && one.is_seen && !matcher.declared.contains(&one.document.id())
             };
             stored.iter().filter(is_left_out).for_each(|one| plan.prune(&one.document, caller));
+        }
+        for old in plan.differences.iter().filter_map(|one| one.old.as_ref()) {
+            if let Spec::Service(name, _) = &old.spec {
+                plan.bases.extend(state.get::<ServiceRecord>(name).map(|record| record.newest.id));
+            }
         }
         plan
     }
@@ -58,15 +65,33 @@ impl Plan {
                 ));
             }
             _ => {
-                let old = Some(document.clone());
-                self.differences.push(Difference {
-                    place: None,
-                    old,
-                    new: None,
-                    hides_values: false,
-                });
+                let (old, shown) = (Some(document.clone()), shown(caller, Some(document)));
+                self.differences.push(Difference { place: None, old, new: None, shown });
             }
         }
+    }
+}
+
+/// As in `ctl service show`, only an admin sees a stored service's variables and files.
+fn shown(caller: &Caller, old: Option<&Document>) -> Shown {
+    match old.map(|old| &old.spec).filter(|_| caller.request.by < UserRole::Admin) {
+        Some(Spec::Service(_, old)) if old.unprivileged => Shown::Changes,
+        Some(Spec::Service(..)) => Shown::Names,
+        _ => Shown::Values,
+    }
+}
+
+/// Another key is another machine. So the old Host is deleted, and the user is asked about that.
+fn split_host(difference: Difference) -> Vec<Difference> {
+    match [&difference.old, &difference.new].map(|side| side.as_ref().map(|one| &one.spec)) {
+        [Some(Spec::Host(old)), Some(Spec::Host(new))] if old.public_key != new.public_key => {
+            let Difference { place, old, new, shown } = difference;
+            vec![
+                Difference { place: None, old, new: None, shown },
+                Difference { place, old: None, new, shown },
+            ]
+        }
+        _ => vec![difference],
     }
 }
 
@@ -127,22 +152,24 @@ impl<'a> Matcher<'a> {
             )));
         }
         let old = stored.map(|stored| &stored.document);
-        let is_admins =
-            |old: &Document| matches!(&old.spec, Spec::Service(_, one) if !one.unprivileged);
-        let (hides_values, keeps_secrets) =
-            (scope::is_deployer(rights) && old.is_some_and(is_admins), new.keeps_secrets());
+        let keeps_secrets = new.keeps_secrets();
         new.keep_secrets(old)?;
         old.into_iter().for_each(|old| new.inherit(old));
         if old.is_some_and(|old| old.matches(&new)) {
             return Ok(None);
         }
         // A command of the deployer's could print them.
-        if hides_values && keeps_secrets {
+        if scope::is_deployer(rights) && keeps_secrets {
             return Err(not_allowed(
-                "an admin has given this service its secrets, so a deployer cannot keep them",
+                "a deployer cannot keep the secrets of a service that it changes; give them by file, env or age",
             ));
         }
-        Ok(Some(Difference { place, old: old.cloned(), new: Some(new), hides_values }))
+        Ok(Some(Difference {
+            place,
+            old: old.cloned(),
+            new: Some(new),
+            shown: shown(self.caller, old),
+        }))
     }
 
     fn find(&self, document: &Document) -> Result<Option<&'a Stored>, Refusal> {

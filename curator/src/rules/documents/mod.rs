@@ -10,7 +10,7 @@ mod steps;
 pub(crate) mod stored;
 
 use hearth_model::Refusal;
-use hearth_nodefile::Document;
+use hearth_nodefile::{Document, Shown};
 use hearth_proto::v1::ServiceEffect;
 pub(crate) use steps::Step;
 
@@ -40,8 +40,8 @@ pub(crate) struct Plan {
     /// In order, each with its action in the audit log. The Hosts come after them.
     pub steps: Vec<(&'static str, Step)>,
     pub hosts: Vec<HostRecord>,
-    /// The revision of the last application.
-    base: i64,
+    /// The revision of the last application, and of each service that is to change. A text does not show a new secret.
+    bases: Vec<u64>,
 }
 
 /// At least one side is there.
@@ -50,8 +50,7 @@ pub(crate) struct Difference {
     pub place: Option<usize>,
     pub old: Option<Document>,
     pub new: Option<Document>,
-    /// The caller may not see the old service's variables and files.
-    hides_values: bool,
+    shown: Shown,
 }
 
 pub(crate) struct Fault {
@@ -68,9 +67,7 @@ impl Difference {
     /// Before and after, with no secret.
     pub fn texts(&self) -> [String; 2] {
         let text = |side: &Option<Document>, earlier| {
-            side.as_ref()
-                .map(|one| one.to_shown_text(earlier, self.hides_values))
-                .unwrap_or_default()
+            side.as_ref().map(|one| one.to_shown_text(earlier, self.shown)).unwrap_or_default()
         };
         [text(&self.old, None), text(&self.new, self.old.as_ref())]
     }
@@ -79,7 +76,10 @@ impl Difference {
 impl Plan {
     fn new(state: &State) -> Self {
         let last = state.table::<LastApplyRecord>().get(&Only);
-        Self { base: last.map_or(0, |(revision, _)| *revision), ..Self::default() }
+        Self {
+            bases: vec![last.map_or(0, |(revision, _)| revision.cast_unsigned())],
+            ..Self::default()
+        }
     }
 
     pub fn of_faults(faults: Vec<Fault>) -> Self {
@@ -90,7 +90,11 @@ impl Plan {
     pub fn fingerprint(&self) -> [u8; 32] {
         let texts = self.differences.iter().flat_map(Difference::texts);
         let hashes = texts.flat_map(|text| hearth_pki::sha256(text.as_bytes()));
-        hearth_pki::sha256(&hashes.chain(self.base.to_be_bytes()).collect::<Vec<_>>())
+        hearth_pki::sha256(
+            &hashes
+                .chain(self.bases.iter().flat_map(|base| base.to_be_bytes()))
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// `state` is a copy of the records that the differences were found in.

@@ -1,12 +1,13 @@
 //! Turns differences into steps. A step runs the rule that one of the single commands runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use hearth_attest::VendorCertificate;
 use hearth_model::service::Service;
 use hearth_model::{
-    AdmissionPolicy, DocumentKind, LabelChange, Labels, Reason, Refusal, Rights, Role, ServiceName,
-    printable,
+    AdmissionPolicy, ClusterConfig, DocumentKind, LabelChange, Labels, NodeId, Reason, Refusal,
+    Rights, Role, ServiceName, printable,
 };
 use hearth_nodefile::{Document, Host, NodeSpec, Spec};
 use hearth_pki::Bytes;
@@ -114,29 +115,27 @@ pub(super) fn of(
     alive: &Alive,
 ) -> (Vec<Step>, Vec<(Option<usize>, HostRecord)>) {
     let (mut steps, mut hosts, ranks) = (Vec::new(), Vec::new(), service_ranks(differences));
+    let leavers = leavers(differences);
     for difference in differences {
         let kind = difference.document().kind();
         let [old, new] =
             [&difference.old, &difference.new].map(|side| side.as_ref().map(|one| &one.spec));
         match (old, new) {
             (Some(Spec::Node(old)), Some(Spec::Node(new))) => {
-                steps.extend(node(difference, old, new, alive))
+                steps.extend(node(difference, [old, new], &leavers, alive))
             }
-            (old, Some(Spec::Host(new))) => {
-                // Another machine takes the name.
-                let is_replaced =
-                    matches!(old, Some(Spec::Host(old)) if old.public_key != new.public_key);
-                steps.extend(deletion(difference).filter(|_| is_replaced));
-                hosts.push((difference.place, host(new)));
-            }
+            (_, Some(Spec::Host(new))) => hosts.push((difference.place, host(new))),
             (old, Some(Spec::Service(name, new))) => {
                 let mut service = Service::clone(new);
-                // An admin's edit must not make a deployer's image run as root.
-                let stays = matches!(old, Some(Spec::Service(_, old)) if old.unprivileged)
-                    && new.user.is_none();
-                service.unprivileged = stays || scope::is_deployer(rights);
+                service.unprivileged |= scope::is_deployer(rights);
+                let planned = old.and_then(|_| revision_id(state.get(name)));
                 let (order, name) = (Order::Declaration(kind, ranks[name]), name.clone());
                 let apply = move |txn: &mut Txn, request: Request| {
+                    if revision_id(txn.get(&name)) != planned {
+                        return Err(conflict(format!(
+                            "someone else has just changed the service {name}"
+                        )));
+                    }
                     Ok(resource::apply::<ServiceRecord>(txn, &name, &service, request)?.changed)
                 };
                 let step = Step::new(difference, "DeploymentService/DeclareService", apply);
@@ -150,6 +149,27 @@ pub(super) fn of(
     }
     steps.sort_by_key(|(order, _)| *order);
     (steps.into_iter().map(|(_, step)| step).collect(), hosts)
+}
+
+fn revision_id(record: Option<&ServiceRecord>) -> Option<u64> {
+    record.map(|record| record.newest.id)
+}
+
+/// The nodes that are to lose a role with which they hold data. They are judged together, as in one command.
+fn leavers(differences: &[Difference]) -> BTreeMap<Role, Arc<[NodeId]>> {
+    let leaving = |role: &Role| {
+        let has = |node: &NodeSpec| node.roles.as_ref().is_some_and(|roles| roles.contains(role));
+        let ids = differences.iter().filter_map(|one| {
+            match (&one.old.as_ref()?.spec, &one.new.as_ref()?.spec) {
+                (Spec::Node(old), Spec::Node(new)) if has(old) && !has(new) => old.id,
+                _ => None,
+            }
+        });
+        ids.collect()
+    };
+    [Role::consensus(), Role::kubernetes_controller()]
+        .map(|role| (role.clone(), leaving(&role)))
+        .into()
 }
 
 /// A service's rank is above that of each one that it uses, unless they use each other.
@@ -184,19 +204,20 @@ fn host(host: &Host) -> HostRecord {
 
 fn node(
     difference: &Difference,
-    old: &NodeSpec,
-    new: &NodeSpec,
+    [old, new]: [&NodeSpec; 2],
+    leavers: &BTreeMap<Role, Arc<[NodeId]>>,
     alive: &Alive,
 ) -> Vec<(Order, Step)> {
     let Some(id) = old.id else { return Vec::new() };
     let order = |phase| Order::Declaration(DocumentKind::Node, phase);
     let set_role = |role: &Role, has: bool| {
         let (role, alive, departure) = (role.clone(), alive.clone(), Departure::by_role(role, has));
+        let going = leavers.get(&role).cloned().unwrap_or_default();
         let rule = move |txn: &mut Txn, request: Request| {
             scope::check_node(txn, &request.rights.selector, id)?;
             policy::check_node(txn, id, request.by)?;
             policy::check_roles(txn.unguarded(), &[role.clone()].into(), request.by)?;
-            departure.check(txn, &[id], &alive)?;
+            departure.check(txn, &going, &alive)?;
             nodes::set_role(txn, id, &role, has, request.now)
         };
         let method = if has { "NodeService/AddRole" } else { "NodeService/RemoveRole" };
@@ -234,10 +255,12 @@ fn declaration(difference: &Difference, state: &State) -> Option<Step> {
             let Spec::Settings(old) = &difference.old.as_ref()?.spec else { return None };
             let (mut changed, old) = (new.to_arguments(), old.to_arguments());
             changed.retain(|key, value| old.get(key) != Some(value));
+            let key =
+                ClusterConfig::KEYS.iter().find(|key| changed.contains_key(**key)).unwrap_or(&"");
             let step = Step::new(difference, "ClusterService/Configure", move |txn, request| {
                 Ok(settings::change(txn, &changed, request.force)?.0)
             });
-            Step { target: Target::new(state.get::<ClusterRecord>(&Only)?.id), ..step }
+            Step { key, target: Target::new(state.get::<ClusterRecord>(&Only)?.id), ..step }
         }
         Spec::Registration { name, url, terms } => {
             let new = NewRegistration { url, terms };
@@ -348,7 +371,7 @@ mod tests {
                 .unwrap()
                 .pop()
                 .map(|one| one.document);
-            Difference { place: None, old: None, new, hides_values: false }
+            Difference { place: None, old: None, new, shown: hearth_nodefile::Shown::Values }
         };
         let all =
             [("a", "'c', 'absent'"), ("b", "'b'"), ("c", "'b', 'd'"), ("d", "'c'")].map(difference);

@@ -21,6 +21,7 @@ use hearth_model::{
 };
 pub use read::Located;
 pub(crate) use secrets::slot_of;
+pub use text::Shown;
 
 use crate::Host;
 
@@ -140,6 +141,10 @@ impl Document {
                 Spec::Registration { url: stored, .. },
             ) => {
                 url.clone_from(stored);
+            }
+            // An admin's edit must not make a deployer's image run as root.
+            (Spec::Service(_, own), Spec::Service(_, stored)) => {
+                own.unprivileged |= stored.unprivileged && own.user.is_none();
             }
             (Spec::Node(own), Spec::Node(stored)) => {
                 (own.name, own.id) = (stored.name.clone(), stored.id);

@@ -6,7 +6,8 @@ use std::path::Path;
 use hearth_attest::{EkHash, PcrValues, VendorCertificate, boot};
 use hearth_model::remote::RemoteConfig;
 use hearth_model::{
-    AdmissionPolicy, ClusterConfig, DocumentKind, Invalid, Rights, TokenTerms, parse_duration,
+    AdmissionPolicy, ClusterConfig, DocumentKind, Invalid, OFFLINE_LIMITS, Rights, Role,
+    TokenTerms, parse_duration,
 };
 
 use super::{Document, NodeSpec, Settings, Spec};
@@ -158,7 +159,7 @@ impl<'a> Reader<'a, '_> {
 
     fn registration(&mut self) -> Option<Spec> {
         let mut policy = self.grants();
-        policy.auto_approve = self.optional("auto_approve", flag).unwrap_or(false);
+        policy.auto_approve = self.optional("auto_approve", Item::flag).unwrap_or(false);
         policy.uses = self.optional("uses", |item| {
             let uses = item.scalar()?.replace('_', "").parse().ok().filter(|uses| *uses > 0);
             uses.ok_or_else(|| {
@@ -206,7 +207,7 @@ impl<'a> Reader<'a, '_> {
             (None, None) => self.errors.ok(Err(root.error("the file has neither ca nor ek"))),
             (None, Some(_)) => {
                 let (mut policy, admits) =
-                    (self.grants(), self.optional("admits", flag).unwrap_or(true));
+                    (self.grants(), self.optional("admits", Item::flag).unwrap_or(true));
                 (policy.auto_approve, policy.uses) = (true, Some(1));
                 if let Some(grant) = grant.filter(|_| !admits) {
                     self.errors
@@ -223,7 +224,8 @@ impl<'a> Reader<'a, '_> {
     fn offline_policy(&mut self) -> Option<Spec> {
         let (name, selector) =
             (self.required("name", Item::parse), self.required("selector", Item::parse));
-        let (limit, alone) = (self.required("for", duration), self.optional("alone", flag));
+        let (limit, alone) =
+            (self.required("for", offline_limit), self.optional("alone", Item::flag));
         Some(Spec::OfflinePolicy {
             name: name?,
             selector: selector?,
@@ -250,14 +252,14 @@ impl<'a> Reader<'a, '_> {
         Some(Spec::Node(NodeSpec {
             name,
             id: self.optional("id", Item::parse),
-            roles: self.optional("roles", Item::parse_list).map(BTreeSet::from_iter),
+            roles: self.optional("roles", roles),
             labels: self.optional("labels", read::labels),
         }))
     }
 
     fn grants(&mut self) -> AdmissionPolicy {
         let mut policy = AdmissionPolicy::default();
-        policy.roles.extend(self.optional("roles", Item::parse_list).unwrap_or_default());
+        policy.roles = self.optional("roles", roles).unwrap_or_default();
         policy.labels = self.optional("labels", read::labels).unwrap_or_default();
         policy
     }
@@ -317,8 +319,20 @@ fn certificates(item: &Item, sources: &mut Sources) -> Result<Vec<Spec>, Error> 
     Ok(distinct.into_iter().map(Spec::TrustedCa).collect())
 }
 
-fn flag(item: &Item) -> Result<bool, Error> {
-    item.scalar()?.parse().map_err(|_| item.invalid(Invalid::new("write true or false")))
+fn roles(item: &Item) -> Result<BTreeSet<Role>, Error> {
+    let roles = BTreeSet::from_iter(item.parse_list()?);
+    if roles.len() > Role::MAX_PER_NODE {
+        return Err(item.error(format_args!("a node has at most {} roles", Role::MAX_PER_NODE)));
+    }
+    Ok(roles)
+}
+
+fn offline_limit(item: &Item) -> Result<std::time::Duration, Error> {
+    let limit = duration(item)?;
+    OFFLINE_LIMITS
+        .contains(&limit)
+        .then_some(limit)
+        .ok_or_else(|| item.error("for is from 10s to 365d"))
 }
 
 fn duration(item: &Item) -> Result<std::time::Duration, Error> {

@@ -1,5 +1,7 @@
 //! Writes a document as TOML. A table has a line for each entry, so that a diff is small.
 
+use std::collections::BTreeMap;
+
 use hearth_model::{AdmissionPolicy, ClusterConfig, Labels, format_duration};
 use toml_edit::{DocumentMut, InlineTable, Item, Table, Value};
 
@@ -9,23 +11,47 @@ use crate::value::{list, text};
 
 const COUNTS: [&str; 3] = ["backup_count", "audit_count", "backup_url_count"];
 
+/// How much a diff shows of a service's variables and files. Of a secret, it shows at most that it has changed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shown {
+    Values,
+    /// Which of them have changed.
+    Changes,
+    /// Not even that, since it would confirm a guess.
+    Names,
+}
+
 impl Document {
     /// Each secret is `{ keep = true }`.
     pub fn to_text(&self) -> String {
-        self.render(false, &|_| InlineTable::from_iter([("keep", true)]).into())
+        self.render(&|_| InlineTable::from_iter([("keep", true)]).into())
     }
 
-    /// For a diff against `earlier`: a secret shows only whether it differs. `hides_values` also hides a service's
-    /// variables and files.
-    pub fn to_shown_text(&self, earlier: Option<&Self>, hides_values: bool) -> String {
-        let (own, earlier) = (self.secrets(), earlier.map(Self::secrets).unwrap_or_default());
-        let differs = |slot: &str| earlier.get(slot).is_some_and(|old| Some(old) != own.get(slot));
-        self.render(hides_values, &|slot| {
-            text(if differs(slot) { "(secret, changed)" } else { "(secret)" })
-        })
+    /// For a diff against `earlier`. It has no secret.
+    pub fn to_shown_text(&self, earlier: Option<&Self>, shown: Shown) -> String {
+        let earlier = earlier.filter(|_| shown != Shown::Names);
+        let (own, old) = (self.secrets(), earlier.map(Self::secrets).unwrap_or_default());
+        let differs = |slot: &str| old.get(slot).is_some_and(|old| Some(old) != own.get(slot));
+        let mut document = self.clone();
+        if let Spec::Service(_, service) = &mut document.spec
+            && shown != Shown::Values
+        {
+            let old = earlier.and_then(|earlier| match &earlier.spec {
+                Spec::Service(_, old) => Some(old),
+                _ => None,
+            });
+            hide(&mut service.environment, old.map(|old| &old.environment));
+            hide(&mut service.files, old.map(|old| &old.files));
+            for (place, one) in service.overrides.iter_mut().enumerate() {
+                let old = old.and_then(|old| old.overrides.get(place));
+                hide(&mut one.environment, old.map(|old| &old.environment));
+                hide(&mut one.files, old.map(|old| &old.files));
+            }
+        }
+        document.render(&|slot| text(if differs(slot) { "(secret, changed)" } else { "(secret)" }))
     }
 
-    fn render(&self, hides_values: bool, secret: &dyn Fn(&str) -> Value) -> String {
+    fn render(&self, secret: &dyn Fn(&str) -> Value) -> String {
         let mut file = DocumentMut::new();
         let top = file.as_table_mut();
         set(top, "kind", Some(self.kind()));
@@ -33,7 +59,7 @@ impl Document {
             Spec::Settings(settings) => write_settings(top, settings, secret),
             Spec::Service(name, service) => {
                 let secret = |place, name: &str| secret(&slot_of(place, name));
-                service_text::write(top, name, service, hides_values, &secret);
+                service_text::write(top, name, service, false, &secret);
             }
             Spec::Host(host) => {
                 top.extend([
@@ -89,6 +115,13 @@ impl Document {
             }
         }
         file.to_string()
+    }
+}
+
+fn hide<Name: Ord>(values: &mut BTreeMap<Name, String>, earlier: Option<&BTreeMap<Name, String>>) {
+    for (name, value) in values {
+        let differs = earlier.and_then(|earlier| earlier.get(name)).is_some_and(|old| old != value);
+        *value = if differs { "(hidden, changed)" } else { "(hidden)" }.into();
     }
 }
 

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use hearth_proto::MAX_LOG_BATCH_BYTES;
 use hearth_proto::v1::SendLogsRequest;
-use hearth_supervisor::{Backoff, Context, Tree};
-use tokio::time::sleep;
+use hearth_supervisor::{Backoff, Context, StopSignal, Tree};
+use tokio::time::{sleep, timeout};
 
 use super::queue::LineQueue;
 use crate::session::{Assignment, Inbox};
 
 /// Lets a burst of lines go as one call.
 const GATHER: Duration = Duration::from_secs(1);
+/// How long the last lines may hold up a stop.
+const LAST_CALLS: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(in crate::workers) struct SendsLogs(bool);
@@ -27,15 +29,19 @@ pub(in crate::workers) async fn run(
     (mut inbox, queue, tree): (Inbox<SendsLogs>, Arc<LineQueue>, Tree),
     context: Context,
 ) -> anyhow::Result<()> {
+    let stop = context.stop_signal();
     context.healthy();
     loop {
-        becomes(&mut inbox, true).await;
+        tokio::select! {
+            () = becomes(&mut inbox, true) => {}
+            () = stop.raised() => return Ok(()),
+        }
         let (tap, calls) = (queue.fill_from(&tree), inbox.clone());
         tokio::select! {
-            () = becomes(&mut inbox, false) => {}
-            never = Box::pin(send(calls, &queue)) => match never {},
+            () = becomes(&mut inbox, false) => drop((tap, queue.take_all())),
+            () = Box::pin(send(calls, &queue, &stop)) => return Ok(()),
+            () = async { stop.raised().await; sleep(LAST_CALLS).await } => return Ok(()),
         }
-        drop((tap, queue.take_all()));
     }
 }
 
@@ -46,12 +52,16 @@ async fn becomes(inbox: &mut Inbox<SendsLogs>, wanted: bool) {
     }
 }
 
-async fn send(mut inbox: Inbox<SendsLogs>, queue: &LineQueue) -> std::convert::Infallible {
+/// Returns once the node is stopping, and the queue is empty.
+async fn send(mut inbox: Inbox<SendsLogs>, queue: &LineQueue, stop: &StopSignal) {
     loop {
         let request = SendLogsRequest { lines: queue.take(MAX_LOG_BATCH_BYTES) };
         if request.lines.is_empty() {
-            queue.filled().await;
-            sleep(GATHER).await;
+            tokio::select! {
+                biased;
+                () = queue.filled() => drop(timeout(GATHER, stop.raised()).await),
+                () = stop.raised() => return,
+            }
             continue;
         }
         let mut backoff = Backoff::new(GATHER, LONGEST_PAUSE);

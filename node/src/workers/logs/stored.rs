@@ -31,6 +31,8 @@ pub(crate) struct StoredLog {
 #[derive(Default)]
 struct Writer {
     run: Option<u64>,
+    /// Why lines of this run were last lost.
+    problem: Option<String>,
     classes: [(Allowance, Option<OpenSegment>); 3],
 }
 
@@ -71,13 +73,14 @@ impl StoredLog {
     ) -> anyhow::Result<(StoredLogPage, u64)> {
         let (_turn, mut end) = (self.reading.lock().await, self.queue.next());
         // What is already there can be read from a disk that takes no more.
-        let _ = self.write(storage).await;
+        let problem = self.write(storage).await.err().map(|error| error.to_string());
+        let problem = problem.or_else(|| locked(&self.writer).problem.clone()).unwrap_or_default();
         let (files, this) = (storage.log_files(), self.clone());
         let read = move || {
             let own = locked(&this.writer).run(&files)?;
             let (page, last) = page(&files, own, &filter)?;
             end = end.max(last.filter(|last| last.run == own).map_or(0, |last| last.sequence + 1));
-            Ok((page, end))
+            Ok((StoredLogPage { problem, ..page }, end))
         };
         tokio::task::spawn_blocking(read).await?
     }
@@ -97,7 +100,7 @@ impl StoredLog {
                     .inspect_err(|_| this.queue.count_dropped(count))
                     .and(outcome);
             }
-            outcome
+            outcome.inspect_err(|error| writer.problem = Some(error.to_string()))
         };
         storage.disk().with(write).await
     }

@@ -9,6 +9,9 @@ use super::queue::size;
 
 const OF_RUNNABLE: Rate = Rate { burst: 4 << 20, per_second: 4 << 10 };
 const OF_CLASS: Rate = Rate { burst: 16 << 20, per_second: 16 << 10 };
+/// Beyond the class's burst, for runnables that have spent less than `MODEST`. So floods cannot silence them.
+const RESERVE: usize = 8 << 20;
+const MODEST: usize = 1 << 20;
 /// In one write. They are outside the allowance.
 const MAX_NOTICES: usize = 8;
 
@@ -42,9 +45,12 @@ impl Allowance {
         let mut missing = HashMap::<String, (usize, LogLine)>::new();
         for line in std::mem::take(lines).into_iter().rev() {
             let (spent, size) = (self.runnables.entry(line.path.clone()).or_default(), size(&line));
-            let fits = *spent + size <= OF_RUNNABLE.burst && self.class + size <= OF_CLASS.burst;
+            let ceiling = OF_CLASS.burst + if *spent < MODEST { RESERVE } else { 0 };
+            let fits = *spent + size <= OF_RUNNABLE.burst && self.class + size <= ceiling;
+            // What is dropped counts too, or a flood would soon pass for modest.
+            *spent = (*spent + size).min(OF_RUNNABLE.burst);
             if fits && !missing.contains_key(&line.path) {
-                (*spent, self.class) = (*spent + size, self.class + size);
+                self.class += size;
                 lines.push(line);
             } else {
                 missing.entry(line.path.clone()).or_insert((0, line)).0 += 1;
@@ -70,6 +76,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn many_floods_leave_a_modest_burst_whole() {
+        let (mut allowance, start) = (Allowance::default(), Instant::now());
+        let lines = |path: String, count, bytes| {
+            vec![LogLine { path, message: "x".repeat(bytes), ..Default::default() }; count]
+        };
+        let at = |round: u64| start + Duration::from_secs(2 * round);
+        for round in 0..200 {
+            allowance.admit(
+                &mut (0..8).flat_map(|loud| lines(loud.to_string(), 60, 4000)).collect(),
+                at(round),
+            );
+        }
+        assert_eq!(allowance.admit(&mut lines("quiet".into(), 5000, 100), at(200)), 0);
+    }
+
+    #[test]
     fn a_flood_gets_its_rate_and_its_last_words_and_a_neighbour_loses_nothing() {
         let (mut allowance, start, mut written) = (Allowance::default(), Instant::now(), 0);
         for round in 0..100 {
@@ -88,6 +110,6 @@ mod tests {
             assert_eq!(lines[1].message.starts_with(&format!("{dropped} lines")), dropped > 0);
             written += lines[1..].iter().map(size).sum::<usize>();
         }
-        assert!(written.abs_diff(OF_RUNNABLE.burst + 198 * OF_RUNNABLE.per_second) < 16 << 10);
+        assert!(written.abs_diff(OF_RUNNABLE.burst + 198 * OF_RUNNABLE.per_second) < 128 << 10);
     }
 }

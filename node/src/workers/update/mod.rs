@@ -293,8 +293,9 @@ impl Updater {
         let services = self.services.borrow();
         let fault = |name: &ServiceName| match services.get(name) {
             Some(service) if service.state.is_good() => None,
-            Some(service) if let Some(error) = &service.last_error => {
-                Some(format!("the service {name} fails: {error}"))
+            // Not its error, which quotes its output: this goes into the node's own log, and into `boot/`.
+            Some(service) if service.last_error.is_some() => {
+                Some(format!("the service {name} fails; see `ctl node logs --previous-boot`"))
             }
             _ => Some(format!("the service {name} is starting")),
         };

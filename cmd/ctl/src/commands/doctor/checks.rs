@@ -233,7 +233,8 @@ impl Survey {
             "" => return None,
             problem => problem,
         };
-        let problem = format!("Backups do not arrive at backup_url: {cause}. {last}.");
+        let problem =
+            format!("There is a problem with the backups at backup_url: {cause}. {last}.");
         Some(finding("backup-url", problem, &[], ["ctl cluster config".into()]))
     }
 

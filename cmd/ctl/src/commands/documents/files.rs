@@ -28,12 +28,19 @@ impl Files {
                 .unwrap_or(Path::new(""));
             let mut sources = Sources::new(dir, keys);
             let outcome = Document::load(&path, &mut sources);
-            named.extend(sources.files.iter().filter_map(|file| file.canonicalize().ok()));
+            named.extend(
+                sources
+                    .files
+                    .iter()
+                    .filter_map(|file| file.canonicalize().ok())
+                    .filter(|file| *file != real),
+            );
             read.push((path, real, outcome));
         }
         let mut files = Self { documents: Vec::new() };
-        // A service's own configuration may be a .toml file too.
-        for (path, _, outcome) in read.into_iter().filter(|(_, real, _)| !named.contains(real)) {
+        // A service's own configuration may be a .toml file too. A document that is named so still counts, or it would be pruned.
+        read.retain(|(_, real, outcome)| outcome.is_ok() || !named.contains(real));
+        for (path, _, outcome) in read {
             match outcome {
                 Ok(found) => {
                     files.documents.extend(found.into_iter().map(|one| (path.clone(), one)))

@@ -158,7 +158,9 @@ pub fn diff(change: &DocumentChange, files: &Files) -> String {
         hunks.lines().map(|line| line.split('\t').map(printable).collect::<Vec<_>>().join("\t")),
     );
     if hunks.is_empty() {
-        lines.push("A variable or a file differs, and this user may not see its value.".into());
+        lines.push(
+            "A variable, a file or a secret differs, and this user may not see which.".into(),
+        );
     }
     lines.join("\n")
 }

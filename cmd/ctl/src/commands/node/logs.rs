@@ -8,7 +8,7 @@ use hearth_proto::convert::{time_from_wire, time_to_wire};
 use hearth_proto::v1::{
     LogFilter, LogLine, LogPage, ReadLogsRequest, StoredLogFilter, StoredLogPage,
 };
-use hearth_terminal::{Failure, Terminal, note};
+use hearth_terminal::{Failure, Terminal, note, warn};
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -92,6 +92,13 @@ impl Logs {
                 Err(failure) => return Err(failure),
                 Ok(pages) => {
                     pages.iter().for_each(|page| print(&page.lines, "", terminal));
+                    if let Some(problem) =
+                        pages.last().map(|page| &page.problem).filter(|text| !text.is_empty())
+                    {
+                        warn(format_args!(
+                            "some lines are only in memory, where `ctl node logs` with no flag shows them: {problem}"
+                        ));
+                    }
                     if !follow {
                         return Ok(());
                     }
