@@ -168,7 +168,6 @@ impl<'a> Cluster<'a> {
             "service apply job.toml",
             "offline allow shops -l shop --for 1h",
             "apply job.toml",
-            "cluster configure --set log_url=syslog://127.0.0.1",
             "kubernetes enable next",
             "user invite eve --role operator -l shop --out eve.toml",
             "group grant ops --role viewer",
@@ -177,6 +176,14 @@ impl<'a> Cluster<'a> {
                 .fails(1, &["update every member first"]);
             lab.ctl(&format!("{words} --endpoint {}", old.address())).fails(1, &["release"]);
         }
+        let configure = |member: &Host| {
+            lab.ctl(&format!(
+                "cluster configure --set log_url=syslog://127.0.0.1 --endpoint {}",
+                member.address()
+            ))
+        };
+        configure(new).fails(1, &["update every member first"]);
+        configure(old).fails(2, &["is not a setting"]);
     }
 
     fn the_artifact_reaches_the_upgraded_members(&self) {
