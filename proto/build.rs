@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use heck::ToSnakeCase;
-use tonic_prost_build::Config;
+use tonic_prost_build::{Builder, Config};
 
 /// Messages that carry a secret get no `Debug`, so none can reach a log.
 const SECRET: &[&str] = &[
@@ -55,6 +55,9 @@ const SECRET: &[&str] = &[
     "ApplyDocumentsRequest",
 ];
 
+/// Released with `Eq` and `Hash`, which prost no longer derives once a message holds a map.
+const HASHABLE: &[&str] = &["ClusterConfig", "GetConfigResponse", "ConfigureResponse"];
+
 /// The services that a node serves itself, and no curator does.
 const NODES_OWN: &[&str] = &["NeighbourService", "RecoveryService", "RescueService", "SiteService"];
 
@@ -82,7 +85,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
-    tonic_prost_build::configure()
+    let hashable = |builder: Builder, name| {
+        builder.message_attribute(format!(".hearth.v1.{name}"), "#[derive(Eq, Hash)]")
+    };
+    (HASHABLE.iter().fold(tonic_prost_build::configure(), hashable))
         .codec_path("crate::codec::Codec")
         .btree_map(".")
         .skip_debug(SECRET.iter().map(|name| format!(".hearth.v1.{name}")))
