@@ -49,13 +49,12 @@ impl Rig {
         )
     }
 
-    /// How many seals of the node's key are on its disk.
+    /// How many seals of the node's key are on its disk, less the one for other boot attempts, which comes a moment after a boot.
     fn seals(&self, guest: &Guest) -> usize {
         std::fs::write(self.path("state"), guest.partition(3)).unwrap();
         // This replays the journal, and then says that it has changed something.
-        self.sh("e2fsck -fy state >&2 || true; debugfs -R 'cat boot/sealed' state")
-            .matches("\"private\"")
-            .count()
+        let file = self.sh("e2fsck -fy state >&2 || true; debugfs -R 'cat boot/sealed' state");
+        file.matches("\"private\"").count() - file.matches("\"wider\"").count()
     }
 }
 
