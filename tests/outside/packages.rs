@@ -126,6 +126,12 @@ fn cargo_installs_from_a_git_url_outside_the_checkout() {
         "ctl",
         "--target-dir",
     ]);
-    run(install.arg(Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap())).succeeds();
+    install.arg(Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
+    // Cargo moves the programs out of that directory, and the other tests need theirs.
+    let built = ["hearthd", "ctl"].map(program).map(|path| (path.with_extension("kept"), path));
+    built.iter().for_each(|(kept, path)| std::fs::rename(path, kept).unwrap());
+    let installed = run(&mut install);
+    built.iter().for_each(|(kept, path)| std::fs::rename(kept, path).unwrap());
+    installed.succeeds();
     Installed(&lab, &lab.path("bin")).make_cluster();
 }
