@@ -170,7 +170,12 @@ impl Core {
         platform: Option<Platform>,
     ) -> Self {
         let directory = SharedDirectory::new(disk.clone(), status.clone());
-        let cluster = KnownCluster { seal: Latest::default(), directory };
+        let cluster = KnownCluster {
+            seal: Latest::default(),
+            directory,
+            heartbeat: Latest::default(),
+            doubts: Default::default(),
+        };
         let port = Port::new(&options, platform.clone());
         let enrolment = enrolment::Handles {
             options: Arc::new(options),

@@ -31,6 +31,14 @@ pub fn duration_from_wire(duration: Option<prost_types::Duration>) -> Result<Dur
     duration.ok_or_else(|| Invalid::new("a duration is missing or negative"))
 }
 
+/// The usual one, unless an assignment has one that a link policy could have.
+pub fn heartbeat_from_wire(heartbeat: Option<prost_types::Duration>) -> Duration {
+    let given = duration_from_wire(heartbeat).ok();
+    given
+        .and_then(|given| hearth_model::LinkLimits::check_heartbeat(given).ok())
+        .unwrap_or(hearth_model::DEFAULT_HEARTBEAT)
+}
+
 pub fn optional_duration_from_wire(
     duration: Option<prost_types::Duration>,
 ) -> Result<Option<Duration>, Invalid> {

@@ -41,7 +41,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Relay", &["member"]),
     ("ListServices ReadLogs GetTree ListClocks", VIEWERS),
     ("ApplyService DeleteService", ADMINS),
-    ("ShowService ListOffline", VIEWERS),
+    ("ShowService ListOffline ListLinks", VIEWERS),
+    ("LimitLink RemoveLink", ADMINS),
     ("DeclareService RollBackService RestartService RunJob AllowOffline RemoveOffline", ADMINS),
     ("FindPeers FetchOfflineGrant ReportOffline", &["node"]),
     // Only a neighbour of the node that is asked, which a member never has.
@@ -88,7 +89,7 @@ const MACHINES: [(&str, &str); 2] = [
     ("backup", "GetStatus CreateBackup"),
 ];
 /// What an operator loses by a selector. `selectors` tries all the others.
-const WHOLE_CLUSTER: &str = "AddRole CertifyKubernetesUser ListCredentials ListGroups ListOffline ListPolicies ListTrust ListUpdates ListUsers PauseUpdate";
+const WHOLE_CLUSTER: &str = "AddRole CertifyKubernetesUser ListCredentials ListGroups ListLinks ListOffline ListPolicies ListTrust ListUpdates ListUsers PauseUpdate";
 const VIEWERS: &[&str] = &["viewer", "operator", "admin", "owner"];
 const OPERATORS: &[&str] = &["operator", "admin", "owner"];
 const ADMINS: &[&str] = &["admin", "owner"];

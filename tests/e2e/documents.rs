@@ -65,7 +65,7 @@ fn every_kind_is_applied_and_its_export_is_no_change_and_has_no_secret() {
             .env("S3_SECRET", "of-s3-7c1")
             .env("DB_PASSWORD", "of-db-7c1"))
     };
-    assert_mentions(&lab.ctl("check repo").succeeds().stdout, &["11 documents are valid"]);
+    assert_mentions(&lab.ctl("check repo").succeeds().stdout, &["12 documents are valid"]);
     lab.ctl("apply repo").fails(
         2,
         &["app.toml:7: b: the variable PIN is not set", "app.toml:10: c: it is encrypted"],
@@ -77,7 +77,7 @@ fn every_kind_is_applied_and_its_export_is_no_change_and_has_no_secret() {
     let planned = ctl("apply repo -i age.key --dry-run").succeeds().stdout;
     assert_mentions(
         &planned,
-        &["would create service app", "app would start on 1 node", "11 changes"],
+        &["would create service app", "app would start on 1 node", "12 changes"],
     );
     assert!(!ctl("diff repo -i age.key").succeeds().stdout.contains("7c1"));
     assert_eq!(
@@ -93,7 +93,7 @@ fn every_kind_is_applied_and_its_export_is_no_change_and_has_no_secret() {
     );
     assert_eq!(ctl("diff repo -i age.key --exit-code --prune").succeeds().stdout, "");
 
-    assert_eq!(lab.json("export --out one")["documents"], 12);
+    assert_eq!(lab.json("export --out one")["documents"], 13);
     assert_eq!(lab.json("export --out one")["changed"], false);
     lab.json("export --out two");
     lab.sh("diff -r one two; ! grep -r 7c1 one");
@@ -102,7 +102,7 @@ fn every_kind_is_applied_and_its_export_is_no_change_and_has_no_secret() {
             && !lab.ctl("cluster config").stdout.contains("7c1")
     );
     let applied = lab.json("apply one --prune");
-    assert_eq!([&applied["changed"], &applied["unchanged"]], [&json!(false), &json!(12)]);
+    assert_eq!([&applied["changed"], &applied["unchanged"]], [&json!(false), &json!(13)]);
     let validate = "import glob, json, jsonschema, tomllib
 check = jsonschema.Draft7Validator(json.load(open('one/hearth.schema.json')))
 check.check_schema(check.schema)
@@ -133,7 +133,7 @@ assert not check.is_valid({'kind': 'node', 'name': 'a', 'lables': {}})";
         lab.changes("apply one/settings.toml --prune --kind host,node --yes"),
         ["delete host edge-7"]
     );
-    assert_eq!(lab.changes("apply one/settings.toml --prune --yes").len(), 8);
+    assert_eq!(lab.changes("apply one/settings.toml --prune --yes").len(), 9);
     assert_eq!(lab.json("export --out three")["documents"], 3);
     assert!(worker.file("data/services/app").exists() && first.status()["phase"] == "running");
     lab.ctl("apply two").fails(2, &["app.toml:2: the cluster has no secret a to keep"]);

@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use crate::harness::*;
 
 /// That is 32 each of waiting connections, handshakes and strangers.
-const FILES: usize = 512;
+const FILES: usize = 640;
 
 fn restart_with_few_files(host: &Host) {
     let maximum = getrlimit(Resource::Nofile).maximum;

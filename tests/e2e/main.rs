@@ -34,6 +34,7 @@ mod installing;
 mod layout;
 mod lifecycle;
 mod limits;
+mod links;
 mod locked;
 mod machine_faults;
 mod machines;

@@ -150,8 +150,13 @@ fn logs_and_the_audit_log_reach_rsyslog_also_after_it_was_down() {
             |found| found.contains("unknown CA; see the setting log_ca"),
         );
         lab.json("cluster configure --set-file log_ca=ca.pem");
+        lab.json("link limit all -l !wired --upload 200kbit");
+        let start = std::time::Instant::now();
         service("before");
         has_all("before");
+        // The lines have over 150 kB, and the worker waits after each batch of up to 64 KiB.
+        assert!(start.elapsed().as_secs() >= 3, "{:?}", start.elapsed());
+        lab.json("link remove all");
         assert_mentions(
             &received(),
             &["node-1 hearth info root.enrolment: ", "hearth.internal hearth info audit: {"],

@@ -15,7 +15,7 @@ use crate::audit::Target;
 use crate::records::{ArtifactRecord, MemberRecord, NodeRecord, StatusRecord};
 use crate::rules::artifacts::{self, failure, holds, is_majority};
 use crate::rules::enrolment::record_to_serve;
-use crate::rules::{resource, scope, sites};
+use crate::rules::{links, resource, scope, sites};
 use crate::store::{State, Txn};
 
 serve! { artifact_service_server::ArtifactService:
@@ -139,7 +139,14 @@ async fn read_artifact(call: Call, asked: ReadArtifactRequest) -> Reply<ReadArti
     }
     let part = if read.manifest { Part::Manifest } else { Part::Bytes };
     let range = Range::from(read.range.unwrap_or_default());
-    Ok(ReadArtifactResponse { data: blocking(move || Ok(disk.read(&digest, part, range))).await? })
+    let data = blocking(move || Ok(disk.read(&digest, part, range))).await?;
+    let id = call.who.node()?;
+    let cap = links::limits(&call.store.cached(), id).download;
+    if let Some(rate) = cap {
+        let uplink = links::uplink(&call.store.cached(), id);
+        call.sessions.downloads.take_turn(uplink, rate.time_for(data.len())).await;
+    }
+    Ok(ReadArtifactResponse { data })
 }
 
 async fn check_reader(call: Call, asked: CheckReaderRequest) -> Reply<CheckReaderResponse> {

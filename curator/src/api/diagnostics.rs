@@ -2,14 +2,14 @@
 
 use hearth_model::{InspectionTopic, Invalid, NodeId, Reason, Refusal};
 use hearth_proto::MAX_LOG_BATCH_BYTES;
-use hearth_proto::convert::time_from_wire;
+use hearth_proto::convert::{duration_to_wire, time_from_wire};
 use hearth_proto::v1::*;
 use hearth_remote::logs::{Batch, Line};
 use prost::Message;
 
 use super::inspection::check_filter;
 use super::{Call, Reply, serve};
-use crate::rules::references;
+use crate::rules::{links, references};
 use crate::store::Store;
 
 serve! { diagnostic_service_server::DiagnosticService:
@@ -47,6 +47,12 @@ async fn send_logs(call: Call, asked: SendLogsRequest) -> Reply<SendLogsResponse
     if asked.encoded_len().max(asked.lines.len() * 16) > MAX_LOG_BATCH_BYTES {
         return Err(Invalid::new("a batch of lines has at most 64 KiB").into());
     }
+    let (cap, mut pause) = (links::limits(&call.store.cached(), id).upload, None);
+    if let Some(rate) = cap {
+        let uplink = links::uplink(&call.store.cached(), id);
+        pause =
+            Some(call.sessions.uploads.charge(uplink, rate.time_for(asked.encoded_len())).await);
+    }
     let line = |LogLine { time, level, path, message, .. }| Line {
         time: time_from_wire(time).unwrap_or_default(),
         level,
@@ -57,6 +63,7 @@ async fn send_logs(call: Call, asked: SendLogsRequest) -> Reply<SendLogsResponse
         (call.store.cached().name(&id), asked.lines.into_iter().map(line).collect());
     Ok(SendLogsResponse {
         is_taken: call.logs.offer(Batch { host, node_id: id.to_string(), lines }),
+        pause: pause.map(duration_to_wire),
     })
 }
 

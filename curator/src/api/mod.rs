@@ -18,6 +18,7 @@ mod hosts;
 mod inspection;
 mod kubernetes;
 mod kubernetes_view;
+mod links;
 mod machines;
 mod membership;
 mod metrics;

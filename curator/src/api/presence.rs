@@ -1,17 +1,18 @@
 //! The stream that each node holds to a curator. `sessions` handles the messages on the stream.
 
 use hearth_model::{NodeId, Refusal};
-use hearth_proto::convert::time_to_wire;
+use hearth_proto::convert::{heartbeat_from_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
 use super::{Call, Outbox, StreamReply, serve};
+use crate::auth::Peer;
 use crate::rules::offline;
 use crate::sessions::peers::SharedPeerLists;
 use crate::sessions::questions::ChannelGuard;
-use crate::sessions::{assignment, reports};
+use crate::sessions::{assignment, clones, reports};
 use crate::store::Store;
 
 const RECHECK_TURN: std::time::Duration = std::time::Duration::from_secs(2);
@@ -22,13 +23,14 @@ serve! { presence_service_server::PresenceService:
 
 async fn attend(call: Call, stream: Streaming<AttendRequest>) -> StreamReply<AttendResponse> {
     let (id, event) = (call.who.node()?, call.who.event().clone());
-    let (store, sessions) = (call.store.clone(), call.sessions.clone());
+    let (store, sessions, who) = (call.store.clone(), call.sessions.clone(), call.who.clone());
     call.stream(async move |outbox| {
         let (channel, questions) = ChannelGuard::new(&sessions, id);
         tokio::select! {
             outcome = reports::receive(&sessions, id, event, stream, &channel) => outcome,
-            outcome = send_assignments(&store, id, &sessions.peer_lists, &outbox) => outcome,
+            outcome = send_assignments(&store, id, who.peer(), &sessions.peer_lists, &outbox) => outcome,
             outcome = send_questions(questions, &outbox) => outcome,
+            refusal = clones::superseded(&store, id, &channel) => Err(refusal),
         }
     })
 }
@@ -36,6 +38,7 @@ async fn attend(call: Call, stream: Streaming<AttendRequest>) -> StreamReply<Att
 async fn send_assignments(
     store: &Store,
     id: NodeId,
+    peer: &Peer,
     lists: &SharedPeerLists,
     outbox: &Outbox<AttendResponse>,
 ) -> Result<(), Refusal> {
@@ -55,6 +58,7 @@ async fn send_assignments(
             let content = Some(Assignment { revision: 0, ..current.clone() });
             if sent != content {
                 sent = content;
+                peer.set_heartbeat(heartbeat_from_wire(current.heartbeat));
                 let (assignment, time) = (Some(current), Some(time_to_wire(Timestamp::now())));
                 outbox.send(AttendResponse { assignment, time, question: None }).await?;
             }

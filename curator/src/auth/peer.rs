@@ -7,7 +7,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
-use hearth_model::{NodeId, NodeState, Reason, Refusal, Rights, UserName, format_time};
+use hearth_model::{
+    DEFAULT_HEARTBEAT, NodeId, NodeState, Reason, Refusal, Rights, UserName, format_time,
+};
 use hearth_pki::{Certificate, ChannelBinding, Claims, PublicKey, RecoveryChallenge, Subject};
 use hearth_proto::v1;
 use jiff::Timestamp;
@@ -35,6 +37,7 @@ pub struct Peer {
     proof: Proof,
     /// Takes the place of `proof` once a node has shown its node key as well as its join key.
     promoted: OnceLock<Proof>,
+    heartbeat: Mutex<Duration>,
 }
 
 enum Proof {
@@ -112,7 +115,17 @@ impl Peer {
             user_ca,
             proof,
             promoted: OnceLock::new(),
+            heartbeat: DEFAULT_HEARTBEAT.into(),
         }
+    }
+
+    /// How often the connection is to be pinged.
+    pub fn heartbeat(&self) -> Duration {
+        *lock(&self.heartbeat)
+    }
+
+    pub(crate) fn set_heartbeat(&self, heartbeat: Duration) {
+        *lock(&self.heartbeat) = heartbeat;
     }
 
     /// As if its handshake had shown this certificate. It must have proved the key.

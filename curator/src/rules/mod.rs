@@ -15,6 +15,7 @@ pub(crate) mod enrolment;
 pub(crate) mod groups;
 pub(crate) mod hosts;
 pub(crate) mod kubernetes;
+pub(crate) mod links;
 pub(crate) mod members;
 pub(crate) mod nodes;
 pub(crate) mod offline;

@@ -8,8 +8,9 @@ use hearth_proto::v1::{Assignment, UpdateOrder};
 use jiff::Timestamp;
 
 use super::peers::PeerLists;
+use super::spread;
 use crate::records::*;
-use crate::rules::{artifacts, attestation, rotation, seals, services, updates};
+use crate::rules::{artifacts, attestation, links, rotation, seals, services, updates};
 use crate::store::State;
 
 /// The services that select one node, in any revision. It is kept so that a change looks at no other service.
@@ -70,6 +71,8 @@ pub(crate) fn of(
     let unreadable = state.damaged_ids::<ServiceRecord>().filter_map(|name| {
         Some((name.to_string(), services::reported(state, id, &name)?.revision_id))
     });
+    let link = links::limits(state, id);
+    let (curators, return_within) = spread::directory(state, id, &link);
     Ok(Some(Assignment {
         services: to_run
             .iter()
@@ -109,7 +112,9 @@ pub(crate) fn of(
         power_instance: node.power.map_or(0, |order| order.instance),
         roles: list_to_wire(&node.roles),
         labels: node.labels.clone().into(),
-        curators: list_to_wire(state.directory()),
+        curators: list_to_wire(curators),
+        return_within: return_within.map(duration_to_wire),
+        heartbeat: link.heartbeat.map(duration_to_wire),
         recovery_key: owner.recovery_key.to_string(),
         pcrs: cluster.config.pcrs.iter().map(u32::from).collect(),
         permit: permit.map_or(0, |permit| permit.id),

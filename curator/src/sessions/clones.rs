@@ -5,10 +5,43 @@
 
 use std::time::Duration;
 
+use hearth_model::{NodeId, Reason, Refusal};
 use tokio::time::Instant;
+
+use super::questions::ChannelGuard;
+use crate::rules::links;
+use crate::store::Store;
 
 /// Longer than a dead connection, or a dead curator's lease, can last.
 const GRACE: Duration = Duration::from_secs(15);
+
+/// For a node with a slow heartbeat, which leaves the rest of the grace for the store.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Returns once another run of the node's daemon is connected, and this stream does not answer. With a slow heartbeat,
+/// pings would find that too late: the node would count as a clone, and its reports would be held back.
+pub(crate) async fn superseded(store: &Store, id: NodeId, channel: &ChannelGuard) -> Refusal {
+    let (mut subscription, mut was_slow) = (store.changes().subscribe(Some(id)), false);
+    loop {
+        let has_rival = {
+            let state = store.cached();
+            // A ping that is due stays as late as it was, if the policy is removed.
+            was_slow |= links::limits(&state, id).heartbeat.is_some();
+            let mut runs = state.instances(id).map(|(instance, _)| instance);
+            was_slow && runs.next().is_some_and(|first| runs.any(|other| other != first))
+        };
+        if !has_rival {
+            subscription.changed().await;
+        } else if Box::pin(channel.is_answering(PROBE_TIMEOUT)).await {
+            tokio::time::sleep(GRACE).await;
+        } else {
+            return Refusal::new(
+                Reason::Unavailable,
+                "another run of this node has connected, and this one does not answer",
+            );
+        }
+    }
+}
 
 /// Whether one stream is a clone's.
 #[derive(Default)]

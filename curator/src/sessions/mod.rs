@@ -5,13 +5,15 @@
 
 pub(crate) mod arrival;
 pub(crate) mod assignment;
-mod clones;
+mod caps;
+pub(crate) mod clones;
 pub(crate) mod key_holders;
 pub(crate) mod kubernetes;
 pub(crate) mod peers;
 pub(crate) mod presence;
 pub(crate) mod questions;
 pub(crate) mod reports;
+mod spread;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -27,6 +29,8 @@ pub(crate) struct NodeSessions {
     /// What is written under it goes when this curator does.
     pub lease: i64,
     pub peer_lists: peers::SharedPeerLists,
+    pub downloads: caps::Caps,
+    pub uploads: caps::Caps,
     store: Store,
     /// This member's node, as which it calls other curators.
     node_id: NodeId,
@@ -44,6 +48,8 @@ impl NodeSessions {
             peer_lists: peers::SharedPeerLists::new(peers::PeerLists::of(
                 &publisher.store.cached(),
             )),
+            downloads: Default::default(),
+            uploads: Default::default(),
             store: publisher.store.clone(),
             node_id: publisher.curator,
             node_key,

@@ -11,7 +11,7 @@ use hearth_client::{Client, Target};
 use hearth_model::{NodeId, Reason, Refusal, one_line};
 use hearth_pki::tls::{Credential, Trust};
 use hearth_pki::{Subject, Validity};
-use hearth_proto::v1::{Answer, Question, RelayRequest, answer};
+use hearth_proto::v1::{Answer, Question, RelayRequest, answer, question};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
@@ -29,6 +29,19 @@ const RELAY_CERTIFICATE_LIFETIME: Duration = Duration::from_hours(1);
 pub(super) struct Channel {
     questions: mpsc::Sender<Box<Question>>,
     askers: Mutex<HashMap<u64, oneshot::Sender<Answer>>>,
+}
+
+impl Channel {
+    /// `None` if too many questions are open.
+    fn send(&self, question: Question) -> Option<oneshot::Receiver<Answer>> {
+        let (id, (asker, answer)) = (fastrand::u64(..), oneshot::channel());
+        let mut askers = lock(&self.askers);
+        askers.retain(|_, asker| !asker.is_closed());
+        let is_sent = askers.len() < MAX_OPEN_QUESTIONS
+            && self.questions.try_send(Box::new(Question { id, ..question })).is_ok()
+            && askers.insert(id, asker).is_none();
+        is_sent.then_some(answer)
+    }
 }
 
 /// A session's end of its channel. Dropping it fails the open questions.
@@ -51,6 +64,15 @@ impl ChannelGuard {
     /// From now on, the node's questions come here.
     pub fn connect(&self) {
         lock(&self.sessions.channels).insert(self.node, self.channel.clone());
+    }
+
+    /// Whether the node answers on this stream. It is asked for its tree, which every release gives.
+    pub async fn is_answering(&self, within: Duration) -> bool {
+        let topic = Some(question::Topic::Tree(Default::default()));
+        let Some(answer) = self.channel.send(Question { topic, ..Default::default() }) else {
+            return false;
+        };
+        tokio::time::timeout(within, answer).await.is_ok()
     }
 
     pub fn deliver(&self, answer: Answer) {
@@ -107,17 +129,7 @@ impl NodeSessions {
         };
         let channel = lock(&self.channels).get(&node).cloned();
         let channel = channel.ok_or_else(|| unavailable("has just lost its curator"))?;
-        let (id, (asker, answer)) = (fastrand::u64(..), oneshot::channel());
-        let is_sent = {
-            let mut askers = lock(&channel.askers);
-            askers.retain(|_, asker| !asker.is_closed());
-            askers.len() < MAX_OPEN_QUESTIONS
-                && channel.questions.try_send(Box::new(Question { id, ..question })).is_ok()
-                && askers.insert(id, asker).is_none()
-        };
-        if !is_sent {
-            return Err(unavailable("has too many readers"));
-        }
+        let answer = channel.send(question).ok_or_else(|| unavailable("has too many readers"))?;
         match tokio::time::timeout(ANSWER_DEADLINE, answer).await {
             Ok(answer) => answer.map_err(|_| unavailable("has just lost its curator")),
             Err(_) => Err(unavailable("does not answer")),

@@ -310,6 +310,7 @@ mod tests {
         for golden in [
             include_str!("../../golden/records-1-documents.json"),
             include_str!("../../golden/records-1-kubernetes.json"),
+            include_str!("../../golden/records-1-links.json"),
             include_str!("../../golden/records-1-machines.json"),
             include_str!("../../golden/records-1-rights.json"),
             include_str!("../../golden/records-1-rotation.json"),

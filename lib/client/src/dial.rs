@@ -21,6 +21,7 @@ use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::{self, GetInfoRequest};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -29,6 +30,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::proxy::proxy_for;
 use crate::route::{Route, by_any, race, unavailable};
+use crate::silence::{Silence, Watched};
 use crate::target::Target;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,6 +51,32 @@ pub struct Connection {
     pub channel: Channel,
     /// There if the curator was trusted only after following its successions.
     pub(crate) followed: Option<Arc<Anchor>>,
+    /// There unless it sends pings.
+    silence: Option<Silence>,
+}
+
+impl Connection {
+    /// Takes in how often the curator pings it. Returns whether that is more often than before, which the curator
+    /// begins only after its next ping. The connection may be given up before then.
+    pub fn set_heartbeat(&self, heartbeat: Duration) -> bool {
+        self.silence.as_ref().is_some_and(|silence| silence.set_heartbeat(heartbeat) > heartbeat)
+    }
+
+    /// Must follow each message that gets no answer. A curator does not ping a caller that it hears from, so this makes
+    /// it speak when it has been silent for long.
+    pub async fn keep_alive(&self) -> Result<(), Refusal> {
+        if self.silence.as_ref().is_some_and(Silence::is_long) {
+            self.probe().await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fails unless the curator answers soon.
+    pub async fn probe(&self) -> Result<(), Refusal> {
+        let answer = tokio::time::timeout(PING_TIMEOUT, time_at(self)).await;
+        answer.map_err(|_| unavailable("the curator does not answer"))?.map(drop)
+    }
 }
 
 macro_rules! clients {
@@ -107,8 +135,8 @@ async fn open_unverified(
     config: Arc<ClientConfig>,
 ) -> Result<(ChannelBinding, Channel), Refusal> {
     let tls = start_tls(&route, config).await?;
-    open_channel(tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?, "node")
-        .await
+    let tls = tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?;
+    open_channel(tls, "node", None).await
 }
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.
@@ -243,8 +271,9 @@ async fn undated(target: &Target, route: Route) -> Result<Connection, Refusal> {
             roster.generation, target.roster.generation
         )));
     }
-    let (binding, channel) = open_channel(tls, curator.domain.as_str()).await?;
-    Ok(Connection { address: route.to, curator, binding, channel, followed })
+    let silence = (!target.sends_pings).then(Silence::new);
+    let (binding, channel) = open_channel(tls, curator.domain.as_str(), silence.clone()).await?;
+    Ok(Connection { address: route.to, curator, binding, channel, followed, silence })
 }
 
 /// With a distrust comes whether the server may have successions that end it.
@@ -299,21 +328,33 @@ async fn start_tls(
         .await)
 }
 
+/// It sends pings, unless it is given a `silence` to watch.
 async fn open_channel(
     tls: TlsStream<TcpStream>,
     authority: &str,
+    silence: Option<Silence>,
 ) -> Result<(ChannelBinding, Channel), Refusal> {
     let binding = ChannelBinding::of(tls.get_ref().1).map_err(unavailable)?;
-    let mut stream = Some(TokioIo::new(tls));
+    let endpoint = Endpoint::from_static("http://curator")
+        .origin(format!("https://{authority}").parse().map_err(unavailable)?);
+    let channel = match silence {
+        Some(silence) => connect_over(endpoint, Watched::new(tls, silence)).await,
+        None => {
+            let pinging =
+                endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+            connect_over(pinging, tls).await
+        }
+    };
+    Ok((binding, channel?))
+}
+
+async fn connect_over(
+    endpoint: Endpoint,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> Result<Channel, Refusal> {
+    let mut stream = Some(TokioIo::new(stream));
     let only_once = tower::service_fn(move |_| {
         std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
     });
-    let channel = Endpoint::from_static("http://curator")
-        .origin(format!("https://{authority}").parse().map_err(unavailable)?)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
-        .connect_with_connector(only_once)
-        .await
-        .map_err(unavailable)?;
-    Ok((binding, channel))
+    endpoint.connect_with_connector(only_once).await.map_err(unavailable)
 }

@@ -7,6 +7,7 @@
 mod dial;
 mod proxy;
 mod route;
+mod silence;
 mod target;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -24,6 +25,7 @@ use hearth_proto::v1::ProveClaimRequest;
 pub use proxy::{proxy_for, set_proxy};
 pub use route::resolve;
 pub use target::{DEFAULT_CLOCK_LEEWAY, Target};
+use tokio::sync::watch;
 use tonic::{Response, Status, Streaming};
 
 /// Keeps one connection, and makes another when that breaks. Clones share it.
@@ -33,11 +35,12 @@ pub struct Client(Arc<Mutex<State>>);
 struct State {
     target: Target,
     connection: Option<Connection>,
+    dials: watch::Sender<()>,
 }
 
 impl Client {
     pub fn new(target: Target) -> Self {
-        Self(Arc::new(Mutex::new(State { target, connection: None })))
+        Self(Arc::new(Mutex::new(State { target, connection: None, dials: Default::default() })))
     }
 
     /// Changes how later connections are made. The one that is open stays in use, unless its epoch is over.
@@ -48,6 +51,11 @@ impl Client {
     /// Has the next call make a new connection. Open streams keep the old one.
     pub fn disconnect(&self) {
         self.state().connection = None;
+    }
+
+    /// Changes each time that it has made a connection.
+    pub fn dials(&self) -> watch::Receiver<()> {
+        self.state().dials.subscribe()
     }
 
     /// Whom it calls now, and as whom.
@@ -177,6 +185,7 @@ impl Client {
             state.target.trust = Trust::Anchor(anchor);
         }
         state.connection = Some(connection.clone());
+        state.dials.send_replace(());
         Ok(connection)
     }
 

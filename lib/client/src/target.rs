@@ -26,6 +26,8 @@ pub struct Target {
     pub clock_leeway: Duration,
     /// Bounds each call, with the dialling that it needs; never a stream, once it is open.
     pub timeout: Duration,
+    /// If not, it finds a dead connection by the lack of the curator's pings. See [`Connection::keep_alive`](crate::Connection::keep_alive).
+    pub sends_pings: bool,
 }
 
 impl Target {
@@ -40,6 +42,7 @@ impl Target {
             roster: RosterVersion::default(),
             clock_leeway: DEFAULT_CLOCK_LEEWAY,
             timeout,
+            sends_pings: true,
         }
     }
 }

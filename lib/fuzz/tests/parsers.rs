@@ -171,7 +171,9 @@ fn fuzz_what_a_tpm_shows() {
 
 #[test]
 fn fuzz_documents() {
-    let golden = String::from_utf8(golden("documents-1")).unwrap();
+    let golden = ["documents-1", "links-1"]
+        .map(|name| String::from_utf8(golden(name)).unwrap())
+        .join("---\n");
     let parse = |text: &str| {
         accepted(
             Document::parse(text, &mut Sources::default()).map_err(|mut errors| errors.remove(0)),

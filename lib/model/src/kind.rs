@@ -8,6 +8,7 @@ named_enum! {
         Trust = "trust",
         Policy = "policy",
         OfflinePolicy = "offline-policy",
+        LinkPolicy = "link-policy",
         Node = "node",
         Settings = "settings",
         Service = "service",

@@ -14,6 +14,7 @@ mod kind;
 pub mod kubernetes;
 mod labels;
 mod lifecycle;
+mod link;
 mod name;
 mod network;
 pub mod oidc;
@@ -38,6 +39,7 @@ pub use inspection::InspectionTopic;
 pub use kind::DocumentKind;
 pub use labels::{LabelChange, Labels, MAX_LABELS};
 pub use lifecycle::{Health, NodeState, Phase, Power, Stage};
+pub use link::{BitRate, DEFAULT_HEARTBEAT, LinkLimits, time_to_notice_loss};
 pub use name::{
     Domain, FileName, NodeName, PolicyName, RegistrationName, Role, ServiceName, UserName,
 };

@@ -12,7 +12,7 @@ fn parse(text: &str) -> Document {
 #[test]
 fn version_one_reads_and_is_written_as_it_was_however_it_is_saved() {
     let dir = tempfile::tempdir().unwrap();
-    for text in GOLDEN.split("---\n") {
+    for text in GOLDEN.split("---\n").chain([include_str!("../golden/links-1.toml")]) {
         let windows = format!("\u{feff}{}", text.replace(" = ", "\t=\t").replace('\n', " \r\n"));
         let wide = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.into(), windows.clone().into_bytes(), wide] {

@@ -223,6 +223,7 @@ impl Site {
             return Ok(refuse("its boot state has changed, and no curator has accepted that"));
         }
         if !self.peers.has_no_curator() {
+            self.cluster.doubts.send_replace(());
             return Ok(refuse("it has a curator, or is still looking for one"));
         }
         let Some(unlock_key) =

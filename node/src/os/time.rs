@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hearth_client::Target;
-use hearth_model::{Address, Phase, format_time};
+use hearth_model::{Address, DEFAULT_HEARTBEAT, Phase, format_time};
 use hearth_nodefile::Way;
 use hearth_pki::tls::Trust;
 use hearth_supervisor::{Backoff, Context};
@@ -23,6 +23,7 @@ const NTP_DEADLINE: Duration = Duration::from_secs(3);
 /// Once a curator has answered, a silent one holds up the boot for only this long.
 const LATE_ANSWER: Duration = Duration::from_secs(1);
 const INTERVAL: Duration = Duration::from_mins(15);
+const LONGEST_INTERVAL: Duration = Duration::from_hours(12);
 /// The clock is stepped, never slewed, so a smaller error is left alone.
 const TOLERANCE: SignedDuration = SignedDuration::from_secs(1);
 
@@ -122,7 +123,12 @@ pub(super) async fn run(platform: Platform, context: Context) -> anyhow::Result<
                 _ = platform.status.wait_for(|status| status.phase != phase) => {}
             }
         };
-        let _ = timeout(if is_settled { INTERVAL } else { backoff.next_delay() }, news).await;
+        // A handshake with each curator would be most of what an idle node sends.
+        let heartbeat =
+            node.and_then(|node| node.cluster.heartbeat.get()).unwrap_or(DEFAULT_HEARTBEAT);
+        let interval =
+            INTERVAL.mul_f64(heartbeat.div_duration_f64(DEFAULT_HEARTBEAT)).min(LONGEST_INTERVAL);
+        let _ = timeout(if is_settled { interval } else { backoff.next_delay() }, news).await;
     }
 }
 

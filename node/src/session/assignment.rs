@@ -34,6 +34,11 @@ impl Connection {
         // The first failure is enough, and a connection that has ended needs none.
         let _ = self.failures.try_send(refusal);
     }
+
+    /// Resolves when the session has left it. A worker's stream would keep it open.
+    pub async fn ended(&self) {
+        self.failures.closed().await
+    }
 }
 
 /// There while the node is connected and has an assignment.

@@ -2,7 +2,7 @@
 
 use hearth_client::{Client, Target};
 use hearth_model::{Address, Refusal};
-use hearth_pki::tls::Credential;
+use hearth_pki::tls::{Credential, Trust};
 use hearth_proto::v1::ProveNodeKeyRequest;
 use tokio::time::Instant;
 
@@ -34,6 +34,7 @@ impl Session {
     pub(super) async fn connect(
         &self,
         own: Option<Address>,
+        moved: Option<Client>,
         progress: &mut Progress,
     ) -> Result<Client, Refusal> {
         if !progress.is_cleaned_up {
@@ -45,10 +46,7 @@ impl Session {
         self.status.trust(configuration.identity.ca_bundle.pins().first().copied());
         let target = |credential| {
             let trust = configuration.identity.trust();
-            let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
-            let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
-            target.endpoints.splice(..0, own.clone());
-            target.direct.extend(own.clone());
+            let mut target = self.target(own.as_ref(), trust);
             target.credential = Some(credential);
             target
         };
@@ -72,7 +70,19 @@ impl Session {
             attester.attest(target(held.credential.clone())).await?;
         }
         progress.is_attested = true;
-        Ok(self.client_as_node(target(held.credential)).await)
+        let target = target(held.credential);
+        let Some(client) = moved else { return Ok(self.client_as_node(target).await) };
+        client.retarget(|old| *old = target);
+        Ok(client)
+    }
+
+    /// By the directory as it is now, and with no credential.
+    pub(super) fn target(&self, own: Option<&Address>, trust: Trust) -> Target {
+        let (directory, last) = (self.cluster.directory.get(), &self.unlocked.fallback);
+        let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
+        target.endpoints.splice(..0, own.cloned());
+        target.direct.extend(own.cloned());
+        target
     }
 
     /// The first is enrolment's, if the curator takes the node key on that connection. An earlier release does not.

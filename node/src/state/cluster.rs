@@ -10,6 +10,10 @@ pub(crate) struct KnownCluster {
     pub seal: Latest<Seal>,
     /// Whoever learns of a curator or an epoch changes it.
     pub directory: SharedDirectory,
+    /// The session publishes it, while a link policy gives the node one.
+    pub heartbeat: Latest<std::time::Duration>,
+    /// Whoever has a reason to think that the link is gone changes it. With a slow heartbeat, the session then looks.
+    pub doubts: tokio::sync::watch::Sender<()>,
 }
 
 impl KnownCluster {

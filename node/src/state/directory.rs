@@ -80,6 +80,7 @@ impl Directory {
         (target.epoch, target.roster) = (self.epoch, self.roster);
         target.direct = members.into();
         target.clock_leeway = options.clock_leeway;
+        target.sends_pings = false;
         target
     }
 

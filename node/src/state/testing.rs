@@ -53,7 +53,12 @@ impl TestNode {
         let storage = Storage::open(&seal, &key, Some(vault)).await.unwrap();
         let status = StatusBoard::new(Supervisor::new().tree());
         let directory = SharedDirectory::new(disk, status.clone());
-        let cluster = KnownCluster { seal: Default::default(), directory };
+        let cluster = KnownCluster {
+            seal: Default::default(),
+            directory,
+            heartbeat: Default::default(),
+            doubts: Default::default(),
+        };
         let _keep = (dir, cluster.seal.publish(seal));
         Self { options: Arc::new(options), status, storage, cluster, _keep }
     }

@@ -152,3 +152,16 @@ fn a_node_stays_connected_while_a_transfer_fills_its_link() {
         assert!(!log.contains("curator") && !log.contains("cannot fetch"), "{log}");
     });
 }
+
+#[test]
+fn a_site_fetches_no_faster_than_its_cap() {
+    let ((lab, [_member, site @ ..]), bytes) = (Lab::with_members::<3>(1, ""), noise(1, 2 * MIB));
+    site.iter().for_each(|host| label(&lab, host, "fetch=yes topology.kubernetes.io/zone=a"));
+    lab.json("link limit shops -l fetch --download 2Mbit");
+    push(&lab, "till", &bytes);
+    let start = std::time::Instant::now();
+    assign(&lab, "till");
+    site.iter().for_each(|host| wait_stored(host, &bytes));
+    // It takes 8 s, less the time of the last piece.
+    assert!(start.elapsed().as_secs() >= 7, "{:?}", start.elapsed());
+}

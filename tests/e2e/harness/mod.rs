@@ -9,6 +9,7 @@ mod runbook;
 mod services;
 mod simulated;
 mod ssh;
+mod thin_link;
 mod tpm;
 mod tpm_proxy;
 mod updates;
@@ -31,6 +32,7 @@ pub use services::{blocks, placements};
 pub use simulated::Simulated;
 pub use ssh::in_own_namespaces;
 use tempfile::TempDir;
+pub use thin_link::ThinLink;
 pub use tpm_proxy::{CREATE_PRIMARY, GET_CAPABILITY, tpm_reply};
 pub use version::{Version, released};
 

@@ -23,7 +23,7 @@ pub fn in_own_namespaces(test: impl FnOnce()) {
     }
     let path = format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
     let mut own = Command::new(std::env::current_exe().unwrap());
-    own.args(["--exact", std::thread::current().name().unwrap()]);
+    own.args(["--include-ignored", "--exact", std::thread::current().name().unwrap()]);
     let inside = format!("{INSIDE}=1");
     let wrapper = [
         "sudo",

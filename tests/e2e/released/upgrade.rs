@@ -167,6 +167,7 @@ impl<'a> Cluster<'a> {
         for words in [
             "service apply job.toml",
             "offline allow shops -l shop --for 1h",
+            "link limit shops -l shop --heartbeat 1m",
             "apply job.toml",
             "kubernetes enable next",
             "user invite eve --role operator -l shop --out eve.toml",

@@ -20,6 +20,7 @@ mod host;
 mod image;
 mod init;
 mod kubernetes;
+mod link;
 mod login;
 mod node;
 mod offline;
@@ -107,6 +108,9 @@ pub enum Command {
     /// Let sites boot and run their services while their uplink is down
     #[command(subcommand)]
     Offline(offline::Command),
+    /// Have workers use less of a slow or metered link
+    #[command(subcommand)]
+    Link(link::Command),
     /// Run Kubernetes on the nodes that have its roles
     #[command(subcommand)]
     Kubernetes(kubernetes::Command),
@@ -157,6 +161,7 @@ impl Command {
             Self::Attestation(command) => command.execute(globals).await,
             Self::Service(command) => command.execute(globals).await,
             Self::Artifact(command) => command.execute(globals).await,
+            Self::Link(command) => command.execute(globals).await,
             Self::Offline(command) => command.execute(globals).await,
             Self::Update(command) => command.execute(globals).await,
             Self::Kubernetes(command) => Box::pin(command.execute(globals)).await,

@@ -208,6 +208,7 @@ fn comparing_method(document: &Document) -> &'static str {
         DocumentKind::Policy => "AttestationService/ListPolicies",
         DocumentKind::Trust => "AttestationService/ListTrust",
         DocumentKind::OfflinePolicy => "OfflineService/ListOffline",
+        DocumentKind::LinkPolicy => "LinkService/ListLinks",
         DocumentKind::Group => "SsoService/ListGroups",
         DocumentKind::Node => "NodeService/GetNodes",
         _ => "ClusterService/Configure",

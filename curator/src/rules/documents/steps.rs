@@ -102,6 +102,7 @@ pub(super) fn deleting_method(kind: DocumentKind) -> Option<&'static str> {
         DocumentKind::Policy => "AttestationService/RemovePolicy",
         DocumentKind::Trust => "AttestationService/RemoveTrust",
         DocumentKind::OfflinePolicy => "OfflineService/RemoveOffline",
+        DocumentKind::LinkPolicy => "LinkService/RemoveLink",
         DocumentKind::Group => "SsoService/RevokeGroup",
         _ => return None,
     })
@@ -313,6 +314,12 @@ fn declaration(difference: &Difference, state: &State) -> Option<Step> {
                 Ok(resource::apply::<OfflineRecord>(txn, &name, &record, request)?.changed)
             })
         }
+        Spec::LinkPolicy { name, selector, limits } => {
+            let record = LinkRecord { selector, limits };
+            Step::new(difference, "LinkService/LimitLink", move |txn, request| {
+                Ok(resource::apply::<LinkRecord>(txn, &name, &record, request)?.changed)
+            })
+        }
         Spec::Group(name, rights) => {
             Step::new(difference, "SsoService/GrantGroup", move |txn, request| {
                 Ok(groups::grant(txn, &name, &rights, request.now)?.0)
@@ -344,6 +351,9 @@ fn deletion(difference: &Difference) -> Option<(Order, Step)> {
         }
         Spec::OfflinePolicy { name, .. } => {
             Box::new(move |txn, request| resource::delete::<OfflineRecord>(txn, &name, request))
+        }
+        Spec::LinkPolicy { name, .. } => {
+            Box::new(move |txn, request| resource::delete::<LinkRecord>(txn, &name, request))
         }
         Spec::TrustedCa(_) | Spec::TrustedEk(..) => {
             let id = old.id().parse().ok()?;

@@ -50,6 +50,10 @@ pub(crate) fn all(state: &State, kind: DocumentKind, rights: &Rights) -> Vec<Sto
                 Spec::Registration { name: name.clone(), url: Some(record.uri.clone()), terms }
             })
         }
+        DocumentKind::LinkPolicy => resources(state, rights, |name, record: &LinkRecord| {
+            let LinkRecord { selector, limits } = record.clone();
+            Spec::LinkPolicy { name: name.clone(), selector, limits }
+        }),
         DocumentKind::OfflinePolicy => resources(state, rights, |name, record: &OfflineRecord| {
             let OfflineRecord { selector, limit, alone } = record.clone();
             Spec::OfflinePolicy { name: name.clone(), selector, limit, alone }

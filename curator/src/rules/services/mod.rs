@@ -203,6 +203,7 @@ pub(crate) fn can_keep(state: &State, id: NodeId) -> bool {
     };
     level_of(state, id) > 0
         || state.all::<OfflineRecord>().len() == 0
+            && state.all::<LinkRecord>().len() == 0
             && super::sso::is_unused(state)
             && state
                 .get::<ClusterRecord>(&Only)

@@ -16,7 +16,7 @@ use hearth_model::oidc::GroupName;
 use hearth_model::remote::RemoteConfig;
 use hearth_model::service::{Secret, Service};
 use hearth_model::{
-    AdmissionPolicy, ClusterConfig, DocumentKind, Labels, NodeId, NodeName, PolicyName,
+    AdmissionPolicy, ClusterConfig, DocumentKind, Labels, LinkLimits, NodeId, NodeName, PolicyName,
     RegistrationName, Rights, Role, Selector, ServiceName, TokenTerms,
 };
 pub use read::Located;
@@ -63,6 +63,11 @@ pub enum Spec {
         limit: Duration,
         alone: bool,
     },
+    LinkPolicy {
+        name: PolicyName,
+        selector: Selector,
+        limits: LinkLimits,
+    },
     Group(GroupName, Rights),
     Node(NodeSpec),
 }
@@ -94,6 +99,7 @@ impl Document {
             Spec::Policy { .. } => DocumentKind::Policy,
             Spec::TrustedCa(_) | Spec::TrustedEk(..) => DocumentKind::Trust,
             Spec::OfflinePolicy { .. } => DocumentKind::OfflinePolicy,
+            Spec::LinkPolicy { .. } => DocumentKind::LinkPolicy,
             Spec::Group(..) => DocumentKind::Group,
             Spec::Node(_) => DocumentKind::Node,
         }
@@ -106,7 +112,9 @@ impl Document {
             Spec::Service(name, _) => name.to_string(),
             Spec::Host(host) => host.name.to_string(),
             Spec::Registration { name, .. } => name.to_string(),
-            Spec::Policy { name, .. } | Spec::OfflinePolicy { name, .. } => name.to_string(),
+            Spec::Policy { name, .. }
+            | Spec::OfflinePolicy { name, .. }
+            | Spec::LinkPolicy { name, .. } => name.to_string(),
             Spec::TrustedCa(der) => hearth_attest::ca_trust_id(der),
             Spec::TrustedEk(hash, _) => hash.trust_id(),
             Spec::Group(name, _) => name.to_string(),

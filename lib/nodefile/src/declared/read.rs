@@ -6,8 +6,8 @@ use std::path::Path;
 use hearth_attest::{EkHash, PcrValues, VendorCertificate, boot};
 use hearth_model::remote::RemoteConfig;
 use hearth_model::{
-    AdmissionPolicy, ClusterConfig, DocumentKind, Invalid, OFFLINE_LIMITS, Rights, Role,
-    TokenTerms, parse_duration,
+    AdmissionPolicy, ClusterConfig, DocumentKind, Invalid, LinkLimits, OFFLINE_LIMITS, Rights,
+    Role, TokenTerms, parse_duration,
 };
 
 use super::{Document, NodeSpec, Settings, Spec};
@@ -72,6 +72,7 @@ fn keys(kind: DocumentKind) -> &'static [&'static str] {
         DocumentKind::Policy => &["name", "selector", "artifact", "pcrs"],
         DocumentKind::Trust => &["ca", "ek", "admits", "roles", "labels"],
         DocumentKind::OfflinePolicy => &["name", "selector", "for", "alone"],
+        DocumentKind::LinkPolicy => &["name", "selector", "heartbeat", "download", "upload"],
         DocumentKind::Group => &["name", "role", "selector"],
         DocumentKind::Node => &["name", "id", "roles", "labels"],
         _ => service::KEYS,
@@ -126,6 +127,7 @@ fn read_file<'a>(
         DocumentKind::Registration => vec![reader.registration()?],
         DocumentKind::Policy => vec![reader.policy(root)?],
         DocumentKind::OfflinePolicy => vec![reader.offline_policy()?],
+        DocumentKind::LinkPolicy => vec![reader.link_policy(root)?],
         DocumentKind::Group => vec![reader.group()?],
         _ => vec![reader.node()?],
     };
@@ -232,6 +234,25 @@ impl<'a> Reader<'a, '_> {
             limit: limit?,
             alone: alone.unwrap_or(false),
         })
+    }
+
+    fn link_policy(&mut self, root: &Item) -> Option<Spec> {
+        let (name, selector) =
+            (self.required("name", Item::parse), self.required("selector", Item::parse));
+        let heartbeat = self.optional("heartbeat", |item| {
+            LinkLimits::check_heartbeat(duration(item)?).map_err(|cause| item.invalid(cause))
+        });
+        let download = self.optional("download", |item| {
+            LinkLimits::check_download(item.parse()?).map_err(|cause| item.invalid(cause))
+        });
+        let limits = LinkLimits::new(heartbeat, download, self.optional("upload", Item::parse));
+        // A limit that is wrong has its own error.
+        let has_limit =
+            ["heartbeat", "download", "upload"].iter().any(|key| self.fields.get(key).is_some());
+        if let (Err(cause), false) = (&limits, has_limit) {
+            self.errors.add(root.error(cause.to_string()));
+        }
+        Some(Spec::LinkPolicy { name: name?, selector: selector?, limits: limits.ok()? })
     }
 
     fn group(&mut self) -> Option<Spec> {

@@ -103,6 +103,10 @@ impl Document {
                 ("for", text(format_duration(*limit))),
                 ("alone", (*alone).into()),
             ]),
+            Spec::LinkPolicy { name, selector, limits } => {
+                top.extend([("name", text(name)), ("selector", text(selector))]);
+                top.extend(limits.entries().map(|(key, value)| (key, text(value))));
+            }
             Spec::Group(name, rights) => {
                 top.extend([("name", text(name)), ("role", text(rights.role_name()))]);
                 set(top, "selector", Some(&rights.selector).filter(|own| !own.is_empty()));

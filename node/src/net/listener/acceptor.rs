@@ -71,7 +71,7 @@ impl Acceptor {
 
     fn with_files(files: usize) -> Arc<Self> {
         let connections = files - SPARE_FILES.min(files / 2);
-        let pool_size = (connections / 8).clamp(1, POOL_SIZE);
+        let pool_size = (connections / 10).clamp(1, POOL_SIZE);
         Arc::new(Self {
             queue: ConnectionPool::new(pool_size, QUEUE_GRACE),
             handshakes: ConnectionPool::new(pool_size, GRACE),
@@ -202,8 +202,8 @@ mod tests {
             let acceptor = Acceptor::with_files(files);
             (acceptor.handshakes.capacity, acceptor.strangers.capacity, acceptor.caller_slots)
         };
-        assert_eq!(shares(256), (16, 16, 80));
-        assert_eq!(shares(20_000), (2436, 2436, 12_180));
+        assert_eq!(shares(256), (12, 12, 92));
+        assert_eq!(shares(20_000), (1948, 1948, 13_644));
         assert_eq!(shares(524_288), (4096, 4096, 511_488));
     }
 
@@ -229,7 +229,7 @@ mod tests {
         let first: Vec<_> = (0..10).filter_map(|_| caller_slot(0)).collect();
         let others: Vec<_> = (1..100).filter_map(caller_slot).collect();
         let rest: Vec<_> = (0..100).filter_map(|_| acceptor.caller_slot(&trusted("a"))).collect();
-        assert_eq!([first.len(), others.len(), rest.len()], [2, 38, 40]);
+        assert_eq!([first.len(), others.len(), rest.len()], [2, 44, 46]);
     }
 
     fn trusted(name: &str) -> CallerKind {

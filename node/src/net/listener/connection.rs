@@ -12,7 +12,7 @@ use hearth_pki::tls::PEER_PROTOCOL;
 use hearth_supervisor::Context;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -23,15 +23,13 @@ use tonic::body::Body;
 
 use super::acceptor::{Acceptor, Admission};
 use super::quota::{MAX_CALLS, hold_through};
-use super::{Caller, ConnectionSlot, Listener, lock};
+use super::{Caller, ConnectionSlot, Listener, lock, pings};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HTTP1_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a connection that is refused has to ask, and to be told why.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// Together, the longest that a silent node counts as present.
-const PING_INTERVAL: Duration = Duration::from_secs(4);
-const PING_TIMEOUT: Duration = Duration::from_secs(8);
+
 /// For the head of an HTTP/1 request, and for what each stream has yet to send.
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -73,7 +71,8 @@ pub(super) async fn serve(
         _ if is_http2 => Duration::MAX,
         _ => HTTP1_TIMEOUT,
     };
-    let executor = Executor(server.context.clone());
+    let mut http2 = hyper::server::conn::http2::Builder::new(Executor(server.context.clone()));
+    pings::configure(&mut http2, peer.clone());
     let connection =
         Arc::new(Connection { server, peer, caller, admission: Mutex::new(admission) });
     // A stream outlasts the work of its first answer, so that too is boxed.
@@ -88,10 +87,7 @@ pub(super) async fn serve(
             .serve_connection(io, service);
         return Ok(timeout(time_limit, Box::pin(served)).await??);
     }
-    let served = hyper::server::conn::http2::Builder::new(executor)
-        .timer(TokioTimer::new())
-        .keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
+    let served = http2
         // Above the quota, so that a call too many is refused, and not left waiting in its client.
         .max_concurrent_streams(2 * MAX_CALLS as u32)
         .max_send_buf_size(BUFFER_BYTES)

@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod connection;
+mod pings;
 mod pool;
 mod quota;
 mod reads;

@@ -110,7 +110,11 @@ impl Manager {
             let problem = (addresses.is_empty() && is_late).then(|| self.describe(&cards));
             platform.status.note(Topic::Platform, problem);
             platform.addresses.send_replace(addresses);
-            platform.applied_network.send_replace(self.settings.clone());
+            if platform.applied_network.send_replace(self.settings.clone()) != self.settings
+                && let Some(node) = platform.node.get()
+            {
+                node.cluster.doubts.send_replace(());
+            }
             self.context.healthy();
             tokio::select! {
                 event = events.next() => drop(event.context("netlink has closed")?),

@@ -68,8 +68,12 @@ pub(super) async fn run(shared: Shared, context: Context) -> anyhow::Result<()> 
             backoff.reset();
             context.healthy();
         };
-        let Err(refusal) = follow(&connection.client, &shared, &mut published, on_list).await;
-        tracing::debug!("the list of nodes has stopped: {refusal}");
+        tokio::select! {
+            Err(refusal) = follow(&connection.client, &shared, &mut published, on_list) => {
+                tracing::debug!("the list of nodes has stopped: {refusal}");
+            }
+            () = connection.ended() => {}
+        }
         if let Some(last) = shared.nodes.get() {
             shared.nodes.publish_in(
                 &mut published,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_proto::MAX_LOG_BATCH_BYTES;
+use hearth_proto::convert::duration_from_wire;
 use hearth_proto::v1::SendLogsRequest;
 use hearth_supervisor::{Backoff, Context, StopSignal, Tree};
 use tokio::time::{sleep, timeout};
@@ -70,10 +71,13 @@ async fn send(mut inbox: Inbox<SendsLogs>, queue: &LineQueue, stop: &StopSignal)
             let call = client.call("SendLogs", async |curator| {
                 curator.diagnostics().send_logs(request.clone()).await
             });
-            if call.await.is_ok_and(|reply| reply.is_taken) {
+            let reply = call.await.unwrap_or_default();
+            let pause = duration_from_wire(reply.pause).unwrap_or_default();
+            if reply.is_taken {
+                _ = timeout(pause, stop.raised()).await;
                 break;
             }
-            sleep(backoff.next_delay()).await;
+            sleep(backoff.next_delay().max(pause)).await;
         }
     }
 }
