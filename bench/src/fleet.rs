@@ -1,19 +1,14 @@
 //! One member, and simulated workers by the thousand.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, ensure};
-use hearth_model::Phase;
-use hearth_node::SimulatedMachine;
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
+use anyhow::ensure;
 
 use crate::cluster::Cluster;
+use crate::machines::Machines;
 use crate::report::Report;
 use crate::usage::{self, cpu_percent};
-use crate::{Bench, PATIENCE, SHORT_REPEATS, floors, millis, until};
+use crate::{Bench, SHORT_REPEATS, floors, millis, until};
 
 pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let (nodes, batch) = (usize::from(bench.nodes), bench.batch());
@@ -30,7 +25,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let (empty_mib, step) = (curator.resident_mib()?, nodes / 10);
     fleet.register(step).await?;
     report.add("small_registration_cpu_ms", fleet.cpu_to_register(step).await?);
-    while let missing @ 1.. = nodes - fleet.machines.len() {
+    while let missing @ 1.. = nodes - fleet.machines.count() {
         fleet.register(missing.min(batch)).await?;
     }
 
@@ -38,7 +33,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     // With another lifetime, no node can be given the certificate that it had, as after a long cut.
     fleet.cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
     let before = usage::connections_accepted()?;
-    report.add("storm_s", fleet.boot(0).await?.as_secs_f64());
+    report.add("storm_s", fleet.boot().await?.as_secs_f64());
     report.add(
         "storm_connections_per_node",
         (usage::connections_accepted()? - before) / nodes as f64,
@@ -70,7 +65,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let rotation = fleet.cluster.owner.json("ca rotate --wait --timeout 10m")?;
     report.add(
         "rotation_s",
-        start.elapsed().as_secs_f64() * nodes as f64 / fleet.machines.len() as f64,
+        start.elapsed().as_secs_f64() * nodes as f64 / fleet.machines.count() as f64,
     );
     // A node that is passed over would make it quick.
     let is_left = |node: &serde_json::Value| node["state"] != "keeps-old-key";
@@ -81,35 +76,21 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Its nodes stop when it is dropped.
 pub struct Fleet {
-    nodes: JoinSet<Result<(), hearth_node::Error>>,
-    power: CancellationToken,
-    machines: Vec<SimulatedMachine>,
+    machines: Machines,
     pub cluster: Cluster,
 }
 
 impl Fleet {
     pub async fn new(bench: &Bench) -> anyhow::Result<Self> {
-        let (cluster, _) = Cluster::found(bench).await?;
-        Ok(Self {
-            nodes: JoinSet::new(),
-            power: CancellationToken::new(),
-            machines: Vec::new(),
-            cluster,
-        })
+        Ok(Self { machines: Machines::default(), cluster: Cluster::found(bench).await?.0 })
     }
 
     /// Boots so many blank machines at once.
     pub async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
-        let (file, first) =
-            (std::fs::read(self.cluster.owner.file("join.toml"))?, self.machines.len());
-        for number in first..first + count {
-            let (name, nowhere) =
-                (format!("simulated-{number}").parse()?, SocketAddr::from(([127, 0, 0, 1], 1)));
-            self.machines.push(SimulatedMachine::new(name, nowhere, &file).await?);
-        }
-        self.boot(first).await
+        let file = std::fs::read(self.cluster.owner.file("join.toml"))?;
+        self.machines.add(count, "simulated", &file).await?;
+        self.boot().await
     }
 
     /// What the curator and etcd together spend on each, in milliseconds.
@@ -120,39 +101,16 @@ impl Fleet {
         Ok(millis(curator.cpu()? + etcd.cpu()? - before) / count as f64)
     }
 
-    /// Boots the machines from this one on, and returns the time until the cluster had all as healthy.
-    async fn boot(&mut self, first: usize) -> anyhow::Result<Duration> {
-        let (count, start) = (self.machines.len() - first, Instant::now());
-        let (arrived, mut arrivals) = mpsc::channel(count);
-        for machine in &self.machines[first..] {
-            let (machine, power, arrived) = (machine.clone(), self.power.clone(), arrived.clone());
-            self.nodes.spawn(async move {
-                let node = machine.boot();
-                let status = node.status();
-                node.run(async move {
-                    let is_up = tokio::time::timeout(PATIENCE, status.reach(Phase::Running)).await;
-                    drop(arrived.try_send(
-                        is_up.with_context(|| format!("a node is stuck: {:?}", status.current())),
-                    ));
-                    drop(arrived);
-                    power.cancelled().await;
-                })
-                .await
-            });
-        }
-        drop(arrived);
-        for _ in 0..count {
-            arrivals.recv().await.context("a simulated node has ended")??;
-        }
-        self.wait_healthy(self.machines.len()).await?;
+    /// Boots the machines that are off, and returns the time until the cluster had all as healthy.
+    async fn boot(&mut self) -> anyhow::Result<Duration> {
+        let start = Instant::now();
+        self.machines.boot().await?;
+        self.wait_healthy(self.machines.count()).await?;
         Ok(start.elapsed())
     }
 
     async fn power_off(&mut self) -> anyhow::Result<()> {
-        std::mem::take(&mut self.power).cancel();
-        while let Some(ended) = self.nodes.join_next().await {
-            ended??;
-        }
+        self.machines.power_off().await?;
         self.wait_healthy(0).await
     }
 

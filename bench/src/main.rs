@@ -7,10 +7,13 @@ mod failover;
 mod fleet;
 mod floors;
 mod hosts;
+mod links;
+mod machines;
 mod output;
 mod peer;
 mod pods;
 mod report;
+mod scale;
 mod services;
 mod start;
 mod updates;
@@ -65,6 +68,10 @@ struct Bench {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = hearth_model::parse_duration)]
     idle: Duration,
 
+    /// The workers' heartbeat in the part `scale`. With the usual 4s, the pings of 50,000 would take most of two cores
+    #[arg(long, value_name = "DURATION", default_value = "30s")]
+    scale_heartbeat: String,
+
     /// The sizes of the artifacts; the rate is that of the first. Each needs four times its size on disk
     #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1024,10240", value_parser = clap::value_parser!(u32).range(1..=16_384))]
     artifact_mib: Vec<u32>,
@@ -88,6 +95,10 @@ struct Bench {
     /// Where etcd writes, which must be a real disk [default: beside this program]
     #[arg(long)]
     dir: Option<PathBuf>,
+
+    /// Run simulated nodes with this node file, for the part `scale`
+    #[arg(long, hide = true)]
+    simulate: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -96,6 +107,10 @@ enum Part {
     Start,
     /// Registration, the storm, growth, an idle fleet, and a rotation of the CA
     Fleet,
+    /// Five times the fleet, on five members; it runs only when it is named
+    Scale,
+    /// The bytes of an idle worker
+    Links,
     Failover,
     /// Writes, while services write output without end
     Output,
@@ -132,7 +147,11 @@ fn main() -> ExitCode {
 impl Bench {
     fn run(&self) -> anyhow::Result<Report> {
         rustix::thread::disable_transparent_huge_pages(false)?;
-        let has = |part| self.only.is_empty() || self.only.contains(&part);
+        if let Some(node_file) = &self.simulate {
+            tokio::runtime::Runtime::new()?.block_on(scale::simulate(node_file))?;
+            return Ok(Report::default());
+        }
+        let has = |part| self.only.is_empty() && part != Part::Scale || self.only.contains(&part);
         let pods = has(Part::Pods).then(|| pods::measure(self)).transpose()?.unwrap_or_default();
         hearth_launcher::isolate(&[(HUGE_PAGES, "1"), (pods::SAMPLES, &pods)])?;
         // Every client has the one address here, so closed connections must not keep their ports.
@@ -157,6 +176,14 @@ impl Bench {
                 if has(Part::Fleet) {
                     announce("the fleet");
                     fleet::measure(self, &mut report).await?;
+                }
+                if has(Part::Scale) {
+                    announce("five members");
+                    scale::measure(self, &mut report).await?;
+                }
+                if has(Part::Links) {
+                    announce("an idle worker's bytes");
+                    links::measure(self, &mut report).await?;
                 }
                 if has(Part::Failover) {
                     announce("failover");

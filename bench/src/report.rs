@@ -15,22 +15,22 @@ enum Target {
 }
 
 /// A row that has a target: the median of one name, over that of another if there is one.
-const TARGETS: [(&str, &str, Option<&str>, Target); 26] = {
+const TARGETS: [(&str, &str, Option<&str>, Target); 28] = {
     use Target::*;
     [
-        ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(2.0)),
-        ("bootstrap_vs_peer", "peer_bootstrap_ms", Some("bootstrap_ms"), AtLeast(10.0)),
+        ("bootstrap_vs_floor", "bootstrap_ms", Some("floor_bootstrap_ms"), AtMost(1.5)),
+        ("bootstrap_vs_peer", "peer_bootstrap_ms", Some("bootstrap_ms"), AtLeast(20.0)),
         (
             "register_vs_floor",
             "registrations_per_s",
             Some("floor_registrations_per_s"),
-            AtLeast(0.6),
+            AtLeast(0.7),
         ),
-        ("register_vs_peer", "registrations_per_s", Some("peer_certificates_per_s"), AtLeast(3.0)),
-        ("storm_vs_floor", "storm_s", Some("floor_storm_s"), AtMost(2.0)),
+        ("register_vs_peer", "registrations_per_s", Some("peer_certificates_per_s"), AtLeast(5.0)),
+        ("storm_vs_floor", "storm_s", Some("floor_storm_s"), AtMost(1.5)),
         ("rotation_vs_storm", "rotation_s", Some("storm_s"), AtMost(3.0)),
         ("growth", "large_registration_cpu_ms", Some("small_registration_cpu_ms"), AtMost(1.2)),
-        ("failover_vs_floor", "failover_ms", Some("floor_failover_ms"), AtMost(1.5)),
+        ("failover_vs_floor", "failover_ms", Some("floor_failover_ms"), AtMost(1.2)),
         ("flooded_write_ms", "flooded_write_ms", None, AtMost(500.0)),
         ("host_growth", "many_hosts_cpu_ms", Some("few_hosts_cpu_ms"), AtMost(6.0)),
         ("apply_5000", "apply_5000", None, AtMost(2.0)),
@@ -46,9 +46,11 @@ const TARGETS: [(&str, &str, Option<&str>, Target); 26] = {
         ("kubernetes_join_vs_peer", "kubernetes_join_ms", Some("peer_join_ms"), AtMost(0.7)),
         ("kubernetes_memory", "kubernetes_mib", Some("peer_node_mib"), AtMost(1.1)),
         ("worker_mib", "worker_mib", None, AtMost(20.0)),
-        ("memory_vs_peer", "peer_mib", Some("member_with_etcd_mib"), AtLeast(6.0)),
-        ("kib_per_node", "kib_per_node", None, AtMost(64.0)),
+        ("memory_vs_peer", "peer_mib", Some("member_with_etcd_mib"), AtLeast(7.0)),
+        ("kib_per_node", "kib_per_node", None, AtMost(32.0)),
         ("idle_writes", "idle_writes", None, AtMost(0.0)),
+        ("idle_curator", "curator_idle_cpu_percent", None, AtMost(5.0)),
+        ("thin_mb_a_month", "thin_mb_a_month", None, AtMost(20.0)),
     ]
 };
 
@@ -129,7 +131,7 @@ mod tests {
         let words = report.to_table().split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(
             words.contains("bootstrap_ms 300 250 to 900 3")
-                && words.ends_with("2.50 at most 2 MISSED"),
+                && words.ends_with("2.50 at most 1.5 MISSED"),
             "{words}"
         );
     }

@@ -9,7 +9,18 @@ pub struct Uplink;
 
 impl Uplink {
     pub fn count(member: SocketAddr) -> anyhow::Result<Self> {
-        let rule = format!("ip saddr {} tcp sport {} counter", member.ip(), member.port());
+        Self::count_by(&format!("ip saddr {} tcp sport {} counter", member.ip(), member.port()))
+    }
+
+    /// Also what it receives there.
+    pub fn count_both_ways(member: SocketAddr) -> anyhow::Result<Self> {
+        let (ip, port) = (member.ip(), member.port());
+        Self::count_by(&format!(
+            "ip saddr {ip} tcp sport {port} counter; ip daddr {ip} tcp dport {port} counter"
+        ))
+    }
+
+    fn count_by(rule: &str) -> anyhow::Result<Self> {
         nft(&format!(
             "table ip uplink {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}"
         ))?;
@@ -19,8 +30,10 @@ impl Uplink {
     pub fn bytes(self) -> anyhow::Result<f64> {
         let counter = nft("list table ip uplink")?;
         nft("delete table ip uplink")?;
-        let bytes = counter.split_whitespace().skip_while(|word| *word != "bytes").nth(1);
-        Ok(bytes.context("nft shows no counter")?.parse()?)
+        let counts =
+            counter.split(" bytes ").skip(1).filter_map(|rest| rest.split_whitespace().next());
+        let counts = counts.map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        counts.into_iter().reduce(|one, other| one + other).context("nft shows no counter")
     }
 }
 
