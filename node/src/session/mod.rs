@@ -168,58 +168,58 @@ impl Session {
             // Such a curator may be stale, and cannot show it.
             let is_earlier_release = last.as_ref().is_some_and(|last| last.message.generation == 0);
             tokio::select! {
-                            message = client.next(&mut messages) => {
-                                if opened.elapsed() > STEADY {
-                                    backoff.reset();
-                                }
-                                let message = message?;
-                                if let Some(question) = message.question {
-                                    // A question that finds no room goes unanswered, and the curator gives it up.
-                                    let _ = self.questions.wait().await.try_send((question, outbox.clone()));
-                                    continue;
-                                }
-                                let curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
-                                let message = message.assignment.unwrap_or_default();
-                                let has_just_enrolled = self.cluster.directory.get().curators.is_empty();
-                                self.note_curators(&message, &client, own.as_ref())?;
-                                let heartbeat = heartbeat_from_wire(message.heartbeat);
-                                if curator.set_heartbeat(heartbeat) {
-                                    break None;
-                                }
-                                match message.heartbeat {
-                                    Some(_) => self.cluster.heartbeat.publish_in(&mut current.heartbeat, heartbeat),
-                                    None => current.heartbeat = None,
-                                }
-                                way_back.aim(&client, &curator.address, self.first_curator(&message), has_just_enrolled);
-                                self.status.set_name(Some(message.name.clone()));
-                                self.publish(&mut current, &connection, Assignment { message, curator_time, address: address.clone() });
-                                is_assigned = true;
-                                self.save().await;
-                                context.healthy();
-                                self.status.note(Topic::Presence, None);
-                                self.status.enter(Phase::Running, None);
-                            }
-                            moved = self.port.moved_from(&address) => {
-                                address = moved;
-            self.cluster.doubts.send_replace(());
-                                if let Some(Assignment { message, curator_time, .. }) = last.as_deref() {
-                                    let assignment = Assignment { message: message.clone(), curator_time: *curator_time, address: address.clone() };
-                                    self.publish(&mut current, &connection, assignment);
-                                }
-                            }
-                            Some(refusal) = failed.recv() => return Err(refusal),
-                            _ = directory.changed() => self.check_is_latest(&client)?,
-                            _ = self.curator.wait(), if is_earlier_release && own.is_none() => {
-                                return Err(unavailable("this member moves to its own curator"));
-                            }
-                            () = sleep(RECHECK), if problem.is_some() => self.save().await,
-                            () = self.status.problem_differs(&problem) => {}
-                            () = report.changed() => {}
-                            there = way_back.arrived() => break Some(there),
-                            () = moving::second_connection(&mut dials, opened), if current.heartbeat.is_some() => break Some(client.clone()),
-                            Ok(()) = doubts.changed(), if current.heartbeat.is_some() => Box::pin(curator.probe()).await?,
-                            () = sleep_until(opened + OVERLAP), if old_stream.is_some() && is_assigned => old_stream = None,
-                        }
+                message = client.next(&mut messages) => {
+                    if opened.elapsed() > STEADY {
+                        backoff.reset();
+                    }
+                    let message = message?;
+                    if let Some(question) = message.question {
+                        // A question that finds no room goes unanswered, and the curator gives it up.
+                        let _ = self.questions.wait().await.try_send((question, outbox.clone()));
+                        continue;
+                    }
+                    let curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
+                    let message = message.assignment.unwrap_or_default();
+                    let has_just_enrolled = self.cluster.directory.get().curators.is_empty();
+                    self.note_curators(&message, &client, own.as_ref())?;
+                    let heartbeat = heartbeat_from_wire(message.heartbeat);
+                    if curator.set_heartbeat(heartbeat) {
+                        break None;
+                    }
+                    match message.heartbeat {
+                        Some(_) => self.cluster.heartbeat.publish_in(&mut current.heartbeat, heartbeat),
+                        None => current.heartbeat = None,
+                    }
+                    way_back.aim(&client, &curator.address, self.first_curator(&message), has_just_enrolled);
+                    self.status.set_name(Some(message.name.clone()));
+                    self.publish(&mut current, &connection, Assignment { message, curator_time, address: address.clone() });
+                    is_assigned = true;
+                    self.save().await;
+                    context.healthy();
+                    self.status.note(Topic::Presence, None);
+                    self.status.enter(Phase::Running, None);
+                }
+                moved = self.port.moved_from(&address) => {
+                    address = moved;
+                    self.cluster.doubts.send_replace(());
+                    if let Some(Assignment { message, curator_time, .. }) = last.as_deref() {
+                        let assignment = Assignment { message: message.clone(), curator_time: *curator_time, address: address.clone() };
+                        self.publish(&mut current, &connection, assignment);
+                    }
+                }
+                Some(refusal) = failed.recv() => return Err(refusal),
+                _ = directory.changed() => self.check_is_latest(&client)?,
+                _ = self.curator.wait(), if is_earlier_release && own.is_none() => {
+                    return Err(unavailable("this member moves to its own curator"));
+                }
+                () = sleep(RECHECK), if problem.is_some() => self.save().await,
+                () = self.status.problem_differs(&problem) => {}
+                () = report.changed() => {}
+                there = way_back.arrived() => break Some(there),
+                () = moving::second_connection(&mut dials, opened), if current.heartbeat.is_some() => break Some(client.clone()),
+                Ok(()) = doubts.changed(), if current.heartbeat.is_some() => Box::pin(curator.probe()).await?,
+                () = sleep_until(opened + OVERLAP), if old_stream.is_some() && is_assigned => old_stream = None,
+            }
         };
         Ok(Move {
             client: next,
