@@ -140,10 +140,8 @@ async fn read_artifact(call: Call, asked: ReadArtifactRequest) -> Reply<ReadArti
     let part = if read.manifest { Part::Manifest } else { Part::Bytes };
     let range = Range::from(read.range.unwrap_or_default());
     let data = blocking(move || Ok(disk.read(&digest, part, range))).await?;
-    let id = call.who.node()?;
-    let cap = links::limits(&call.store.cached(), id).download;
-    if let Some(rate) = cap {
-        let uplink = links::uplink(&call.store.cached(), id);
+    let cap = links::cap(&call.store.cached(), call.who.node()?, |limits| limits.download);
+    if let Some((rate, uplink)) = cap {
         call.sessions.downloads.take_turn(uplink, rate.time_for(data.len())).await;
     }
     Ok(ReadArtifactResponse { data })

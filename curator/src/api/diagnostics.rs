@@ -47,9 +47,8 @@ async fn send_logs(call: Call, asked: SendLogsRequest) -> Reply<SendLogsResponse
     if asked.encoded_len().max(asked.lines.len() * 16) > MAX_LOG_BATCH_BYTES {
         return Err(Invalid::new("a batch of lines has at most 64 KiB").into());
     }
-    let (cap, mut pause) = (links::limits(&call.store.cached(), id).upload, None);
-    if let Some(rate) = cap {
-        let uplink = links::uplink(&call.store.cached(), id);
+    let (cap, mut pause) = (links::cap(&call.store.cached(), id, |limits| limits.upload), None);
+    if let Some((rate, uplink)) = cap {
         pause =
             Some(call.sessions.uploads.charge(uplink, rate.time_for(asked.encoded_len())).await);
     }

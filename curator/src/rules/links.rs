@@ -1,6 +1,6 @@
 //! Link policies: how often a worker is pinged, and how fast its site may fetch and send.
 
-use hearth_model::{LinkLimits, NodeId, PolicyName, Reason, Refusal, UserRole};
+use hearth_model::{BitRate, LinkLimits, NodeId, PolicyName, Reason, Refusal, UserRole};
 
 use super::resource::{Change, Diff, Request, Resource};
 use super::{offline, services};
@@ -75,4 +75,13 @@ pub(crate) enum Uplink {
 pub(crate) fn uplink(state: &State, id: NodeId) -> Uplink {
     let site = state.get::<NodeRecord>(&id).and_then(|node| offline::site(state, node));
     site.map_or(Uplink::Node(id), |site| Uplink::Site(site.into()))
+}
+
+/// The node's cap in one direction, if it has one, and the uplink that the cap is for.
+pub(crate) fn cap(
+    state: &State,
+    id: NodeId,
+    direction: fn(LinkLimits) -> Option<BitRate>,
+) -> Option<(BitRate, Uplink)> {
+    direction(limits(state, id)).map(|rate| (rate, uplink(state, id)))
 }
