@@ -59,7 +59,9 @@ impl P256Key {
     }
 
     pub(crate) fn pair(&self) -> Result<KeyPair, Invalid> {
-        KeyPair::try_from(pem::parse(self.0.as_bytes()).map_err(failed)?.contents()).map_err(failed)
+        // The library's error may quote a line of the key.
+        let block = pem::parse(self.0.as_bytes()).map_err(|_| Invalid::new("not a key in PEM"))?;
+        KeyPair::try_from(block.contents()).map_err(failed)
     }
 }
 
@@ -135,5 +137,21 @@ impl PublicKeyData for Point<'_> {
 
     fn algorithm(&self) -> &'static SignatureAlgorithm {
         &PKCS_ECDSA_P256_SHA256
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_error_for_a_damaged_key_quotes_none_of_the_key() {
+        let pem = P256Key::generate().unwrap().to_pem();
+        let first = pem.lines().nth(1).unwrap();
+        let damaged = pem.replace(first, &format!("{first}\n"));
+        assert_eq!(
+            P256Key::from_pem(damaged.as_bytes()).unwrap_err().to_string(),
+            "not a key in PEM"
+        );
     }
 }
