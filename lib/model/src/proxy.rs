@@ -9,7 +9,8 @@ use crate::{Address, Invalid};
 
 /// As curl has it.
 const DEFAULT_PORT: u16 = 1080;
-const MAX_BYTES: usize = 1024;
+/// A limit on the whole URL would refuse some of what [`ProxyUrl::expose`] writes, which adds a scheme and a port.
+const MAX_LOGIN_BYTES: usize = 1024;
 const HIDDEN: &str = "(hidden)";
 
 /// `[http://][USER[:PASSWORD]@]HOST[:PORT]`. It is shown without the login.
@@ -59,9 +60,11 @@ impl FromStr for ProxyUrl {
             )));
         }
         let address = Address::parse_with_port(host.trim_end_matches('/'), DEFAULT_PORT).ok();
-        let address = address.filter(|_| text.len() <= MAX_BYTES).ok_or_else(|| {
-            Invalid::new("write a proxy as http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT")
-        })?;
+        let address = address
+            .filter(|_| login.unwrap_or_default().len() <= MAX_LOGIN_BYTES)
+            .ok_or_else(|| {
+                Invalid::new("write a proxy as http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT")
+            })?;
         Ok(Self { address, login: login.map(|login| login.to_owned().into()) })
     }
 }
@@ -104,5 +107,13 @@ mod tests {
         ] {
             assert!(!text.parse::<ProxyUrl>().unwrap_err().to_string().contains("word"), "{text}");
         }
+    }
+
+    #[test]
+    fn the_longest_proxy_reads_back() {
+        let with_login = |length| format!("{}@proxy", "a".repeat(length)).parse::<ProxyUrl>();
+        let url = with_login(MAX_LOGIN_BYTES).unwrap();
+        assert_eq!(url.expose().parse::<ProxyUrl>().unwrap(), url);
+        assert!(with_login(MAX_LOGIN_BYTES + 1).is_err());
     }
 }
