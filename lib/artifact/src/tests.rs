@@ -44,6 +44,17 @@ fn stored(store: &Store, bytes: &[u8]) -> Vec<u8> {
     std::fs::read(store.path(&digest_of(bytes), Part::Bytes)).unwrap()
 }
 
+/// Corrects the checksums of a tar archive's headers. Without that, a fuzzer's damage gets no further than them.
+pub(crate) fn with_checksums(archive: &[u8]) -> Vec<u8> {
+    let mut archive = archive.to_vec();
+    for block in archive.chunks_exact_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
+        let mut header = tar::Header::from_byte_slice(block).clone();
+        header.set_cksum();
+        block.copy_from_slice(header.as_bytes());
+    }
+    archive
+}
+
 fn new_store() -> (tempfile::TempDir, Store) {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::new(dir.path().into());

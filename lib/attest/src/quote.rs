@@ -114,4 +114,19 @@ mod tests {
             super::parse(message).inspect(|quoted| assert!(quoted.indices.len() <= 24)).is_ok()
         });
     }
+
+    #[test]
+    fn fuzz_signatures() {
+        let sample = |kind: &str, part: &str| {
+            std::fs::read(format!("{}/samples/{kind}.{part}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+        };
+        let kinds = ["p256", "rsa"];
+        let signed = kinds.map(|kind| {
+            (crate::AttestationKey::parse(&sample(kind, "ak")).unwrap(), sample(kind, "quote"))
+        });
+        hearth_fuzz::fuzz(&kinds.map(|kind| sample(kind, "signature")), |signature| {
+            let good = signed.iter().find(|(key, message)| key.verify(message, signature).is_ok());
+            good.inspect(|(key, _)| assert!(key.verify(b"other", signature).is_err())).is_some()
+        });
+    }
 }

@@ -44,4 +44,13 @@ mod tests {
         assert_eq!(data.to_artifact(), golden);
         assert!(KubernetesData::from_artifact(&golden[1..]).is_err());
     }
+
+    #[test]
+    fn fuzz_artifacts() {
+        hearth_fuzz::fuzz(&[include_bytes!("../golden/kubernetes-1")], |file| {
+            let Ok(data) = KubernetesData::from_artifact(file) else { return false };
+            assert_eq!(KubernetesData::from_artifact(&data.to_artifact()), Ok(data));
+            true
+        });
+    }
 }

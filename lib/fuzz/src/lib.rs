@@ -1,8 +1,14 @@
-//! A seeded mutation fuzzer. Each test that uses it has `fuzz` in its name.
+//! A seeded mutation fuzzer. Each test that uses it has a name that starts with `fuzz_`.
 //!
 //! `HEARTH_FUZZ_CASES` and `HEARTH_FUZZ_SEED` make a run longer, or another. It does not see coverage: it
-//! goes deeper by keeping the inputs that a parser accepts.
+//! goes deeper by keeping the inputs that a parser accepts. `./dev fuzz` runs the same tests under libFuzzer,
+//! which does see coverage.
+#![allow(unexpected_cfgs, reason = "`rustc.sh` sets `fuzzing`")]
 
+#[cfg(any(fuzzing, clippy))]
+mod guided;
+
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
@@ -17,10 +23,18 @@ const WORDS: &str = "0|-1|255|256|65536|4294967296|9223372036854775807|184467440
 const LENGTHS: [&[u8]; 7] =
     [&[0], &[0x7f], &[0x80], &[0xff], &[0xff; 4], &[0x84, 0xff, 0xff, 0xff, 0xff], &[0xff; 8]];
 
+thread_local! {
+    /// Each test has a thread of its own.
+    static HAS_FUZZED: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Gives `parse` the samples, which it must accept, and then damaged copies. It returns whether it accepts
 /// an input, and panics over whatever is wrong.
+///
+/// A test calls this only once, because under libFuzzer the call never returns.
 #[track_caller]
 pub fn fuzz(samples: &[impl AsRef<[u8]>], parse: impl Fn(&[u8]) -> bool) {
+    assert!(!HAS_FUZZED.replace(true), "`./dev fuzz` would never get here; split this test");
     let number = |name| std::env::var(name).ok().and_then(|number| number.parse().ok());
     let mut random = Rng::with_seed(number("HEARTH_FUZZ_SEED").unwrap_or(1));
     let mut kept: Vec<Vec<u8>> = samples.iter().map(|sample| sample.as_ref().into()).collect();
@@ -28,6 +42,11 @@ pub fn fuzz(samples: &[impl AsRef<[u8]>], parse: impl Fn(&[u8]) -> bool) {
         assert!(parse(sample), "a sample is refused: {}", sample.escape_ascii());
     }
     let words: Vec<_> = WORDS.split('|').map(str::as_bytes).chain(LENGTHS).collect();
+    #[cfg(any(fuzzing, clippy))]
+    if let Ok(dir) = std::env::var("HEARTH_FUZZ_DIR") {
+        guided::run(&dir, &kept, &words, &parse).expect("cannot write to HEARTH_FUZZ_DIR");
+        return;
+    }
     for _ in 0..number("HEARTH_FUZZ_CASES").unwrap_or(CASES) {
         let mut input = kept[random.usize(..kept.len())].clone();
         for _ in 0..1 << random.u8(..3) {
@@ -79,5 +98,12 @@ mod tests {
         super::fuzz(&["abcdefgh"], |bytes| {
             str::from_utf8(bytes).is_ok_and(|text| text.len() > 4 && !text[..4].is_empty())
         });
+    }
+
+    #[test]
+    #[should_panic(expected = "split this test")]
+    fn a_second_call_in_one_test_is_refused() {
+        super::fuzz(&["a"], |_| true);
+        super::fuzz(&["b"], |_| true);
     }
 }

@@ -145,4 +145,14 @@ kernel/sound/snd.ko:
         assert_eq!(error.to_string(), "this kernel has no module r8153");
         assert!(choose(DEPENDENCIES, "", &[]).is_err());
     }
+
+    #[test]
+    fn fuzz_dependencies() {
+        hearth_fuzz::fuzz(&[DEPENDENCIES], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let Ok(chosen) = choose(&text, BUILT_IN, &[]) else { return false };
+            assert!(chosen.into_iter().any(|path| name_of(path) == "dm_crypt"));
+            true
+        });
+    }
 }

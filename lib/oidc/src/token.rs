@@ -220,4 +220,15 @@ mod tests {
         let sample = claims_with(json!({"email": "a@b", "access": {"roles": ["ops"]}}));
         hearth_fuzz::fuzz(&[sample], |claims| check(claims).is_ok());
     }
+
+    #[test]
+    fn fuzz_headers() {
+        hearth_fuzz::fuzz(&[r#"{"alg":"RS256","kid":"1","typ":"JWT"}"#], |header| {
+            let text = format!("{}.e30.", BASE64URL_NOPAD.encode(header));
+            IdToken::parse(&text)
+                .inspect(|token| assert!(!token.algorithm_name.starts_with("HS")))
+                .inspect_err(|refusal| assert!(!refusal.message.contains(char::is_control)))
+                .is_ok()
+        });
+    }
 }

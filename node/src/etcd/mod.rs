@@ -235,4 +235,20 @@ mod tests {
             (Level::ERROR, "failed to create WAL: no space left on device".into())
         );
     }
+
+    #[test]
+    fn fuzz_what_etcd_prints() {
+        let samples = [
+            r#"{"level":"warn","msg":"slow","error":"no space"}"#,
+            r#"{"current-server-version":"3.4.23","determined-cluster-version":"3.5"}"#,
+            "3.6.0-rc.1",
+        ];
+        hearth_fuzz::fuzz(&samples, |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let ((level, message), is_version) = (parse_line(&text), check_version(&text).is_ok());
+            assert!(message.len() <= text.len() + version::too_old("", "").len());
+            assert!(!(version::is_earlier_series(&text, "3.4") && is_version));
+            level != Level::DEBUG || is_version
+        });
+    }
 }

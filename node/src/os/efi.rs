@@ -135,3 +135,24 @@ fn write(name: &str, value: &[u8]) -> io::Result<()> {
 fn read(name: &str, vendor: &str) -> Option<Vec<u8>> {
     Some(std::fs::read(format!("{DIR}/{name}-{vendor}")).ok()?.get(4..)?.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_load_options() {
+        let option = |seconds: u64| {
+            load_option(
+                SYSTEM_B.number,
+                &GPTPartitionEntry::empty(),
+                &format!("{TRIAL_NAME}{seconds}"),
+            )
+        };
+        hearth_fuzz::fuzz(&[option(600)], |bytes| {
+            let Some(limit) = limit_in(bytes) else { return false };
+            assert_eq!(limit_in(&option(limit.as_secs())), Some(limit));
+            true
+        });
+    }
+}

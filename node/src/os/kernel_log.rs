@@ -84,4 +84,15 @@ mod tests {
         let message = "Command line: a;b P=http://***@proxy:1".into();
         assert_eq!(record, Some(Record { uptime: 1.5, level: "warn", message }));
     }
+
+    #[test]
+    fn fuzz_records() {
+        hearth_fuzz::fuzz(&["28,7,1500000,-;a P=http://ann:pass@proxy:1\n DEVICE=c1\n"], |bytes| {
+            let Some(record) = parse(&String::from_utf8_lossy(bytes)) else { return false };
+            let urls = record.message.split(' ').filter_map(|word| word.split_once("://"));
+            let mut logins = urls.filter_map(|(_, rest)| rest.rsplit_once('@'));
+            assert!(logins.all(|(login, _)| login == "***") && !record.message.contains('\n'));
+            true
+        });
+    }
 }

@@ -90,23 +90,56 @@ pub(super) fn from_json<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::{Directory, SealedFile};
+    use crate::state::private::PrivateFile;
+    use crate::state::storage::VaultFile;
+    use crate::state::{
+        Directory, Envelope, EtcdNote, JoinKeyFile, RecoveryAccess, SavedTime, SealedFile,
+        UpdateFile,
+    };
 
-    /// With a checksum that fits as well, or the damage would get no further than that.
-    fn fuzz<T: Format>(file: &[u8]) {
-        let (path, body) = (Path::new("file"), |file: &[u8]| {
-            file.splitn(2, |byte| *byte == b'\n').last().unwrap().to_vec()
-        });
-        hearth_fuzz::fuzz(&[file], |damaged| {
-            assert!(decode::<T>(path, damaged).is_err() || body(damaged) == body(file));
-            from_json::<T>(path, &body(damaged)).is_ok()
-        });
+    /// Also reads the body alone, or the damage would get no further than the checksum.
+    fn has_valid_body<T: Format>(file: &[u8]) -> bool {
+        let path = Path::new("file");
+        let body = file.splitn(2, |byte| *byte == b'\n').last().unwrap();
+        if decode::<T>(path, file).is_ok() {
+            assert!(String::from_utf8_lossy(file).contains(&sha256_hex(body)));
+        }
+        let Ok(value) = from_json::<T>(path, body) else { return false };
+        assert!(decode::<T>(path, &encode(&value)).is_ok());
+        true
     }
 
     #[test]
     fn fuzz_stored_files() {
-        let boot = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/state-1/boot");
-        fuzz::<SealedFile>(&std::fs::read(boot.join("sealed")).unwrap());
-        fuzz::<Directory>(&std::fs::read(boot.join("directory")).unwrap());
+        let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden");
+        let read = |name: &str| std::fs::read(golden.join(name)).unwrap();
+        let names = [
+            "recovery-access-1/recovery-access",
+            "state-1/boot/clock",
+            "state-1/boot/directory",
+            "state-1/boot/sealed",
+            "state-1/data/vault",
+            "state-1/join-key-plain",
+            "state-1-integrity/etcd-note",
+            "state-1-offline/offline",
+            "state-1-updates/update",
+        ];
+        let mut samples = names.map(read).to_vec();
+        let key = hearth_pki::RecoveryKey::from_file(&read("state-1/recovery.key")).unwrap();
+        samples.push(key.decrypt(&read("state-1/boot/recovery.age")).unwrap().to_vec());
+        hearth_fuzz::fuzz(&samples, |file| {
+            match String::from_utf8_lossy(file).split(' ').nth(1).unwrap_or_default() {
+                "clock" => has_valid_body::<SavedTime>(file),
+                "directory" => has_valid_body::<Directory>(file),
+                "etcd-note" => has_valid_body::<EtcdNote>(file),
+                "join-key" => has_valid_body::<JoinKeyFile>(file),
+                "private" => has_valid_body::<PrivateFile>(file),
+                "recovery" => has_valid_body::<Envelope>(file),
+                "recovery-access" => has_valid_body::<RecoveryAccess>(file),
+                "update" => has_valid_body::<UpdateFile>(file),
+                "vault" => has_valid_body::<VaultFile>(file),
+                _ => has_valid_body::<SealedFile>(file),
+            }
+        });
     }
 }

@@ -279,4 +279,20 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn fuzz_segments() {
+        let (_dir, files) = files();
+        let path = files.dir.join(FIRST);
+        hearth_fuzz::fuzz(&[GOLDEN], |bytes| {
+            std::fs::write(&path, bytes).unwrap();
+            let found = Vec::from_iter(files.read(LogPlace::default()).unwrap());
+            // Writing over a file is much slower than making one.
+            std::fs::remove_file(&path).unwrap();
+            assert!(
+                found.iter().all(|(_, line)| line.message == "first" || line.message == "second")
+            );
+            !found.is_empty()
+        });
+    }
 }

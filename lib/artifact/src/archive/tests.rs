@@ -4,6 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use tar::EntryType::{self, *};
 
 use super::*;
+use crate::tests::with_checksums;
 
 /// Each entry's type, name, and contents or target. The names are written as they are.
 fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
@@ -117,6 +118,6 @@ fn the_same_files_pack_to_the_same_bytes() {
 #[test]
 fn fuzz_archives() {
     hearth_fuzz::fuzz(&[good()], |bytes| {
-        check(bytes, Limits { bytes: 1 << 20, entries: 100 }).is_ok()
+        check(&with_checksums(bytes)[..], Limits { bytes: 1 << 20, entries: 100 }).is_ok()
     });
 }

@@ -6,6 +6,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::digest_of;
+use crate::tests::with_checksums;
 
 /// Each entry is `path/`, `path=contents`, `path->symbolic link` or `path=>hard link`.
 fn layer(entries: &str) -> Vec<u8> {
@@ -181,7 +182,42 @@ fn fuzz_layers() {
             tempfile::tempfile().unwrap(),
             Limits { bytes: 1 << 20, entries: 100 },
         );
-        tree.add_layer(Box::new(bytes)).and_then(|()| tree.write(b"", io::sink())).is_ok()
+        let source = Box::new(io::Cursor::new(with_checksums(bytes)));
+        tree.add_layer(source).and_then(|()| tree.write(b"", io::sink())).is_ok()
+    });
+}
+
+/// Each line is a blob, in which `@` stands for the digest of the line before. The last line is also the index.
+#[test]
+fn fuzz_layouts() {
+    let sample = r#"{"os":"linux","architecture":"amd64","config":{"Entrypoint":["a"],"Cmd":["b"]}}
+        {"config":{"digest":"@"},"layers":[{"digest":"@"}]}
+        {"manifests":[{"digest":"@"},{"digest":"","platform":{"os":"linux","architecture":"arm64"}}]}
+        {"manifests":[{"digest":"@","annotations":{"org.opencontainers.image.ref.name":"1"}}]}"#;
+    hearth_fuzz::fuzz(&[sample], |bytes| {
+        let (dir, mut last) = (tempfile::tempdir().unwrap(), String::new());
+        for line in String::from_utf8_lossy(bytes).lines().take(8) {
+            last = line.replacen('@', &digest_of(last.as_bytes()).to_string(), 16);
+            blob(dir.path(), last.as_bytes());
+        }
+        std::fs::write(dir.path().join("oci-layout"), "{}").unwrap();
+        std::fs::write(dir.path().join("index.json"), last).unwrap();
+        let layout = Layout::open(dir.path(), tempfile::tempfile).unwrap().unwrap();
+        layout
+            .image(&Choice::default())
+            .inspect(|(config, _)| assert!(config.entry_point_length <= config.command.len()))
+            .inspect_err(|error| assert!(!error.to_string().contains(char::is_control)))
+            .is_ok()
+    });
+}
+
+#[test]
+fn fuzz_exports() {
+    hearth_fuzz::fuzz(&[include_bytes!("../../golden/container-1-entry-point.tar")], |bytes| {
+        let (bytes, limits) = (with_checksums(bytes), Limits { bytes: 1 << 20, entries: 100 });
+        // The limits keep a sparse file from filling the disk.
+        archive::unpacked_size(&bytes[..], limits).is_ok()
+            && export(&bytes[..], "till:1", tempfile::tempfile().unwrap(), io::sink()).is_ok()
     });
 }
 

@@ -205,4 +205,21 @@ mod tests {
         clear_unused(&device, 0, SIZE).unwrap();
         assert_eq!(Contents::of(&device).unwrap(), Contents::Blank);
     }
+
+    #[test]
+    fn fuzz_headers_and_claims() {
+        let (device, node) = (device(), node());
+        put_header(&device, 0, FINISHED, node);
+        let (mut header, mut claim) = (vec![0; SECTOR], format!("{CLAIM}{node}").into_bytes());
+        device.read_exact_at(&mut header, 0).unwrap();
+        claim.resize(SECTOR, 0);
+        hearth_fuzz::fuzz(&[header, claim], |bytes| {
+            device.set_len(bytes.len() as u64).unwrap();
+            device.write_all_at(bytes, 0).unwrap();
+            let contents = Contents::of(&device).unwrap();
+            let is_all = |fill: u8| bytes.iter().all(|byte| *byte == fill);
+            assert_eq!(contents == Contents::Blank, is_all(0) || is_all(0xff));
+            contents.node().is_some()
+        });
+    }
 }

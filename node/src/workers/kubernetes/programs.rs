@@ -160,4 +160,15 @@ mod tests {
             assert_eq!(parse_line(line), (level, text.into()));
         }
     }
+
+    #[test]
+    fn fuzz_log_lines() {
+        let samples = ["E1231 07:00:00.1 12 a.go:1] Error: x", "time=1 level=warning msg=x"];
+        hearth_fuzz::fuzz(&samples, |bytes| {
+            let line = String::from_utf8_lossy(bytes);
+            let (level, text) = parse_line(&line);
+            assert!(line.ends_with(&text));
+            level != Level::INFO
+        });
+    }
 }

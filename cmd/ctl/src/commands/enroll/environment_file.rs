@@ -330,4 +330,26 @@ mod tests {
         }
         assert_eq!(read.len(), expected.len());
     }
+
+    #[test]
+    fn fuzz_files() {
+        let sample = "# note \\\nexport B=2\n A = x \\\n y\r\nC='a' \"b\\\"$\" c\n";
+        hearth_fuzz::fuzz(&[sample], |bytes| {
+            [None, Some(252), Some(257)].into_iter().all(|version| {
+                let Ok(mut file) = EnvironmentFile::parse(bytes.into(), version) else {
+                    return false;
+                };
+                drop(file.check_spelling("A"));
+                // Whatever can be read can be written.
+                if let Some((_, value)) = file.variables().last() {
+                    parse("").set("A", value).unwrap();
+                }
+                match file.set("A", "new") {
+                    Ok(()) => assert!(file.variables().any(|variable| variable == ("A", "new"))),
+                    Err(_) => assert_eq!(file.bytes(), bytes),
+                }
+                true
+            })
+        });
+    }
 }

@@ -271,3 +271,24 @@ async fn drain(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
         let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_destinations() {
+        hearth_fuzz::fuzz(&["root@node-1.example", "[fe80::1%eth0]"], |bytes| {
+            let Ok(destination) = String::from_utf8_lossy(bytes).parse::<Destination>() else {
+                return false;
+            };
+            let text = destination.to_string();
+            assert!(
+                !text.starts_with('-')
+                    && !text.contains([' ', '\n', '\'', '"', '`', '$', ';', '|'])
+            );
+            assert_eq!(text.parse::<Destination>(), Ok(destination));
+            true
+        });
+    }
+}

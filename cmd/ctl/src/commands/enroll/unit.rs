@@ -106,3 +106,24 @@ fn split(value: &str) -> Vec<String> {
     words.retain(|word| !word.is_empty());
     words
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_units() {
+        let drop_in = "[Service]\nExecStart=\nExecStart=-/bin/hearthd \\\n run 'a b'\nEnvironment=\"A=1 2\" B=\\n\n";
+        hearth_fuzz::fuzz(&[TEMPLATE, drop_in], |bytes| {
+            let mut service = Service::default();
+            service.read("unit", &String::from_utf8_lossy(bytes));
+            let words = service.command.iter().chain(&service.environment);
+            for text in
+                words.filter_map(|word| word.literal().ok()).filter(|text| !text.contains('"'))
+            {
+                assert_eq!(split(&format!("\"{text}\"")), [text]);
+            }
+            !service.command.is_empty()
+        });
+    }
+}

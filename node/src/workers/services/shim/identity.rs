@@ -185,3 +185,26 @@ fn number(name: &str) -> Option<u32> {
     let known = WELL_KNOWN.iter().find(|(known, _)| *known == name).map(|(_, number)| *number);
     known.or(name.parse().ok()).filter(|number| *number != u32::MAX)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The input is an image's user, its `/etc/passwd` and its `/etc/group`, with a `|` between them.
+    #[test]
+    fn fuzz_the_users_of_an_image() {
+        let lists = "|root:x:0:0::/root:/bin/sh\ntill:x:7:7::/srv:\n|till:x:7:\nlp:x:9:till,root\n";
+        let samples = ["", "till", "7:lp"].map(|user| format!("{user}{lists}"));
+        hearth_fuzz::fuzz(&samples, |bytes| {
+            let (text, mut image) = (String::from_utf8_lossy(bytes), Config::default());
+            let mut parts = text.splitn(3, '|').map(String::from);
+            for field in [&mut image.user, &mut image.passwd, &mut image.group] {
+                *field = parts.next().unwrap_or_default();
+            }
+            let Ok(identity) = Identity::in_image(None, &image) else { return false };
+            let inner = identity.inner.unwrap();
+            assert!(inner.uid != u32::MAX && inner.gid != u32::MAX, "the shim would stay root");
+            true
+        });
+    }
+}
