@@ -15,12 +15,21 @@ const STANDARD_INPUT: &str = "/dev/stdin";
 
 pub struct Files {
     documents: Vec<(PathBuf, Located)>,
+    wire: Wire,
+}
+
+/// The documents as a curator gets them. They are within the limits of one call.
+#[derive(Default)]
+struct Wire {
+    documents: Vec<v1::Document>,
+    bytes: usize,
 }
 
 impl Files {
     /// With no `keys`, a secret from a variable or from age is not opened.
     pub fn load(paths: &[PathBuf], keys: Option<&AgeKeys>) -> Result<Self, Failure> {
         let (mut errors, mut read, mut named) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut wire = Wire::default();
         for (path, real) in find(paths, &mut errors)? {
             let dir = path
                 .parent()
@@ -28,6 +37,8 @@ impl Files {
                 .unwrap_or(Path::new(""));
             let mut sources = Sources::new(dir, keys);
             let outcome = Document::load(&path, &mut sources);
+            // Many small files can each name a large one, so the limits are checked before the next is read.
+            outcome.iter().flatten().try_for_each(|one| wire.add(&one.document))?;
             named.extend(
                 sources
                     .files
@@ -37,7 +48,7 @@ impl Files {
             );
             read.push((path, real, outcome));
         }
-        let mut files = Self { documents: Vec::new() };
+        let mut files = Self { documents: Vec::new(), wire };
         // A service's own configuration may be a .toml file too. A document that is named so still counts, or it would be pruned.
         read.retain(|(_, real, outcome)| outcome.is_ok() || !named.contains(real));
         for (path, _, outcome) in read {
@@ -72,19 +83,9 @@ impl Files {
         Some(format!("{}{line}", path.display()))
     }
 
-    pub fn to_wire(&self) -> Result<Vec<v1::Document>, Failure> {
-        let (mut all, mut bytes) = (Vec::new(), 0);
-        for document in self.documents() {
-            let secrets =
-                document.secrets().into_iter().map(|(slot, secret)| (slot, secret.0.to_vec()));
-            let one = v1::Document { text: document.to_text(), secrets: secrets.collect() };
-            bytes += one.text.len() + one.secrets.values().map(Vec::len).sum::<usize>();
-            if bytes > MAX_DOCUMENT_BYTES || all.len() == MAX_DOCUMENTS {
-                return Err(too_many_documents().into());
-            }
-            all.push(one);
-        }
-        Ok(all)
+    /// Moves them out, since they can be large. A second call gives none.
+    pub fn take_wire(&mut self) -> Vec<v1::Document> {
+        std::mem::take(&mut self.wire).documents
     }
 
     /// What two documents declare, or a key that two Hosts have.
@@ -143,6 +144,20 @@ impl Files {
         let [own, other] =
             [place, other].map(|place| self.position(place, key).unwrap_or_default());
         format!("{own}: {words} at {other}")
+    }
+}
+
+impl Wire {
+    fn add(&mut self, document: &Document) -> Result<(), Failure> {
+        let secrets =
+            document.secrets().into_iter().map(|(slot, secret)| (slot, secret.0.to_vec()));
+        let one = v1::Document { text: document.to_text(), secrets: secrets.collect() };
+        self.bytes += one.text.len() + one.secrets.values().map(Vec::len).sum::<usize>();
+        if self.bytes > MAX_DOCUMENT_BYTES || self.documents.len() == MAX_DOCUMENTS {
+            return Err(too_many_documents().into());
+        }
+        self.documents.push(one);
+        Ok(())
     }
 }
 
