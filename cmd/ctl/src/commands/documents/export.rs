@@ -42,7 +42,8 @@ impl Export {
         files.push((self.out.join(SCHEMA_FILE), SCHEMA.into()));
         // Git may have checked a file out with other line endings.
         files.retain(|(path, text)| {
-            !std::fs::read_to_string(path).is_ok_and(|old| old.lines().eq(text.lines()))
+            let Ok(Some(old)) = hearth_files::read(path) else { return true };
+            !str::from_utf8(&old).is_ok_and(|old| old.lines().eq(text.lines()))
         });
         let replaced =
             files.iter().map(|(path, _)| path).filter(|path| own.contains(*path) && path.exists());
