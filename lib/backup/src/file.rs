@@ -18,6 +18,11 @@ const FIRST_WORDS: &str = "hearth backup ";
 /// The signature is the JSON's first field, and covers the bytes after it. So an earlier release reads the file too.
 const SIGNATURE_START: &[u8] = br#"{"signature":"#;
 const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
+/// The line that ends age's header begins so.
+const AGE_HEADER_END: &[u8] = b"--- ";
+/// The `age` crate parses the header again after each of its lines. A recipient takes two lines, and a backup has one.
+const MAX_HEADER_LINES: usize = 1000;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 
 /// The store's decrypted records at one revision. They are held whole in memory, and are not yet checked.
 #[derive(Default, Serialize, Deserialize)]
@@ -50,9 +55,7 @@ impl Contents {
     }
 
     pub fn open(file: &[u8], key: &RecoveryKey) -> Result<Self, Invalid> {
-        if !file.starts_with(AGE_MAGIC) {
-            return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
-        }
+        check_header(file)?;
         Self::parse(&key.decrypt(file)?)
     }
 
@@ -124,12 +127,41 @@ fn statement(signed: &[u8]) -> Vec<u8> {
     [b"hearth backup\0", &sha256(signed)[..]].concat()
 }
 
-/// A file that is not age's may be huge or endless, so only its start is read.
+/// It looks at no more than the first [`MAX_HEADER_BYTES`].
+fn check_header(file: &[u8]) -> Result<(), Invalid> {
+    if !file.starts_with(AGE_MAGIC) {
+        return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
+    }
+    let lines = file[..file.len().min(MAX_HEADER_BYTES)].split(|byte| *byte == b'\n');
+    if !lines.take(MAX_HEADER_LINES).any(|line| line.starts_with(AGE_HEADER_END)) {
+        return Err(Invalid::new("it is damaged: truncated or altered"));
+    }
+    Ok(())
+}
+
+/// A file that has no header of age's may be huge or endless, so only its start is read.
 fn read(path: &Path) -> std::io::Result<Vec<u8>> {
     let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-    let start = file.by_ref().take(AGE_MAGIC.len() as u64).read_to_end(&mut bytes);
-    if start.is_ok() && bytes == AGE_MAGIC {
+    let start = file.by_ref().take(MAX_HEADER_BYTES as u64).read_to_end(&mut bytes);
+    if start.is_ok() && check_header(&bytes).is_ok() {
         file.read_to_end(&mut bytes)?;
     }
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_may_have_many_recipients_but_must_end_soon() {
+        let header = |stanza: &str, count| {
+            let text = format!("age-encryption.org/v1\n{}--- mac\n", stanza.repeat(count));
+            check_header(text.as_bytes())
+        };
+        let recipient = format!("-> X25519 {0}\n{0}\n", "A".repeat(43));
+        assert!(header(&recipient, 400).is_ok());
+        assert!(header("-> a\n\n", MAX_HEADER_LINES).is_err());
+        assert!(header(&format!("-> {}\n\n", "a".repeat(MAX_HEADER_BYTES)), 1).is_err());
+    }
 }
