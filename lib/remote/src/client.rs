@@ -12,6 +12,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Bytes;
 use hyper_util::rt::TokioIo;
+use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -49,11 +50,13 @@ impl Client {
                 roots.add(one.der().into()).map_err(|cause| invalid(&cause))?;
             }
         }
-        let config = ClientConfig::builder_with_provider(hearth_pki::tls::provider())
+        let mut config = ClientConfig::builder_with_provider(hearth_pki::tls::provider())
             .with_safe_default_protocol_versions()
             .map_err(|cause| invalid(&cause))?
             .with_root_certificates(roots)
             .with_no_client_auth();
+        // A client may be kept for months, and a resumed session would not check the server's certificate again.
+        config.resumption = Resumption::disabled();
         Ok(Self { tls: Arc::new(config).into(), setting })
     }
 
