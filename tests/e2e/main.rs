@@ -11,6 +11,7 @@ mod attestation;
 mod audit;
 mod backups;
 mod ca;
+mod caps;
 mod certificates;
 mod clocks;
 mod clones;
