@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use crate::history::{self, Answer, Entry, Event, Fact, Moment};
+use crate::history::{self, Answer, Entry, Event, Fact, Moment, Subject};
 
 const NOTHING_LOST: &str = "no acknowledged change is lost";
 const NO_OVERSPENDING: &str = "no token is overspent";
@@ -11,6 +11,9 @@ const NO_REVOKED_USER: &str = "no revoked user is served";
 const AUDIT_KEPT: &str = "no audit entry goes early";
 const ONE_CLUSTER: &str = "there is one cluster and one line of CAs";
 const SITE_OPENS: &str = "two neighbours open with no uplink, and one alone does not";
+const UPDATED: &str = "every node runs the last acknowledged update";
+const FALL_BACK_EXPLAINED: &str = "a node that falls back says why";
+const ROLLED_OUT: &str = "each selected node runs the service's last acknowledged revision, once";
 const CONVERGENCE: &str = "everything converges once the faults stop";
 
 /// One breach of a promise.
@@ -49,7 +52,18 @@ struct Checker<'a> {
     /// Where in the history each user's revocation was acknowledged.
     revoked: HashMap<&'a str, Moment>,
     identity: Option<(&'a str, u64, &'a str)>,
+    wanted: HashMap<Subject, Wanted<'a>>,
     broken: BTreeMap<&'static str, Vec<Case>>,
+}
+
+/// The versions that the nodes may run after a round.
+#[derive(Default)]
+struct Wanted<'a> {
+    acknowledged: Option<&'a str>,
+    /// From calls with no answer, oldest first. Such a call may take effect even after a later one.
+    in_doubt: Vec<&'a str>,
+    /// How many of those are from earlier rounds, and so can no longer arrive.
+    expired: usize,
 }
 
 /// What a series of reads must show, and what the latest does show.
@@ -111,11 +125,28 @@ impl<'a> Checker<'a> {
                     _ => {}
                 }
             }
+            Event::Asked { subject, version } => {
+                self.wanted.entry(*subject).or_default().in_doubt.push(version);
+            }
+            Event::Started { subject, version } => {
+                self.wanted.entry(*subject).or_default().acknowledge(version);
+            }
+            Event::FellBack { machine, reason } if reason.is_empty() => {
+                self.fail(FALL_BACK_EXPLAINED, at, format!("{machine} gives no reason"));
+            }
+            Event::Runs { subject, machine, is_selected, versions } => {
+                let wanted = self.wanted.entry(*subject).or_default();
+                if let Some(wrong) = wanted.judge(*is_selected, versions) {
+                    let promise = if *subject == Subject::Program { UPDATED } else { ROLLED_OUT };
+                    self.fail(promise, at, format!("{machine} {wrong}"));
+                }
+            }
             Event::Unwell { why } => self.fail(CONVERGENCE, at, why.clone()),
             Event::Fault { .. }
             | Event::Healed { .. }
             | Event::Recovered { .. }
             | Event::UnsyncedWriteLost { .. }
+            | Event::FellBack { .. }
             | Event::Token { .. } => {}
         }
     }
@@ -137,6 +168,28 @@ impl<'a> Checker<'a> {
 
     fn fail(&mut self, promise: &'static str, at: Moment, what: String) {
         self.broken.entry(promise).or_default().push(Case { at, what });
+    }
+}
+
+impl<'a> Wanted<'a> {
+    fn acknowledge(&mut self, version: &'a str) {
+        self.acknowledged = Some(version);
+        self.in_doubt.drain(..std::mem::take(&mut self.expired));
+        self.in_doubt.pop();
+    }
+
+    /// Takes in what a machine runs after a round, and says what is wrong with that.
+    fn judge(&mut self, is_selected: bool, versions: &[String]) -> Option<String> {
+        self.expired = self.in_doubt.len();
+        let last = self.acknowledged?;
+        let is_allowed =
+            |version: &str| version == last || self.in_doubt.iter().any(|other| *other == version);
+        match (is_selected, versions) {
+            (false, []) => None,
+            (false, _) => Some(format!("runs {versions:?}, and is not selected")),
+            (true, [only]) if is_allowed(only.as_str()) => None,
+            (true, _) => Some(format!("runs {versions:?}, and the last acknowledged is {last}")),
+        }
     }
 }
 
@@ -276,6 +329,70 @@ mod tests {
         };
         assert!(broken([boot(false, false), boot(true, true)]).is_empty());
         assert_eq!([broken([boot(false, true)]), broken([boot(true, false)])], [[SITE_OPENS]; 2]);
+    }
+
+    fn asked(version: &str) -> Event {
+        Event::Asked { subject: Subject::Service, version: version.into() }
+    }
+
+    fn started(version: &str) -> Event {
+        Event::Started { subject: Subject::Service, version: version.into() }
+    }
+
+    fn runs(is_selected: bool, versions: &[&str]) -> Event {
+        let versions = versions.iter().map(ToString::to_string).collect();
+        Event::Runs { subject: Subject::Service, machine: "a".into(), is_selected, versions }
+    }
+
+    #[test]
+    fn a_selected_node_runs_the_last_revision_once_and_no_other_node_does() {
+        let after_two = |last| broken([asked("1"), started("1"), asked("2"), started("2"), last]);
+        assert!(after_two(runs(true, &["2"])).is_empty());
+        assert!(after_two(runs(false, &[])).is_empty());
+        for wrong in
+            [runs(true, &["1"]), runs(true, &[]), runs(true, &["2", "2"]), runs(false, &["2"])]
+        {
+            assert_eq!(after_two(wrong), [ROLLED_OUT]);
+        }
+    }
+
+    #[test]
+    fn a_call_with_no_answer_may_take_effect_until_its_round_is_over() {
+        let late = || runs(true, &["1"]);
+        assert!(
+            broken([asked("1"), asked("2"), started("2"), late(), asked("3"), late()]).is_empty()
+        );
+        assert_eq!(
+            broken([
+                asked("1"),
+                asked("2"),
+                started("2"),
+                late(),
+                asked("3"),
+                started("3"),
+                late()
+            ]),
+            [ROLLED_OUT]
+        );
+    }
+
+    #[test]
+    fn a_node_must_follow_an_update_and_explain_a_fall_back() {
+        let subject = Subject::Program;
+        let after_update = |program: &str| {
+            let versions = vec![program.into()];
+            broken([
+                Event::Asked { subject, version: "new".into() },
+                Event::Started { subject, version: "new".into() },
+                Event::Runs { subject, machine: "a".into(), is_selected: true, versions },
+            ])
+        };
+        assert!(after_update("new").is_empty());
+        assert_eq!(after_update("old"), [UPDATED]);
+        let fell_back =
+            |reason: &str| Event::FellBack { machine: "a".into(), reason: reason.into() };
+        assert!(broken([fell_back("it lost power")]).is_empty());
+        assert_eq!(broken([fell_back("")]), [FALL_BACK_EXPLAINED]);
     }
 
     #[test]

@@ -23,9 +23,16 @@ use crate::pause;
 /// The file that fills a disk.
 pub const BALLAST: &str = "ballast";
 
-const TMPFS: &str = r#"mkdir -p "$1"; mount -t tmpfs -o size=512m,mode=700 tmpfs "$1""#;
+const SIZE_MIB: u64 = 500;
+
+/// Each service's mount namespace has a copy of every machine's mounts. Only below a shared mount does an unmount
+/// reach those copies. Otherwise they would keep the ext4 alive through a power cut.
+const TMPFS: &str = r#"mkdir -p "$1"; mount -t tmpfs -o "size=$(($2 + 12))m,mode=700" tmpfs "$1"
+    mount --make-shared "$1""#;
 const FORMAT: &str =
-    r#"mkfs.ext4 -q -b 4096 -m 0 -E lazy_itable_init=1,lazy_journal_init=1 "$1/image" 500M"#;
+    r#"mkfs.ext4 -q -b 4096 -m 0 -E lazy_itable_init=1,lazy_journal_init=1 "$1/image" "$2"M"#;
+/// `mount` would use a loop device that is still attached, and so give back the ext4 that was shut down.
+const IS_DETACHED: &str = r#"devices=$(losetup -j "$1/image"); [ -z "$devices" ]"#;
 /// By default ext4 commits every 5 s, and flushes a file that is renamed. Both would hide a missing `fsync`.
 const MOUNT: &str = r#"mount -t ext4 -o loop,commit=600,noauto_da_alloc,noinit_itable,errors=continue "$1/image" "$1"
     chmod 700 "$1"; sync "$1""#;
@@ -38,6 +45,7 @@ const PATIENCE: Duration = Duration::from_mins(1);
 pub struct Disk {
     path: PathBuf,
     is_loop_device: bool,
+    size_mib: u64,
     /// Held while the file system is away, and by whatever must not find it so.
     mount: Mutex<()>,
 }
@@ -46,15 +54,18 @@ impl Disk {
     /// Whether this user can make such a disk here. It tries, in a mount namespace that ends at once.
     pub fn try_loop_device() -> anyhow::Result<()> {
         let script = format!("PATH=$PATH:/usr/sbin:/sbin\n{TMPFS}\n{FORMAT}\n{MOUNT}");
-        let output =
-            Command::new("unshare").args(["-m", "sh", "-ec", &script, "sh", "/run"]).output()?;
+        let size = SIZE_MIB.to_string();
+        let output = Command::new("unshare")
+            .args(["-m", "sh", "-ec", &script, "sh", "/run", &size])
+            .output()?;
         let errors = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{}", errors.lines().next().unwrap_or_default());
         Ok(())
     }
 
-    pub fn new(path: PathBuf, is_loop_device: bool) -> anyhow::Result<Self> {
-        let disk = Self { path, is_loop_device, mount: Mutex::default() };
+    pub fn new(path: PathBuf, is_loop_device: bool, extra_mib: u64) -> anyhow::Result<Self> {
+        let disk =
+            Self { path, is_loop_device, size_mib: SIZE_MIB + extra_mib, mount: Mutex::default() };
         disk.run(TMPFS)?;
         if is_loop_device {
             disk.run(FORMAT)?;
@@ -75,6 +86,7 @@ impl Disk {
         self.shut_down()?;
         // Another thread may be reading a file here, or have forked while it did.
         patiently(|| Ok(unmount(&self.path, UnmountFlags::empty())?))?;
+        patiently(|| self.run(IS_DETACHED))?;
         patiently(|| self.run(MOUNT))?;
         let is_kept = std::fs::read(&sample).is_ok_and(|bytes| bytes == b"sample");
         let _ = std::fs::remove_file(sample);
@@ -122,7 +134,7 @@ impl Disk {
     }
 
     fn run(&self, script: &str) -> anyhow::Result<()> {
-        shell(script, &[self.path.as_os_str()])
+        shell(script, &[self.path.as_os_str(), self.size_mib.to_string().as_ref()])
     }
 }
 

@@ -1,6 +1,7 @@
 //! The faults. Each has a thread of its own, which causes it, waits, and heals it.
 //!
-//! Those that make a member wrong, and not only absent, are in `harm`.
+//! Those that make a member wrong, and not only absent, are in `harm`. Updates and rollouts are chosen as
+//! faults are, but are work for the faults to hit, and do not count.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::ScopedJoinHandle;
@@ -13,9 +14,16 @@ use hearth_model::DEFAULT_PORT;
 use rustix::process::{Signal, kill_process};
 
 use crate::history::{self, Answer, Event, lock};
+use crate::processes::Session;
 use crate::world::{Host, MACHINES, MEMBERS, World};
 use crate::{flip, pause};
 
+/// After so many faults all are healed, and the cluster must converge.
+const ROUND: usize = 25;
+/// A round must wait for its long faults, so it causes more faults meanwhile, up to this many in all.
+const LONGEST_ROUND: usize = 2 * ROUND;
+/// A fault with more than this still to go is a long one.
+const LONG: Duration = Duration::from_secs(3);
 const AT_ONCE: usize = 3;
 /// A round gives up after so many tries for each fault that it is to cause.
 const TRIES: usize = 8;
@@ -45,13 +53,23 @@ pub enum Kind {
     Uplink,
     /// The CA is rotated, in stages or at once
     Rotation,
+    /// The daemons are updated. This is work, and is not counted
+    Update,
+    /// A service gets a new revision. This is work, and is not counted. It needs root
+    Rollout,
 }
 
-/// Says whether it took effect.
+impl Kind {
+    pub fn is_work(self) -> bool {
+        matches!(self, Self::Update | Self::Rollout)
+    }
+}
+
+/// Says whether a fault took effect.
 type Cause = fn(&Fault, &mut Rng) -> anyhow::Result<bool>;
 
 /// Each with its weight.
-const FAULTS: [(Kind, &str, usize, Cause); 24] = [
+const FAULTS: [(Kind, &str, usize, Cause); 26] = [
     (Kind::Process, "daemon killed", 12, |fault, _| fault.stop(Stop::AtOnce)),
     (Kind::Process, "daemon stopped", 5, |fault, _| fault.stop(Stop::Gently)),
     (Kind::Process, "etcd killed", 8, |fault, _| fault.kill_etcd()),
@@ -90,6 +108,9 @@ const FAULTS: [(Kind, &str, usize, Cause); 24] = [
     }),
     (Kind::Rotation, "CA rotated", 8, |fault, _| fault.rotate("")),
     (Kind::Rotation, "CA rotated at once", 4, |fault, _| fault.rotate("--compromised")),
+    // Each round begins with one of each. An update lasts for much of a round, so a second one is rare.
+    (Kind::Update, "update", 1, |fault, _| uncounted(fault.world.updates.start(fault.world))),
+    (Kind::Rollout, "rollout", 12, |fault, _| uncounted(fault.world.rollouts.start(fault.world))),
 ];
 
 pub struct Fault<'a> {
@@ -103,25 +124,40 @@ pub struct Fault<'a> {
     is_one_gone: &'a AtomicBool,
 }
 
-/// Causes up to so many faults, a few at a time. Returns, once all are healed, how many took effect.
+/// A fault's thread, and when the fault is to be healed.
+struct Running<'scope> {
+    thread: ScopedJoinHandle<'scope, anyhow::Result<bool>>,
+    end: Instant,
+}
+
+/// Causes a round of faults, a few at a time, and at most `left`. Returns, once all are healed, how many took effect.
 pub fn round(
     world: &World,
     kinds: &[Kind],
     random: &mut Rng,
-    count: usize,
+    left: usize,
 ) -> anyhow::Result<usize> {
     let chosen = FAULTS.iter().filter(|fault| kinds.contains(&fault.0));
     let weighted: Vec<_> = chosen.flat_map(|fault| std::iter::repeat_n(fault, fault.2)).collect();
     let is_one_gone = &AtomicBool::new(false);
     world.minority.forget_departures();
+    if world.equipment.updates {
+        insist(|| world.updates.start(world))?;
+    }
+    if world.equipment.rollouts {
+        insist(|| world.rollouts.start(world))?;
+    }
+    let (count, most) = (ROUND.min(left), LONGEST_ROUND.min(left));
     std::thread::scope(|scope| {
-        let mut threads = Vec::<ScopedJoinHandle<anyhow::Result<bool>>>::new();
+        let mut threads = Vec::<Running>::new();
         let (mut caused, mut tries) = (0, 0);
         loop {
-            for thread in threads.extract_if(.., |thread| thread.is_finished()) {
+            for Running { thread, .. } in threads.extract_if(.., |one| one.thread.is_finished()) {
                 caused += usize::from(thread.join().map_err(|_| anyhow!("a fault has panicked"))??);
             }
-            let is_enough = caused + threads.len() >= count || tries >= count * TRIES;
+            let has_long = threads.iter().any(|one| one.end > Instant::now() + LONG);
+            let goal = if has_long { most } else { count };
+            let is_enough = caused + threads.len() >= goal || tries >= count * TRIES;
             if is_enough && threads.is_empty() {
                 return Ok(caused);
             }
@@ -137,14 +173,29 @@ pub fn round(
                 _ => random.u64(12_000..35_000),
             };
             let &(_, kind, _, cause) = weighted[random.usize(..weighted.len())];
-            let (index, length) = (random.usize(..MACHINES), Duration::from_millis(millis));
+            let (drawn, length) = (random.usize(..MACHINES), Duration::from_millis(millis));
+            // Behind a short fault, this one hits a daemon that is starting. Behind a long one, it would only wait.
+            let is_open =
+                |index: &usize| !has_long || world.hosts[*index].processes.try_lock().is_ok();
+            let index = (drawn..MACHINES).chain(0..drawn).find(is_open).unwrap_or(drawn);
             let fault =
                 Fault { world, kind, index, host: &world.hosts[index], length, is_one_gone };
             let mut own = random.fork();
-            threads.push(scope.spawn(move || cause(&fault, &mut own)));
+            let thread = scope.spawn(move || cause(&fault, &mut own));
+            threads.push(Running { thread, end: Instant::now() + length });
             tries += 1;
         }
     })
+}
+
+/// With no faults, work must begin. Calls are given little time, though, which a busy machine can miss.
+fn insist(start: impl Fn() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    if (1..TRIES).any(|_| start().is_ok()) { Ok(()) } else { start() }
+}
+
+/// Under faults, work may fail to begin.
+fn uncounted(_: anyhow::Result<()>) -> anyhow::Result<bool> {
+    Ok(false)
 }
 
 impl Fault<'_> {
@@ -180,17 +231,18 @@ impl Fault<'_> {
     }
 
     fn kill_etcd(&self) -> anyhow::Result<bool> {
-        let etcd = self.host.machine.daemon().child();
+        let etcd = Session::of(&self.host.machine).etcd();
         let is_killed = etcd.is_some_and(|etcd| kill_process(etcd, Signal::KILL).is_ok());
         Ok(is_killed.then(|| self.note(self.host.name())).is_some())
     }
 
     fn freeze(&self, random: &mut Rng) -> anyhow::Result<bool> {
-        let (_turn, daemon) = (lock(&self.host.processes), self.host.machine.daemon());
-        let (what, pids) = match (random.u8(..3), daemon.child()) {
+        let _turn = lock(&self.host.processes);
+        let session = Session::of(&self.host.machine);
+        let (what, pids) = match (random.u8(..3), session.etcd()) {
             (0, Some(etcd)) => ("etcd", [Some(etcd), None]),
-            (1, Some(etcd)) => ("hearthd and etcd", [Some(etcd), daemon.pid()]),
-            _ => ("hearthd", [daemon.pid(), None]),
+            (1, Some(etcd)) => ("hearthd and etcd", [Some(etcd), session.daemon()]),
+            _ => ("hearthd", [session.daemon(), None]),
         };
         // An etcd may have been killed meanwhile.
         let signal = |signal| pids.iter().flatten().for_each(|pid| _ = kill_process(*pid, signal));

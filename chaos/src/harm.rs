@@ -112,6 +112,7 @@ impl<'a> Fault<'a> {
             let victim = order.into_iter().find_map(|index| {
                 let host = &world.hosts[index];
                 let turns = [host.contents.try_lock().ok()?, host.processes.try_lock().ok()?];
+                let voters = minority::beside(world, &voters, index);
                 let is_admitted = world.minority.admit(&voters, index, self.kind, is_put_back);
                 is_admitted.then_some(Victim { index, host, turns })
             });

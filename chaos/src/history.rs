@@ -98,6 +98,28 @@ pub enum Event {
         has_neighbour: bool,
         is_open: bool,
     },
+    /// The cluster is about to be asked for an update, or for a revision of the service.
+    Asked {
+        subject: Subject,
+        version: String,
+    },
+    /// The cluster has acknowledged the last such call.
+    Started {
+        subject: Subject,
+        version: String,
+    },
+    /// A node has given up its trial of an update, and the owner has resumed the update.
+    FellBack {
+        machine: String,
+        reason: String,
+    },
+    /// What a machine runs after a round, with one version for each process.
+    Runs {
+        subject: Subject,
+        machine: String,
+        is_selected: bool,
+        versions: Vec<String>,
+    },
     /// What a curator says that its cluster is.
     Identity {
         through: String,
@@ -109,6 +131,14 @@ pub enum Event {
     Unwell {
         why: String,
     },
+}
+
+/// What the cluster takes through the nodes, version after version.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subject {
+    Program,
+    Service,
 }
 
 #[derive(Clone, PartialEq, Serialize)]

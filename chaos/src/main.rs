@@ -11,9 +11,13 @@ mod harm;
 mod history;
 mod minority;
 mod probe;
+mod processes;
+mod programs;
 mod report;
+mod rollout;
 mod settle;
 mod snapshots;
+mod update;
 mod uplink;
 mod users;
 mod work;
@@ -34,9 +38,6 @@ use crate::faults::Kind;
 use crate::work::Work;
 use crate::world::{Equipment, World};
 
-/// After so many faults all are healed, and the cluster must converge.
-const ROUND: usize = 25;
-
 /// Runs five members and three workers through random faults, in network namespaces of their own, and
 /// checks the history. It exits 1 if a promise is broken
 #[derive(clap::Parser)]
@@ -50,7 +51,7 @@ struct Campaign {
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     faults: u32,
 
-    /// The kinds of fault to cause [default: all]
+    /// The kinds of fault to cause, and of work for them to hit; work alone lasts one round [default: all]
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     kinds: Vec<Kind>,
 
@@ -107,6 +108,9 @@ impl Campaign {
         });
         // What was found before the campaign itself failed is still worth having.
         let is_kept = report::print_all(&world, &dir, outcome.is_ok());
+        if equipment.rollouts {
+            world.switch_off();
+        }
         outcome.map(|()| is_kept)
     }
 
@@ -114,10 +118,20 @@ impl Campaign {
     fn isolate(&self) -> anyhow::Result<(Vec<Kind>, Equipment)> {
         let mut kinds =
             if self.kinds.is_empty() { Kind::value_variants() } else { &self.kinds }.to_vec();
-        let loop_devices = kinds.contains(&Kind::Power).then(Disk::try_loop_device);
+        let needs_root = kinds.contains(&Kind::Power) || kinds.contains(&Kind::Rollout);
+        let loop_devices = needs_root.then(Disk::try_loop_device);
         match loop_devices {
             Some(Ok(())) => hearth_launcher::isolate_as_root(&[])?,
             _ => hearth_launcher::isolate(&[])?,
+        }
+        // In the campaign's user namespace, a service could not change to its user.
+        if let Some(Err(error)) = &loop_devices
+            && kinds.contains(&Kind::Rollout)
+        {
+            let lack = format!("rollouts need root, loop devices and e2fsprogs ({error})");
+            ensure!(self.kinds.is_empty(), lack);
+            warn(format_args!("{lack}; this run has none"));
+            kinds.retain(|kind| *kind != Kind::Rollout);
         }
         if let Some(Err(error)) = &loop_devices {
             warn(format_args!(
@@ -136,6 +150,8 @@ impl Campaign {
             loop_devices: matches!(loop_devices, Some(Ok(()))),
             clocks: kinds.contains(&Kind::Clock),
             snapshots: kinds.contains(&Kind::PutBack),
+            updates: kinds.contains(&Kind::Update),
+            rollouts: kinds.contains(&Kind::Rollout),
         };
         Ok((kinds, equipment))
     }
@@ -150,7 +166,7 @@ impl Campaign {
         let (mut random, mut caused, goal) =
             (fastrand::Rng::with_seed(seed), 0, self.faults as usize);
         while caused < goal {
-            caused += faults::round(world, kinds, &mut random, ROUND.min(goal - caused))?;
+            caused += faults::round(world, kinds, &mut random, goal - caused)?;
             let healed = Instant::now();
             settle::converge(world, work);
             let time = healed.elapsed();
@@ -164,6 +180,9 @@ impl Campaign {
                 "{caused} faults; all is well {:.1} s after the last",
                 time.as_secs_f64()
             ));
+            if kinds.iter().all(|kind| kind.is_work()) {
+                break;
+            }
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use hearth_proto::v1::GetStatusResponse;
 use crate::caller::Caller;
 use crate::flip::Damage;
 use crate::history::{Event, lock};
+use crate::update;
 use crate::world::{CLIENTS, Host, World};
 
 pub struct Minority {
@@ -53,6 +54,13 @@ pub fn voters(world: &World, status: &GetStatusResponse) -> Voters {
         Some((world.index_of(&member.name)?, member.healthy && member.stage == "voter"))
     };
     voters.filter_map(entry).collect()
+}
+
+/// The voters, for judging whether the cluster can spare this one. Any other that is in the trial of an update counts
+/// as unhealthy, since it restarts, and may restart again to fall back.
+pub fn beside(world: &World, voters: &Voters, index: usize) -> Voters {
+    let stays_up = |other: usize| other == index || !update::is_on_trial(&world.hosts[other]);
+    voters.iter().map(|(other, is_healthy)| (*other, *is_healthy && stays_up(*other))).collect()
 }
 
 impl Aftermath {
@@ -106,6 +114,7 @@ impl Minority {
     /// Whether a machine may be asked to leave the members. If so, it no longer counts as sound.
     pub fn let_depart(&self, world: &World, index: usize) -> bool {
         let voters = world.status().map(|status| voters(world, &status)).unwrap_or_default();
+        let voters = beside(world, &voters, index);
         let mut state = lock(&self.state);
         let is_allowed = state.harmed.is_empty() || state.can_spare(&voters, index);
         if is_allowed {

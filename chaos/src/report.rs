@@ -8,7 +8,7 @@ use hearth_terminal::{print, warn};
 use jiff::Timestamp;
 
 use crate::checker::{self, Case};
-use crate::history::{self, Entry, Event, Moment};
+use crate::history::{self, Entry, Event, Moment, Subject};
 use crate::world::World;
 
 const CASES_SHOWN: usize = 3;
@@ -61,6 +61,9 @@ fn print_counts(entries: &[Entry]) {
             Event::Revoked { .. } => "users revoked",
             Event::UserCall { .. } => "calls of revoked users answered",
             Event::OfflineBoot { .. } => "boots with no uplink",
+            Event::Started { subject: Subject::Program, .. } => "updates started",
+            Event::Started { subject: Subject::Service, .. } => "service files applied",
+            Event::FellBack { .. } => "trials that fell back",
             Event::Token { .. } => "tokens raced for",
             Event::Join { .. } => "joins answered",
             _ => continue,
@@ -80,6 +83,15 @@ fn print_faults_before(entries: &[Entry], end: Moment) {
         Event::Healed { kind, detail } => Some((at, format!("  end of {kind}: {detail}"))),
         Event::Recovered { kind, machine, .. } => {
             Some((at, format!("  {machine} has recovered from {kind}")))
+        }
+        Event::Started { subject: Subject::Program, version } => {
+            Some((at, format!("  update to {version}")))
+        }
+        Event::Started { subject: Subject::Service, version } => {
+            Some((at, format!("  rollout of version {version}")))
+        }
+        Event::FellBack { machine, reason } => {
+            Some((at, format!("  {machine} fell back: {reason}")))
         }
         _ => None,
     };

@@ -6,9 +6,9 @@ use anyhow::ensure;
 use hearth_launcher::Stop;
 
 use crate::history::{Event, lock};
-use crate::pause;
 use crate::work::Work;
 use crate::world::{MACHINES, MEMBERS, World};
+use crate::{pause, rollout, update};
 
 pub const PATIENCE: Duration = Duration::from_mins(4);
 
@@ -24,7 +24,9 @@ pub fn converge(world: &World, work: &Work) {
                 Err(error) => format!("\n  {error}"),
             };
             let statuses: String = world.hosts.iter().map(status).collect();
-            return world.history.record(Event::Unwell { why: format!("{lack:#}{statuses}") });
+            world.history.record(Event::Unwell { why: format!("{lack:#}{statuses}") });
+            // This shows which nodes are stranded, if the cluster still answers.
+            return drop(observe(world));
         }
         pause(500);
     }
@@ -74,6 +76,21 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
         .flatten()
         .find(|node| node["name"] != "probe");
     ensure!(behind.is_none(), "a node has yet to follow the rotation: {behind:?}");
+    if world.equipment.updates {
+        update::check_is_over(world)?;
+    }
+    if world.equipment.rollouts {
+        rollout::check_is_over(world, &members)?;
+    }
+    observe(world)?;
     work.do_one_of_each()?;
     members.into_iter().try_for_each(|member| work.examine(member))
+}
+
+/// Records what each machine runs, for the checker.
+fn observe(world: &World) -> anyhow::Result<()> {
+    if world.equipment.updates {
+        update::observe(world);
+    }
+    if world.equipment.rollouts { rollout::observe(world) } else { Ok(()) }
 }

@@ -5,26 +5,39 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use hearth_launcher::shell;
-use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::disk::BALLAST;
 use crate::history::{History, Moment, lock};
-use crate::world::{Host, wait_for_state};
+use crate::processes::Session;
+use crate::programs;
+use crate::world::Host;
 
 /// For each machine. The first few are from while the cluster grew, and always stay.
 const KEPT: usize = 8;
 const ALWAYS_KEPT: usize = 3;
 
-/// Most of etcd's log is room that it has set aside, which `cp` skips.
+/// Most of etcd's log is room that it has set aside, which `cp` skips. The updates' programs would be most of the
+/// rest. A file has a digest as its name only once it is whole, so it is linked to the campaign's own copy.
 const TAKE: &str = r#"cd "$1"
-    for name in *; do
-        case $name in run | lost+found | "$3") ;; *) cp -a --sparse=always "$name" "$2" ;; esac
-    done"#;
+    to=$2 ballast=$3 programs=$4
+    copy() {
+        for path; do
+            [ -e "$path" ] || [ -L "$path" ] || continue
+            case $path in
+            run | lost+found | "$ballast") ;;
+            data | data/artifacts | programs) mkdir -m 700 "$to/$path"; copy "$path"/* "$path"/.[!.]* ;;
+            *)
+                original=$programs/${path##*/}
+                if [ -f "$original" ]; then ln "$original" "$to/$path"; else cp -a --sparse=always "$path" "$to/$path"; fi
+            esac
+        done
+    }
+    copy *"#;
 /// A copy has no `run`, and a real disk would, so that stays.
 const PUT_BACK: &str = r#"mkdir -p "$1/$3"
     find "$1/$3" -mindepth 1 -maxdepth 1 ! -name lost+found ! -name run -exec rm -rf {} +
-    cp -a "$2/$3/." "$1/$3"
+    cp -a --no-preserve=links "$2/$3/." "$1/$3"
     sync -f "$1""#;
 
 #[derive(Default)]
@@ -40,29 +53,17 @@ pub struct Snapshot {
 impl Snapshots {
     /// Takes none of a machine that a fault is at, or that has yet to enrol.
     pub fn take(&self, host: &Host, history: &History, is_alone: bool) -> anyhow::Result<()> {
-        let (state, daemon) = (host.machine.state_dir(), host.machine.daemon());
+        let state = host.machine.state_dir();
         let Ok(_turn) = host.processes.try_lock() else { return Ok(()) };
         // Put back, such a disk would enrol as another node.
         if !is_alone && (host.machine.is_blank() || state.join("boot/node.toml").exists()) {
             return Ok(());
         }
         let dir = tempfile::tempdir_in("/run")?;
-        let mut stopped = Vec::new();
-        let mut copy = || {
-            // The daemon first, so that it starts no other etcd.
-            for find in [hearth_launcher::Service::pid, hearth_launcher::Service::child] {
-                if let Some(pid) =
-                    find(&daemon).filter(|pid| kill_process(*pid, Signal::STOP).is_ok())
-                {
-                    stopped.push(pid);
-                    wait_for_state(pid, "TZX")?;
-                }
-            }
-            shell(TAKE, &[state.as_os_str(), dir.path().as_os_str(), BALLAST.as_ref()])
-        };
-        let copied = copy();
-        stopped.into_iter().for_each(|pid| _ = kill_process(pid, Signal::CONT));
-        copied?;
+        Session::of(&host.machine).while_paused(|| {
+            let (from, to) = (state.as_os_str(), dir.path().as_os_str());
+            shell(TAKE, &[from, to, BALLAST.as_ref(), programs::DIR.as_ref()])
+        })?;
         let mut all = lock(&self.0);
         if all.len() >= KEPT {
             all.remove(fastrand::usize(ALWAYS_KEPT..KEPT));

@@ -58,7 +58,7 @@ impl<'a> Work<'a> {
     ) {
         type Job<'a> = fn(&Work<'a>) -> anyhow::Result<()>;
         // Each with its mean rest, in milliseconds.
-        let jobs: [(Job, u64); 11] = [
+        let jobs: [(Job, u64); 13] = [
             (Self::label, 500),
             (Self::label, 500),
             (|work| work.make_token(fastrand::bool()), 2500),
@@ -69,6 +69,8 @@ impl<'a> Work<'a> {
             (|work| work.users.replace_one(), 2000),
             (|work| work.users.try_a_revoked_one(), 2500),
             (|work| work.world.minority.review(work.world), 500),
+            (|work| work.world.updates.resume_if_halted(work.world), 1000),
+            (|work| work.world.rollouts.resume_if_halted(work.world), 2000),
             (|work| work.snapshot(&work.world.hosts[anywhere()]), 2000),
         ];
         for (job, rest) in jobs {

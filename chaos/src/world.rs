@@ -5,15 +5,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, anyhow, ensure};
 use hearth_launcher::{Machine, Owner, Stop, shell, sibling};
 use hearth_model::DEFAULT_PORT;
 use hearth_pki::PrivateKey;
 use hearth_proto::v1::GetStatusResponse;
-use procfs::process::{Process, Task};
-use rustix::process::{Pid, Signal, kill_process};
+use hearth_terminal::warn;
+use rustix::process::{Signal, kill_process};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -21,14 +20,20 @@ use tokio::runtime::Runtime;
 use crate::caller::Caller;
 use crate::clock::Clock;
 use crate::disk::Disk;
-use crate::history::{Event, History, lock};
+use crate::history::{Event, History, Subject, lock};
 use crate::minority::Minority;
+use crate::processes::Session;
+use crate::programs;
+use crate::rollout::Rollouts;
 use crate::snapshots::Snapshots;
+use crate::update::Updates;
 
 pub const MACHINES: usize = 8;
 pub const MEMBERS: usize = 5;
 /// The address that `ctl`, the users and the probes call from.
 pub const CLIENTS: &str = "10.9.0.254";
+/// Every machine has this label, and no probe does. A rollout would wait for a probe to connect.
+pub const MACHINE_LABEL: &str = "machine=yes";
 
 const BRIDGE: &str = "mount -t tmpfs tmpfs /run
     ip link add bridge0 type bridge
@@ -46,6 +51,8 @@ pub struct Equipment {
     pub loop_devices: bool,
     pub clocks: bool,
     pub snapshots: bool,
+    pub updates: bool,
+    pub rollouts: bool,
 }
 
 pub struct World {
@@ -54,6 +61,8 @@ pub struct World {
     pub history: History,
     pub equipment: Equipment,
     pub minority: Minority,
+    pub updates: Updates,
+    pub rollouts: Rollouts,
     pub runtime: Runtime,
     /// The owner's connection to each machine.
     pub callers: Vec<Caller>,
@@ -94,6 +103,8 @@ impl World {
             hosts,
             history: History::new(dir)?,
             equipment,
+            updates: Updates::default(),
+            rollouts: Rollouts::default(),
             runtime: Runtime::new()?,
             callers,
             voters: Mutex::new((0..MEMBERS).collect()),
@@ -119,14 +130,20 @@ impl World {
             "cluster configure --set endpoints={} audit_count=500000",
             addresses.join(",")
         ))?;
-        ctl("token create --auto-approve --ttl 0 --out join.toml")?;
+        ctl(&format!(
+            "token create --auto-approve --ttl 0 --label {MACHINE_LABEL} --out join.toml"
+        ))?;
         self.hosts[1..].iter().try_for_each(|host| host.install(&owner.file("join.toml")))?;
         ctl(&format!("cluster wait --nodes {MACHINES}"))?;
+        ctl(&format!("node label {} {MACHINE_LABEL}", first.name()))?;
         snapshot(&self.hosts[..1], true)?;
         snapshot(&self.hosts[1..], false)?;
         let members: Vec<_> = self.hosts[..MEMBERS].iter().map(Host::name).collect();
         ctl(&format!("node role add consensus {}", members.join(" ")))?;
         ctl(&format!("cluster wait --voters {MEMBERS}"))?;
+        if self.equipment.updates {
+            programs::push(owner)?;
+        }
         snapshot(&self.hosts, false)
     }
 
@@ -160,6 +177,14 @@ impl World {
         self.owner.json(&format!("{words} --timeout 6s{endpoints}"))
     }
 
+    /// Runs the command that asks for a version, and records whether the cluster has acknowledged it.
+    pub fn ask_for(&self, subject: Subject, version: &str, words: &str) -> anyhow::Result<()> {
+        self.history.record(Event::Asked { subject, version: version.into() });
+        self.ctl(self.likely_curator(), words)?;
+        self.history.record(Event::Started { subject, version: version.into() });
+        Ok(())
+    }
+
     /// The machines whose nodes have the role `consensus`, or lack it, as indices into `hosts`.
     pub fn with_role(&self, has: bool) -> anyhow::Result<Vec<usize>> {
         let nodes = self.ctl(0, "node list -l !probe")?;
@@ -174,9 +199,9 @@ impl World {
             .collect())
     }
 
-    /// Stops a daemon, which must not have ended by itself. Returns once its etcd has gone too.
+    /// Stops a daemon, which must not have ended by itself. Returns once all that it has started has gone too.
     pub fn stop(&self, host: &Host, how: Stop) -> anyhow::Result<()> {
-        let etcd = host.machine.daemon().child();
+        let session = Session::of(&host.machine);
         if !host.machine.daemon().stop(how)? {
             let why = format!(
                 "{} has ended by itself: {}",
@@ -185,22 +210,29 @@ impl World {
             );
             self.history.record(Event::Unwell { why });
         }
-        etcd.map_or(Ok(()), |etcd| wait_for_state(etcd, "ZX"))
+        session.wait_for_end()
     }
 
     /// Every process ends at once, and with loop devices each disk loses what was not synced.
     pub fn cut_power(&self, hosts: &[Host]) -> anyhow::Result<()> {
         // No daemon is to see another go, and have time to write that down.
-        let daemons = hosts.iter().filter_map(|host| host.machine.daemon().pid());
+        let daemons = hosts.iter().filter_map(|host| Session::of(&host.machine).daemon());
         daemons.for_each(|pid| _ = kill_process(pid, Signal::STOP));
         hosts.iter().try_for_each(|host| self.stop(host, Stop::AtOnce))?;
         for host in hosts {
-            host.machine.tpm().stop(Stop::AtOnce)?;
+            // The TPM, and the service's control groups, which are named after the loop device.
+            host.machine.stop(Stop::AtOnce)?;
             if host.disk.cut_power()? {
                 self.history.record(Event::UnsyncedWriteLost { machine: host.name().into() });
             }
         }
         Ok(())
+    }
+
+    /// The service's control groups are the real machine's, so they would outlast the campaign's namespaces.
+    pub fn switch_off(&self) {
+        let outcomes = self.hosts.iter().map(|host| host.machine.stop(Stop::AtOnce));
+        outcomes.filter_map(Result::err).for_each(warn);
     }
 
     /// Runs a script in each machine's directory, during a power cut.
@@ -222,11 +254,12 @@ impl Host {
         let (machine, ip) =
             (Machine::new(dir, Ipv4Addr::LOCALHOST, number), Ipv4Addr::new(10, 9, 0, number));
         shell(MACHINE, &[machine.name().as_ref(), ip.to_string().as_ref()])?;
+        let extra_mib = if equipment.updates { programs::room()? } else { 0 };
         Ok(Self {
             address: (ip, DEFAULT_PORT).into(),
             processes: Mutex::default(),
             contents: Mutex::default(),
-            disk: Disk::new(machine.state_dir(), equipment.loop_devices)?,
+            disk: Disk::new(machine.state_dir(), equipment.loop_devices, extra_mib)?,
             clock: equipment.clocks.then(|| Clock::new(machine.name())).transpose()?,
             snapshots: Snapshots::default(),
             machine,
@@ -286,17 +319,4 @@ impl Host {
         std::thread::scope(|scope| scope.spawn(there).join())
             .map_err(|_| anyhow!("a thread has panicked"))?
     }
-}
-
-/// Waits until each thread of a process has gone, or is in one of these states of proc(5).
-pub fn wait_for_state(pid: Pid, states: &str) -> anyhow::Result<()> {
-    let is_there = |thread: Task| thread.stat().map_or(true, |stat| states.contains(stat.state));
-    let tasks = || Process::new(pid.as_raw_pid()).and_then(|process| process.tasks());
-    let threads = || tasks().into_iter().flatten().flatten();
-    let start = Instant::now();
-    while !threads().all(is_there) {
-        ensure!(start.elapsed() < Duration::from_mins(1), "process {pid} does not stop");
-        crate::pause(2);
-    }
-    Ok(())
 }

@@ -70,6 +70,17 @@ fn rotations_under_faults_break_no_promise() {
 
 #[test]
 #[ignore = "long"]
+fn updates_and_rollouts_under_faults_break_no_promise() {
+    let printed =
+        campaign(as_root(), "--seed 1 --faults 10 --kinds update,rollout,process,power", 0);
+    assert_mentions(
+        &printed,
+        &[" 10 faults\n", "updates started", "service files applied", "Every promise is kept"],
+    );
+}
+
+#[test]
+#[ignore = "long"]
 fn a_site_opens_with_no_uplink() {
     let printed = campaign(as_root(), "--seed 1 --faults 1 --kinds uplink", 0);
     assert_mentions(&printed, &["boots with no uplink", "Every promise is kept"]);
