@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use hearth_model::Invalid;
-use hearth_pki::{Authority, Bytes, RecoveryKey, RecoveryPublicKey, sha256};
+use hearth_pki::{Authority, Bytes, RecoveryKey, RecoveryPublicKey, age_header, sha256};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -18,11 +18,6 @@ const FIRST_WORDS: &str = "hearth backup ";
 /// The signature is the JSON's first field, and covers the bytes after it. So an earlier release reads the file too.
 const SIGNATURE_START: &[u8] = br#"{"signature":"#;
 const AGE_MAGIC: &[u8] = b"age-encryption.org/v1\n";
-/// The line that ends age's header begins so.
-const AGE_HEADER_END: &[u8] = b"--- ";
-/// The `age` crate parses the header again after each of its lines. A recipient takes two lines, and a backup has one.
-const MAX_HEADER_LINES: usize = 1000;
-const MAX_HEADER_BYTES: usize = 64 << 10;
 
 /// The store's decrypted records at one revision. They are held whole in memory, and are not yet checked.
 #[derive(Default, Serialize, Deserialize)]
@@ -127,13 +122,11 @@ fn statement(signed: &[u8]) -> Vec<u8> {
     [b"hearth backup\0", &sha256(signed)[..]].concat()
 }
 
-/// It looks at no more than the first [`MAX_HEADER_BYTES`].
 fn check_header(file: &[u8]) -> Result<(), Invalid> {
     if !file.starts_with(AGE_MAGIC) {
         return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
     }
-    let lines = file[..file.len().min(MAX_HEADER_BYTES)].split(|byte| *byte == b'\n');
-    if !lines.take(MAX_HEADER_LINES).any(|line| line.starts_with(AGE_HEADER_END)) {
+    if !age_header::ends_soon(file) {
         return Err(Invalid::new("it is damaged: truncated or altered"));
     }
     Ok(())
@@ -142,7 +135,7 @@ fn check_header(file: &[u8]) -> Result<(), Invalid> {
 /// A file that has no header of age's may be huge or endless, so only its start is read.
 fn read(path: &Path) -> std::io::Result<Vec<u8>> {
     let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-    let start = file.by_ref().take(MAX_HEADER_BYTES as u64).read_to_end(&mut bytes);
+    let start = file.by_ref().take(age_header::MAX_BYTES as u64).read_to_end(&mut bytes);
     if start.is_ok() && check_header(&bytes).is_ok() {
         file.read_to_end(&mut bytes)?;
     }
@@ -161,7 +154,7 @@ mod tests {
         };
         let recipient = format!("-> X25519 {0}\n{0}\n", "A".repeat(43));
         assert!(header(&recipient, 400).is_ok());
-        assert!(header("-> a\n\n", MAX_HEADER_LINES).is_err());
-        assert!(header(&format!("-> {}\n\n", "a".repeat(MAX_HEADER_BYTES)), 1).is_err());
+        assert!(header("-> a\n\n", 1000).is_err());
+        assert!(header(&format!("-> {}\n\n", "a".repeat(age_header::MAX_BYTES)), 1).is_err());
     }
 }

@@ -3,6 +3,8 @@
 //! Every key pair of Hearth's own is Ed25519, every cipher AES-256-GCM, and every hash SHA-256; envelopes are age.
 //! No type that holds a secret shows it in `Debug` or has a `Display`.
 
+#[doc(hidden)]
+pub mod age_header;
 mod authority;
 mod bytes;
 mod certificate;

@@ -14,7 +14,7 @@ use hearth_model::{Invalid, serde_as_text};
 use xeddsa::{Sign, Verify, xed25519};
 use zeroize::Zeroizing;
 
-use crate::{ChannelBinding, PrivateKey, PublicKey, SecretKey};
+use crate::{ChannelBinding, PrivateKey, PublicKey, SecretKey, age_header};
 
 pub struct RecoveryKey(Identity);
 
@@ -64,12 +64,16 @@ impl RecoveryKey {
     }
 
     pub fn decrypt(&self, file: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        let damaged = "it is damaged: truncated or altered";
+        if !age_header::ends_soon(file) {
+            return Err(Invalid::new(damaged));
+        }
         age::decrypt(&self.0, file).map(Zeroizing::new).map_err(|error| {
             Invalid::new(match error {
                 age::DecryptError::NoMatchingKeys => {
                     format!("it is for another recovery key than this one, {}", self.public())
                 }
-                _ => "it is damaged: truncated or altered".into(),
+                _ => damaged.into(),
             })
         })
     }
@@ -93,8 +97,12 @@ impl AgeKeys {
         let damaged = || Invalid::new("this is not the whole output of `age --armor`");
         // People indent the lines in their files.
         let text = armored.trim().lines().map(str::trim).collect::<Vec<_>>().join("\n") + "\n";
-        let reader = age::armor::ArmoredReader::new(text.as_bytes());
-        let decryptor = age::Decryptor::new_buffered(reader).map_err(|_| damaged())?;
+        let mut file = Vec::new();
+        let read = age::armor::ArmoredReader::new(text.as_bytes()).read_to_end(&mut file);
+        if read.is_err() || !age_header::ends_soon(&file) {
+            return Err(damaged());
+        }
+        let decryptor = age::Decryptor::new_buffered(file.as_slice()).map_err(|_| damaged())?;
         if self.0.is_empty() {
             return Ok(None);
         }
