@@ -182,8 +182,7 @@ impl<'a> Wanted<'a> {
     fn judge(&mut self, is_selected: bool, versions: &[String]) -> Option<String> {
         self.expired = self.in_doubt.len();
         let last = self.acknowledged?;
-        let is_allowed =
-            |version: &str| version == last || self.in_doubt.iter().any(|other| *other == version);
+        let is_allowed = |version: &str| version == last || self.in_doubt.contains(&version);
         match (is_selected, versions) {
             (false, []) => None,
             (false, _) => Some(format!("runs {versions:?}, and is not selected")),

@@ -161,7 +161,7 @@ impl LogForwarder {
             .get::<ClusterRecord>(&Only)
             .map(|cluster| cluster.config.remote.clone());
         let outcome = async {
-            let receiver = self.receiver.get(config.unwrap_or_default())?;
+            let receiver = self.receiver.get(*config.unwrap_or_default())?;
             Box::pin(receiver.send(batches)).await
         }
         .await;
