@@ -4,6 +4,9 @@
 //! `swtpm:host=127.0.0.1,port=2321`.
 #![allow(clippy::print_stdout)]
 
+use std::time::Duration;
+
+use anyhow::Context as _;
 use hearth_client::{Client, Target};
 use hearth_model::{ClusterConfig, Phase};
 use hearth_node::{BootstrapCluster, BootstrapData, BootstrapNode, Node, Options, TpmSource};
@@ -37,10 +40,9 @@ async fn main() -> anyhow::Result<()> {
     let (status, address) = (node.status(), node.address());
 
     let visit = async {
-        let status = status
-            .wait_for(|status| status.phase == Phase::Running || status.reason.is_some())
-            .await;
-        anyhow::ensure!(status.phase == Phase::Running, "{}", status.reason.unwrap_or_default());
+        // A node tries each step until it works, so a reason to wait need not be a failure.
+        let running = tokio::time::timeout(Duration::from_mins(1), status.reach(Phase::Running));
+        running.await.with_context(|| status.current().reason.unwrap_or_default())?;
         let mut target = Target::new(vec![address.await.into()], Trust::Unproven);
         target.credential = Some(Credential::self_signed(&owner_key)?);
         let cas = Client::new(target).verify_claim(&claim_secret).await?;

@@ -1,7 +1,7 @@
 //! The one way in: every request is authorized here, and then goes to its handler.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use hearth_model::{Refusal, one_line};
 use hearth_pki::ChannelBinding;
@@ -14,6 +14,19 @@ use tower::ServiceExt;
 use super::{Handlers, web};
 use crate::auth::{CallerKind, Peer, access, authorize};
 use crate::rules::not_allowed;
+
+/// Few nodes are ever asked, and the decoded descriptors cost time at each start, and memory.
+static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
+    let builder = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(hearth_proto::DESCRIPTOR)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    const VALID: &str = "the descriptors are made by the build";
+    Routes::new(builder().build_v1().expect(VALID))
+        .add_service(builder().build_v1alpha().expect(VALID))
+        .prepare()
+});
 
 /// What a node serves on its port: health and reflection, and with a curator, everything.
 #[derive(Clone)]
@@ -35,14 +48,7 @@ impl Api {
         for service in services.filter(|name| name.starts_with("hearth.")) {
             reporter.set_service_status(service, status(handlers.is_some())).await;
         }
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(hearth_proto::DESCRIPTOR)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
-        let mut routes = Routes::new(health)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
+        let mut routes = Routes::new(health);
         if let Some(handlers) = &handlers {
             routes = super::add_services(routes, handlers);
         }
@@ -87,7 +93,9 @@ impl Api {
         let response = match who {
             Ok(who) => {
                 request.extensions_mut().insert(who);
-                let Ok(response) = self.routes.oneshot(request).await;
+                let is_reflection = path.starts_with("/grpc.reflection.");
+                let routes = if is_reflection { REFLECTION.clone() } else { self.routes };
+                let Ok(response) = routes.oneshot(request).await;
                 response
             }
             Err(refusal) => to_status(refusal).into_http(),
