@@ -55,7 +55,7 @@ async fn report_lock(mut call: Call, asked: ReportLockRequest) -> StreamReply<Re
     let id: NodeId = lock.node_id.parse()?;
     let record = LockRecord {
         stream: fastrand::u64(..),
-        lease: call.sessions.lease,
+        lease: call.sessions.lease.id(),
         sealed_pcrs: PcrValues::from_wire(&lock.sealed_pcrs)?,
         envelope: bounded(lock.envelope)?,
         parcel: None,

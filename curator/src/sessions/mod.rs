@@ -26,8 +26,7 @@ use crate::records::{NodeRecord, StatusRecord};
 use crate::store::{State, Store};
 
 pub(crate) struct NodeSessions {
-    /// What is written under it goes when this curator does.
-    pub lease: i64,
+    pub lease: presence::Lease,
     pub peer_lists: peers::SharedPeerLists,
     pub downloads: caps::Caps,
     pub uploads: caps::Caps,
@@ -44,7 +43,7 @@ pub(crate) struct NodeSessions {
 impl NodeSessions {
     pub fn new(publisher: &presence::Publisher, node_key: PrivateKey) -> Self {
         Self {
-            lease: publisher.lease,
+            lease: publisher.lease.clone(),
             peer_lists: peers::SharedPeerLists::new(peers::PeerLists::of(
                 &publisher.store.cached(),
             )),

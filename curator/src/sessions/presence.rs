@@ -4,6 +4,8 @@
 //! HTTP/2 pings find a silent node, and end its stream.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -136,11 +138,21 @@ impl Drop for PresenceGuard {
     }
 }
 
+/// The curator's lease in etcd. What is written under it goes when the curator does.
+#[derive(Clone)]
+pub(crate) struct Lease(Arc<AtomicI64>);
+
+impl Lease {
+    pub fn id(&self) -> i64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 /// The task that writes the connections to the store.
 pub(crate) struct Publisher {
     pub(super) store: Store,
     pub(super) curator: NodeId,
-    pub(super) lease: i64,
+    pub(super) lease: Lease,
     pub(super) connections: Connections,
 }
 
@@ -163,19 +175,33 @@ impl Publisher {
             Ok(stale.len() == BATCH)
         };
         while store.transact(start).await? {}
+        let lease = Lease(Arc::new(lease.into()));
         Ok(Self { store, curator, lease, connections: Connections::default() })
     }
 
     pub async fn run(self, stop: StopSignal) -> anyhow::Result<()> {
         let etcd = self.store.etcd();
         tokio::select! {
-            lost = etcd.keep_lease(self.lease, LEASE_RENEWAL) => Err(lost.into()),
+            Err(failed) = self.keep_lease() => Err(failed.into()),
             failed = self.publish() => Ok(failed?),
             () = stop.raised() => {
                 // If this does not get through, the lease runs out.
-                let _ = tokio::time::timeout(BRIEFLY, etcd.revoke_lease(self.lease)).await;
+                let _ = tokio::time::timeout(BRIEFLY, etcd.revoke_lease(self.lease.id())).await;
                 Ok(())
             }
+        }
+    }
+
+    /// A lease runs out when a member is overloaded. To drop every node then would only add to the load.
+    async fn keep_lease(&self) -> Result<Infallible, Refusal> {
+        let etcd = self.store.etcd();
+        loop {
+            let lost = etcd.keep_lease(self.lease.id(), LEASE_RENEWAL).await;
+            tracing::warn!("{lost}; it takes another, and lists its nodes again");
+            self.lease.0.store(etcd.grant_lease(LEASE_TTL).await?, Ordering::Relaxed);
+            self.connections.change(self.curator, |Entries { streams, unpublished, .. }| {
+                streams.keys().for_each(|node| _ = unpublished.entry(*node).or_default());
+            });
         }
     }
 
@@ -245,9 +271,9 @@ impl Publisher {
     ) {
         let presence_id = PresenceId { node, curator: self.curator };
         match here {
-            Some(presence) => txn.put_leased(&presence_id, presence, self.lease),
+            Some(presence) => txn.put_leased(&presence_id, presence, self.lease.id()),
             None if node == self.curator => {
-                txn.put_leased(&presence_id, &PresenceRecord::default(), self.lease)
+                txn.put_leased(&presence_id, &PresenceRecord::default(), self.lease.id())
             }
             None => txn.delete::<PresenceRecord>(&presence_id),
         }

@@ -45,6 +45,8 @@ struct Checker {
     etcd: Etcd,
     keys: StoreKeys,
     clearance: Mutex<Option<Published<()>>>,
+    /// With its revision, and when it was finished.
+    last_digest: tokio::sync::Mutex<Option<(i64, Instant, Digest)>>,
 }
 
 pub(super) async fn run(member: Member, context: Context) -> anyhow::Result<()> {
@@ -52,7 +54,8 @@ pub(super) async fn run(member: Member, context: Context) -> anyhow::Result<()> 
     let (etcd, _socket) = member.state.etcd.wait().await;
     let (sender, jobs) = mpsc::channel(MAX_JOBS);
     let _published = member.peers.digest_jobs.publish(sender);
-    let checker = Checker { keys: member.store()?.keys, member, etcd, clearance: Mutex::default() };
+    let (keys, clearance, last_digest) = (member.store()?.keys, Mutex::default(), None.into());
+    let checker = Checker { keys, member, etcd, clearance, last_digest };
     let answer = ReceiverStream::new(jobs).for_each_concurrent(MAX_JOBS, |job| checker.answer(job));
     let (never, ()) = tokio::join!(checker.run().boxed(), answer.boxed());
     match never {}
@@ -102,8 +105,12 @@ impl Checker {
                 if !is_due && self.compare(false).await?.0 == Verdict::Sound {
                     return Ok(Some(Verdict::Sound));
                 }
+                // A hash that fails for overload must not be tried again at once.
+                hash_due = Instant::now() + LONGEST_PAUSE / 10;
                 let (verdict, cost) = self.compare(true).await?;
-                hash_due = Instant::now() + (cost * HASH_SHARE).min(LONGEST_PAUSE);
+                // Each member's round has all the others hash too, so the rounds must not fall together.
+                let pause = (cost * HASH_SHARE).min(LONGEST_PAUSE);
+                hash_due = Instant::now() + pause.mul_f64(1.0 - fastrand::f64() / 2.0);
                 Ok(Some(verdict))
             };
             let outcome = tokio::select! {
@@ -167,7 +174,7 @@ impl Checker {
         let (started, mut answers) = (Instant::now(), Vec::new());
         let own = async {
             match wants_hash && voters.len() > 1 {
-                true => self.etcd.digest(&self.keys, revision).await.map(Some),
+                true => self.digest(revision).await.map(Some),
                 false => Ok(None),
             }
         };
@@ -229,7 +236,7 @@ impl Checker {
             let mut answer = DigestReply { revision, verified, ..Default::default() };
             if request.wants_hash {
                 let at = request.revision.min(revision);
-                let Digest { hash, damaged } = self.etcd.digest(&self.keys, at).await?;
+                let Digest { hash, damaged } = self.digest(at).await?;
                 answer.damaged = damaged;
                 if at == request.revision {
                     answer.hash = hash.into();
@@ -240,6 +247,19 @@ impl Checker {
         // With no reply, the caller asks again.
         if let Ok(answer) = answer.await {
             let _ = reply.send(answer);
+        }
+    }
+
+    /// One at a time, which leaves etcd time for its leases. Members that start together ask for the same revision.
+    async fn digest(&self, revision: i64) -> Result<Digest, Refusal> {
+        let (asked, mut last) = (Instant::now(), self.last_digest.lock().await);
+        match *last {
+            Some((of, finished, digest)) if of == revision && finished > asked => Ok(digest),
+            _ => {
+                let digest = self.etcd.digest(&self.keys, revision).await?;
+                *last = Some((revision, Instant::now(), digest));
+                Ok(digest)
+            }
         }
     }
 
