@@ -134,6 +134,43 @@ fn handshakes_that_stall_do_not_hold_up_another_address() {
 }
 
 #[test]
+fn workers_that_come_at_once_wait_their_turn_and_none_is_lost() {
+    let (lab, first) = Lab::with_cluster("");
+    block_on(async {
+        let start = std::time::Instant::now();
+        // They connect and make no call, so each keeps its turn for as long as it may.
+        let dial = |_| {
+            let client = lab.client(&first, None);
+            client.retarget(|target| target.may_be_queued = true);
+            tokio::spawn(async move {
+                let dialled = client.call("Nothing", async |_| Ok(tonic::Response::new(()))).await;
+                dialled.map(|()| client)
+            })
+        };
+        let mut clients = Vec::new();
+        for dialling in (0..2 * 128 + 1).map(dial).collect::<Vec<_>>() {
+            clients.push(dialling.await.unwrap().unwrap());
+        }
+        assert!(start.elapsed().as_secs() >= 4, "they have not taken turns");
+        for client in &clients {
+            get_info(client).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_curator_that_loses_its_lease_keeps_its_nodes() {
+    let (lab, first) = Lab::with_cluster("");
+    let worker = lab.worker();
+    let leases = run(first.etcdctl_command("lease list").arg("-w=simple")).succeeds().stdout;
+    first.etcdctl(&format!("lease revoke {}", leases.lines().nth(1).unwrap()));
+    eventually(|| first.log(), |log| log.contains("it takes another"));
+    lab.wait_health(&worker, "healthy");
+    lab.wait_health(&first, "healthy");
+    assert_eq!(first.log().matches("the curator is serving").count(), 1);
+}
+
+#[test]
 fn a_member_that_runs_out_of_files_carries_on() {
     let (lab, first) = Lab::with_cluster("");
     restart_with_few_files(&first);

@@ -3,6 +3,7 @@
 //! Every connection to a curator, from a node or from `ctl`, is made here.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use hearth_proto::v1::rescue_service_client::RescueServiceClient;
 use hearth_proto::v1::{self, GetInfoRequest};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -29,6 +30,7 @@ use tokio_rustls::rustls::ClientConfig;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::proxy::proxy_for;
+use crate::queue::{self, Timers};
 use crate::route::{Route, by_any, race, unavailable};
 use crate::silence::{Silence, Watched};
 use crate::target::Target;
@@ -126,7 +128,8 @@ async fn dial_node(
     config: Arc<ClientConfig>,
     timeout: Duration,
 ) -> Result<(ChannelBinding, Channel), Refusal> {
-    let dial = by_any(address, None, |route| open_unverified(route, config.clone()));
+    let timers = Timers::default();
+    let dial = by_any(address, None, &timers, |route| open_unverified(route, config.clone()));
     tokio::time::timeout(timeout, dial).await.map_err(|_| unavailable("it does not answer"))?
 }
 
@@ -134,13 +137,13 @@ async fn open_unverified(
     route: Route,
     config: Arc<ClientConfig>,
 ) -> Result<(ChannelBinding, Channel), Refusal> {
-    let tls = start_tls(&route, config).await?;
+    let tls = start_tls(&route, config, None).await?;
     let tls = tls.map_err(|error| unavailable(format_args!("TLS failed: {error}")))?;
     open_channel(tls, "node", None).await
 }
 
 /// The first endpoint that proves to be a curator. The error says what was wrong with each.
-pub(crate) async fn any(target: &Target) -> Result<Connection, Refusal> {
+pub(crate) async fn any(target: &Target, timers: &Timers) -> Result<Connection, Refusal> {
     let mut waiting: Vec<&Address> = Vec::new();
     for address in &target.endpoints {
         if !waiting.contains(&address) {
@@ -148,21 +151,20 @@ pub(crate) async fn any(target: &Target) -> Result<Connection, Refusal> {
         }
     }
     let dial = |address| async move {
-        let dial = by_route(target, address, |route| dated(target, route));
-        tokio::time::timeout(DIAL_TIMEOUT, dial)
-            .await
-            .unwrap_or_else(|_| Err(silence(target, address)))
+        let dial = pin!(by_route(target, address, timers, |route| dated(target, route, timers)));
+        timers.timeout(DIAL_TIMEOUT, dial).await.unwrap_or_else(|| Err(silence(target, address)))
     };
-    race(waiting, dial).await.map_err(summarise)
+    race(waiting, timers, dial).await.map_err(summarise)
 }
 
 async fn by_route<Attempt: Future<Output = Result<Connection, Refusal>>>(
     target: &Target,
     address: &Address,
+    timers: &Timers,
     attempt: impl Fn(Route) -> Attempt,
 ) -> Result<Connection, Refusal> {
     let proxy = if target.direct.contains(address) { None } else { proxy_for(address)? };
-    by_any(address, proxy, attempt).await
+    by_any(address, proxy, timers, attempt).await
 }
 
 fn silence(target: &Target, address: &Address) -> Refusal {
@@ -199,15 +201,17 @@ fn summarise(mut failures: Vec<(&Address, Refusal)>) -> Refusal {
 /// checked, and its dates are not, so the target's credential is not shown.
 pub async fn ask_time(target: &Target, address: &Address) -> Result<(NodeId, Timestamp), Refusal> {
     let ask = async {
-        let target = &Target { credential: None, ..target.clone() };
-        let connection = by_route(target, address, |route| undated(target, route)).await?;
+        let target = &Target { credential: None, may_be_queued: false, ..target.clone() };
+        let timers = &Timers::default();
+        let connection =
+            by_route(target, address, timers, |route| undated(target, route, timers)).await?;
         Ok((connection.curator.node, time_at(&connection).await?))
     };
     tokio::time::timeout(DIAL_TIMEOUT, ask).await.map_err(|_| silence(target, address))?
 }
 
-async fn dated(target: &Target, route: Route) -> Result<Connection, Refusal> {
-    let connection = undated(target, route).await?;
+async fn dated(target: &Target, route: Route, timers: &Timers) -> Result<Connection, Refusal> {
+    let connection = undated(target, route, timers).await?;
     if !connection.curator.validity.covers(Timestamp::now(), target.clock_leeway) {
         // Only the public call is made on a connection whose dates are wrong.
         let clocks = describe_clocks(Timestamp::now(), time_at(&connection).await?);
@@ -235,9 +239,9 @@ async fn time_at(connection: &Connection) -> Result<Timestamp, Refusal> {
 }
 
 /// A connection to a curator whose certificate may be out of date.
-async fn undated(target: &Target, route: Route) -> Result<Connection, Refusal> {
+async fn undated(target: &Target, route: Route, timers: &Timers) -> Result<Connection, Refusal> {
     let (mut outcome, mut followed) =
-        (handshake(target, target.trust.clone(), &route).await?, None);
+        (handshake(target, target.trust.clone(), &route, timers).await?, None);
     if let Err((distrust, true)) = &outcome {
         let asked = Box::pin(follow_at(&target.trust, &route)).await;
         followed = asked.map_err(|why| {
@@ -245,7 +249,7 @@ async fn undated(target: &Target, route: Route) -> Result<Connection, Refusal> {
         })?;
     }
     if let Some(anchor) = &followed {
-        outcome = handshake(target, Trust::Anchor(anchor.clone()), &route).await?;
+        outcome = handshake(target, Trust::Anchor(anchor.clone()), &route, timers).await?;
     }
     let (tls, curator) = outcome.map_err(|(distrust, _)| match distrust {
         Distrust::NotCurator if route.proxy.is_some() => {
@@ -281,9 +285,11 @@ async fn handshake(
     target: &Target,
     trust: Trust,
     route: &Route,
+    timers: &Timers,
 ) -> Result<Result<(TlsStream<TcpStream>, VerifiedCurator), (Distrust, bool)>, Refusal> {
     let (config, check) = CuratorCheck::client_config(trust, target.credential.as_ref());
-    match (start_tls(route, config).await?, check.verdict()) {
+    let queue = target.may_be_queued.then_some(timers);
+    match (start_tls(route, config, queue).await?, check.verdict()) {
         (Ok(tls), Some(Ok(curator))) => Ok(Ok((tls, curator))),
         (_, Some(Err(distrust))) => Ok(Err((distrust, check.may_be_successor()))),
         // A curator's certificate is Ed25519, and this client takes no other. So a proxy's own fails before it is shown.
@@ -317,15 +323,28 @@ pub(crate) fn successions_request(trust: &Trust) -> v1::GetSuccessionsRequest {
     }
 }
 
-/// The outer error is from before TLS.
+/// The outer error is from before TLS. With timers, the server may put the caller in its queue.
 async fn start_tls(
     route: &Route,
     config: Arc<ClientConfig>,
+    queue: Option<&Timers>,
 ) -> Result<io::Result<TlsStream<TcpStream>>, Refusal> {
     // An IP address as the name sends no SNI; the check goes by the certificate alone.
-    Ok(TlsConnector::from(config)
-        .connect(route.first_hop.ip().into(), route.connect().await?)
-        .await)
+    let (name, tcp) = (route.first_hop.ip().into(), route.connect().await?);
+    let connector = TlsConnector::from(config);
+    let Some(timers) = queue else { return Ok(connector.connect(name, tcp).await) };
+    let (protocols, mut hello) = (vec![b"h2".into(), queue::PROTOCOL.into()], Vec::new());
+    // rustls takes no notice before the server's hello, so it gets the socket only then.
+    let mut connecting = (connector.with_alpn(protocols))
+        .connect_with(name, tcp, |session| drop(session.write_tls(&mut hello)));
+    let finish = async {
+        if let Some(tcp) = connecting.get_mut() {
+            tcp.write_all(&std::mem::take(&mut hello)).await?;
+            timers.wait_in_queue(tcp).await?;
+        }
+        (&mut connecting).await
+    };
+    Ok(finish.await)
 }
 
 /// It sends pings, unless it is given a `silence` to watch.

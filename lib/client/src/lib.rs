@@ -6,10 +6,13 @@
 
 mod dial;
 mod proxy;
+#[doc(hidden)]
+pub mod queue;
 mod route;
 mod silence;
 mod target;
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use dial::{
@@ -23,6 +26,7 @@ use hearth_proto::convert::{bundle_from_wire, successions_from_wire};
 use hearth_proto::to_refusal;
 use hearth_proto::v1::ProveClaimRequest;
 pub use proxy::{proxy_for, set_proxy};
+use queue::Timers;
 pub use route::resolve;
 pub use target::{DEFAULT_CLOCK_LEEWAY, Target};
 use tokio::sync::watch;
@@ -88,6 +92,7 @@ impl Client {
             let is_current = |open: &Connection| open.curator.epoch >= state.target.epoch;
             (state.connection.clone().filter(is_current), state.target.timeout)
         };
+        let timers = Timers::default();
         let attempts = async {
             if let Some(connection) = open {
                 match self.attempt(name, call(connection)).await {
@@ -95,9 +100,9 @@ impl Client {
                     outcome => return outcome,
                 }
             }
-            self.attempt(name, call(self.connect().await?)).await
+            self.attempt(name, call(self.connect(&timers).await?)).await
         };
-        tokio::time::timeout(timeout, attempts).await.unwrap_or_else(|_| {
+        timers.timeout(timeout, pin!(attempts)).await.unwrap_or_else(|| {
             self.disconnect();
             let message = format!("no curator answered {name} within {}", format_duration(timeout));
             Err(Refusal::new(Reason::TimedOut, message))
@@ -166,10 +171,10 @@ impl Client {
         reply.inspect_err(|refusal| self.note(refusal))
     }
 
-    async fn connect(&self) -> Result<Connection, Refusal> {
+    async fn connect(&self, timers: &Timers) -> Result<Connection, Refusal> {
         let target = self.state().target.clone();
         // Boxed, or every call would have room for it.
-        let connection = Box::pin(dial::any(&target)).await?;
+        let connection = Box::pin(dial::any(&target, timers)).await?;
         let mut state = self.state();
         if !matches!(target.trust, Trust::Unproven) {
             state.target.epoch = state.target.epoch.max(connection.curator.epoch);

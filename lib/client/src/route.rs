@@ -9,6 +9,7 @@ use hearth_model::{Address, ProxyUrl, Reason, Refusal, short_list};
 use tokio::net::TcpStream;
 
 use crate::proxy;
+use crate::queue::Timers;
 
 /// An attempt's head start over the next, so that a silent one costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -39,12 +40,13 @@ impl Route {
 pub(crate) async fn by_any<T, Attempt: Future<Output = Result<T, Refusal>>>(
     to: &Address,
     proxy: Option<ProxyUrl>,
+    timers: &Timers,
     attempt: impl Fn(Route) -> Attempt,
 ) -> Result<T, Refusal> {
     let attempts = async {
         let hops = resolve(proxy.as_ref().map_or(to, ProxyUrl::address)).await?;
         let route = |first_hop| Route { to: to.clone(), first_hop, proxy: proxy.clone() };
-        race(hops, |hop| attempt(route(hop))).await.map_err(summarise)
+        race(hops, timers, |hop| attempt(route(hop))).await.map_err(summarise)
     };
     attempts.await.map_err(|refusal| match &proxy {
         Some(proxy) => {
@@ -57,6 +59,7 @@ pub(crate) async fn by_any<T, Attempt: Future<Output = Result<T, Refusal>>>(
 /// The first attempt that works, or else every failure. They start in order, each a moment after the last.
 pub(crate) async fn race<Item: Copy, T, Attempt: Future<Output = Result<T, Refusal>>>(
     items: Vec<Item>,
+    timers: &Timers,
     attempt: impl Fn(Item) -> Attempt,
 ) -> Result<T, Vec<(Item, Refusal)>> {
     let (mut waiting, mut running, mut failures) =
@@ -67,12 +70,13 @@ pub(crate) async fn race<Item: Copy, T, Attempt: Future<Output = Result<T, Refus
                 .push(futures_util::FutureExt::map(attempt(item), move |outcome| (item, outcome)));
         }
         tokio::select! {
+            biased;
             next = running.next() => match next {
                 Some((_, Ok(value))) => return Ok(value),
                 Some((item, Err(refusal))) => failures.push((item, refusal)),
                 None => return Err(failures),
             },
-            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+            () = timers.sleep(HEAD_START), if waiting.len() > 0 => {}
         }
     }
 }

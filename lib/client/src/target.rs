@@ -28,6 +28,8 @@ pub struct Target {
     pub timeout: Duration,
     /// If not, it finds a dead connection by the lack of the curator's pings. See [`Connection::keep_alive`](crate::Connection::keep_alive).
     pub sends_pings: bool,
+    /// Whether a busy curator may have it wait for up to five minutes. The timeout starts again after that wait.
+    pub may_be_queued: bool,
 }
 
 impl Target {
@@ -43,6 +45,7 @@ impl Target {
             clock_leeway: DEFAULT_CLOCK_LEEWAY,
             timeout,
             sends_pings: true,
+            may_be_queued: false,
         }
     }
 }

@@ -115,6 +115,7 @@ impl Enrolment {
             Directory::default().target(&self.node.options, trust, &[], &table.endpoints);
         target.credential =
             Some(Credential::self_signed(&join_key).map_err(EnrolmentError::stuck(PHASE))?);
+        target.may_be_queued = true;
         let client = Client::new(target);
         let info = client
             .call("GetInfo", async |curator| curator.cluster().get_info(GetInfoRequest {}).await);

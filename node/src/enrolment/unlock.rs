@@ -192,6 +192,7 @@ impl Enrolment {
         let trust = configuration.identity.trust();
         let mut target =
             cluster.directory.get().target(options, trust, &peers.addresses(), fallback);
+        target.may_be_queued = configuration.roster.is_none();
         if Attester::of(configuration, options).has_tpm() {
             target.timeout = evidence::CALL_TIMEOUT;
         }

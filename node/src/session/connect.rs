@@ -82,6 +82,7 @@ impl Session {
         let mut target = directory.target(&self.options, trust, &self.peers.addresses(), last);
         target.endpoints.splice(..0, own.cloned());
         target.direct.extend(own.cloned());
+        target.may_be_queued = self.cluster.roster().is_none();
         target
     }
 

@@ -18,6 +18,7 @@ use super::lock;
 use super::pool::{ConnectionPool, ConnectionSlot};
 use super::quota::{Pool, Quota};
 use super::reads::Reads;
+use super::turns::Turns;
 
 /// The most of each kind but the last.
 const POOL_SIZE: usize = 4096;
@@ -36,6 +37,7 @@ pub(super) struct Acceptor {
     pub queue: Arc<ConnectionPool>,
     pub handshakes: Arc<ConnectionPool>,
     pub reads: Reads,
+    pub turns: Turns,
     strangers: Arc<ConnectionPool>,
     /// What strangers and applicants may send beyond their own small allowances.
     pool: Arc<Pool>,
@@ -77,6 +79,7 @@ impl Acceptor {
             handshakes: ConnectionPool::new(pool_size, GRACE),
             strangers: ConnectionPool::new(pool_size, GRACE),
             reads: Reads::default(),
+            turns: Turns::default(),
             pool: Arc::default(),
             caller_slots: connections.saturating_sub(3 * pool_size),
             known: Mutex::default(),
@@ -144,6 +147,11 @@ impl Acceptor {
         let quota = quota.clone();
         known.count += 1;
         Some(CallerSlot { acceptor: self.clone(), caller: caller.clone(), quota })
+    }
+
+    /// Workers that wait for their turn borrow these.
+    pub fn free_caller_slots(&self) -> usize {
+        self.caller_slots.saturating_sub(lock(&self.known).count)
     }
 
     /// For when something else has used up the files.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
+use hearth_client::queue;
 use hearth_curator::{Api, Peer};
 use hearth_pki::ChannelBinding;
 use hearth_pki::tls::PEER_PROTOCOL;
@@ -15,7 +16,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::server::TlsStream;
@@ -23,6 +24,7 @@ use tonic::body::Body;
 
 use super::acceptor::{Acceptor, Admission};
 use super::quota::{MAX_CALLS, hold_through};
+use super::turns::Turn;
 use super::{Caller, ConnectionSlot, Listener, lock, pings};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,6 +49,8 @@ struct Connection {
     peer: Arc<Peer>,
     caller: Caller,
     admission: Mutex<Admission>,
+    /// A worker's, until its first call has been answered.
+    turn: Mutex<Option<Turn>>,
 }
 
 pub(super) async fn serve(
@@ -56,8 +60,8 @@ pub(super) async fn serve(
     slot: ConnectionSlot,
 ) -> anyhow::Result<()> {
     // Each stage is boxed, or a connection would keep room for all of them for as long as it lives.
-    let handshaking = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake(&server, tcp, address, slot)));
-    let Some((tls, slot)) = handshaking.await?? else { return Ok(()) };
+    let handshaking = Box::pin(handshake(&server, tcp, address, slot));
+    let Some((tls, slot, turn)) = handshaking.await? else { return Ok(()) };
     let session = tls.get_ref().1;
     let is_http2 = session.alpn_protocol() == Some(b"h2");
     let certificate = session.peer_certificates().and_then(|chain| chain.first());
@@ -73,8 +77,8 @@ pub(super) async fn serve(
     };
     let mut http2 = hyper::server::conn::http2::Builder::new(Executor(server.context.clone()));
     pings::configure(&mut http2, peer.clone());
-    let connection =
-        Arc::new(Connection { server, peer, caller, admission: Mutex::new(admission) });
+    let (admission, turn) = (Mutex::new(admission), Mutex::new(turn));
+    let connection = Arc::new(Connection { server, peer, caller, admission, turn });
     // A stream outlasts the work of its first answer, so that too is boxed.
     let service =
         hyper::service::service_fn(move |request| Box::pin(connection.clone().answer(request)));
@@ -101,20 +105,37 @@ async fn handshake(
     tcp: TcpStream,
     address: SocketAddr,
     slot: ConnectionSlot,
-) -> anyhow::Result<Option<(Box<TlsStream<TcpStream>>, ConnectionSlot)>> {
-    tcp.set_nodelay(true)?;
-    // One that has given up in the kernel's queue must cost nothing, or a long queue would never clear.
-    ensure!(
-        !tcp.ready(Interest::READABLE).await?.is_read_closed(),
-        "the caller closed the connection"
-    );
-    let slot = server.acceptor.handshakes.take_over(slot, address.ip()).await;
-    let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
-    if start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == PEER_PROTOCOL))
-    {
-        return server.node.peers.hand_over(start, slot).await.map(|()| None);
+) -> anyhow::Result<Option<(Box<TlsStream<TcpStream>>, ConnectionSlot, Option<Turn>)>> {
+    let (Acceptor { handshakes, turns, .. }, from) = (&*server.acceptor, address.ip());
+    let (mut deadline, mut turn) = (Instant::now() + HANDSHAKE_TIMEOUT, None);
+    let hello = async {
+        tcp.set_nodelay(true)?;
+        // One that has given up in the kernel's queue must cost nothing, or a long queue would never clear.
+        ensure!(
+            !tcp.ready(Interest::READABLE).await?.is_read_closed(),
+            "the caller closed the connection"
+        );
+        let slot = handshakes.take_over(slot, from).await;
+        Ok((LazyConfigAcceptor::new(Default::default(), tcp).await?, slot))
+    };
+    let (mut start, mut slot) = timeout_at(deadline, hello).await??;
+    let offers = |protocol| {
+        start.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == protocol))
+    };
+    if offers(PEER_PROTOCOL) {
+        return timeout_at(deadline, server.node.peers.hand_over(start, slot))
+            .await?
+            .map(|()| None);
     }
-    Ok(Some((Box::new(start.into_stream(server.config.clone()).await?), slot)))
+    if offers(queue::PROTOCOL) {
+        let eviction = slot.eviction.clone();
+        drop(slot);
+        turn = turns.wait(&mut start.io, from, || server.acceptor.free_caller_slots()).await?;
+        deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+        slot = timeout_at(deadline, handshakes.wait_to_enter(from, &eviction)).await?;
+    }
+    let tls = timeout_at(deadline, start.into_stream(server.config.clone())).await??;
+    Ok(Some((Box::new(tls), slot, turn)))
 }
 
 impl Connection {
@@ -141,6 +162,7 @@ impl Connection {
                 response.map(|body| hold_through(body, (call, read)))
             }
         };
+        lock(&self.turn).take();
         timer.into_iter().for_each(|timer| timer.finish(&response));
         Ok(response)
     }

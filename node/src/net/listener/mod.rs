@@ -6,6 +6,7 @@ mod pings;
 mod pool;
 mod quota;
 mod reads;
+mod turns;
 
 use std::convert::Infallible;
 use std::io;
@@ -94,9 +95,11 @@ pub(crate) async fn run(node: Listener, context: Context) -> anyhow::Result<()> 
         let server = Arc::new(Server { node, context, acceptor, config, api });
         // What the node serves has changed, so its connections end: their callers must look again.
         tokio::select! {
-            never = accept(&listener, server) => match never {},
+            // A caller that has come since the change must not be accepted only to be cut off.
+            biased;
             _ = curators.changed() => {}
             _ = credentials.wait_for(|credential| credential.is_some() != is_running), if !is_member => {}
+            never = accept(&listener, server) => match never {},
         }
     }
 }

@@ -1,0 +1,123 @@
+//! Waiting for a turn at a busy curator. The node's listener has the other half.
+//!
+//! A worker offers [`PROTOCOL`] in its TLS hello. A curator that has no time for it yet sends a [`NOTICE`] now and then,
+//! and goes on with the handshake later. Meanwhile the worker neither gives up nor dials another curator, since either
+//! would add to the load.
+
+use std::io;
+use std::pin::Pin;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+/// An ALPN name that is offered beside `h2`, and never chosen.
+pub const PROTOCOL: &[u8] = b"hearth-queue/1";
+/// TLS 1.3's empty `change_cipher_spec` record, which RFC 8446, section 5, allows at any time after the hello.
+pub const NOTICE: [u8; 6] = [20, 3, 3, 0, 1, 1];
+pub const NOTICE_INTERVAL: Duration = Duration::from_secs(10);
+/// Anyone on the path can send notices, so they must not keep a node from the other curators for ever.
+pub const MAX_NOTICES: usize = 30;
+
+/// The timers of one call. They stand still while it is in a curator's queue, and then start again.
+#[derive(Default)]
+pub(crate) struct Timers {
+    restart: watch::Sender<Option<Instant>>,
+}
+
+impl Timers {
+    pub async fn sleep(&self, duration: Duration) {
+        let (start, mut changes) = (Instant::now(), self.restart.subscribe());
+        loop {
+            let from = changes.borrow_and_update().map_or(start, |restart| restart.max(start));
+            if timeout_at(from + duration, changes.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// `None` if the time runs out.
+    pub async fn timeout<T>(
+        &self,
+        limit: Duration,
+        work: Pin<&mut impl Future<Output = T>>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = self.sleep(limit) => None,
+        }
+    }
+
+    /// Reads notices until the server sends something else. The hello must have been sent.
+    pub async fn wait_in_queue(&self, tcp: &mut TcpStream) -> io::Result<()> {
+        let (mut record, mut queued) = ([0; NOTICE.len()], None);
+        for _ in 0..MAX_NOTICES {
+            if tcp.peek(&mut record[..1]).await? == 0 || record[0] != NOTICE[0] {
+                return Ok(());
+            }
+            tcp.read_exact(&mut record).await?;
+            queued.get_or_insert_with(|| Queued(self));
+            self.restart.send_replace(Some(Instant::now() + 2 * NOTICE_INTERVAL));
+        }
+        Err(io::Error::other("the curator is too busy to take this node"))
+    }
+}
+
+/// Starts the timers again, however the wait ends.
+struct Queued<'a>(&'a Timers);
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        self.0.restart.send_replace(Some(Instant::now()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use tokio::io::AsyncWriteExt;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    async fn sent(bytes: &[u8]) -> (TcpStream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut server = listener.accept().await.unwrap().0;
+        server.write_all(bytes).await.unwrap();
+        client.readable().await.unwrap();
+        (client, server)
+    }
+
+    #[tokio::test]
+    async fn a_notice_stops_the_timers_until_the_next_is_overdue() {
+        let ((mut client, _server), timers) = (sent(&NOTICE).await, Timers::default());
+        tokio::time::pause();
+        let (start, limit) = (Instant::now(), Duration::from_secs(3));
+        assert!(timers.timeout(limit, pin!(timers.wait_in_queue(&mut client))).await.is_none());
+        assert_eq!(start.elapsed().as_secs(), 23);
+    }
+
+    #[tokio::test]
+    async fn the_handshake_gets_what_follows_the_notices_and_the_usual_time() {
+        let (mut client, _server) = sent(&[&NOTICE[..], &NOTICE, &[22]].concat()).await;
+        let timers = Timers::default();
+        timers.wait_in_queue(&mut client).await.unwrap();
+        assert_eq!(client.read_u8().await.unwrap(), 22);
+        tokio::time::pause();
+        let start = Instant::now();
+        timers.sleep(Duration::from_secs(3)).await;
+        assert_eq!(start.elapsed().as_secs(), 3);
+    }
+
+    #[tokio::test]
+    async fn notices_do_not_hold_a_node_for_ever() {
+        let (mut client, _server) = sent(&NOTICE.repeat(MAX_NOTICES)).await;
+        let error = Timers::default().wait_in_queue(&mut client).await.unwrap_err();
+        assert!(error.to_string().contains("too busy"));
+    }
+}
