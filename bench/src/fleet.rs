@@ -7,7 +7,7 @@ use anyhow::ensure;
 use crate::cluster::Cluster;
 use crate::machines::Machines;
 use crate::report::Report;
-use crate::usage::{self, cpu_percent};
+use crate::usage::{self, Process, cpu_percent};
 use crate::{Bench, SHORT_REPEATS, floors, millis, until};
 
 pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
@@ -17,14 +17,16 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     report.add("floor_handshakes_per_s", handshakes);
     report.add("floor_transactions_per_s", transactions);
     report.add("floor_registrations_per_s", 1.0 / (2.0 / handshakes + 2.0 / transactions));
-    let time = Fleet::new(bench).await?.register(batch).await?;
-    report.add("registrations_per_s", batch as f64 / time.as_secs_f64());
+    let cost = Fleet::new(bench).await?.register(batch).await?;
+    report.add("registrations_per_s", batch as f64 / cost.time.as_secs_f64());
+    report.add("registration_member_cpu_ms", cost.member_cpu_ms);
+    report.add("registration_node_cpu_ms", cost.node_cpu_ms);
 
     let mut fleet = Fleet::new(bench).await?;
     let [curator, etcd] = fleet.cluster.first_member()?;
     let (empty_mib, step) = (curator.resident_mib()?, nodes / 10);
     fleet.register(step).await?;
-    report.add("small_registration_cpu_ms", fleet.cpu_to_register(step).await?);
+    report.add("small_registration_cpu_ms", fleet.register(step).await?.member_cpu_ms);
     while let missing @ 1.. = nodes - fleet.machines.count() {
         fleet.register(missing.min(batch)).await?;
     }
@@ -33,7 +35,10 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     // With another lifetime, no node can be given the certificate that it had, as after a long cut.
     fleet.cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
     let before = usage::connections_accepted()?;
-    report.add("storm_s", fleet.boot().await?.as_secs_f64());
+    let cost = fleet.boot().await?;
+    report.add("storm_s", cost.time.as_secs_f64());
+    report.add("storm_member_cpu_ms", cost.member_cpu_ms);
+    report.add("storm_node_cpu_ms", cost.node_cpu_ms);
     report.add(
         "storm_connections_per_node",
         (usage::connections_accepted()? - before) / nodes as f64,
@@ -58,7 +63,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
             "not every node is listed as healthy"
         );
     }
-    report.add("large_registration_cpu_ms", fleet.cpu_to_register(step).await?);
+    report.add("large_registration_cpu_ms", fleet.register(step).await?.member_cpu_ms);
 
     // It comes last, since a node that enrols afterwards also replaces its key. The fleet is a tenth larger by now.
     let start = Instant::now();
@@ -76,6 +81,16 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Of machines that boot at once.
+pub struct Cost {
+    /// Until the cluster had all as healthy.
+    time: Duration,
+    /// What the curator and etcd together spend on each.
+    member_cpu_ms: f64,
+    /// What each spends itself. A real node brings its own cores for that.
+    node_cpu_ms: f64,
+}
+
 pub struct Fleet {
     machines: Machines,
     pub cluster: Cluster,
@@ -87,26 +102,25 @@ impl Fleet {
     }
 
     /// Boots so many blank machines at once.
-    pub async fn register(&mut self, count: usize) -> anyhow::Result<Duration> {
+    pub async fn register(&mut self, count: usize) -> anyhow::Result<Cost> {
         let file = std::fs::read(self.cluster.owner.file("join.toml"))?;
         self.machines.add(count, "simulated", &file).await?;
         self.boot().await
     }
 
-    /// What the curator and etcd together spend on each, in milliseconds.
-    async fn cpu_to_register(&mut self, count: usize) -> anyhow::Result<f64> {
+    /// Boots the machines that are off.
+    async fn boot(&mut self) -> anyhow::Result<Cost> {
         let [curator, etcd] = self.cluster.first_member()?;
-        let before = curator.cpu()? + etcd.cpu()?;
-        self.register(count).await?;
-        Ok(millis(curator.cpu()? + etcd.cpu()? - before) / count as f64)
-    }
-
-    /// Boots the machines that are off, and returns the time until the cluster had all as healthy.
-    async fn boot(&mut self) -> anyhow::Result<Duration> {
-        let start = Instant::now();
-        self.machines.boot().await?;
+        let cpu = || anyhow::Ok((curator.cpu()? + etcd.cpu()?, Process::own().cpu()?));
+        let (before, start) = (cpu()?, Instant::now());
+        let count = self.machines.boot().await? as f64;
         self.wait_healthy(self.machines.count()).await?;
-        Ok(start.elapsed())
+        let (time, after) = (start.elapsed(), cpu()?);
+        Ok(Cost {
+            time,
+            member_cpu_ms: millis(after.0 - before.0) / count,
+            node_cpu_ms: millis(after.1 - before.1) / count,
+        })
     }
 
     async fn power_off(&mut self) -> anyhow::Result<()> {

@@ -39,8 +39,8 @@ impl Machines {
         Ok(())
     }
 
-    /// Boots all that are off, and waits until they run.
-    pub async fn boot(&mut self) -> anyhow::Result<()> {
+    /// Boots all that are off, and waits until they run. Returns their number.
+    pub async fn boot(&mut self) -> anyhow::Result<usize> {
         let off = &self.all[self.nodes.len()..];
         let (arrived, mut arrivals) = mpsc::channel(off.len().max(1));
         for machine in off {
@@ -63,7 +63,7 @@ impl Machines {
         for _ in off {
             arrivals.recv().await.context("a simulated node has ended")??;
         }
-        Ok(())
+        Ok(off.len())
     }
 
     pub async fn power_off(&mut self) -> anyhow::Result<()> {

@@ -21,6 +21,10 @@ impl Process {
         member.daemon().child().map(Self).with_context(|| format!("{} runs no etcd", member.name()))
     }
 
+    pub fn own() -> Self {
+        Self(rustix::process::getpid())
+    }
+
     pub fn of_child(child: &std::process::Child) -> Self {
         Self(Pid::from_child(child))
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hearth_model::{Reason, Refusal};
 use hearth_proto::to_status;
@@ -151,10 +152,9 @@ impl Call {
 pub(super) struct Outbox<T>(mpsc::Sender<Box<T>>);
 
 impl<T> Outbox<T> {
-    pub async fn send(&self, message: T) -> Result<(), Refusal> {
-        self.0
-            .send(Box::new(message))
-            .await
+    /// Not an `async fn`, whose future would have room for the whole message.
+    pub fn send(&self, message: T) -> impl Future<Output = Result<(), Refusal>> {
+        (self.0.send(Box::new(message)))
             .map_err(|_| Refusal::new(Reason::Unavailable, "the reader has disconnected"))
     }
 }

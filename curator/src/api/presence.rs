@@ -4,6 +4,7 @@ use hearth_model::{NodeId, Refusal};
 use hearth_proto::convert::{heartbeat_from_wire, time_to_wire};
 use hearth_proto::v1::*;
 use jiff::Timestamp;
+use prost::Message;
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
@@ -21,13 +22,13 @@ serve! { presence_service_server::PresenceService:
     attend(Streaming<AttendRequest>) -> AttendResponse as AttendStream;
 }
 
-async fn attend(call: Call, stream: Streaming<AttendRequest>) -> StreamReply<AttendResponse> {
+async fn attend(call: Call, mut stream: Streaming<AttendRequest>) -> StreamReply<AttendResponse> {
     let (id, event) = (call.who.node()?, call.who.event().clone());
     let (store, sessions, who) = (call.store.clone(), call.sessions.clone(), call.who.clone());
     call.stream(async move |outbox| {
         let (channel, questions) = ChannelGuard::new(&sessions, id);
         tokio::select! {
-            outcome = reports::receive(&sessions, id, event, stream, &channel) => outcome,
+            outcome = reports::receive(&sessions, id, &event, &mut stream, &channel) => outcome,
             outcome = send_assignments(&store, id, who.peer(), &sessions.peer_lists, &outbox) => outcome,
             outcome = send_questions(questions, &outbox) => outcome,
             refusal = clones::superseded(&store, id, &channel) => Err(refusal),
@@ -42,26 +43,30 @@ async fn send_assignments(
     lists: &SharedPeerLists,
     outbox: &Outbox<AttendResponse>,
 ) -> Result<(), Refusal> {
-    let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), None);
+    let (mut subscription, mut sent) = (store.changes().subscribe(Some(id)), Vec::new());
     let (mut lists, mut candidates) = (lists.subscribe(), Default::default());
     loop {
-        let current =
-            assignment::of(&store.cached(), id, &mut candidates, &lists.borrow_and_update())?;
-        let has_peers = current
-            .as_ref()
-            .is_some_and(|it| !it.peer_versions.is_empty() || it.offline_version != 0)
-            || offline::is_selected(&store.cached(), id);
-        // A member's turn to restart depends on the other members, whose comings and goings do not wake this.
-        let is_updating_member =
-            current.as_ref().is_some_and(|it| it.update.is_some() && it.roster_generation != 0);
-        if let Some(current) = current {
-            let content = Some(Assignment { revision: 0, ..current.clone() });
-            if sent != content {
-                sent = content;
-                peer.set_heartbeat(heartbeat_from_wire(current.heartbeat));
-                let (assignment, time) = (Some(current), Some(time_to_wire(Timestamp::now())));
-                outbox.send(AttendResponse { assignment, time, question: None }).await?;
-            }
+        // In a block, so that no session keeps room for an assignment while it waits.
+        let (has_peers, is_updating_member, sending) = {
+            let current =
+                assignment::of(&store.cached(), id, &mut candidates, &lists.borrow_and_update())?;
+            let has_peers = current
+                .as_ref()
+                .is_some_and(|it| !it.peer_versions.is_empty() || it.offline_version != 0)
+                || offline::is_selected(&store.cached(), id);
+            // A member's turn to restart depends on the other members, whose comings and goings do not wake this.
+            let is_updating_member =
+                current.as_ref().is_some_and(|it| it.update.is_some() && it.roster_generation != 0);
+            let news = current.and_then(|current| if_new(current, &mut sent));
+            let sending = news.map(|news| {
+                peer.set_heartbeat(heartbeat_from_wire(news.heartbeat));
+                let (assignment, time) = (Some(news), Some(time_to_wire(Timestamp::now())));
+                outbox.send(AttendResponse { assignment, time, question: None })
+            });
+            (has_peers, is_updating_member, sending)
+        };
+        if let Some(sending) = sending {
+            sending.await?;
         }
         tokio::select! {
             () = subscription.changed() => {}
@@ -69,6 +74,13 @@ async fn send_assignments(
             () = tokio::time::sleep(RECHECK_TURN), if is_updating_member => {}
         }
     }
+}
+
+/// `sent` is the last one, encoded, and with no revision.
+fn if_new(mut assignment: Assignment, sent: &mut Vec<u8>) -> Option<Assignment> {
+    let revision = std::mem::take(&mut assignment.revision);
+    let is_new = std::mem::replace(sent, assignment.encode_to_vec()) != *sent;
+    is_new.then_some(Assignment { revision, ..assignment })
 }
 
 async fn send_questions(

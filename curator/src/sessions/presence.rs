@@ -50,11 +50,11 @@ struct Entries {
     streams: BTreeMap<NodeId, BTreeMap<u64, Instance>>,
     streams_opened: u64,
     /// The nodes whose records are out of date, each with its news if it has any.
-    unpublished: BTreeMap<NodeId, Option<Report>>,
+    unpublished: BTreeMap<NodeId, Option<Box<Report>>>,
 }
 
 /// A node, its presence if it is here, and its report.
-type News = (NodeId, Option<PresenceRecord>, Option<Report>);
+type News = (NodeId, Option<PresenceRecord>, Option<Box<Report>>);
 
 /// A run of a daemon, with its address if it is a clone.
 type Instance = (u64, Option<Address>);
@@ -68,7 +68,7 @@ pub(crate) struct PresenceGuard {
 
 impl Connections {
     /// With its report, so that no one sees the node healthy beside what its last run has said.
-    pub fn add(&self, node: NodeId, instance: u64, report: Option<Report>) -> PresenceGuard {
+    pub fn add(&self, node: NodeId, instance: u64, report: Option<Box<Report>>) -> PresenceGuard {
         let mut number = 0;
         self.change(node, |entries| {
             entries.streams_opened += 1;
@@ -109,7 +109,7 @@ impl Connections {
 }
 
 impl PresenceGuard {
-    pub fn report(&self, report: Report) {
+    pub fn report(&self, report: Box<Report>) {
         self.connections
             .change(self.node, |entries| drop(entries.unpublished.insert(self.node, Some(report))));
     }
@@ -236,7 +236,7 @@ impl Publisher {
             for part in self.split(&batch) {
                 let write_all = |txn: &mut Txn| {
                     part.iter().for_each(|(node, here, report)| {
-                        self.write(txn, *node, here.as_ref(), report.as_ref(), now)
+                        self.write(txn, *node, here.as_ref(), report.as_deref(), now)
                     });
                     Ok(())
                 };

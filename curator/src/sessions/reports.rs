@@ -30,13 +30,13 @@ const UPDATE_LOG_BYTES: usize = 3072;
 pub(crate) async fn receive(
     sessions: &NodeSessions,
     id: NodeId,
-    event: AuditEvent,
-    mut reports: Streaming<AttendRequest>,
+    event: &AuditEvent,
+    reports: &mut Streaming<AttendRequest>,
     channel: &ChannelGuard,
 ) -> Result<(), Refusal> {
     let store = &sessions.store;
-    let Some(first) = reports.message().await.map_err(to_refusal)? else { return Ok(()) };
-    let (mut report, mut spent_permit, mut inventory) = parse(first)?;
+    let Some(first) = next(reports).await? else { return Ok(()) };
+    let (mut report, mut spent_permit, mut inventory) = parse(first.report)?;
     let (instance, mut is_due) = (report.status.instance, true);
     let (mut presence, mut detector) = (None::<PresenceGuard>, CloneDetector::default());
     let (mut subscription, mut had_incumbent) = (store.changes().subscribe(Some(id)), false);
@@ -78,7 +78,7 @@ pub(crate) async fn receive(
                 }
                 let is_known = txn.unguarded().get::<NodeRecord>(&id).is_some();
                 let other = inventory
-                    .as_ref()
+                    .as_deref()
                     .filter(|new| is_known && txn.unguarded().get(&id) != Some(*new));
                 Ok(other
                     .is_some_and(|new| txn.get::<NodeRecord>(&id).is_some() && txn.put(&id, new))
@@ -96,15 +96,22 @@ pub(crate) async fn receive(
             None => presence = Some(sessions.connections.add(id, instance, news)),
         }
         tokio::select! {
-            message = reports.message() => match message.map_err(to_refusal)? {
+            message = next(reports) => match message?.map(|message| *message) {
                 Some(AttendRequest { answer: Some(answer), .. }) => channel.deliver(answer),
-                Some(message) => ((report, spent_permit, inventory), is_due) = (parse(message)?, true),
+                Some(message) => ((report, spent_permit, inventory), is_due) = (parse(message.report)?, true),
                 None => return Ok(()),
             },
             () = subscription.changed() => {}
             () = sleep_until(verdict_due.unwrap_or_else(Instant::now)), if verdict_due.is_some() => {}
         }
     }
+}
+
+/// Messages and reports are boxed, since a session keeps room for each of its variables.
+async fn next(
+    reports: &mut Streaming<AttendRequest>,
+) -> Result<Option<Box<AttendRequest>>, Refusal> {
+    Ok(reports.message().await.map_err(to_refusal)?.map(Box::new))
 }
 
 /// Where the incumbent is, if that is another run of the daemon, and still connected.
@@ -114,8 +121,10 @@ fn other_incumbent(state: &State, id: NodeId, instance: u64) -> Option<Address> 
 }
 
 /// The report, the last permit that the node has used, and its inventory.
-fn parse(message: AttendRequest) -> Result<(Report, u64, Option<InventoryRecord>), Refusal> {
-    let report = message.report.unwrap_or_default();
+type Parsed = (Box<Report>, u64, Option<Box<InventoryRecord>>);
+
+fn parse(report: Option<v1::Report>) -> Result<Parsed, Refusal> {
+    let report = report.unwrap_or_default();
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let status = StatusRecord {
         version: given(one_line(&report.version)),
@@ -149,7 +158,8 @@ fn parse(message: AttendRequest) -> Result<(Report, u64, Option<InventoryRecord>
         ..StatusRecord::new(report.address.parse()?, Timestamp::now())
     };
     let name = given(report.name).map(|name| name.parse()).transpose()?;
-    Ok((Report { name, status }, report.spent_permit, report.inventory.map(InventoryRecord::new)))
+    let inventory = report.inventory.map(|inventory| InventoryRecord::new(inventory).into());
+    Ok((Report { name, status }.into(), report.spent_permit, inventory))
 }
 
 fn parse_update(report: v1::UpdateReport) -> UpdateReport {

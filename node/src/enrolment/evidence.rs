@@ -44,6 +44,13 @@ impl<'a> Attester<'a> {
         self.tpm.is_some()
     }
 
+    /// Makes the keys ahead of a first attestation, which reports any failure.
+    pub async fn prepare(self) {
+        if let Some(tpm) = self.tpm {
+            let _ = (tpm.attestation_key().await, tpm.endorsements(false).await);
+        }
+    }
+
     /// Asks for the unlock key, which comes first, and any others that may open the node. The client must call with the join key.
     pub async fn join(
         self,

@@ -130,7 +130,7 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
         is_charged: false,
     };
     let seal = loop {
-        match enrolment.open().await {
+        match Box::pin(enrolment.open()).await {
             Ok(seal) => break seal,
             Err(error) => enrolment.wait(error).await,
         }
@@ -145,7 +145,7 @@ async fn enrol(node: &Handles, context: &Context, opened: &mut Option<Seal>) -> 
     context.healthy();
     enrolment.backoff.reset();
     loop {
-        let unlocked = match enrolment.unlock(&seal).await {
+        let unlocked = match Box::pin(enrolment.unlock(&seal)).await {
             Ok(unlocked) => unlocked,
             Err(error) => {
                 enrolment.close_storage(&error, &seal, None).await?;

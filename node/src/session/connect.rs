@@ -31,6 +31,13 @@ impl Session {
         self.curator.get().map(|_| address)
     }
 
+    /// A first node has the keys for its first attestation made while its etcd starts.
+    pub(super) async fn prepare_tpm(&self, progress: &Progress) {
+        if self.unlocked.bootstrap.is_some() && !progress.is_attested {
+            Attester::of(&self.unlocked.storage.configuration(), &self.options).prepare().await;
+        }
+    }
+
     pub(super) async fn connect(
         &self,
         own: Option<Address>,

@@ -43,8 +43,9 @@ pub(crate) const RECHECK: Duration = Duration::from_secs(2);
 /// A stream that has lasted this long is replaced at once when it breaks.
 const STEADY: Duration = Duration::from_secs(1);
 
-/// A curator's question, and the way back to that curator.
-pub(crate) type Question = (v1::Question, mpsc::Sender<v1::Answer>);
+/// A curator's question, and the way back to that curator. A channel has room for 32 items whatever its bound, so
+/// they are boxed.
+pub(crate) type Question = (Box<v1::Question>, mpsc::Sender<Box<v1::Answer>>);
 
 pub(crate) struct Session {
     pub options: Arc<Options>,
@@ -135,7 +136,7 @@ impl Session {
         let (moved, mut current, mut old_stream) =
             moved.map_or_else(Default::default, |it| (it.client, it.current, Some(it.old_stream)));
         let mut directory = self.cluster.directory.subscribe();
-        let own = self.own_curator().await;
+        let (own, ()) = tokio::join!(self.own_curator(), Box::pin(self.prepare_tpm(progress)));
         let client = Box::pin(self.connect(own.clone(), moved, progress)).await?;
         let (mut report, mut address) = (self.report.lock().await, self.port.address().await);
         let reports = watch::Sender::new(self.write(&mut report, &address, &self.status.problem()));
@@ -143,13 +144,13 @@ impl Session {
             let (outbox, answers) = mpsc::channel(1);
             let requests = (WatchStream::new(reports.subscribe()))
                 .map(|report| AttendRequest { report: Some(report), answer: None })
-                .merge(ReceiverStream::new(answers).map(answer_request));
+                .merge(ReceiverStream::new(answers).map(|answer: Box<_>| answer_request(*answer)));
             async move {
                 let opened = curator.presence().attend(requests).await?;
                 Ok(opened.map(|stream| (stream, outbox, Box::new(curator))))
             }
         });
-        let (mut messages, outbox, curator) = open.await?;
+        let (mut messages, outbox, curator) = Box::pin(open).await?;
         let (mut dials, mut doubts) = (client.dials(), self.cluster.doubts.subscribe());
         self.peers.note_call(None);
         let (failures, mut failed) = mpsc::channel(1);
@@ -175,7 +176,7 @@ impl Session {
                     let message = message?;
                     if let Some(question) = message.question {
                         // A question that finds no room goes unanswered, and the curator gives it up.
-                        let _ = self.questions.wait().await.try_send((question, outbox.clone()));
+                        let _ = self.questions.wait().await.try_send((question.into(), outbox.clone()));
                         continue;
                     }
                     let curator_time = time_from_wire(message.time).map(|time| (time, Instant::now()));
@@ -287,8 +288,8 @@ impl Session {
 
     /// Saves what the next boot needs in order to connect.
     async fn save(&self) {
-        self.certificate.save().await;
-        self.cluster.directory.save().await;
+        Box::pin(self.certificate.save()).await;
+        Box::pin(self.cluster.directory.save()).await;
     }
 
     fn write(&self, parts: &mut Report, address: &Address, problem: &Option<String>) -> v1::Report {

@@ -72,10 +72,10 @@ pub(super) async fn run(logs: Logs, context: Context) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             Some((question, outbox)) = questions.recv() => if answering.len() < MAX_ANSWERS {
-                let answer = answer(logs.clone(), question);
+                let answer = Box::pin(answer(logs.clone(), *question));
                 answering.spawn(async move {
                     tokio::select! {
-                        answer = answer => drop(outbox.send(answer).await),
+                        answer = answer => drop(outbox.send(answer.into()).await),
                         () = outbox.closed() => {}
                     }
                 });
@@ -260,8 +260,8 @@ mod tests {
                 topic: Some(question::Topic::Logs(filter)),
                 ..Default::default()
             };
-            logs.questions.wait().await.send((question, outbox)).await.unwrap();
-            let Answer { id, content, .. } = answers.recv().await.unwrap();
+            logs.questions.wait().await.send((question.into(), outbox)).await.unwrap();
+            let Answer { id, content, .. } = *answers.recv().await.unwrap();
             let Some(answer::Content::Failure(words)) = content else { panic!("{content:?}") };
             assert!(id == 9 && words.contains("has no runnable root.absent"));
         })
