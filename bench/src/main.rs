@@ -40,7 +40,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Turns them on for this process, which has the memory of a whole fleet.
 const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 /// For any one wait. It only keeps a broken run from hanging.
-const PATIENCE: Duration = Duration::from_mins(5);
+const PATIENCE: Duration = Duration::from_mins(10);
 /// How many clients drive a floor or the peer. Each is tried, and the better rate counts.
 const CLIENTS: [usize; 2] = [64, 512];
 

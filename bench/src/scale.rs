@@ -55,6 +55,14 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     wait_spread(cluster, nodes).await?;
     add("scale_largest_share", largest_share(cluster, nodes)?);
 
+    tell(&mut simulators, "off")?;
+    wait_healthy(cluster, MEMBERS).await?;
+    cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
+    let start = Instant::now();
+    tell(&mut simulators, "add 0")?;
+    wait_healthy(cluster, nodes + MEMBERS).await?;
+    add("scale_storm_s", start.elapsed().as_secs_f64());
+
     bench.settle().await;
     let processes = cluster.first_member()?;
     let [curator_percent, _] = usage::cpu_percent(processes, bench.idle / 3).await?;
@@ -76,15 +84,6 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     })
     .await?;
     add("scale_member_loss_s", start.elapsed().as_secs_f64());
-    boot(lost, &[]).await?;
-
-    tell(&mut simulators, "off")?;
-    wait_healthy(cluster, MEMBERS).await?;
-    cluster.owner.text("cluster configure --set certificate_lifetime=25h")?;
-    let start = Instant::now();
-    tell(&mut simulators, "add 0")?;
-    wait_healthy(cluster, nodes + MEMBERS).await?;
-    add("scale_storm_s", start.elapsed().as_secs_f64());
     Ok(())
 }
 
@@ -109,11 +108,12 @@ async fn wait_spread(cluster: &Cluster, nodes: usize) -> anyhow::Result<()> {
 async fn wait(holds: impl Fn() -> anyhow::Result<bool>) -> anyhow::Result<()> {
     let start = Instant::now();
     loop {
+        let look = Instant::now();
         match holds() {
             Ok(true) => return Ok(()),
             outcome => ensure!(start.elapsed() < PATIENCE, "gave up waiting: {outcome:?}"),
         }
-        tokio::time::sleep(LOOK_INTERVAL).await;
+        tokio::time::sleep(LOOK_INTERVAL.max(2 * look.elapsed())).await;
     }
 }
 

@@ -69,5 +69,5 @@ pub fn roll_out(cluster: &Cluster, nodes: usize, version: u32) -> anyhow::Result
 
 fn apply(cluster: &Cluster, file: &str, flags: &str) -> anyhow::Result<()> {
     std::fs::write(cluster.owner.file("service.toml"), file)?;
-    cluster.owner.text(&format!("service apply service.toml --timeout 5m {flags}")).map(drop)
+    cluster.owner.text(&format!("service apply service.toml --timeout 10m {flags}")).map(drop)
 }

@@ -71,6 +71,12 @@ impl Api {
         peer.known_as(&self.handlers.as_ref()?.store.cached())
     }
 
+    /// How many changes wait for the store. With no curator, there are none.
+    #[doc(hidden)]
+    pub fn backlog(&self) -> usize {
+        self.handlers.as_ref().map_or(0, |handlers| handlers.sessions.backlog())
+    }
+
     /// A refusal in the protocol of a request that has these headers.
     pub fn refuse(request: &http::HeaderMap, refusal: Refusal) -> http::Response<Body> {
         if is_grpc(request) { to_status(refusal).into_http() } else { web::refuse(&refusal) }

@@ -57,6 +57,11 @@ impl NodeSessions {
             relays: Mutex::default(),
         }
     }
+
+    /// How many changes wait for the store.
+    pub fn backlog(&self) -> usize {
+        self.store.backlog() + self.connections.backlog()
+    }
 }
 
 /// A node that has a record, and is connected to no curator.

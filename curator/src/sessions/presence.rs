@@ -49,12 +49,19 @@ struct Entries {
     /// Each node's open streams. A new one often comes before the old one is found dead.
     streams: BTreeMap<NodeId, BTreeMap<u64, Instance>>,
     streams_opened: u64,
-    /// The nodes whose records are out of date, each with its news if it has any.
-    unpublished: BTreeMap<NodeId, Option<Box<Report>>>,
+    /// The nodes whose records are out of date.
+    unpublished: BTreeMap<NodeId, Change>,
 }
 
-/// A node, its presence if it is here, and its report.
-type News = (NodeId, Option<PresenceRecord>, Option<Box<Report>>);
+#[derive(Default)]
+struct Change {
+    report: Option<Box<Report>>,
+    /// Whether its streams have changed. A report alone leaves its presence as it is.
+    has_moved: bool,
+}
+
+/// A node, its presence if it is here, and what has changed.
+type News = (NodeId, Option<PresenceRecord>, Change);
 
 /// A run of a daemon, with its address if it is a clone.
 type Instance = (u64, Option<Address>);
@@ -75,15 +82,19 @@ impl Connections {
             number = entries.streams_opened;
             entries.streams.entry(node).or_default().insert(number, (instance, None));
             if report.is_some() {
-                entries.unpublished.insert(node, report);
+                entries.unpublished.insert(node, Change { report, has_moved: true });
             }
         });
         PresenceGuard { connections: self.clone(), node, number }
     }
 
+    pub fn backlog(&self) -> usize {
+        lock(&self.entries).unpublished.len()
+    }
+
     fn change(&self, node: NodeId, change: impl FnOnce(&mut Entries)) {
         let mut entries = lock(&self.entries);
-        entries.unpublished.entry(node).or_default();
+        entries.unpublished.entry(node).or_default().has_moved = true;
         change(&mut entries);
         self.changed.notify_one();
     }
@@ -97,7 +108,7 @@ impl Connections {
                 let presence = |open: &BTreeMap<u64, Instance>| PresenceRecord {
                     instances: open.values().take(MAX_INSTANCES).cloned().collect(),
                 };
-                news.map(|(node, report)| (node, streams.get(&node).map(presence), report))
+                news.map(|(node, change)| (node, streams.get(&node).map(presence), change))
                     .collect()
             };
             if !batch.is_empty() {
@@ -110,8 +121,9 @@ impl Connections {
 
 impl PresenceGuard {
     pub fn report(&self, report: Box<Report>) {
-        self.connections
-            .change(self.node, |entries| drop(entries.unpublished.insert(self.node, Some(report))));
+        let Connections { entries, changed } = &self.connections;
+        lock(entries).unpublished.entry(self.node).or_default().report = Some(report);
+        changed.notify_one();
     }
 
     /// With an address, shows this stream as a clone's.
@@ -200,7 +212,9 @@ impl Publisher {
             tracing::warn!("{lost}; it takes another, and lists its nodes again");
             self.lease.0.store(etcd.grant_lease(LEASE_TTL).await?, Ordering::Relaxed);
             self.connections.change(self.curator, |Entries { streams, unpublished, .. }| {
-                streams.keys().for_each(|node| _ = unpublished.entry(*node).or_default());
+                streams
+                    .keys()
+                    .for_each(|node| unpublished.entry(*node).or_default().has_moved = true);
             });
         }
     }
@@ -224,7 +238,7 @@ impl Publisher {
         loop {
             let (batch, now) = (self.connections.next_batch().await, Timestamp::now());
             // A node's record can be large, so each rename has a transaction to itself.
-            for (id, _, report) in &batch {
+            for (id, _, Change { report, .. }) in &batch {
                 let Some(name) = report.as_ref().and_then(|report| report.name.as_ref()) else {
                     continue;
                 };
@@ -235,8 +249,8 @@ impl Publisher {
             }
             for part in self.split(&batch) {
                 let write_all = |txn: &mut Txn| {
-                    part.iter().for_each(|(node, here, report)| {
-                        self.write(txn, *node, here.as_ref(), report.as_deref(), now)
+                    part.iter().for_each(|(node, here, change)| {
+                        self.write(txn, *node, here.as_ref(), change, now)
                     });
                     Ok(())
                 };
@@ -248,7 +262,7 @@ impl Publisher {
     /// Cuts a batch into parts that each fit a transaction. The status of a node with many services is large.
     fn split<'a>(&self, batch: &'a [News]) -> Vec<&'a [News]> {
         let (state, mut bytes) = (self.store.cached(), 0);
-        let size = |(node, _, report): &News| {
+        let size = |(node, _, Change { report, .. }): &News| {
             let status = report.as_ref().map(|report| &report.status).or(state.get(node));
             status.map_or(0, |status| encode(status).len())
         };
@@ -266,11 +280,12 @@ impl Publisher {
         txn: &mut Txn,
         node: NodeId,
         here: Option<&PresenceRecord>,
-        report: Option<&Report>,
+        Change { report, has_moved }: &Change,
         now: Timestamp,
     ) {
         let presence_id = PresenceId { node, curator: self.curator };
         match here {
+            _ if !has_moved => {}
             Some(presence) => txn.put_leased(&presence_id, presence, self.lease.id()),
             None if node == self.curator => {
                 txn.put_leased(&presence_id, &PresenceRecord::default(), self.lease.id())
@@ -278,7 +293,7 @@ impl Publisher {
             None => txn.delete::<PresenceRecord>(&presence_id),
         }
         // A deleted node has no status, and gets none.
-        let reported = report.map(|report| &report.status);
+        let reported = report.as_ref().map(|report| &report.status);
         let repaired = reported.filter(|_| txn.unguarded().is_damaged::<StatusRecord>(&node));
         if let Some(old) = txn.get::<StatusRecord>(&node).or(repaired) {
             let status = reported.unwrap_or(old);

@@ -53,6 +53,8 @@ struct Inner {
     changes: Arc<Changes>,
     /// Rules that have lost a race try again one at a time, or n callers would make n² tries.
     retry_turn: tokio::sync::Mutex<()>,
+    /// Each rule that is under way holds a clone.
+    under_way: Arc<()>,
 }
 
 /// The task that keeps a store's cache current, and sends its reads and writes.
@@ -73,8 +75,9 @@ impl Store {
         let (state, changes, retry_turn) =
             (RwLock::new(state), Changes::new(), tokio::sync::Mutex::new(()));
         let (batcher, batch_task) = WriteBatcher::new();
-        let store =
-            Self(Arc::new(Inner { etcd, keys, batcher, state, revision, changes, retry_turn }));
+        let under_way = Arc::default();
+        let inner = Inner { etcd, keys, batcher, state, revision, changes, retry_turn, under_way };
+        let store = Self(Arc::new(inner));
         Ok((store.clone(), Follower { store, batch_task, watch, revision: sender }))
     }
 
@@ -96,7 +99,7 @@ impl Store {
         &self,
         rule: impl Fn(&mut Txn) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let (mut current, mut turn) = (false, None);
+        let (mut current, mut turn, _counted) = (false, None, self.0.under_way.clone());
         for _ in 0..MAX_ATTEMPTS {
             let (outcome, plan) = {
                 let state = self.cached();
@@ -144,6 +147,11 @@ impl Store {
     ) -> Result<bool, Refusal> {
         // Boxed, or every node's session would keep room for a transaction.
         Ok(self.dry_run(&rule)? && Box::pin(self.transact(&rule)).await?)
+    }
+
+    /// How many calls of [`Self::transact`] have yet to return.
+    pub fn backlog(&self) -> usize {
+        Arc::strong_count(&self.0.under_way) - 1
     }
 
     pub fn changes(&self) -> &Arc<Changes> {

@@ -155,6 +155,8 @@ impl Launch {
             &format!("--initial-cluster={}", members.join(",")),
             &format!("--quota-backend-bytes={}", self.quota),
             "--auto-compaction-retention=1h",
+            // etcd keeps so many entries in memory, and one can have sixty nodes' reports. Before 3.6 it is 100,000.
+            "--snapshot-count=10000",
             "--enable-grpc-gateway=false",
             "--pre-vote",
             // The curator's plan guards the quorum. etcd's own check takes a peer for down from its last

@@ -130,7 +130,8 @@ async fn handshake(
     if offers(queue::PROTOCOL) {
         let eviction = slot.eviction.clone();
         drop(slot);
-        turn = turns.wait(&mut start.io, from, || server.acceptor.free_caller_slots()).await?;
+        let room = || server.acceptor.free_caller_slots();
+        turn = turns.wait(&mut start.io, from, room, || server.api.backlog()).await?;
         deadline = Instant::now() + HANDSHAKE_TIMEOUT;
         slot = timeout_at(deadline, handshakes.wait_to_enter(from, &eviction)).await?;
     }

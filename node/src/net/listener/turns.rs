@@ -17,13 +17,17 @@ use hearth_curator::network_of;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::lock;
 
 const AT_ONCE: usize = 128;
 /// So a slow or silent caller cannot keep its turn.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
+/// A turn begins only when the store has fewer changes to make, or has had its time for them.
+const MAX_BACKLOG: usize = 128;
+const BACKLOG_TIME: Duration = Duration::from_secs(10);
+const FIRST_LOOK: Duration = Duration::from_millis(10);
 /// How many from one address may be before the next from another.
 const PER_ADDRESS: usize = 16;
 
@@ -52,9 +56,11 @@ impl Turns {
         tcp: &mut TcpStream,
         from: IpAddr,
         room: impl Fn() -> usize,
+        backlog: impl Fn() -> usize,
     ) -> anyhow::Result<Option<Turn>> {
         let waiter = Waiter::new(self, network_of(from));
-        let mut permit = pin!(waiter.permit());
+        let mut permit =
+            pin!(waiter.permit().then(async |permit| (permit, catch_up(backlog).await).0));
         if let Some(permit) = permit.as_mut().now_or_never() {
             return Ok(permit.map(Turn::begin));
         }
@@ -73,6 +79,14 @@ impl Turns {
             }
         }
         bail!("the caller has waited for too long")
+    }
+}
+
+async fn catch_up(backlog: impl Fn() -> usize) {
+    let start = Instant::now();
+    while backlog() > MAX_BACKLOG && start.elapsed() < BACKLOG_TIME {
+        // At random, so that those who wait do not all begin at the first gap.
+        sleep((FIRST_LOOK + start.elapsed() / 2).mul_f64(0.5 + fastrand::f64())).await;
     }
 }
 
@@ -150,7 +164,7 @@ mod tests {
             assert_eq!(notice, NOTICE);
             drop(taken);
         };
-        let (turn, ()) = tokio::join!(turns.wait(&mut server, CROWD, || 1), call);
+        let (turn, ()) = tokio::join!(turns.wait(&mut server, CROWD, || 1, || 0), call);
         assert!(turn.unwrap().is_some());
         assert!(lock(&turns.by_network).is_empty());
     }
@@ -158,9 +172,9 @@ mod tests {
     #[tokio::test]
     async fn a_full_queue_keeps_no_one_out_and_one_that_hangs_up_leaves_it() {
         let ((turns, _taken), (client, mut server)) = (busy(), pair().await);
-        assert!(turns.wait(&mut server, CROWD, || 0).await.unwrap().is_none());
+        assert!(turns.wait(&mut server, CROWD, || 0, || 0).await.unwrap().is_none());
         drop(client);
-        assert!(turns.wait(&mut server, CROWD, || 1).await.is_err());
+        assert!(turns.wait(&mut server, CROWD, || 1, || 0).await.is_err());
         assert_eq!(turns.waiting.load(Ordering::Relaxed), 0);
     }
 
@@ -168,9 +182,18 @@ mod tests {
     async fn a_silent_caller_loses_its_turn() {
         let (turns, mut taken) = busy();
         let _turn = Turn::begin(taken.split(1).unwrap());
-        let start = tokio::time::Instant::now();
+        let start = Instant::now();
         assert!(Waiter::new(&turns, CROWD).permit().await.is_some());
         assert_eq!(start.elapsed(), LONGEST_TURN);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_turn_waits_for_the_store_but_not_for_ever() {
+        let start = Instant::now();
+        catch_up(|| MAX_BACKLOG).await;
+        assert_eq!(start.elapsed(), Duration::ZERO);
+        catch_up(|| MAX_BACKLOG + 1).await;
+        assert!((BACKLOG_TIME..2 * BACKLOG_TIME).contains(&start.elapsed()));
     }
 
     #[tokio::test]
