@@ -151,7 +151,7 @@ fn workers_that_come_at_once_wait_their_turn_and_none_is_lost() {
         for dialling in (0..2 * 128 + 1).map(dial).collect::<Vec<_>>() {
             clients.push(dialling.await.unwrap().unwrap());
         }
-        assert!(start.elapsed().as_secs() >= 4, "they have not taken turns");
+        assert!(start.elapsed().as_millis() >= 500, "they have not taken turns");
         for client in &clients {
             get_info(client).await.unwrap();
         }

@@ -17,9 +17,14 @@ use tokio::time::{Instant, timeout_at};
 pub const PROTOCOL: &[u8] = b"hearth-queue/1";
 /// TLS 1.3's empty `change_cipher_spec` record, which RFC 8446, section 5, allows at any time after the hello.
 pub const NOTICE: [u8; 6] = [20, 3, 3, 0, 1, 1];
-pub const NOTICE_INTERVAL: Duration = Duration::from_secs(10);
-/// Anyone on the path can send notices, so they must not keep a node from the other curators for ever.
-pub const MAX_NOTICES: usize = 30;
+/// For a notice that is late.
+const SLACK: Duration = Duration::from_secs(15);
+
+/// The pause after each notice. They grow, since a fleet's notices are a load too. They end after ten minutes, since
+/// anyone on the path can send notices, and must not keep a node from the other curators for ever.
+pub fn pauses() -> impl Iterator<Item = Duration> {
+    [10, 20, 30].into_iter().chain([60; 9]).map(Duration::from_secs)
+}
 
 /// The timers of one call. They stand still while it is in a curator's queue, and then start again.
 #[derive(Default)]
@@ -54,15 +59,14 @@ impl Timers {
     /// Reads notices until the server sends something else. The hello must have been sent.
     pub async fn wait_in_queue(&self, tcp: &mut TcpStream) -> io::Result<()> {
         let (mut record, mut queued) = ([0; NOTICE.len()], None);
-        for _ in 0..MAX_NOTICES {
-            if tcp.peek(&mut record[..1]).await? == 0 || record[0] != NOTICE[0] {
-                return Ok(());
-            }
+        let mut pauses = pauses();
+        while tcp.peek(&mut record[..1]).await? == 1 && record[0] == NOTICE[0] {
+            let pause = pauses.next().ok_or_else(|| io::Error::other("it stays too busy"))?;
             tcp.read_exact(&mut record).await?;
             queued.get_or_insert_with(|| Queued(self));
-            self.restart.send_replace(Some(Instant::now() + 2 * NOTICE_INTERVAL));
+            self.restart.send_replace(Some(Instant::now() + pause + SLACK));
         }
-        Err(io::Error::other("the curator is too busy to take this node"))
+        Ok(())
     }
 }
 
@@ -99,7 +103,7 @@ mod tests {
         tokio::time::pause();
         let (start, limit) = (Instant::now(), Duration::from_secs(3));
         assert!(timers.timeout(limit, pin!(timers.wait_in_queue(&mut client))).await.is_none());
-        assert_eq!(start.elapsed().as_secs(), 23);
+        assert_eq!(start.elapsed().as_secs(), 28);
     }
 
     #[tokio::test]
@@ -116,7 +120,7 @@ mod tests {
 
     #[tokio::test]
     async fn notices_do_not_hold_a_node_for_ever() {
-        let (mut client, _server) = sent(&NOTICE.repeat(MAX_NOTICES)).await;
+        let (mut client, _server) = sent(&NOTICE.repeat(pauses().count() + 1)).await;
         let error = Timers::default().wait_in_queue(&mut client).await.unwrap_err();
         assert!(error.to_string().contains("too busy"));
     }

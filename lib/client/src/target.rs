@@ -28,7 +28,7 @@ pub struct Target {
     pub timeout: Duration,
     /// If not, it finds a dead connection by the lack of the curator's pings. See [`Connection::keep_alive`](crate::Connection::keep_alive).
     pub sends_pings: bool,
-    /// Whether a busy curator may have it wait for up to five minutes. The timeout starts again after that wait.
+    /// Whether a busy curator may have it wait for up to ten minutes. The timeout starts again after that wait.
     pub may_be_queued: bool,
 }
 

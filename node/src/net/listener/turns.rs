@@ -7,13 +7,14 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::bail;
 use futures_util::FutureExt;
-use hearth_client::queue::{MAX_NOTICES, NOTICE, NOTICE_INTERVAL};
+use hearth_client::queue::{NOTICE, pauses};
 use hearth_curator::network_of;
+use procfs::{Current, LoadAverage};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
@@ -22,8 +23,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::lock;
 
 const AT_ONCE: usize = 128;
-/// So a slow or silent caller cannot keep its turn.
-const LONGEST_TURN: Duration = Duration::from_secs(2);
+/// A slow link or TPM is no load on this machine. So a turn ends after the first of these times if a core is idle.
+const SHORTEST_TURN: Duration = Duration::from_millis(250);
+const LONGEST_TURN: Duration = Duration::from_secs(10);
 /// A turn begins only when the store has fewer changes to make, or has had its time for them.
 const MAX_BACKLOG: usize = 128;
 const BACKLOG_TIME: Duration = Duration::from_secs(10);
@@ -50,7 +52,8 @@ impl Default for Turns {
 }
 
 impl Turns {
-    /// `room` says how many may wait. A caller that finds none goes on with no turn, so a full queue keeps no one out.
+    /// `room` says how many may wait. A caller that finds none, or has waited for too long, goes on with no turn. So the
+    /// queue keeps no one out.
     pub async fn wait(
         &self,
         tcp: &mut TcpStream,
@@ -62,11 +65,11 @@ impl Turns {
         let mut permit =
             pin!(waiter.permit().then(async |permit| (permit, catch_up(backlog).await).0));
         if let Some(permit) = permit.as_mut().now_or_never() {
-            return Ok(permit.map(Turn::begin));
+            return Ok(permit.map(|permit| Turn::begin(permit, has_idle_core)));
         }
-        for _ in 0..MAX_NOTICES {
+        for pause in pauses() {
             if self.waiting.load(Ordering::Relaxed) > room() {
-                return Ok(None);
+                break;
             }
             tcp.write_all(&NOTICE).await?;
             let mut byte = [0];
@@ -74,11 +77,11 @@ impl Turns {
                 biased;
                 // It has nothing to say before the server's hello.
                 _ = tcp.peek(&mut byte) => bail!("the caller has left the queue"),
-                permit = &mut permit => return Ok(permit.map(Turn::begin)),
-                () = sleep(NOTICE_INTERVAL) => {}
+                permit = &mut permit => return Ok(permit.map(|permit| Turn::begin(permit, has_idle_core))),
+                () = sleep(pause) => {}
             }
         }
-        bail!("the caller has waited for too long")
+        Ok(None)
     }
 }
 
@@ -90,10 +93,20 @@ async fn catch_up(backlog: impl Fn() -> usize) {
     }
 }
 
+/// The count of running threads includes the caller.
+fn has_idle_core() -> bool {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    LoadAverage::current().is_ok_and(|load| load.cur as usize <= *CORES)
+}
+
 impl Turn {
-    fn begin(permit: OwnedSemaphorePermit) -> Self {
-        let (end, ended) = oneshot::channel();
-        tokio::spawn(timeout(LONGEST_TURN, ended).map(|_| drop(permit)));
+    fn begin(permit: OwnedSemaphorePermit, is_idle: fn() -> bool) -> Self {
+        let (end, mut ended) = oneshot::channel();
+        tokio::spawn(timeout(LONGEST_TURN, async move {
+            while timeout(SHORTEST_TURN, &mut ended).await.is_err() && !is_idle() {}
+            drop(permit);
+        }));
         Self { _end: end }
     }
 }
@@ -179,12 +192,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_silent_caller_loses_its_turn() {
-        let (turns, mut taken) = busy();
-        let _turn = Turn::begin(taken.split(1).unwrap());
-        let start = Instant::now();
-        assert!(Waiter::new(&turns, CROWD).permit().await.is_some());
-        assert_eq!(start.elapsed(), LONGEST_TURN);
+    async fn a_silent_caller_loses_its_turn_and_sooner_on_an_idle_machine() {
+        let cases: [(fn() -> bool, _); 2] = [(|| true, SHORTEST_TURN), (|| false, LONGEST_TURN)];
+        for (is_idle, length) in cases {
+            let ((turns, mut taken), start) = (busy(), Instant::now());
+            let _turn = Turn::begin(taken.split(1).unwrap(), is_idle);
+            assert!(Waiter::new(&turns, CROWD).permit().await.is_some());
+            assert_eq!(start.elapsed(), length);
+        }
     }
 
     #[tokio::test(start_paused = true)]
