@@ -117,12 +117,15 @@ fn registration_finishes_after_the_curator_crashes_at_any_transaction() {
         hearth_files::remove(&armed).unwrap();
         first.start_with(|run| run.env("HEARTH_TEST_ARM", &armed).env(variable, value));
         let id = first.wait_phase("running")["node_id"].clone();
-        // A member runs before its own report is written, which changes both of these at once.
+        // A member runs before its own report is written. Until then its presence is the later of these.
         let revision = |kind| {
             let path = format!("/hearth/{kind}/{}", text(&id));
-            first.etcdctl(&format!("get --prefix {path}"))["kvs"][0]["mod_revision"].clone()
+            first.etcdctl(&format!("get --prefix {path}"))["kvs"][0]["mod_revision"].as_i64()
         };
-        eventually(|| ["presence", "status"].map(revision), |[one, other]| one == other);
+        eventually(
+            || ["presence", "status"].map(revision),
+            |[presence, status]| presence <= status,
+        );
         std::fs::write(&armed, "").unwrap();
         host.start_from(&file);
         host
@@ -208,7 +211,8 @@ fn trace(
 fn read_trace(path: &Path) -> Vec<String> {
     let trace =
         std::fs::read_to_string(path).expect("hearthd has no crash points; run `./dev test`");
-    trace.lines().map(String::from).collect()
+    // A second report is written alone only if it comes too late for the first one's batch.
+    trace.lines().filter(|point| !point.starts_with("store status:")).map(String::from).collect()
 }
 
 /// Starts a host that dies at a point, and checks that it leaves no process behind.
