@@ -16,8 +16,8 @@ use crate::usage::{self, Process};
 use crate::{Bench, PATIENCE, millis, services};
 
 const MEMBERS: usize = 5;
-/// So each has as many workers as `--nodes` says.
-const SIMULATORS: usize = 5;
+/// A simulated worker with a service has three files open.
+const SIMULATORS: usize = 10;
 /// The workers have spread when no member has more than this many times its share.
 const EVEN: f64 = 1.1;
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,7 +38,8 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let file = cluster.owner.file("fleet.toml");
     let mut simulators =
         (0..SIMULATORS).map(|_| Simulator::start(&file)).collect::<anyhow::Result<Vec<_>>>()?;
-    let (each, nodes) = (usize::from(bench.nodes), usize::from(bench.nodes) * SIMULATORS);
+    let each = usize::from(bench.nodes) * MEMBERS / SIMULATORS;
+    let nodes = each * SIMULATORS;
     // A run is long, so one that fails still shows how far it got.
     let mut add = |name, value: f64| {
         note(format_args!("{name}: {value:.1}"));
