@@ -269,6 +269,47 @@ fn an_artifact_may_be_larger_than_memory_or_have_many_files() {
     });
 }
 
+#[test]
+#[ignore = "long"]
+fn artifacts_and_computers_hold_at_their_limits() {
+    with_capped_member(|lab, first| {
+        let push = |number: usize| {
+            lab.write("file", &number.to_string());
+            capped(lab, first, &format!("artifact push file:{number} file"))
+        };
+        (0..1024).for_each(|number| _ = push(number).succeeds());
+        assert_refused(&push(1024), "at most 1024 artifacts");
+        assert_eq!(count(&lab.json("artifact list")), 1024);
+        lab.json("artifact delete file:0");
+        push(1024).succeeds();
+
+        lab.add_user("ann", "viewer");
+        let invite = "user invite ann --another-computer --force --out ann.toml";
+        for number in 2..=8 {
+            lab.json(invite);
+            lab.json(&format!("--context ann-{number} login ann.toml"));
+        }
+        assert_refused(&capped(lab, first, invite), "at most 8 computers");
+        for context in ["ann", "ann-8"] {
+            lab.ctl_as(context, "node list").succeeds();
+        }
+    });
+}
+
+#[test]
+#[ignore = "long"]
+fn a_tenth_member_waits_until_one_of_the_nine_leaves() {
+    let (lab, hosts) = Lab::with_members::<10>(9, "");
+    lab.json(&format!("node role add consensus {}", hosts[9].name()));
+    let status = || lab.json("cluster status").to_string();
+    eventually(status, |status| status.contains("at most 9 members"));
+    lab.json(&format!("node role remove consensus {}", hosts[8].name()));
+    let is_voter = |member: &Value| member["name"] == hosts[9].name() && member["voter"] == true;
+    let members = || lab.json("cluster status")["members"].as_array().unwrap().clone();
+    eventually(members, |members| members.iter().any(is_voter));
+    lab.wait_voters(9);
+}
+
 /// Runs `ctl`, or the host's `hearthd` if the words begin with that.
 fn capped(lab: &Lab, host: &Host, words: &str) -> Ran {
     let command = match words.strip_prefix("hearthd ") {

@@ -178,6 +178,27 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_value() {
+        let keys = StoreKeys::from_wire(&[vec![1; 32], vec![2; 32]]).unwrap();
+        hearth_fuzz::fuzz(&[keys.encrypt("a", b"record")], |value| {
+            assert!(!keys.is_vouched("a", value));
+            keys.decrypt("a", value).inspect(|record| assert_eq!(***record, *b"record")).is_ok()
+        });
+    }
+
+    #[test]
+    fn fuzz_the_envelopes_of_a_later_key() {
+        let member = PrivateKey::generate();
+        let first = StoreKeys::generate().with_node_key(member.clone());
+        hearth_fuzz::fuzz(&[first.next_for([member.public()].into_iter()).unwrap()], |value| {
+            let mut later = first.clone();
+            later.learn_from(value);
+            assert!(later == first || first.is_replaced_by(&later));
+            later != first
+        });
+    }
+
+    #[test]
     fn a_value_opens_only_at_its_path_and_after_its_key_is_replaced() {
         let old = StoreKeys::generate();
         let value = old.encrypt("/hearth/nodes/a", b"record");

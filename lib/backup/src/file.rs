@@ -1,7 +1,6 @@
 //! The file: a line that gives the version, then the records as JSON, all inside age.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::Path;
 
 use hearth_model::Invalid;
@@ -43,14 +42,17 @@ impl Contents {
         key: &RecoveryKey,
         check: impl FnOnce(Self) -> Result<T, Invalid>,
     ) -> Result<T, Invalid> {
-        let file = read(path).map_err(|error| Invalid::new(error.to_string()));
+        let file = hearth_files::read_if_it_starts_well(path, age_header::MAX_BYTES, has_header)
+            .map_err(|error| Invalid::new(error.to_string()));
         file.and_then(|file| Self::open(&file, key)).and_then(check).map_err(|cause| {
             Invalid::new(format!("cannot use the backup {}: {cause}", path.display()))
         })
     }
 
     pub fn open(file: &[u8], key: &RecoveryKey) -> Result<Self, Invalid> {
-        check_header(file)?;
+        if !file.starts_with(AGE_MAGIC) {
+            return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
+        }
         Self::parse(&key.decrypt(file)?)
     }
 
@@ -122,24 +124,8 @@ fn statement(signed: &[u8]) -> Vec<u8> {
     [b"hearth backup\0", &sha256(signed)[..]].concat()
 }
 
-fn check_header(file: &[u8]) -> Result<(), Invalid> {
-    if !file.starts_with(AGE_MAGIC) {
-        return Err(Invalid::new("it is not an age file, as `ctl backup create` writes"));
-    }
-    if !age_header::ends_soon(file) {
-        return Err(Invalid::new("it is damaged: truncated or altered"));
-    }
-    Ok(())
-}
-
-/// A file that has no header of age's may be huge or endless, so only its start is read.
-fn read(path: &Path) -> std::io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-    let start = file.by_ref().take(age_header::MAX_BYTES as u64).read_to_end(&mut bytes);
-    if start.is_ok() && check_header(&bytes).is_ok() {
-        file.read_to_end(&mut bytes)?;
-    }
-    Ok(bytes)
+fn has_header(start: &[u8]) -> bool {
+    start.starts_with(AGE_MAGIC) && age_header::ends_soon(start)
 }
 
 #[cfg(test)]
@@ -150,11 +136,11 @@ mod tests {
     fn a_header_may_have_many_recipients_but_must_end_soon() {
         let header = |stanza: &str, count| {
             let text = format!("age-encryption.org/v1\n{}--- mac\n", stanza.repeat(count));
-            check_header(text.as_bytes())
+            has_header(text.as_bytes())
         };
         let recipient = format!("-> X25519 {0}\n{0}\n", "A".repeat(43));
-        assert!(header(&recipient, 400).is_ok());
-        assert!(header("-> a\n\n", 1000).is_err());
-        assert!(header(&format!("-> {}\n\n", "a".repeat(age_header::MAX_BYTES)), 1).is_err());
+        assert!(header(&recipient, 400));
+        assert!(!header("-> a\n\n", 1000));
+        assert!(!header(&format!("-> {}\n\n", "a".repeat(age_header::MAX_BYTES)), 1));
     }
 }

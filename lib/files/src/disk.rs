@@ -32,6 +32,20 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
     }
 }
 
+/// Reads a file's first `length` bytes, and the rest only if those `fit`. A wrong path may be a whole disk, or endless.
+pub fn read_if_it_starts_well(
+    path: &Path,
+    length: usize,
+    fit: impl FnOnce(&[u8]) -> bool,
+) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    (&mut file).take(length as u64).read_to_end(&mut bytes)?;
+    if fit(&bytes) {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
+}
+
 /// Replaces a file, mode 0600. After a crash it has its old contents or its new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
     replace_with(path, |mut file| file.write_all(contents))

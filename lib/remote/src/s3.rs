@@ -51,8 +51,12 @@ impl Bucket {
             key => Credentials::new(key, &config.backup_secret_key),
         };
         let ca = match variable("AWS_CA_BUNDLE").filter(|_| config.backup_ca.is_empty()) {
-            Some(file) => std::fs::read_to_string(&file)
-                .map_err(|error| format!("cannot read {file}: {error}"))?,
+            Some(file) => {
+                let bundle = hearth_files::read(file.as_ref())?;
+                let bundle =
+                    bundle.ok_or_else(|| format!("cannot read {file}: there is no such file"))?;
+                String::from_utf8_lossy(&bundle).into()
+            }
             None => config.backup_ca.clone(),
         };
         let client = Client::new("backup_ca, or AWS_CA_BUNDLE", &ca)?;

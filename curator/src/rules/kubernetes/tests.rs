@@ -309,3 +309,42 @@ fn only_a_member_of_its_etcd_changes_the_record_and_no_departure_costs_the_quoru
         [true, false, true, false]
     );
 }
+
+#[test]
+fn nodes_past_a_limit_get_no_place_and_say_why() {
+    let mut fleet = Fleet::new("10.128.0.0/9", "10.244.1.0/25");
+    // The fleet has three of each already.
+    for (like, more, places, words) in
+        [(0, 7, 12, "at most 9 controllers"), (3, 4989_u16, 5000, "at most 5000 nodes")]
+    {
+        let node = fleet.0.get::<NodeRecord>(&id(like)).unwrap().clone();
+        let mut last = [0xf0 + like; 16];
+        for number in 0..more {
+            last[1..3].copy_from_slice(&number.to_be_bytes());
+            fleet.change(|txn| Ok(txn.put(&NodeId::from_bytes(last), &node))).unwrap();
+        }
+        fleet.settle();
+        assert_eq!(fleet.0.all::<KubernetesNodeRecord>().len(), places);
+        let obstacles = places::obstacles(&fleet.0, fleet.record());
+        assert!(obstacles[&NodeId::from_bytes(last)].contains(words), "{obstacles:?}");
+    }
+}
+
+#[test]
+fn only_so_many_images_are_imported() {
+    let mut fleet = Fleet::new("10.244.0.0/16", "10.244.1.0/25");
+    let bundle = fleet.0.get::<ArtifactRecord>(&name("1.33.0")).unwrap().clone();
+    let image = ArtifactRecord { kind: ArtifactKind::Container, bundle: None, ..bundle };
+    let mut import = |number: usize| {
+        fleet
+            .change(|txn| {
+                let name = name(&format!("box:{number}"));
+                txn.put(&name, &image);
+                Ok(name)
+            })
+            .and_then(|name| fleet.change(|txn| set_image(txn, &name, true, UserRole::Admin)))
+    };
+    (0..64).for_each(|number| assert!(import(number).unwrap()));
+    assert_eq!(import(64).unwrap_err().reason, Reason::LimitReached);
+    assert_eq!(import(0), Ok(false));
+}

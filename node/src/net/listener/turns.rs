@@ -14,6 +14,7 @@ use anyhow::bail;
 use futures_util::FutureExt;
 use hearth_client::queue::{NOTICE, pauses};
 use hearth_curator::network_of;
+use hearth_supervisor::Backoff;
 use procfs::{Current, LoadAverage};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -30,6 +31,7 @@ const LONGEST_TURN: Duration = Duration::from_secs(10);
 const MAX_BACKLOG: usize = 128;
 const BACKLOG_TIME: Duration = Duration::from_secs(10);
 const FIRST_LOOK: Duration = Duration::from_millis(10);
+const SLOWEST_LOOK: Duration = Duration::from_secs(2);
 /// How many from one address may be before the next from another.
 const PER_ADDRESS: usize = 16;
 
@@ -86,10 +88,9 @@ impl Turns {
 }
 
 async fn catch_up(backlog: impl Fn() -> usize) {
-    let start = Instant::now();
+    let (start, mut looks) = (Instant::now(), Backoff::new(FIRST_LOOK, SLOWEST_LOOK));
     while backlog() > MAX_BACKLOG && start.elapsed() < BACKLOG_TIME {
-        // At random, so that those who wait do not all begin at the first gap.
-        sleep((FIRST_LOOK + start.elapsed() / 2).mul_f64(0.5 + fastrand::f64())).await;
+        sleep(looks.next_delay()).await;
     }
 }
 

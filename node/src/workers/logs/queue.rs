@@ -104,3 +104,29 @@ impl LineQueue {
 pub(super) fn size(line: &v1::LogLine) -> usize {
     line.encoded_len() + 4
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_output_loses_only_its_own_oldest_lines_and_they_are_counted() {
+        const LINES: u64 = 20_000;
+        let queue = LineQueue::default();
+        for sequence in 0..LINES {
+            queue.push(&LogLine {
+                sequence,
+                time: std::time::UNIX_EPOCH,
+                level: tracing::Level::INFO,
+                path: if sequence == 0 { "root.roles" } else { "root.roles.services.a" }.into(),
+                message: "x".repeat(4096),
+                is_quiet: false,
+            });
+        }
+        let kept = queue.take(usize::MAX);
+        let sequences: Vec<_> = kept.iter().map(|line| line.sequence).collect();
+        assert_eq!(sequences, Vec::from_iter([0].into_iter().chain(queue.dropped() + 1..LINES)));
+        let (bytes, room) = (kept[1..].iter().map(size).sum(), ROOM[LogClass::Output as usize]);
+        assert!((room - size(&kept[1])..=room).contains(&bytes));
+    }
+}

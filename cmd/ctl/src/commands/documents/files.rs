@@ -15,7 +15,6 @@ const STANDARD_INPUT: &str = "/dev/stdin";
 
 pub struct Files {
     documents: Vec<(PathBuf, Located)>,
-    wire: Wire,
 }
 
 /// The documents as a curator gets them. They are within the limits of one call.
@@ -26,8 +25,11 @@ struct Wire {
 }
 
 impl Files {
-    /// With no `keys`, a secret from a variable or from age is not opened.
-    pub fn load(paths: &[PathBuf], keys: Option<&AgeKeys>) -> Result<Self, Failure> {
+    /// Also gives the documents as a curator gets them. With no `keys`, a secret from a variable or from age is not opened.
+    pub fn load(
+        paths: &[PathBuf],
+        keys: Option<&AgeKeys>,
+    ) -> Result<(Self, Vec<v1::Document>), Failure> {
         let (mut errors, mut read, mut named) = (Vec::new(), Vec::new(), HashSet::new());
         let mut wire = Wire::default();
         for (path, real) in find(paths, &mut errors)? {
@@ -48,7 +50,7 @@ impl Files {
             );
             read.push((path, real, outcome));
         }
-        let mut files = Self { documents: Vec::new(), wire };
+        let mut files = Self { documents: Vec::new() };
         // A service's own configuration may be a .toml file too. A document that is named so still counts, or it would be pruned.
         read.retain(|(_, real, outcome)| outcome.is_ok() || !named.contains(real));
         for (path, _, outcome) in read {
@@ -61,7 +63,7 @@ impl Files {
         }
         errors.extend(files.twins().into_iter().chain(files.overlaps()));
         match (errors.is_empty(), files.documents.is_empty()) {
-            (true, false) => Ok(files),
+            (true, false) => Ok((files, wire.documents)),
             // To prune by a wrong or empty directory would delete everything.
             (true, true) => Err(Failure::invalid("there are no documents; they are .toml files")),
             (false, _) => Err(report(Reason::InvalidInput, errors)),
@@ -81,11 +83,6 @@ impl Files {
         let (path, located) = self.documents.get(place)?;
         let line = located.line_of(key).map(|line| format!(":{line}")).unwrap_or_default();
         Some(format!("{}{line}", path.display()))
-    }
-
-    /// Moves them out, since they can be large. A second call gives none.
-    pub fn take_wire(&mut self) -> Vec<v1::Document> {
-        std::mem::take(&mut self.wire).documents
     }
 
     /// What two documents declare, or a key that two Hosts have.

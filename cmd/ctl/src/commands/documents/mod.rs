@@ -83,10 +83,10 @@ pub struct Check {
 impl Input {
     fn load(&self) -> Result<(Files, DocumentSet), Failure> {
         let keys = load_age_keys(&self.identity).map_err(Failure::invalid)?;
-        let mut files = Files::load(&self.paths, Some(&keys))?;
+        let (files, documents) = Files::load(&self.paths, Some(&keys))?;
         let kinds = if self.kind.is_empty() { DocumentKind::ALL } else { &self.kind };
         let prune_kinds = kinds.iter().filter(|_| self.prune).map(ToString::to_string).collect();
-        let set = DocumentSet { documents: files.take_wire(), prune_kinds, ..Default::default() };
+        let set = DocumentSet { documents, prune_kinds, ..Default::default() };
         Ok((files, set))
     }
 }
@@ -167,7 +167,7 @@ impl Check {
             print(SCHEMA.trim_end());
             return Ok(());
         }
-        let files = Files::load(&self.paths, None)?;
+        let (files, _) = Files::load(&self.paths, None)?;
         let count = files.documents().len();
         let one = |(place, document): (usize, &hearth_nodefile::Document)| json!({"kind": document.kind(), "name": document.name(), "file": files.path(place)});
         let json = json!({"documents": files.documents().enumerate().map(one).collect::<Value>()});

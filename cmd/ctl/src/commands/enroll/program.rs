@@ -1,7 +1,5 @@
 //! The `hearthd` that `enroll` uploads, and what that program needs on a machine.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use hearth_terminal::Failure;
@@ -25,7 +23,9 @@ impl Program {
         if !path.is_file() {
             return Err(unusable(&"there is no such file"));
         }
-        let bytes = read(path).map_err(|error| unusable(&error))?;
+        let bytes =
+            hearth_files::read_if_it_starts_well(path, ELF_MAGIC.len(), |start| start == ELF_MAGIC)
+                .map_err(|error| unusable(&error))?;
         let (machine, libraries) =
             inspect(&bytes).ok_or_else(|| unusable(&"the file is not a Linux program"))?;
         let architecture = match machine {
@@ -36,16 +36,6 @@ impl Program {
         };
         Ok(Self { digest: hearth_pki::sha256_hex(&bytes), bytes, architecture, libraries })
     }
-}
-
-/// A file that is no program may be a whole disk, so only its start is read.
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    (&mut file).take(ELF_MAGIC.len() as u64).read_to_end(&mut bytes)?;
-    if bytes == ELF_MAGIC {
-        file.read_to_end(&mut bytes)?;
-    }
-    Ok(bytes)
 }
 
 fn inspect(bytes: &[u8]) -> Option<(Architecture, Vec<String>)> {

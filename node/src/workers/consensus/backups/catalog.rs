@@ -181,6 +181,21 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_the_stored_list() {
+        let dir = tempfile::tempdir().unwrap();
+        let on_disk = [name(5, 2030), name(9, 2030)];
+        on_disk.iter().for_each(|name| std::fs::write(dir.path().join(name), "").unwrap());
+        hearth_fuzz::fuzz(&[include_str!("../../../../golden/backups-1/SHA256SUMS")], |list| {
+            std::fs::write(dir.path().join(FILE), list).unwrap();
+            let catalog = Catalog::read(dir.path()).unwrap();
+            let mut listed: Vec<_> = catalog.scheduled().cloned().collect();
+            listed.sort();
+            assert_eq!(listed, on_disk);
+            catalog.entries.iter().any(|entry| entry.hash.is_some())
+        });
+    }
+
+    #[test]
     fn the_stored_list_gives_the_order_and_finds_damage() {
         let dir = tempfile::tempdir().unwrap();
         let golden = include_str!("../../../../golden/backups-1/SHA256SUMS");
