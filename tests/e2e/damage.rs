@@ -45,6 +45,26 @@ fn a_member_whose_copy_differs_never_serves_and_heals() {
 }
 
 #[test]
+fn a_member_that_has_missed_changes_heals_after_the_others_have_compacted() {
+    let (lab, [a, b, c]) = Lab::with_members(3, "");
+    lab.add_user("mallory", "admin");
+    lab.json(&format!("user list --endpoint {}", c.address()));
+    c.shut_down();
+    c.flip_bit("/hearth/users/mallory", Part::ModRevision);
+    lab.json("user revoke --yes mallory");
+    // That copy fails these too, so its own start does not bring it up to the compacted revision.
+    for value in 0..30 {
+        lab.json(&format!("node label {} round={value}", a.name()));
+    }
+    let revision = a.etcdctl("get /")["header"]["revision"].clone();
+    run(&mut a.etcdctl_command(&format!("compact {revision}"))).succeeds();
+    c.start();
+    lab.assert_never_served("mallory", &c, || c.has_data_aside());
+    lab.wait_voters(3);
+    assert!(!a.has_data_aside() && !b.has_data_aside());
+}
+
+#[test]
 fn a_sole_member_serves_what_is_whole_and_names_the_rest() {
     let (lab, [first, worker]) = Lab::with_members(1, "");
     lab.apply("name = 'idle'\nselector = ''\ncommand = ['sleep', '1000']\n");

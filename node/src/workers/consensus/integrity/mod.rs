@@ -213,13 +213,29 @@ impl Checker {
     }
 
     async fn ask(&self, id: NodeId, request: DigestRequest) -> Option<Answer> {
+        let own = request.revision;
+        let answer = self.ask_once(id, own, request).await;
+        if answer.is_some() || !request.wants_hash {
+            return answer;
+        }
+        // A copy that has missed changes may be at a revision that the other has compacted, and so cannot hash. That
+        // the other is further on says enough. A hash of its latest revision then counts its damaged records.
+        let is_ahead = |(_, copy): &Answer| copy.as_ref().is_some_and(|it| it.progress.is_gt());
+        let ask =
+            |wants_hash| self.ask_once(id, own, DigestRequest { revision: i64::MAX, wants_hash });
+        ask(false).await.filter(is_ahead)?;
+        ask(true).await.filter(is_ahead)
+    }
+
+    /// `own` is this member's revision, from before the call.
+    async fn ask_once(&self, id: NodeId, own: i64, request: DigestRequest) -> Option<Answer> {
         let reply = self.member.peers.ask_digest(id, request).await.ok()?;
         if reply.abstains {
             return Some((id, None));
         }
         // Its read came between two of this member's, so a copy of the same store gives a revision between them.
         let progress = match reply.revision {
-            theirs if theirs < request.revision => Ordering::Less,
+            theirs if theirs < own => Ordering::Less,
             theirs if theirs > self.etcd.latest_revision().await.ok()? => Ordering::Greater,
             _ => Ordering::Equal,
         };
