@@ -47,6 +47,24 @@ fn a_member_from_when_it_was_alone_misleads_no_one_and_catches_up() {
 }
 
 #[test]
+fn a_member_from_when_it_was_alone_is_told_so_after_a_rotation() {
+    let (lab, [a, b, c]) = Lab::with_members(1, "");
+    a.shut_down();
+    let alone = a.snapshot("");
+    a.start();
+    lab.set_members("add", &[&b, &c], 3);
+    lab.json("ca rotate --compromised --wait --timeout 4m");
+
+    // It knows neither the others' CA nor their store key, and the cluster has its word that it does.
+    a.cut_power();
+    alone.put_back();
+    a.start();
+    eventually(|| a.has_data_aside(), |is_aside| *is_aside);
+    lab.json("cluster wait --voters 3 --nodes 3 --timeout 2m");
+    assert!(!b.has_data_aside() && !c.has_data_aside());
+}
+
+#[test]
 fn etcds_data_alone_is_put_back_while_the_others_run() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
     lab.add_user("former", "admin");

@@ -72,6 +72,12 @@ async fn answer(
         reply.curators = list_to_wire(local.directory.get().curators);
     }
 
+    if !hello.curators.is_empty() {
+        let anchor =
+            local.peers.cluster.seal.get().and_then(|seal| seal.configuration().identity.anchor);
+        reply.succession = anchor.map(|it| it.statement().position.to_string()).unwrap_or_default();
+    }
+
     if hello.kubernetes_cluster != 0 {
         let peers = local
             .peers

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use hearth_curator::{AbsentNode, Curator};
 use hearth_model::Refusal;
+use hearth_pki::succession::Position;
 use hearth_proto::convert::list_to_wire;
 use hearth_proto::v1::PeerHello;
 use hearth_supervisor::{Context, Latest};
@@ -48,24 +49,38 @@ async fn round(curator: &Curator, epoch: u64) -> Result<(), Refusal> {
         if curator.is_present(join_key.node_id()) {
             return;
         }
-        let (mut successions, mut bytes) = (curator.successions_after(position), 0);
-        successions.retain(|one| {
-            bytes += one.len();
-            bytes <= MAX_SUCCESSION_BYTES
-        });
-        let hello = &PeerHello { successions, ..hello.clone() };
+        let address = &address;
+        let call_from = move |position| async move {
+            let hello =
+                PeerHello { successions: successions_after(curator, position), ..hello.clone() };
+            let answer = wire::call(address, credential, |key| *key == join_key, &hello).await;
+            answer.map(|answer| answer.reply)
+        };
+        let Ok(reply) = call_from(position).await else { return };
+        // A disk that is put back has fewer successions than the node has reported, and so could not check the caller.
+        let followed = reply.succession.parse().unwrap_or_default();
+        if followed < position {
+            let _ = call_from(followed).await;
+        }
         // A worker's word moves no epoch, but the owner should hear it.
-        if let Ok(answer) = wire::call(&address, credential, |key| *key == join_key, hello).await
-            && answer.reply.epoch > epoch
-        {
+        if reply.epoch > epoch {
             tracing::warn!(
                 "node {} refuses this cluster: it has seen epoch {}, and this is {epoch}; see the runbook \
                  \"A restore goes wrong\"",
                 join_key.node_id(),
-                answer.reply.epoch
+                reply.epoch
             );
         }
     };
     futures_util::stream::iter(absent).for_each_concurrent(AT_ONCE, call).await;
     Ok(())
+}
+
+fn successions_after(curator: &Curator, position: Position) -> Vec<Vec<u8>> {
+    let (mut successions, mut bytes) = (curator.successions_after(position), 0);
+    successions.retain(|one| {
+        bytes += one.len();
+        bytes <= MAX_SUCCESSION_BYTES
+    });
+    successions
 }
