@@ -85,12 +85,16 @@ impl LineQueue {
             KERNEL_PATH => LogClass::Kernel,
             path if line.is_quiet || is_output(path) => LogClass::Output,
             _ => LogClass::Node,
-        } as usize;
-        let (line, waiting) = (to_wire(line.clone()), &mut locked(&self.classes)[class]);
+        };
+        self.add(class, to_wire(line.clone()));
+    }
+
+    fn add(&self, class: LogClass, line: v1::LogLine) {
+        let (room, waiting) = (ROOM[class as usize], &mut locked(&self.classes)[class as usize]);
         self.next.store(line.sequence + 1, Ordering::Relaxed);
         waiting.bytes += size(&line);
         waiting.lines.push_back(line);
-        while waiting.bytes > ROOM[class]
+        while waiting.bytes > room
             && let Some(oldest) = waiting.lines.pop_front()
         {
             waiting.bytes -= size(&oldest);
@@ -114,14 +118,11 @@ mod tests {
         const LINES: u64 = 20_000;
         let queue = LineQueue::default();
         for sequence in 0..LINES {
-            queue.push(&LogLine {
-                sequence,
-                time: std::time::UNIX_EPOCH,
-                level: tracing::Level::INFO,
-                path: if sequence == 0 { "root.roles" } else { "root.roles.services.a" }.into(),
-                message: "x".repeat(4096),
-                is_quiet: false,
-            });
+            let class = if sequence == 0 { LogClass::Node } else { LogClass::Output };
+            queue.add(
+                class,
+                v1::LogLine { sequence, message: "x".repeat(4096), ..Default::default() },
+            );
         }
         let kept = queue.take(usize::MAX);
         let sequences: Vec<_> = kept.iter().map(|line| line.sequence).collect();
