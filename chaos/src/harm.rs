@@ -10,6 +10,7 @@ use hearth_launcher::Stop;
 use crate::clock::{LONGEST_JUMP, SHORTEST_JUMP};
 use crate::faults::Fault;
 use crate::flip::Flip;
+use crate::history::lock;
 use crate::minority::{self, Aftermath};
 use crate::pause;
 use crate::world::Host;
@@ -35,7 +36,12 @@ impl<'a> Fault<'a> {
     pub fn put_back(&self, random: &mut Rng, part: &str) -> anyhow::Result<bool> {
         let Some(victim) = self.choose_victim(random, true) else { return Ok(false) };
         let (host, mut aftermath) = (victim.host, Aftermath::new(None));
-        let Some(snapshot) = host.snapshots.choose(part, random) else {
+        // The node may have had one rotation to catch up with, and another may have been about to begin.
+        let kept = hearth_pki::ClusterUnlockKey::MAX_EARLIER - 2;
+        let too_old = lock(&self.world.rotations).iter().nth_back(kept).copied();
+        let Some(snapshot) =
+            host.snapshots.choose(part, too_old.filter(|_| part.is_empty()), random)
+        else {
             self.world.minority.end(victim.index, aftermath);
             return Ok(false);
         };

@@ -72,10 +72,17 @@ impl Snapshots {
         Ok(())
     }
 
-    /// One that has `part`. Half of the time it is from when the machine was alone, if there is such a one.
-    pub fn choose(&self, part: &str, random: &mut Rng) -> Option<Arc<Snapshot>> {
+    /// One that has `part`, and is later than `too_old`. Half of the time it is from when the machine was alone, if there is such a one.
+    pub fn choose(
+        &self,
+        part: &str,
+        too_old: Option<Moment>,
+        random: &mut Rng,
+    ) -> Option<Arc<Snapshot>> {
         let mut all = lock(&self.0).clone();
-        all.retain(|snapshot| snapshot.dir.path().join(part).exists());
+        all.retain(|snapshot| {
+            Some(snapshot.taken) > too_old && snapshot.dir.path().join(part).exists()
+        });
         if random.bool() && all.iter().any(|snapshot| snapshot.is_alone) {
             all.retain(|snapshot| snapshot.is_alone);
         }

@@ -20,7 +20,7 @@ use tokio::runtime::Runtime;
 use crate::caller::Caller;
 use crate::clock::Clock;
 use crate::disk::Disk;
-use crate::history::{Event, History, Subject, lock};
+use crate::history::{Event, History, Moment, Subject, lock};
 use crate::minority::Minority;
 use crate::processes::Session;
 use crate::programs;
@@ -59,6 +59,8 @@ pub struct World {
     pub owner: Owner,
     pub hosts: Vec<Host>,
     pub history: History,
+    /// When each rotation was asked for, whatever the answer.
+    pub rotations: Mutex<Vec<Moment>>,
     pub equipment: Equipment,
     pub minority: Minority,
     pub updates: Updates,
@@ -102,6 +104,7 @@ impl World {
             owner,
             hosts,
             history: History::new(dir)?,
+            rotations: Mutex::default(),
             equipment,
             updates: Updates::default(),
             rollouts: Rollouts::default(),

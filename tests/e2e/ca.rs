@@ -299,3 +299,25 @@ fn a_node_of_the_last_release_holds_a_rotation_up_and_is_named() {
     asleep.start();
     asleep.wait_well();
 }
+
+#[test]
+#[ignore = "long"]
+fn a_copy_of_a_disk_opens_after_twelve_rotations_and_says_why_not_after_more() {
+    let (lab, [_first, worker]) = Lab::with_members(1, "");
+    worker.shut_down();
+    let copy = worker.snapshot("");
+    worker.start();
+    let put_back_after = |rotations| {
+        for _ in 0..rotations {
+            lab.json("cluster wait --nodes 2");
+            lab.rotate("");
+        }
+        worker.shut_down();
+        copy.put_back();
+        worker.start();
+    };
+    put_back_after(12);
+    worker.wait_well();
+    put_back_after(13);
+    worker.wait_reason(&["over 12 rotations ago"]);
+}

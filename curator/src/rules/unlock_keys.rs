@@ -9,9 +9,6 @@ use super::{conflict, enrolment};
 use crate::records::*;
 use crate::store::{State, Txn};
 
-/// A disk that is put back by more rotations than this stays shut.
-const MAX_OTHER_KEYS: usize = 12;
-
 /// From each end of the epochs between a backup and its restore.
 const RESTORE_EPOCHS: usize = 3;
 
@@ -67,7 +64,7 @@ pub(crate) fn add_others(node: &mut NodeRecord, keys: impl IntoIterator<Item = C
         node.other_unlock_keys.retain(|other| *other != key);
         node.other_unlock_keys.insert(0, key);
     }
-    node.other_unlock_keys.truncate(MAX_OTHER_KEYS);
+    node.other_unlock_keys.truncate(ClusterUnlockKey::MAX_EARLIER);
 }
 
 /// The epochs that a node may last have been in. A user can skip many. A node in one of those names it, for

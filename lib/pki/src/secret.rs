@@ -112,6 +112,12 @@ pub struct NodeUnlockKey(pub SecretKey);
 #[serde(transparent)]
 pub struct ClusterUnlockKey(pub SecretKey);
 
+impl ClusterUnlockKey {
+    /// How many of a node's earlier keys the cluster keeps. A disk that is put back by more rotations stays shut.
+    #[doc(hidden)]
+    pub const MAX_EARLIER: usize = 12;
+}
+
 impl NodeUnlockKey {
     pub fn disk_key(&self, other_half: &ClusterUnlockKey) -> SecretKey {
         hkdf(&Zeroizing::new([self.0.0, other_half.0.0].concat()), "hearth disk key")

@@ -62,7 +62,8 @@ impl Enrolment {
                 is_offline = joined.is_none();
                 let joined = joined.unwrap_or_default();
                 permit = joined.permit;
-                let storage = Storage::open_with_any(seal, &keys).await.map_err(locked)?;
+                let storage = Storage::open_with_any(seal, &keys).await;
+                let storage = storage.map_err(|error| locked(explain_age(error, &keys)))?;
                 certificate =
                     HeldCertificate::receive(joined.certificate, &storage.vault().node_key).ok();
                 storage
@@ -221,6 +222,18 @@ async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, Enro
     };
     let storage = Storage::open(seal, &intent.cluster_unlock_key, Some(vault));
     storage.await.map_err(EnrolmentError::stuck(Phase::Bootstrapping))
+}
+
+/// With a full list of keys, the one that opens this disk may have made way for later ones.
+fn explain_age(error: anyhow::Error, keys: &[ClusterUnlockKey]) -> anyhow::Error {
+    const KEPT: usize = ClusterUnlockKey::MAX_EARLIER;
+    if keys.len() <= KEPT || error.is::<hearth_files::Error>() {
+        return error;
+    }
+    error.context(format!(
+        "this disk may be a copy from over {KEPT} rotations ago, whose unlock key the cluster no longer has; if so, put \
+         a later copy back, or decommission the node and reset it. The last try"
+    ))
 }
 
 fn locked(error: anyhow::Error) -> EnrolmentError {
