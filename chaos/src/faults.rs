@@ -331,7 +331,7 @@ impl Fault<'_> {
 
     /// The other faults then hit its stages.
     fn rotate(&self, flags: &str) -> anyhow::Result<bool> {
-        lock(&self.world.rotations).push(self.world.history.now());
+        lock(&self.world.new_keys).push(self.world.history.now());
         let begun = self
             .world
             .ctl(self.index, &format!("ca rotate {flags}"))

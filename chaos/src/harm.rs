@@ -38,7 +38,7 @@ impl<'a> Fault<'a> {
         let (host, mut aftermath) = (victim.host, Aftermath::new(None));
         // The node may have had one rotation to catch up with, and another may have been about to begin.
         let kept = hearth_pki::ClusterUnlockKey::MAX_EARLIER - 2;
-        let too_old = lock(&self.world.rotations).iter().nth_back(kept).copied();
+        let too_old = lock(&self.world.new_keys).iter().nth_back(kept).copied();
         let Some(snapshot) =
             host.snapshots.choose(part, too_old.filter(|_| part.is_empty()), random)
         else {
@@ -47,6 +47,7 @@ impl<'a> Fault<'a> {
         };
         self.world.stop(host, Stop::AtOnce)?;
         snapshot.put_back(&host.machine.state_dir(), part)?;
+        lock(&self.world.new_keys).extend(part.is_empty().then(|| self.world.history.now()));
         // Nothing on such a disk says that the cluster has grown, so it rightly serves until it is told.
         if snapshot.is_alone && part.is_empty() {
             aftermath.hide(host)?;

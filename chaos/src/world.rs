@@ -59,8 +59,8 @@ pub struct World {
     pub owner: Owner,
     pub hosts: Vec<Host>,
     pub history: History,
-    /// When each rotation was asked for, whatever the answer.
-    pub rotations: Mutex<Vec<Moment>>,
+    /// When nodes may have replaced an unlock key: at each rotation that was asked for, and each disk that was put back.
+    pub new_keys: Mutex<Vec<Moment>>,
     pub equipment: Equipment,
     pub minority: Minority,
     pub updates: Updates,
@@ -104,7 +104,7 @@ impl World {
             owner,
             hosts,
             history: History::new(dir)?,
-            rotations: Mutex::default(),
+            new_keys: Mutex::default(),
             equipment,
             updates: Updates::default(),
             rollouts: Rollouts::default(),

@@ -230,6 +230,36 @@ fn a_disk_from_before_a_rotation_opens_and_a_locked_node_is_unlocked_after_one()
 }
 
 #[test]
+fn the_cluster_has_the_key_of_whichever_copy_of_a_disk_is_in_use() {
+    let (lab, [member, worker]) = Lab::with_members(1, "");
+    let keys_made = |count| {
+        eventually(
+            || worker.log(),
+            |log| log.matches("has replaced its unlock key").count() == count,
+        );
+        worker.shut_down();
+    };
+    worker.shut_down();
+    let earlier = worker.snapshot("");
+    worker.start();
+    lab.rotate("");
+    keys_made(1);
+    let later = worker.snapshot("");
+    let path = format!("/hearth/nodes/{}", text(&lab.node(&worker)["id"]));
+    let held = || lab.open_store(&member)[&path]["cluster_unlock_key"].clone();
+    let key_of_later = held();
+
+    earlier.put_back();
+    worker.start();
+    keys_made(2);
+    assert_ne!(held(), key_of_later);
+    // Only that key would be in a roster, or with a neighbour.
+    later.put_back();
+    worker.start();
+    eventually(held, |key| *key == key_of_later);
+}
+
+#[test]
 fn a_site_opens_with_no_uplink_although_one_of_its_nodes_has_missed_a_rotation() {
     let (lab, [member, one, two]) = Lab::with_members(1, "");
     for host in [&one, &two] {
@@ -318,6 +348,8 @@ fn a_copy_of_a_disk_opens_after_twelve_rotations_and_says_why_not_after_more() {
     };
     put_back_after(12);
     worker.wait_well();
-    put_back_after(13);
-    worker.wait_reason(&["over 12 rotations ago"]);
+    // That copy has now made a key of its own, which takes the place of the oldest.
+    eventually(|| worker.log(), |log| log.matches("has replaced its unlock key").count() == 13);
+    put_back_after(0);
+    worker.wait_reason(&["an old copy, from before the 12 earlier unlock keys"]);
 }

@@ -15,7 +15,7 @@ use super::evidence::{self, Attester};
 use super::{Enrolment, EnrolmentError, Handles, HeldCertificate, Unlocked, site};
 use crate::etcd;
 use crate::state::{
-    Configuration, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
+    Configuration, FileError, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
 };
 
 /// A node that a curator has told this must not open later by cutting its uplink.
@@ -63,7 +63,8 @@ impl Enrolment {
                 let joined = joined.unwrap_or_default();
                 permit = joined.permit;
                 let storage = Storage::open_with_any(seal, &keys).await;
-                let storage = storage.map_err(|error| locked(explain_age(error, &keys)))?;
+                let storage =
+                    storage.map_err(|error| locked(explain_age(error, &keys, configuration)))?;
                 certificate =
                     HeldCertificate::receive(joined.certificate, &storage.vault().node_key).ok();
                 storage
@@ -225,15 +226,24 @@ async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, Enro
 }
 
 /// With a full list of keys, the one that opens this disk may have made way for later ones.
-fn explain_age(error: anyhow::Error, keys: &[ClusterUnlockKey]) -> anyhow::Error {
+fn explain_age(
+    error: anyhow::Error,
+    keys: &[ClusterUnlockKey],
+    configuration: &Configuration,
+) -> anyhow::Error {
     const KEPT: usize = ClusterUnlockKey::MAX_EARLIER;
-    if keys.len() <= KEPT || error.is::<hearth_files::Error>() {
+    let one_fits = configuration.wrapped_key.is_some()
+        && keys.iter().any(|key| configuration.disk_key(key).is_some());
+    if keys.len() <= KEPT
+        || one_fits
+        || error.is::<FileError>()
+        || error.is::<hearth_files::Error>()
+    {
         return error;
     }
-    error.context(format!(
-        "this disk may be a copy from over {KEPT} rotations ago, whose unlock key the cluster no longer has; if so, put \
-         a later copy back, or decommission the node and reset it. The last try"
-    ))
+    anyhow::anyhow!(
+        "{error:#}. Or else this disk is an old copy, from before the {KEPT} earlier unlock keys that the cluster keeps"
+    )
 }
 
 fn locked(error: anyhow::Error) -> EnrolmentError {

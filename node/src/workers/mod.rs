@@ -173,6 +173,7 @@ impl Wiring {
             status: status.clone(),
             updates: self.updates.clone(),
             report: Default::default(),
+            displaced: None,
         };
         children.start("trust", runnable(&trust, trust::run))?;
 

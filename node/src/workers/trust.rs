@@ -26,6 +26,7 @@ pub(super) struct Order {
     key: KeyVersion,
     /// The key that the cluster has.
     held: KeyVersion,
+    held_id: Option<[u8; 8]>,
     has_rotated: bool,
 }
 
@@ -39,6 +40,9 @@ pub(super) struct Trust {
     pub status: StatusBoard,
     pub updates: Option<Updates>,
     pub report: watch::Sender<KeepsOldKey>,
+    /// The last key of another copy of this disk that the node has replaced with its own. It does that once, or two
+    /// clones would take turns for ever.
+    pub displaced: Option<[u8; 8]>,
 }
 
 impl From<&Assignment> for Option<Order> {
@@ -46,7 +50,8 @@ impl From<&Assignment> for Option<Order> {
         let order = message.trust.as_ref()?;
         let key = KeyVersion { epoch: message.epoch, rotation: order.rotation };
         let held = KeyVersion { epoch: order.held_epoch, rotation: order.held_rotation };
-        Some(Order { version: order.version, key, held, has_rotated: order.step != 0 })
+        let held_id = order.held_key_id.as_slice().try_into().ok();
+        Some(Order { version: order.version, key, held, held_id, has_rotated: order.step != 0 })
     }
 }
 
@@ -92,7 +97,7 @@ pub(super) async fn run(mut worker: Trust, context: Context) -> anyhow::Result<(
 
 impl Trust {
     /// Returns whether nothing is left to do.
-    async fn follow(&self, client: &Client, order: &Order, tries: u32) -> anyhow::Result<bool> {
+    async fn follow(&mut self, client: &Client, order: &Order, tries: u32) -> anyhow::Result<bool> {
         // A succession that changes no CA can be left out, and a restore by an earlier release may make one such.
         if !self.save_successions(client, order.version).await? && order.has_rotated {
             ensure!(
@@ -127,7 +132,7 @@ impl Trust {
     }
 
     /// Returns whether only the latest key opens the node.
-    async fn replace_unlock_key(&self, client: &Client, order: &Order) -> anyhow::Result<bool> {
+    async fn replace_unlock_key(&mut self, client: &Client, order: &Order) -> anyhow::Result<bool> {
         let (configuration, wanted) = (self.storage.configuration(), order.key);
         let own = configuration.wrapped_key.as_ref().map(|wrapped| wrapped.version);
         // A restored cluster has only an earlier key, so a node that has ever replaced its key does so again.
@@ -141,13 +146,16 @@ impl Trust {
             self.storage.add_unlock_key(wanted).await?;
             hearth_faults::point(format_args!("trust: unlock key made"));
         }
-        let wrapped = self.storage.configuration().wrapped_key;
-        let Some(wrapped) = wrapped.filter(|own| own.keeps_old_keys() || order.held < own.version)
-        else {
-            return Ok(true);
-        };
-        let KeyVersion { epoch, rotation } = wrapped.version;
+        let Some(wrapped) = self.storage.configuration().wrapped_key else { return Ok(true) };
         let key = self.storage.unlock_key();
+        // A copy of this disk may have made its own key for the same rotation.
+        let of_a_copy = order.held_id.filter(|id| {
+            order.held == wrapped.version && *id != key.0.id() && Some(*id) != self.displaced
+        });
+        if !wrapped.keeps_old_keys() && order.held >= wrapped.version && of_a_copy.is_none() {
+            return Ok(true);
+        }
+        let KeyVersion { epoch, rotation } = wrapped.version;
         let replace = client.call("ReplaceUnlockKey", |curator| {
             let request = ReplaceUnlockKeyRequest {
                 epoch,
@@ -157,6 +165,7 @@ impl Trust {
             async move { curator.authority().replace_unlock_key(request).await }
         });
         let is_everywhere = replace.await?.is_everywhere;
+        self.displaced = of_a_copy.or(self.displaced);
         if is_everywhere && wrapped.keeps_old_keys() {
             let drop_old = |configuration: &mut crate::state::Configuration| {
                 configuration.wrapped_key.iter_mut().for_each(|wrapped| wrapped.drop_old_keys())
@@ -164,8 +173,8 @@ impl Trust {
             self.storage.reseal(drop_old).await?;
             tracing::info!("this node has replaced its unlock key");
         }
-        self.report
-            .send_if_modified(|old| std::mem::replace(old, KeepsOldKey(!is_everywhere)) != *old);
+        let keeps = KeepsOldKey(!is_everywhere && wrapped.keeps_old_keys());
+        self.report.send_if_modified(|old| std::mem::replace(old, keeps) != *old);
         Ok(is_everywhere)
     }
 }

@@ -48,7 +48,11 @@ pub(super) fn judge(own: &Replica, answers: &[Answer], voters: usize) -> Verdict
     let copies = || answers.iter().filter_map(|(id, copy)| Some((*id, copy.as_ref()?)));
     let count_like = |one: &Replica| copies().filter(|(_, other)| other.is_like(one)).count();
     let (ids, others): (Vec<_>, Vec<_>) = copies().filter(|(_, copy)| !copy.is_like(own)).unzip();
-    let Some(most) = others.iter().map(|other| count_like(other)).max() else {
+    // Damaged copies that gave no hash may each be wrong in their own way.
+    let support = |other: &&Replica| {
+        if other.hash.is_empty() && other.damaged > own.damaged { 1 } else { count_like(other) }
+    };
+    let Some(most) = others.iter().map(support).max() else {
         let is_heard = own.verified || answers.len() + 1 > voters / 2;
         return if is_heard { Verdict::Sound } else { Verdict::Unheard };
     };
@@ -78,10 +82,10 @@ mod tests {
 
     use super::*;
 
-    /// A letter for its hash; then `!` if it is damaged, `v` if it is verified, `+` or `-` for its progress.
+    /// A letter for its hash, or `_` for none; then `!` if it is damaged, `v` if it is verified, `+` or `-` for its progress.
     fn replica(words: &str) -> Option<Replica> {
         Some(Replica {
-            hash: vec![*words.as_bytes().first().filter(|letter| **letter != b'?')?],
+            hash: words.get(..1).filter(|letter| *letter != "?")?.replace('_', "").into(),
             progress: words.contains('+').cmp(&words.contains('-')),
             damaged: words.contains('!').into(),
             verified: words.contains('v'),
@@ -113,6 +117,8 @@ mod tests {
             (3, "a", "bv a", "sound"),
             (3, "av", "b b", "diverged"),
             (3, "av", "a+ a+", "diverged"),
+            (3, "av", "_+ _+", "diverged"),
+            (3, "av", "_+! _+!", "serves"),
             (5, "a", "b b", "diverged"),
             (5, "a", "b b a", "waits"),
             // The third is away.
