@@ -246,7 +246,7 @@ fn the_cluster_has_the_key_of_whichever_copy_of_a_disk_is_in_use() {
     keys_made(1);
     let later = worker.snapshot("");
     let path = format!("/hearth/nodes/{}", text(&lab.node(&worker)["id"]));
-    let held = || lab.open_store(&member)[&path]["cluster_unlock_key"].clone();
+    let held = || lab.open_records(&member, &path)[&path]["cluster_unlock_key"].clone();
     let key_of_later = held();
 
     earlier.put_back();

@@ -65,6 +65,34 @@ fn a_member_from_when_it_was_alone_is_told_so_after_a_rotation() {
 }
 
 #[test]
+fn a_member_from_when_it_was_alone_knows_that_without_its_etcd() {
+    let (lab, [a, b, c]) = Lab::with_members(1, "");
+    let token = lab.token_file("--auto-approve");
+    a.shut_down();
+    let alone = a.snapshot("");
+    a.start();
+    lab.set_members("add", &[&b, &c], 3);
+    [&a, &b, &c].into_iter().for_each(Host::cut_power);
+    alone.put_back();
+    a.start();
+    let newcomer = lab.host();
+    newcomer.start_from(&token);
+    newcomer.wait_well();
+    a.shut_down();
+
+    // As on a full disk, it gets the roster while its etcd cannot start.
+    [&b, &c].into_iter().for_each(Host::start);
+    a.start_with(|command| command.env("HEARTH_ETCD", "/bin/false"));
+    eventually(|| a.log(), |log| log.contains("its disk may be an old copy"));
+    a.shut_down();
+    a.start();
+    eventually(|| a.has_data_aside(), |is_aside| *is_aside);
+    lab.wait_voters(3);
+    assert!(!b.has_data_aside() && !c.has_data_aside());
+    assert_eq!(lab.node(&newcomer)["suspended"], true);
+}
+
+#[test]
 fn etcds_data_alone_is_put_back_while_the_others_run() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
     lab.add_user("former", "admin");

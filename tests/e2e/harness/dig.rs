@@ -64,13 +64,23 @@ impl Lab {
 
     /// Every value in etcd, each of which must be encrypted under the store key.
     pub fn open_store(&self, member: &Host) -> BTreeMap<String, Value> {
+        self.open_records(member, "/")
+    }
+
+    /// Likewise, those whose paths start so.
+    pub fn open_records(&self, member: &Host, start: &str) -> BTreeMap<String, Value> {
         let key = self.store_key(member);
         let open = |entry: &Value| {
             let (path, value) = (bytes(&entry["key"]), bytes(&entry["value"]));
             let json = key.decrypt(&value[9..], &[&value[..9], &path].concat()).unwrap();
             (String::from_utf8(path).unwrap(), from_slice(&json).unwrap())
         };
-        member.etcdctl("get --prefix /")["kvs"].as_array().unwrap().iter().map(open).collect()
+        member.etcdctl(&format!("get --prefix {start}"))["kvs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(open)
+            .collect()
     }
 }
 

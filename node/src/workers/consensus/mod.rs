@@ -28,7 +28,7 @@ use crate::config::BootstrapData;
 use crate::etcd::superseded;
 use crate::net::Port;
 use crate::session::{Assignment, Inbox};
-use crate::state::{EtcdNote, OldData, Roster, StoreAccess, StoreFault};
+use crate::state::{Configuration, EtcdNote, OldData, Roster, StoreAccess, StoreFault};
 use crate::status::Topic;
 
 /// The generation of the roster that this node is in, or 0. The roster itself has keys, and is fetched.
@@ -218,7 +218,20 @@ impl Controller {
         }
         let version @ RosterVersion { generation, .. } = roster.version();
         self.member.cluster.directory.change(|directory| directory.see_roster(version));
-        if storage.configuration().roster.is_none_or(|saved| saved.version() < version) {
+        let Configuration { roster: saved, identity, .. } = storage.configuration();
+        if saved.as_ref().is_none_or(|saved| saved.version() < version) {
+            // No second voter comes before this member has saved a roster with it. So the disk has been put back, and
+            // etcd may have gone on alone. That etcd might never answer again, so `integrity` cannot be waited for.
+            let has_second_voter =
+                roster.members.len() > 1 && roster.key_of(identity.node_id).is_none();
+            if has_second_voter && saved.is_some_and(|saved| saved.is_sole()) {
+                let fault = Some(StoreFault::Stale);
+                self.member.note(|condition| condition.fault = fault);
+                storage
+                    .disk()
+                    .with(move |layout| EtcdNote::change(layout, |note| note.fault = fault))
+                    .await?;
+            }
             storage.reseal(|configuration| configuration.roster = Some(roster)).await?;
             hearth_faults::point(format_args!("membership {generation}: roster saved"));
         }
