@@ -7,7 +7,7 @@ use hearth_launcher::Stop;
 
 use crate::history::{Event, lock};
 use crate::work::Work;
-use crate::world::{MACHINES, MEMBERS, World};
+use crate::world::{Host, MACHINES, MEMBERS, World};
 use crate::{pause, rollout, update};
 
 pub const PATIENCE: Duration = Duration::from_mins(4);
@@ -17,7 +17,7 @@ pub fn converge(world: &World, work: &Work) {
     let start = Instant::now();
     while let Err(lack) = look(world, work) {
         if start.elapsed() > PATIENCE {
-            let status = |host: &crate::world::Host| match host.hearthd("status") {
+            let status = |host: &Host| match host.hearthd("status") {
                 Ok(status) => {
                     format!("\n  {}: {} {}", host.name(), status["phase"], status["reason"])
                 }
@@ -30,12 +30,16 @@ pub fn converge(world: &World, work: &Work) {
         }
         pause(500);
     }
-    for host in &world.hosts {
-        let log = std::fs::read_to_string(host.machine.daemon().log_file()).unwrap_or_default();
+    for (host, log) in logs(world) {
         if let Some(line) = log.lines().find(|line| line.contains("panicked")) {
             world.history.record(Event::Unwell { why: format!("{}: {line}", host.name()) });
         }
     }
+}
+
+fn logs(world: &World) -> impl Iterator<Item = (&Host, String)> {
+    let read = |host: &Host| std::fs::read_to_string(host.machine.daemon().log_file());
+    world.hosts.iter().map(move |host| (host, read(host).unwrap_or_default()))
 }
 
 fn look(world: &World, work: &Work) -> anyhow::Result<()> {
@@ -48,6 +52,13 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
             world.stop(host, Stop::Gently)?;
             host.hearthd("reset")?;
             host.install(&world.owner.file("join.toml"))?;
+        }
+        // A blank machine may enrol at a stale member. The cluster then takes it in suspended, for the owner to judge.
+        if let Some(id) = status["node_id"].as_str()
+            && status["reason"].as_str().is_some_and(|reason| reason.contains("is suspended"))
+            && logs(world).any(|(_, log)| log.contains(&format!("{} came up here", host.name())))
+        {
+            world.ctl(world.likely_curator(), &format!("node resume {id}"))?;
         }
         let is_well = status["phase"] == "running" && status["reason"].is_null();
         ensure!(is_well, "{} is not well", host.name());
