@@ -210,9 +210,7 @@ fn a_crash_at_any_step_is_finished_and_leaves_every_node_able_to_open() {
 #[test]
 fn a_disk_from_before_a_rotation_opens_and_a_locked_node_is_unlocked_after_one() {
     let (lab, [_member, worker]) = Lab::with_members(1, "");
-    worker.shut_down();
-    let before = worker.snapshot("");
-    worker.start();
+    let before = worker.snapshot_between_runs("");
     lab.rotate("");
     lab.wait_behind(&[]);
     worker.shut_down();
@@ -239,9 +237,7 @@ fn the_cluster_has_the_key_of_whichever_copy_of_a_disk_is_in_use() {
         );
         worker.shut_down();
     };
-    worker.shut_down();
-    let earlier = worker.snapshot("");
-    worker.start();
+    let earlier = worker.snapshot_between_runs("");
     lab.rotate("");
     keys_made(1);
     let later = worker.snapshot("");
@@ -334,9 +330,7 @@ fn a_node_of_the_last_release_holds_a_rotation_up_and_is_named() {
 #[ignore = "long"]
 fn a_copy_of_a_disk_opens_after_twelve_rotations_and_says_why_not_after_more() {
     let (lab, [_first, worker]) = Lab::with_members(1, "");
-    worker.shut_down();
-    let copy = worker.snapshot("");
-    worker.start();
+    let copy = worker.snapshot_between_runs("");
     let put_back_after = |rotations| {
         for _ in 0..rotations {
             lab.json("cluster wait --nodes 2");

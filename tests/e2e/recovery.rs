@@ -107,9 +107,7 @@ fn two_of_three_are_lost_and_later_return() {
 #[test]
 fn one_of_two_is_put_back() {
     let (lab, [a, b]) = Lab::with_members(1, "");
-    a.shut_down();
-    let alone = a.snapshot("");
-    a.start();
+    let alone = a.snapshot_between_runs("");
     lab.set_members("add", &[&b], 2);
     lab.json(&format!("node label node-2 written=later --endpoint {}", b.address()));
     a.kill();

@@ -8,9 +8,7 @@ fn a_member_from_when_it_was_alone_misleads_no_one_and_catches_up() {
     let (lab, [a, b]) = Lab::with_members(1, "");
     let token = lab.token_file("--auto-approve");
     lab.copy_context("default", "unaware", "ca.pem owner.key context.json");
-    a.shut_down();
-    let alone = a.snapshot("");
-    a.start();
+    let alone = a.snapshot_between_runs("");
     let (c, worker) = (lab.worker(), lab.worker());
     lab.set_members("add", &[&b, &c], 3);
     lab.json("node label node-4 written=later");
@@ -49,9 +47,7 @@ fn a_member_from_when_it_was_alone_misleads_no_one_and_catches_up() {
 #[test]
 fn a_member_from_when_it_was_alone_is_told_so_after_a_rotation() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
-    a.shut_down();
-    let alone = a.snapshot("");
-    a.start();
+    let alone = a.snapshot_between_runs("");
     lab.set_members("add", &[&b, &c], 3);
     lab.json("ca rotate --compromised --wait --timeout 4m");
 
@@ -68,9 +64,7 @@ fn a_member_from_when_it_was_alone_is_told_so_after_a_rotation() {
 fn a_member_from_when_it_was_alone_knows_that_without_its_etcd() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
     let token = lab.token_file("--auto-approve");
-    a.shut_down();
-    let alone = a.snapshot("");
-    a.start();
+    let alone = a.snapshot_between_runs("");
     lab.set_members("add", &[&b, &c], 3);
     [&a, &b, &c].into_iter().for_each(Host::cut_power);
     alone.put_back();
@@ -96,9 +90,7 @@ fn a_member_from_when_it_was_alone_knows_that_without_its_etcd() {
 fn etcds_data_alone_is_put_back_while_the_others_run() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
     lab.add_user("former", "admin");
-    a.shut_down();
-    let alone = a.snapshot("data/etcd");
-    a.start();
+    let alone = a.snapshot_between_runs("data/etcd");
     lab.set_members("add", &[&b, &c], 3);
     lab.json("user revoke --yes former");
 
@@ -116,9 +108,7 @@ fn etcds_data_alone_is_put_back_while_the_others_run() {
 #[test]
 fn etcds_data_from_an_earlier_membership_is_replaced() {
     let (lab, [a, _b, c]) = Lab::with_members(3, "");
-    c.shut_down();
-    let earlier = c.snapshot("data/etcd");
-    c.start();
+    let earlier = c.snapshot_between_runs("data/etcd");
     lab.set_members("remove", &[&c], 2);
     c.wait_erased();
     lab.set_members("add", &[&c], 3);

@@ -38,6 +38,14 @@ impl Host {
         eventually(|| processes_in(&self.state_dir()), Vec::is_empty);
     }
 
+    /// As [`Self::snapshot`], of a running machine, which is shut down for it and then started.
+    pub fn snapshot_between_runs(&self, path: &str) -> Snapshot {
+        self.shut_down();
+        let snapshot = self.snapshot(path);
+        self.start();
+        snapshot
+    }
+
     /// Of a stopped machine. An empty path is the whole state directory.
     pub fn snapshot(&self, path: &str) -> Snapshot {
         let (of, copy) = (self.file(path), tempfile::tempdir().unwrap());

@@ -91,9 +91,10 @@ pub(crate) fn of(state: &State, id: NodeId, has_services: bool) -> TrustOrder {
     order.service_cas.sort();
     order.rotation = step.number - u64::from(step.stage == Trusting);
     order.step = step.id(state);
-    let held = state.get::<NodeRecord>(&id).map(|node| node.unlock_key_version).unwrap_or_default();
+    let node = state.get::<NodeRecord>(&id);
+    let held = node.map(|node| node.unlock_key_version).unwrap_or_default();
     (order.held_epoch, order.held_rotation) = (held.epoch, held.rotation);
-    let key = state.get::<NodeRecord>(&id).and_then(|node| node.cluster_unlock_key.as_ref());
+    let key = node.and_then(|node| node.cluster_unlock_key.as_ref());
     order.held_key_id = key.map(|key| key.0.id().into()).unwrap_or_default();
     order
 }

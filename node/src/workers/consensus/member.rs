@@ -107,6 +107,14 @@ impl Member {
             )
     }
 
+    /// It is in memory even if the disk will not have it.
+    pub(super) async fn record_fault(&self, fault: StoreFault) -> anyhow::Result<()> {
+        let save = move |layout: &Layout| EtcdNote::change(layout, |note| note.fault = Some(fault));
+        let saved = self.storage.disk().with(save).await;
+        self.note(|condition| condition.fault = Some(fault));
+        Ok(saved?)
+    }
+
     pub(super) fn note(&self, change: impl FnOnce(&mut Condition)) {
         self.state.condition.send_if_modified(|condition| {
             let before = condition.clone();

@@ -225,12 +225,7 @@ impl Controller {
             let has_second_voter =
                 roster.members.len() > 1 && roster.key_of(identity.node_id).is_none();
             if has_second_voter && saved.is_some_and(|saved| saved.is_sole()) {
-                let fault = Some(StoreFault::Stale);
-                self.member.note(|condition| condition.fault = fault);
-                storage
-                    .disk()
-                    .with(move |layout| EtcdNote::change(layout, |note| note.fault = fault))
-                    .await?;
+                self.member.record_fault(StoreFault::Stale).await?;
             }
             storage.reseal(|configuration| configuration.roster = Some(roster)).await?;
             hearth_faults::point(format_args!("membership {generation}: roster saved"));

@@ -26,7 +26,7 @@ use verdict::{Answer, Replica, Verdict, judge};
 
 use super::member::{LearnerCopy, Member};
 use crate::net::peers::DigestJob;
-use crate::state::{EtcdNote, Layout, StoreFault};
+use crate::state::StoreFault;
 use crate::status::Topic;
 
 /// How often the members' revisions are compared, which costs next to nothing.
@@ -66,13 +66,10 @@ impl Checker {
         if self.fault().is_none() {
             let fault = self.find_fault().await;
             self.clear(false);
-            // In memory even if the disk will not have it. The next start would find the fault again.
-            let save =
-                move |layout: &Layout| EtcdNote::change(layout, |note| note.fault = Some(fault));
-            if let Err(error) = self.member.storage.disk().with(save).await {
+            // The next start would find the fault again.
+            if let Err(error) = self.member.record_fault(fault).await {
                 tracing::warn!("{error}");
             }
-            self.member.note(|condition| condition.fault = Some(fault));
         }
         // A leader would send its copy to whoever falls behind, and its curator changes the members.
         loop {
