@@ -30,16 +30,21 @@ pub fn converge(world: &World, work: &Work) {
         }
         pause(500);
     }
-    for (host, log) in logs(world) {
+    for host in &world.hosts {
+        let log = std::fs::read_to_string(host.machine.daemon().log_file()).unwrap_or_default();
+
         if let Some(line) = log.lines().find(|line| line.contains("panicked")) {
             world.history.record(Event::Unwell { why: format!("{}: {line}", host.name()) });
         }
     }
 }
 
-fn logs(world: &World) -> impl Iterator<Item = (&Host, String)> {
-    let read = |host: &Host| std::fs::read_to_string(host.machine.daemon().log_file());
-    world.hosts.iter().map(move |host| (host, read(host).unwrap_or_default()))
+/// Whether a handover has suspended this node, and the owner has yet to resume it.
+fn was_handed_over(world: &World, id: &str) -> anyhow::Result<bool> {
+    let entries = world.runtime.block_on(world.callers[world.likely_curator()].audit())?;
+    let mut own = entries.iter().filter(|entry| entry.target == id && entry.outcome == "ok");
+    Ok(own.any(|entry| entry.detail.ends_with("was put back, and is suspended"))
+        && own.all(|entry| entry.action != "node.resume"))
 }
 
 fn look(world: &World, work: &Work) -> anyhow::Result<()> {
@@ -56,7 +61,7 @@ fn look(world: &World, work: &Work) -> anyhow::Result<()> {
         // A blank machine may enrol at a stale member. The cluster then takes it in suspended, for the owner to judge.
         if let Some(id) = status["node_id"].as_str()
             && status["reason"].as_str().is_some_and(|reason| reason.contains("is suspended"))
-            && logs(world).any(|(_, log)| log.contains(&format!("{} came up here", host.name())))
+            && was_handed_over(world, id)?
         {
             world.ctl(world.likely_curator(), &format!("node resume {id}"))?;
         }

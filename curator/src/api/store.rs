@@ -58,6 +58,9 @@ async fn hand_over_nodes(call: Call, asked: HandOverNodesRequest) -> Reply<HandO
         if call.store.transact_if_needed(adopt).await? {
             names.push(node.name.to_string());
         }
+        let keep = |txn: &mut Txn| Ok(repair::keep_unlock_key(txn, node, *id));
+        let keep = call.with_audit(Target::named(*id, &node.name), keep);
+        call.store.transact_if_needed(keep).await?;
     }
     Ok(HandOverNodesResponse { names })
 }

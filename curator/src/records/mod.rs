@@ -187,6 +187,12 @@ impl NodeRecord {
         self.claimed_labels.iter().for_each(|key| granted.to_mut().remove(key));
         granted
     }
+
+    /// The id of its unlock key, if that is no longer its first.
+    pub fn replaced_key_id(&self) -> Option<[u8; 8]> {
+        let key = self.cluster_unlock_key.as_ref();
+        key.filter(|_| !is_default(&self.unlock_key_version)).map(|key| key.0.id())
+    }
 }
 
 /// It is for one run of the daemon, so a node that has obeyed it never does so again.

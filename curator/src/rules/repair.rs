@@ -1,6 +1,7 @@
 //! Replaces damaged records, and adds the nodes that only a stale member has known.
 
 use hearth_model::{Invalid, NodeId, NodeState, Reason, Refusal, Role};
+use hearth_pki::ClusterUnlockKey;
 use zeroize::Zeroizing;
 
 use crate::records::*;
@@ -71,6 +72,24 @@ pub(crate) fn adopt(txn: &mut Txn, stale: &State, id: NodeId) -> bool {
     txn.put(&id, &node)
 }
 
+/// Keeps the unlock key that a known node has made at a stale member, since no other may open it now. Returns whether
+/// the key is new here.
+pub(crate) fn keep_unlock_key(txn: &mut Txn, theirs: &NodeRecord, id: NodeId) -> bool {
+    let ours = txn.get::<NodeRecord>(&id).filter(|ours| ours.node_key == theirs.node_key);
+    let (Some(ours), Some(key)) = (ours, &theirs.cluster_unlock_key) else { return false };
+    if ours.cluster_unlock_key.as_ref().is_none_or(|own| own == key)
+        || ours.other_unlock_keys.contains(key)
+    {
+        return false;
+    }
+    let mut node = ours.clone();
+    // In the last place, so that a caller can push out no key but the oldest.
+    node.other_unlock_keys.truncate(ClusterUnlockKey::MAX_EARLIER - 1);
+    node.other_unlock_keys.push(key.clone());
+    txn.describe("it has an unlock key from a member whose disk was put back");
+    txn.put(&id, &node)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,5 +124,35 @@ mod tests {
         assert_eq!(adopted(Some(NodeState::Up), false), None);
         assert_eq!(adopted(Some(NodeState::Decommissioned), false), None);
         assert_eq!(adopted(None, true), None);
+    }
+
+    #[test]
+    fn a_key_from_a_stale_member_is_kept_in_the_last_place() {
+        let (golden, _) = golden();
+        let (id, node) =
+            golden.all::<NodeRecord>().find(|(_, node)| node.state == NodeState::Up).unwrap();
+        let new_key = || ClusterUnlockKey(hearth_pki::SecretKey::generate());
+        let kept = |ours: &NodeRecord, key: &ClusterUnlockKey| {
+            let mut state = State::default();
+            let json = serde_json::to_vec(ours).unwrap();
+            state.apply(&NodeRecord::path(id), 1, Some(&json)).unwrap();
+            let theirs = NodeRecord { cluster_unlock_key: Some(key.clone()), ..node.clone() };
+            let mut txn = Txn::new(&state);
+            keep_unlock_key(&mut txn, &theirs, *id);
+            let put = txn.into_plan().writes.remove(&NodeRecord::path(id))??;
+            let taken: NodeRecord = serde_json::from_slice(&put.json).unwrap();
+            assert_eq!(taken.cluster_unlock_key, ours.cluster_unlock_key);
+            Some(taken.other_unlock_keys)
+        };
+        let key = new_key();
+        assert_eq!(kept(node, &key), Some(vec![key.clone()]));
+        assert_eq!(kept(node, node.cluster_unlock_key.as_ref().unwrap()), None);
+        assert_eq!(kept(&NodeRecord { cluster_unlock_key: None, ..node.clone() }, &key), None);
+
+        let mut others: Vec<_> = (0..ClusterUnlockKey::MAX_EARLIER).map(|_| new_key()).collect();
+        let full = NodeRecord { other_unlock_keys: others.clone(), ..node.clone() };
+        assert_eq!(kept(&full, &others[3]), None);
+        *others.last_mut().unwrap() = key.clone();
+        assert_eq!(kept(&full, &key), Some(others));
     }
 }

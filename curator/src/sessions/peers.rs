@@ -254,10 +254,8 @@ fn offline_facts(state: &State, id: NodeId) -> u64 {
         let (_, policy) = offline::policy_for(state, &node.granted_labels())?;
         Some((id, &node.name, &state.get::<StatusRecord>(&id)?.address, policy.alone, policy.limit))
     };
-    let replaced =
-        state.get::<NodeRecord>(&id).filter(|node| node.unlock_key_version != Default::default());
     let key_id =
-        replaced.and_then(|node| node.cluster_unlock_key.as_ref()).map_or([0; 8], |key| key.0.id());
+        state.get::<NodeRecord>(&id).and_then(NodeRecord::replaced_key_id).unwrap_or_default();
     services::version_of(&facts()) ^ u64::from_be_bytes(key_id)
 }
 

@@ -15,7 +15,7 @@ use super::evidence::{self, Attester};
 use super::{Enrolment, EnrolmentError, Handles, HeldCertificate, Unlocked, site};
 use crate::etcd;
 use crate::state::{
-    Configuration, FileError, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
+    Configuration, Intent, Layout, Provisional, Seal, Storage, StoreAccess, Vault, Way,
 };
 
 /// A node that a curator has told this must not open later by cutting its uplink.
@@ -62,9 +62,7 @@ impl Enrolment {
                 is_offline = joined.is_none();
                 let joined = joined.unwrap_or_default();
                 permit = joined.permit;
-                let storage = Storage::open_with_any(seal, &keys).await;
-                let storage =
-                    storage.map_err(|error| locked(explain_age(error, &keys, configuration)))?;
+                let storage = Storage::open_with_any(seal, &keys).await.map_err(locked)?;
                 certificate =
                     HeldCertificate::receive(joined.certificate, &storage.vault().node_key).ok();
                 storage
@@ -223,27 +221,6 @@ async fn open_to_bootstrap(seal: &Seal, intent: &Intent) -> Result<Storage, Enro
     };
     let storage = Storage::open(seal, &intent.cluster_unlock_key, Some(vault));
     storage.await.map_err(EnrolmentError::stuck(Phase::Bootstrapping))
-}
-
-/// With a full list of keys, the one that opens this disk may have made way for later ones.
-fn explain_age(
-    error: anyhow::Error,
-    keys: &[ClusterUnlockKey],
-    configuration: &Configuration,
-) -> anyhow::Error {
-    const KEPT: usize = ClusterUnlockKey::MAX_EARLIER;
-    let one_fits = configuration.wrapped_key.is_some()
-        && keys.iter().any(|key| configuration.disk_key(key).is_some());
-    if keys.len() <= KEPT
-        || one_fits
-        || error.is::<FileError>()
-        || error.is::<hearth_files::Error>()
-    {
-        return error;
-    }
-    anyhow::anyhow!(
-        "{error:#}. Or else this disk is an old copy, from before the {KEPT} earlier unlock keys that the cluster keeps"
-    )
 }
 
 fn locked(error: anyhow::Error) -> EnrolmentError {

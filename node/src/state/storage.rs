@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use hearth_curator::StoreKeys;
 use hearth_pki::{Bytes, Certificate, ClusterUnlockKey, PrivateKey, RecoveryKey, SecretKey};
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,11 @@ use super::roster::first;
 use super::{Configuration, Disk, Layout, LogFiles, Seal, Sealed, locked};
 
 const BOUND_TO: &[u8] = b"hearth vault";
+
+/// The vault or the volume is there, and the key is not its own.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct WrongKey(pub String);
 
 /// The secrets that need both unlock keys.
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,10 +103,10 @@ impl Storage {
         let open = move |layout: &Layout| match (read_vault(layout)?, first) {
             (Some(file), _) => {
                 let Ok(json) = own_key.decrypt(&file.ciphertext.0, BOUND_TO) else {
-                    bail!(
+                    bail!(WrongKey(format!(
                         "{} does not open with this node's keys; it may belong to another node",
                         layout.vault().display()
-                    );
+                    )));
                 };
                 Ok(frame::from_json(&layout.vault(), &json)?)
             }
@@ -124,7 +129,19 @@ impl Storage {
                 Err(error) => _ = first_error.get_or_insert(error),
             }
         }
-        Err(first_error.unwrap_or_else(|| replaced_key(&seal.configuration())))
+        let error = match first_error {
+            None => replaced_key(&configuration),
+            // Before its first rotation, only the storage can show that a key is not the node's.
+            Some(error) if configuration.wrapped_key.is_none() && error.is::<WrongKey>() => error,
+            Some(error) => return Err(error),
+        };
+        const KEPT: usize = ClusterUnlockKey::MAX_EARLIER;
+        // With a full list, the key that opens this disk may have made way for later ones.
+        ensure!(
+            keys.len() <= KEPT,
+            "{error:#}. Or else this disk is an old copy, from before the {KEPT} earlier unlock keys that the cluster keeps"
+        );
+        Err(error)
     }
 
     /// Storage with this vault, whatever is on disk. The first change writes it.

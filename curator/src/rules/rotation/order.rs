@@ -94,8 +94,8 @@ pub(crate) fn of(state: &State, id: NodeId, has_services: bool) -> TrustOrder {
     let node = state.get::<NodeRecord>(&id);
     let held = node.map(|node| node.unlock_key_version).unwrap_or_default();
     (order.held_epoch, order.held_rotation) = (held.epoch, held.rotation);
-    let key = node.and_then(|node| node.cluster_unlock_key.as_ref());
-    order.held_key_id = key.map(|key| key.0.id().into()).unwrap_or_default();
+    order.held_key_id =
+        node.and_then(NodeRecord::replaced_key_id).map(Vec::from).unwrap_or_default();
     order
 }
 

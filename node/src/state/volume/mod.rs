@@ -17,6 +17,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
+use crate::state::storage::WrongKey;
 use crate::state::tools::{self, Tool};
 
 const CIPHER: &str = "aes-xts-plain64";
@@ -256,7 +257,9 @@ impl Volume {
         let path = self.device.0.display();
         let open = self.cryptsetup("open").with([self.name()]).with_key(key).run().await;
         if open.as_ref().is_err_and(|error| error.code == Some(WRONG_KEY)) {
-            bail!("the volume on {path} does not open with this node's keys, and was not changed");
+            bail!(WrongKey(format!(
+                "the volume on {path} does not open with this node's keys, and was not changed"
+            )));
         }
         open?;
         // LUKS2 does not authenticate its header, so whoever had the disk could have weakened the cipher.
