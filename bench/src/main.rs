@@ -72,6 +72,10 @@ struct Bench {
     #[arg(long, value_name = "DURATION", default_value = "30s")]
     scale_heartbeat: String,
 
+    /// How many tenths of the workers get the service in the part `scale`. It adds a fifth to a simulated worker's memory
+    #[arg(long, value_name = "TENTHS", default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..=10))]
+    scale_rollout: u8,
+
     /// The sizes of the artifacts; the rate is that of the first. Each needs four times its size on disk
     #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1024,10240", value_parser = clap::value_parser!(u32).range(1..=16_384))]
     artifact_mib: Vec<u32>,

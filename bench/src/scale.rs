@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, boot};
 use crate::machines::Machines;
 use crate::report::Report;
 use crate::usage::{self, Process};
-use crate::{Bench, PATIENCE, millis, services};
+use crate::{Bench, HUGE_PAGES, PATIENCE, millis, services};
 
 const MEMBERS: usize = 5;
 /// A simulated worker with a service has three files open.
@@ -33,11 +33,15 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     cluster
         .owner
         .text(&format!("link limit all -l !member --heartbeat {}", bench.scale_heartbeat))?;
-    cluster.owner.text("token create --auto-approve --out fleet.toml")?;
+    cluster.owner.text("token create --auto-approve --label till=yes --out tills.toml")?;
+    cluster.owner.text("token create --auto-approve --out others.toml")?;
     let cluster = &cluster;
-    let file = cluster.owner.file("fleet.toml");
-    let mut simulators =
-        (0..SIMULATORS).map(|_| Simulator::start(&file)).collect::<anyhow::Result<Vec<_>>>()?;
+    let with_tills = SIMULATORS * usize::from(bench.scale_rollout) / 10;
+    let file =
+        |index| cluster.owner.file(if index < with_tills { "tills.toml" } else { "others.toml" });
+    let mut simulators = (0..SIMULATORS)
+        .map(|index| Simulator::start(&file(index)))
+        .collect::<anyhow::Result<Vec<_>>>()?;
     let each = usize::from(bench.nodes) * MEMBERS / SIMULATORS;
     let nodes = each * SIMULATORS;
     // A run is long, so one that fails still shows how far it got.
@@ -73,7 +77,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let start = Instant::now();
     cluster.owner.text("node list --timeout 2m")?;
     add("scale_node_list_ms", millis(start.elapsed()));
-    add("scale_rollout_s", services::roll_out(cluster, nodes, 1)?);
+    add("scale_rollout_s", services::roll_out(cluster, "till", each * with_tills, 1)?);
 
     let (lost, start) = (&cluster.machines[MEMBERS - 1], Instant::now());
     Process::etcd_of(lost)?.kill()?;
@@ -143,7 +147,8 @@ impl Simulator {
     fn start(node_file: &Path) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("--simulate").arg(node_file).stdin(Stdio::piped()).stdout(Stdio::piped());
-        Ok(Self(command.spawn()?))
+        // They would add to the memory, which is what limits the fleet here.
+        Ok(Self(command.env_remove(HUGE_PAGES).spawn()?))
     }
 }
 

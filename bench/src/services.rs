@@ -17,7 +17,7 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
     let (mut fleet, nodes) = (Fleet::new(bench).await?, usize::from(bench.nodes) / 10);
     fleet.register(nodes).await?;
     fleet.cluster.owner.text("node label node-1 member=yes")?;
-    let roll_out = |version| roll_out(&fleet.cluster, nodes, version);
+    let roll_out = |version| roll_out(&fleet.cluster, "!member", nodes, version);
     roll_out(1)?;
     report.add("service_rollout", roll_out(2)?);
     for number in 1..SERVICES_IN_CLUSTER {
@@ -58,9 +58,14 @@ pub async fn measure(bench: &Bench, report: &mut Report) -> anyhow::Result<()> {
 }
 
 /// The seconds that a service takes to reach the workers, in ten batches, or in batches of the largest size.
-pub fn roll_out(cluster: &Cluster, nodes: usize, version: u32) -> anyhow::Result<f64> {
+pub fn roll_out(
+    cluster: &Cluster,
+    selector: &str,
+    nodes: usize,
+    version: u32,
+) -> anyhow::Result<f64> {
     let file = format!(
-        "name = 'till'\nselector = '!member'\nbatch = {}\nhealthy_after = '0s'\ncommand = ['till-{version}']",
+        "name = 'till'\nselector = '{selector}'\nbatch = {}\nhealthy_after = '0s'\ncommand = ['till-{version}']",
         nodes.div_ceil(10).min(1000)
     );
     let start = Instant::now();

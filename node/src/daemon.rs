@@ -305,7 +305,7 @@ impl Core {
             port,
             peers,
             unlocked,
-            checks_files: metrics.is_some(),
+            has_real_disk: metrics.is_some(),
             metrics,
             launcher,
             offline: self.enrolment.offline.clone(),

@@ -5,10 +5,11 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::net::TcpListener;
 use std::process::Command;
 
 use hearth_pki::PrivateKey;
-use hearth_proto::v1::RegisterRequest;
+use hearth_proto::v1::{LogLine, RegisterRequest, SendLogsRequest};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -293,6 +294,32 @@ fn artifacts_and_computers_hold_at_their_limits() {
         for context in ["ann", "ann-8"] {
             lab.ctl_as(context, "node list").succeeds();
         }
+    });
+}
+
+#[test]
+#[ignore = "long"]
+fn a_curator_queues_32_mebibytes_of_lines_for_a_receiver_that_is_down() {
+    with_capped_member(|lab, first| {
+        let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("syslog+tls://{}", silent.local_addr().unwrap());
+        lab.json(&format!("cluster configure --set log_url={url}"));
+        let line = LogLine { message: "x".repeat(1000), ..Default::default() };
+        let request = SendLogsRequest { lines: vec![line; 64] };
+        let taken = block_on(async {
+            let node = lab.client(first, Some(Simulated::new(lab, first).enrol(lab).await));
+            let mut taken = 0;
+            for _ in 0..2000 {
+                let send = node.call("SendLogs", async |curator| {
+                    curator.diagnostics().send_logs(request.clone()).await
+                });
+                taken += usize::from(send.await.unwrap().is_taken);
+            }
+            taken
+        });
+        // The member's own lines have a few places, and a few batches are in the request that waits.
+        assert!((500..=520).contains(&taken), "{taken} batches were taken");
+        lab.json("node label node-1 still=served");
     });
 }
 

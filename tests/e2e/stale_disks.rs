@@ -61,6 +61,30 @@ fn a_member_from_when_it_was_alone_is_told_so_after_a_rotation() {
 }
 
 #[test]
+#[ignore = "long"]
+fn a_node_that_has_replaced_its_key_at_a_stale_member_still_opens() {
+    let (lab, [a, b, c, worker]) = Lab::with_members(1, "");
+    // The rotation waits a while for this node, so the snapshot is of its first stage.
+    worker.cut_power();
+    lab.json("ca rotate");
+    let alone = a.snapshot_between_runs("");
+    eventually(|| lab.json("ca status"), |status| status["stage"] == "complete");
+    lab.set_members("add", &[&b, &c], 3);
+
+    [&a, &b, &c].into_iter().for_each(Host::cut_power);
+    alone.put_back();
+    [&a, &worker].into_iter().for_each(Host::start);
+    eventually(|| worker.log(), |log| log.contains("has replaced its unlock key"));
+    worker.cut_power();
+
+    [&b, &c].into_iter().for_each(Host::start);
+    eventually(|| a.has_data_aside(), |is_aside| *is_aside);
+    lab.wait_voters(3);
+    worker.start();
+    lab.json("cluster wait --nodes 4 --timeout 1m");
+}
+
+#[test]
 fn a_member_from_when_it_was_alone_knows_that_without_its_etcd() {
     let (lab, [a, b, c]) = Lab::with_members(1, "");
     let token = lab.token_file("--auto-approve");

@@ -60,7 +60,7 @@ fn ctl_recovers_a_member_from_a_new_tpm_and_restores_its_cluster() {
         refused("", &["nothing was sent", &new_tpm]);
         refused(&format!("--fingerprint {old_tpm}"), &["nothing was sent"]);
         refused(&format!("--from backup.age --fingerprint {new_tpm}"), &["blank machine"]);
-        for (flags, words) in [("", "with --node"), ("--node vm-2", "its name is not known")] {
+        for (flags, words) in [("", "with --node"), ("--node vm-2", "--node names another")] {
             rig.ctl(&format!("node recover {at} --fingerprint {new_tpm} {flags}"))
                 .fails(2, &[words]);
         }
@@ -79,7 +79,7 @@ fn ctl_recovers_a_member_from_a_new_tpm_and_restores_its_cluster() {
         };
         power_cycle(DISARM);
         guest.wait_line(&["a restore was cut off"]);
-        assert_eq!(recover(&format!("--sole-member --node {id}")).succeeds().json()["epoch"], 2);
+        assert_eq!(recover("--sole-member --node vm-1").succeeds().json()["epoch"], 2);
         wait_restart(&guest, 2, "running");
         assert_eq!(rig.describe(&guest)["labels"]["kept"], "yes");
 

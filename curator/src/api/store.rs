@@ -50,7 +50,7 @@ async fn hand_over_nodes(call: Call, asked: HandOverNodesRequest) -> Reply<HandO
         })?;
         stale.apply(path, 1, Some(&json))?;
     }
-    let mut names = Vec::new();
+    let (caller, mut names) = (call.who.node()?, Vec::new());
     for (id, node) in stale.all::<NodeRecord>() {
         let adopt = |txn: &mut Txn| Ok(repair::adopt(txn, &stale, *id));
         // Nearly all are known here, and a node that is up never stops being known.
@@ -58,7 +58,7 @@ async fn hand_over_nodes(call: Call, asked: HandOverNodesRequest) -> Reply<HandO
         if call.store.transact_if_needed(adopt).await? {
             names.push(node.name.to_string());
         }
-        let keep = |txn: &mut Txn| Ok(repair::keep_unlock_key(txn, node, *id));
+        let keep = |txn: &mut Txn| Ok(repair::keep_unlock_key(txn, node, *id, caller));
         let keep = call.with_audit(Target::named(*id, &node.name), keep);
         call.store.transact_if_needed(keep).await?;
     }

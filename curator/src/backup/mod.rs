@@ -8,6 +8,7 @@ mod restore;
 
 use std::path::Path;
 
+use etcd_client::KeyValue;
 use hearth_backup::Contents;
 use hearth_model::{Address, ClusterConfig, ClusterId, Invalid, NodeId, Refusal};
 use hearth_pki::{CaBundle, RecoveryKey, RecoveryPublicKey};
@@ -66,33 +67,21 @@ impl Backup {
         keys: &StoreKeys,
         taken: Option<Timestamp>,
     ) -> Result<Self, Refusal> {
-        let (mut scan, mut entries) = (etcd.scan(0), Vec::new());
-        while let Some(page) = scan.next_page().await? {
-            // What a lease holds is true only of this moment.
-            entries.extend(page.into_iter().filter(|entry| entry.lease() == 0));
-        }
-        let (mut keys, revision) = (keys.clone(), scan.revision);
-        let decrypt = move || {
-            let mut contents = Contents::default();
-            contents.revision = revision;
-            for entry in &entries {
-                keys.learn(entry);
-                let Some(opened) = keys.open(entry) else { continue };
-                let record = opened.ok().and_then(|(path, json)| {
-                    Some((path.to_owned(), serde_json::from_slice(&json).ok()?))
-                });
-                match record {
-                    Some((path, json)) => drop(contents.records.insert(path, json)),
-                    None => contents.damaged.push(entry.key().escape_ascii().to_string()),
-                }
+        let mut contents = match read(etcd, keys).await {
+            // A decommission, or upkeep, has dropped the revision between two pages.
+            Err(refusal) if refusal.message.contains("has been compacted") => {
+                read(etcd, keys).await
             }
+            outcome => outcome,
+        }?;
+        let check = move || {
             contents.damaged.retain(|path| !damage::is_dispensable(path));
             let mut backup = Self::check(contents)?;
             let taken = taken.or(latest_time(&backup.state)).unwrap_or_default();
             (backup.contents.taken, backup.summary.taken) = (taken, taken);
             Ok(backup)
         };
-        in_background(decrypt).await
+        in_background(check).await
     }
 
     pub fn load(path: &Path, key: &RecoveryKey) -> Result<Self, Invalid> {
@@ -200,6 +189,32 @@ impl Backup {
     }
 }
 
+async fn read(etcd: &Etcd, keys: &StoreKeys) -> Result<Contents, Refusal> {
+    let (mut scan, mut contents, mut keys) = (etcd.scan(0), Contents::default(), keys.clone());
+    while let Some(page) = scan.next_page().await? {
+        page.iter().for_each(|entry| keys.learn(entry));
+        let keys = keys.clone();
+        contents = in_background(move || Ok(with_page(contents, &page, &keys))).await?;
+    }
+    contents.revision = scan.revision;
+    Ok(contents)
+}
+
+fn with_page(mut contents: Contents, page: &[KeyValue], keys: &StoreKeys) -> Contents {
+    // What a lease holds is true only of this moment.
+    for entry in page.iter().filter(|entry| entry.lease() == 0) {
+        let Some(opened) = keys.open(entry) else { continue };
+        let record = opened
+            .ok()
+            .and_then(|(path, json)| Some((path.to_owned(), serde_json::from_slice(&json).ok()?)));
+        match record {
+            Some((path, json)) => drop(contents.records.insert(path, json)),
+            None => contents.damaged.push(entry.key().escape_ascii().to_string()),
+        }
+    }
+    contents
+}
+
 /// Reads a store that is being served.
 pub(crate) async fn begin(store: &Store) -> Result<Backup, Refusal> {
     if store.cached().all::<MemberRecord>().len() == 1 {
@@ -224,7 +239,14 @@ pub(crate) async fn finish(
             Err(refusal) => backup.summary.kubernetes_problem = Some(refusal.message),
         }
     }
-    in_background(move || Ok((backup.summary().clone(), backup.to_file()?))).await
+    let to_file = move || {
+        let (plain, summary) = (backup.to_plain()?, backup.summary.clone());
+        // The records take twice the room of the file, and encrypting it needs as much again.
+        drop(backup);
+        let file = summary.recovery_key.encrypt(&plain)?;
+        Ok((summary, file))
+    };
+    in_background(to_file).await
 }
 
 fn latest_time(state: &State) -> Option<Timestamp> {

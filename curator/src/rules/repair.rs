@@ -74,11 +74,18 @@ pub(crate) fn adopt(txn: &mut Txn, stale: &State, id: NodeId) -> bool {
 
 /// Keeps the unlock key that a known node has made at a stale member, since no other may open it now. Returns whether
 /// the key is new here.
-pub(crate) fn keep_unlock_key(txn: &mut Txn, theirs: &NodeRecord, id: NodeId) -> bool {
+pub(crate) fn keep_unlock_key(
+    txn: &mut Txn,
+    theirs: &NodeRecord,
+    id: NodeId,
+    caller: NodeId,
+) -> bool {
     let ours = txn.get::<NodeRecord>(&id).filter(|ours| ours.node_key == theirs.node_key);
     let (Some(ours), Some(key)) = (ours, &theirs.cluster_unlock_key) else { return false };
     if ours.cluster_unlock_key.as_ref().is_none_or(|own| own == key)
         || ours.other_unlock_keys.contains(key)
+        // Only the member's own disk is known to have gone back.
+        || id != caller && theirs.unlock_key_version < ours.unlock_key_version
     {
         return false;
     }
@@ -132,19 +139,25 @@ mod tests {
         let (id, node) =
             golden.all::<NodeRecord>().find(|(_, node)| node.state == NodeState::Up).unwrap();
         let new_key = || ClusterUnlockKey(hearth_pki::SecretKey::generate());
-        let kept = |ours: &NodeRecord, key: &ClusterUnlockKey| {
+        let kept_from = |caller, ours: &NodeRecord, key: &ClusterUnlockKey| {
             let mut state = State::default();
             let json = serde_json::to_vec(ours).unwrap();
             state.apply(&NodeRecord::path(id), 1, Some(&json)).unwrap();
             let theirs = NodeRecord { cluster_unlock_key: Some(key.clone()), ..node.clone() };
             let mut txn = Txn::new(&state);
-            keep_unlock_key(&mut txn, &theirs, *id);
+            keep_unlock_key(&mut txn, &theirs, *id, caller);
             let put = txn.into_plan().writes.remove(&NodeRecord::path(id))??;
             let taken: NodeRecord = serde_json::from_slice(&put.json).unwrap();
             assert_eq!(taken.cluster_unlock_key, ours.cluster_unlock_key);
             Some(taken.other_unlock_keys)
         };
+        let other = hearth_pki::PrivateKey::generate().public().node_id();
+        let kept = |ours: &NodeRecord, key: &ClusterUnlockKey| kept_from(other, ours, key);
         let key = new_key();
+        let unlock_key_version = UnlockKeyVersion { epoch: 1, rotation: 1 };
+        let later = NodeRecord { unlock_key_version, ..node.clone() };
+        assert_eq!(kept(&later, &key), None);
+        assert_eq!(kept_from(*id, &later, &key), Some(vec![key.clone()]));
         assert_eq!(kept(node, &key), Some(vec![key.clone()]));
         assert_eq!(kept(node, node.cluster_unlock_key.as_ref().unwrap()), None);
         assert_eq!(kept(&NodeRecord { cluster_unlock_key: None, ..node.clone() }, &key), None);

@@ -89,6 +89,14 @@ impl StoreKeys {
         later.earlier.contains(&self.current)
     }
 
+    /// Each key by itself, the latest first.
+    #[doc(hidden)]
+    pub fn each(&self) -> Vec<Self> {
+        let alone =
+            |key: &SecretKey| Self { current: key.clone(), earlier: Vec::new(), node_key: None };
+        self.all().map(alone).collect()
+    }
+
     fn all(&self) -> impl Iterator<Item = &SecretKey> {
         std::iter::once(&self.current).chain(&self.earlier)
     }

@@ -88,6 +88,10 @@ pub async fn libraries_of(program: &Path) -> anyhow::Result<Vec<String>> {
         Err(error) if error.to_string().contains("not a dynamic executable") => String::new(),
         listing => listing?,
     };
+    libraries_in(&listing, program)
+}
+
+fn libraries_in(listing: &str, program: &Path) -> anyhow::Result<Vec<String>> {
     let mut libraries = Vec::new();
     for line in listing.lines().map(str::trim) {
         if let Some(name) = line.strip_suffix(" => not found") {
@@ -133,4 +137,20 @@ pub(crate) async fn run(
 fn require(name: &str, package: &str) -> anyhow::Result<PathBuf> {
     find_program(name)
         .with_context(|| format!("there is no {name} on PATH; install it (in Debian, {package})"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_what_ldd_prints() {
+        let sample = "\tlinux-vdso.so.1 (0x7f)\n\tlibc.so.6 => /lib/libc.so.6 (0x7e)\n\t/lib64/ld.so.2 (0x7d)\n";
+        hearth_fuzz::fuzz(&[sample], |bytes| {
+            let listing = String::from_utf8_lossy(bytes);
+            let Ok(paths) = libraries_in(&listing, "program".as_ref()) else { return false };
+            assert!(paths.iter().all(|path| path.starts_with('/') && listing.contains(path)));
+            !paths.is_empty()
+        });
+    }
 }

@@ -245,6 +245,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn fuzz_armored_secrets() {
+        let identity = Identity::generate();
+        let sample = age::encrypt_and_armor(&identity.to_public(), b"secret").unwrap();
+        let keys = AgeKeys(vec![identity]);
+        hearth_fuzz::fuzz(&[sample], |bytes| {
+            let Ok(plain) = keys.open(&String::from_utf8_lossy(bytes)) else { return false };
+            assert_eq!(plain.unwrap().as_slice(), b"secret");
+            true
+        });
+    }
+
+    #[test]
     fn a_file_for_two_keys_opens_with_each_and_with_no_other() {
         let (owner, secret) = (RecoveryKey::generate(), SecretKey::generate());
         let second = RecoveryKey::from_secret(&secret).public();

@@ -166,9 +166,8 @@ impl Bucket {
         if head.status.is_success() {
             return Ok(body);
         }
-        let text = String::from_utf8_lossy(&body);
-        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-        let code = code.map(|(code, _)| format!(" ({})", one_line(code))).unwrap_or_default();
+        let code = error_code(&String::from_utf8_lossy(&body));
+        let code = code.map(|code| format!(" ({code})")).unwrap_or_default();
         Err(format!("the server answers {}{code}", head.status).into())
     }
 }
@@ -185,6 +184,10 @@ pub async fn fetch_if_url(argument: &Path) -> Result<Option<(String, Vec<u8>)>, 
     fetched.map(Some).map_err(|cause| format!("cannot read {url}: {cause}").into())
 }
 
+fn error_code(answer: &str) -> Option<String> {
+    Some(one_line(answer.split_once("<Code>")?.1.split_once('<')?.0))
+}
+
 /// A backup's epoch and revision, as text that sorts.
 fn position(name: &str) -> (Option<&str>, Option<&str>) {
     let mut parts = name.split('-');
@@ -194,4 +197,25 @@ fn position(name: &str) -> (Option<&str>, Option<&str>) {
 fn is_backup(name: &str) -> bool {
     let shape: String = name.chars().map(|c| if c.is_ascii_digit() { '0' } else { c }).collect();
     shape == "0000-000000000000-00000000T000000Z.age"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_names_and_errors() {
+        let samples =
+            ["0001-000000000042-20300131T120000Z.age", "<Error><Code>NoSuchKey</Code></Error>"];
+        hearth_fuzz::fuzz(&samples, |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let code = error_code(&text);
+            assert!(!code.iter().any(|code| code.contains(char::is_control)), "{code:?}");
+            if is_backup(&text) {
+                assert_eq!(position(&text), (text.get(..4), text.get(5..17)));
+                assert!(!text.contains('/'));
+            }
+            is_backup(&text) || code.is_some()
+        });
+    }
 }

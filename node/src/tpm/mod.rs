@@ -298,6 +298,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn fuzz_sources() {
+        hearth_fuzz::fuzz(&["none", "/dev/tpm0", "swtpm:host=127.0.0.1,port=2321"], |bytes| {
+            let Ok(source) = String::from_utf8_lossy(bytes).parse::<TpmSource>() else {
+                return false;
+            };
+            if let Source::Named(tpm) = &source.0 {
+                assert_eq!(Tpm::new(&tpm.name).unwrap().tcti, tpm.tcti);
+            }
+            true
+        });
+    }
+
+    #[test]
     fn the_templates_of_the_primary_keys_never_change() {
         use tss_esapi::traits::Marshall;
         let storage = [false, true].map(|is_rsa| storage_key::template(is_rsa).unwrap());

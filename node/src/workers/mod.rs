@@ -61,8 +61,8 @@ pub(crate) struct Wiring {
     pub unlocked: Latest<Unlocked>,
     /// Changes when the wall clock is stepped.
     pub clock_steps: watch::Sender<()>,
-    /// Whether the disk is real. Only then can stored files go bad, and is there room for artifacts.
-    pub checks_files: bool,
+    /// Only then can stored files go bad, and is there room for artifacts and for etcd.
+    pub has_real_disk: bool,
     pub launcher: Launcher,
     pub offline: Offline,
     /// A simulated node has none.
@@ -131,7 +131,7 @@ impl Wiring {
         certificate.set(unlocked.certificate.clone());
 
         // First, so that it stops last, and keeps the other workers' last lines.
-        if self.checks_files {
+        if self.has_real_disk {
             let state = (outputs.stored_log.clone(), storage.clone(), self.tree.clone());
             children.start("log-store", runnable(&state, logs::stored::run))?;
         }
@@ -140,23 +140,25 @@ impl Wiring {
         }
 
         let store = hearth_artifact::Store::new(storage.disk().layout().artifacts());
-        let consensus = consensus::Consensus {
-            inbox: Inbox::new(&assignments),
-            bootstrap: unlocked.bootstrap.clone(),
-            member: consensus::Member {
-                artifacts: store.clone(),
-                options: options.clone(),
-                status: status.clone(),
-                storage: storage.clone(),
-                cluster: self.cluster.clone(),
-                peers: self.peers.clone(),
-                connected: outputs.connected.clone(),
-                curator: outputs.curator.clone(),
-                state: Default::default(),
-            },
-            port: self.port.clone(),
-        };
-        children.start("consensus", runnable(&consensus, consensus::run))?;
+        if self.has_real_disk {
+            let consensus = consensus::Consensus {
+                inbox: Inbox::new(&assignments),
+                bootstrap: unlocked.bootstrap.clone(),
+                member: consensus::Member {
+                    artifacts: store.clone(),
+                    options: options.clone(),
+                    status: status.clone(),
+                    storage: storage.clone(),
+                    cluster: self.cluster.clone(),
+                    peers: self.peers.clone(),
+                    connected: outputs.connected.clone(),
+                    curator: outputs.curator.clone(),
+                    state: Default::default(),
+                },
+                port: self.port.clone(),
+            };
+            children.start("consensus", runnable(&consensus, consensus::run))?;
+        }
 
         let sealing = sealing::Sealing {
             inbox: Inbox::new(&assignments),
@@ -206,7 +208,7 @@ impl Wiring {
             held: Default::default(),
             sharing: outputs.sharing.clone(),
         };
-        if self.checks_files {
+        if self.has_real_disk {
             children.start("artifacts", runnable(&artifacts, artifacts::run))?;
         }
 
@@ -219,7 +221,7 @@ impl Wiring {
         children.start("offline", runnable(&grant, offline::run))?;
 
         let inventory = watch::Sender::<inventory::Inventory>::default();
-        if self.checks_files {
+        if self.has_real_disk {
             children.start(
                 "inventory",
                 runnable(&(options.tpm.clone(), inventory.clone()), inventory::run),
@@ -257,7 +259,7 @@ impl Wiring {
         children.start("presence", runnable(&Arc::new(session), session::run))?;
 
         // After the session, so that it stops while there is still a connection for the last lines.
-        if self.checks_files {
+        if self.has_real_disk {
             let state = (Inbox::new(&assignments), outputs.unsent_lines.clone(), self.tree.clone());
             children.start("log-sender", runnable(&state, logs::sender::run))?;
         }
@@ -288,7 +290,7 @@ impl Wiring {
             let state = (Inbox::new(&assignments), platform, self.instance, kubernetes.clone());
             children.start("power", runnable(&state, power::run))?;
         }
-        if self.checks_files {
+        if self.has_real_disk {
             let state = (storage.clone(), self.cluster.directory.clone(), status.clone());
             children.start("files", runnable(&state, files::run))?;
         }
@@ -309,7 +311,7 @@ impl Wiring {
         }
 
         let may_be_root = options.root_services.unwrap_or(!options.is_image);
-        if self.checks_files {
+        if self.has_real_disk {
             let (unlocked, platform, has_volume) =
                 (self.unlocked.clone(), self.platform.clone(), storage.disk().device.is_some());
             let goes_down =

@@ -311,3 +311,16 @@ fn policy_table(policies: &[v1::Policy]) -> String {
     });
     output::table(["NAME", "SELECTOR", "PCR", "VALUE"], rows)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_pcr_values() {
+        hearth_fuzz::fuzz(&[format!("7={0} 4={0}", "3d".repeat(32))], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            parse_values(&text.split(' ').map(String::from).collect::<Vec<_>>()).is_ok()
+        });
+    }
+}

@@ -7,7 +7,7 @@ use hearth_client::Connection;
 use hearth_model::{Invalid, parse_duration, printable};
 use hearth_proto::convert::{time_from_wire, time_to_wire};
 use hearth_proto::v1::{AuditEntry, ReadAuditRequest};
-use hearth_terminal::Failure;
+use hearth_terminal::{Failure, print};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -39,13 +39,15 @@ impl Audit {
             };
             return follow(&session, self.since, print).await;
         }
-        let entries = read(&session, self.since).await?;
-        let table = output::table_sparing(
-            ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
-            entries.iter().map(row),
-            &["DETAIL"],
-        );
-        globals.terminal.result(entries.iter().map(json).collect(), table);
+        let entries = read(&session, self.since).await?.into_iter();
+        print(match globals.terminal.is_json() {
+            true => output::json_array(entries.map(|entry| json(&entry))),
+            false => output::table_sparing(
+                ["TIME", "ACTOR", "ACTION", "TARGET", "OUTCOME", "DETAIL"],
+                entries.map(|entry| row(&entry)),
+                &["DETAIL"],
+            ),
+        });
         Ok(())
     }
 }
@@ -119,4 +121,19 @@ fn row(entry: &AuditEntry) -> [String; 6] {
         entry.outcome.clone(),
         entry.detail.clone(),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_times() {
+        hearth_fuzz::fuzz(&["2030-01-31T12:00:00Z", "2030-01-31", "2h"], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let Ok(time) = parse_since(&text) else { return false };
+            assert_eq!(time_from_wire(Some(time_to_wire(time))), Some(time));
+            true
+        });
+    }
 }

@@ -284,3 +284,18 @@ fn parse_size(text: &str) -> Result<u64, Invalid> {
         .filter(|size| (MIN_DISK_BYTES..=MAX_DISK_BYTES).contains(size))
         .ok_or_else(|| Invalid::new("write a whole number with M, G or T, from 1G to 16T"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_sizes() {
+        hearth_fuzz::fuzz(&["8G", "1024 MiB", "16tb"], |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let Ok(size) = parse_size(&text) else { return false };
+            assert_eq!(parse_size(&format!("{}M", size >> 20)), Ok(size));
+            true
+        });
+    }
+}

@@ -90,10 +90,11 @@ impl SupportBundle {
             ("services", survey.services.iter().map(service::json).collect()),
             ("updates", survey.updates.iter().map(update::to_json).collect()),
             ("kubernetes", kubernetes::status::json(&survey.kubernetes)),
-            ("audit", entries.iter().map(audit::json).collect()),
         ] {
             archive.add(&format!("cluster/{name}.json"), &format!("{json:#}\n"))?;
         }
+        let entries = entries.into_iter().map(|entry| audit::json(&entry));
+        archive.add("cluster/audit.json", &(output::json_array(entries) + "\n"))?;
 
         let (mut listed, session, with_output) = (Vec::new(), &session, self.with_service_output);
         let all = stream::iter(&chosen)

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 use hearth_model::{format_time, printable};
 use hearth_proto::convert::time_from_wire;
+use serde::Serializer;
 
 pub use self::file::{OutFile, file_stem};
 use self::fit::{GAP, fit};
@@ -54,6 +55,13 @@ pub fn table_of_any_width(rows: impl IntoIterator<Item = Vec<String>>) -> String
 /// Lines of `Name:  value`.
 pub fn fields(fields: impl IntoIterator<Item = (impl std::fmt::Display, String)>) -> String {
     render(cells(fields.into_iter().map(|(name, value)| [format!("{name}:"), value])))
+}
+
+/// What `{:#}` gives for an array. It holds one item at a time, since a `Value` is many times the size of its text.
+pub fn json_array(items: impl IntoIterator<Item = serde_json::Value>) -> String {
+    let mut text = Vec::new();
+    serde_json::Serializer::pretty(&mut text).collect_seq(items).expect("a `Vec` takes any value");
+    String::from_utf8(text).expect("JSON is UTF-8")
 }
 
 /// RFC 3339, or `None` for never and not yet.

@@ -23,23 +23,32 @@ impl Kubernetes {
         );
         let (entries, revision) = etcd::client()
             .await?
-            .read_page(cursor.revision, &cursor.from_key, BATCH_ENTRIES as i64)
+            .read_page(cursor.revision, &cursor.from_key, limit(&cursor) as i64)
             .await?;
-        let (mut page, mut bytes) = (KubernetesPage::default(), 0);
-        for (key, value, is_leased) in entries {
-            if bytes > 0 && bytes + value.len() > BATCH_BYTES {
-                break;
-            }
-            page.next =
-                Some(KubernetesCursor { revision, from_key: format!("{key}\0"), ..cursor.clone() });
-            // Events and the API servers' own addresses are true only of this moment.
-            if !is_leased {
-                bytes += value.len();
-                page.entries.insert(key, value);
-            }
-        }
-        Ok(page)
+        Ok(page_of(entries, KubernetesCursor { revision, ..cursor }))
     }
+}
+
+fn limit(cursor: &KubernetesCursor) -> usize {
+    if cursor.limit == 0 { BATCH_ENTRIES } else { BATCH_ENTRIES.min(cursor.limit as usize) }
+}
+
+fn page_of(entries: Vec<(String, Vec<u8>, bool)>, cursor: KubernetesCursor) -> KubernetesPage {
+    let (mut page, mut bytes) = (KubernetesPage::default(), 0);
+    for (count, (key, value, is_leased)) in (1..).zip(entries) {
+        if bytes > 0 && bytes + value.len() > BATCH_BYTES {
+            break;
+        }
+        // etcd limits a read only by count, and what does not fit here is read again for the next page.
+        page.next =
+            Some(KubernetesCursor { from_key: format!("{key}\0"), limit: 2 * count, ..cursor });
+        // Events and the API servers' own addresses are true only of this moment.
+        if !is_leased {
+            bytes += value.len();
+            page.entries.insert(key, value);
+        }
+    }
+    page
 }
 
 /// Fills a new etcd from an artifact, once the node has fetched that.
@@ -75,4 +84,26 @@ pub(super) async fn load(shared: &Shared, etcd: &Etcd, artifact: Digest) -> anyh
     }
     tracing::info!("restored {} entries of Kubernetes' data", data.entries.len());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_objects_are_not_read_over_and_over() {
+        let size = |number: usize| if (150..200).contains(&number) { BATCH_BYTES } else { 10 };
+        let (mut next, mut taken, mut read, mut pages) =
+            (Some(KubernetesCursor::default()), 0, 0, 0);
+        while let Some(cursor) = next {
+            let numbers = (taken..1000).take(limit(&cursor));
+            read += numbers.clone().map(size).sum::<usize>();
+            let entries =
+                numbers.map(|number| (format!("{number:04}"), vec![0; size(number)], false));
+            let page = page_of(entries.collect(), cursor);
+            (next, taken, pages) = (page.next, taken + page.entries.len(), pages + 1);
+        }
+        assert_eq!(taken, 1000);
+        assert!(read / BATCH_BYTES <= 4 * 50 && pages < 70, "{read} bytes in {pages} pages");
+    }
 }

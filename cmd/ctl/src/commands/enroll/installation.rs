@@ -275,6 +275,27 @@ mod tests {
         }
     }
 
+    /// An input is a report, a drop-in and the settings, with a NUL between them.
+    #[test]
+    fn fuzz_surveys() {
+        let sample = format!(
+            "hearth: shown yes\nhearth: systemd 257\nhearth: file 0a /etc/other\n\0\
+            [Service]\nExecStart=\nExecStart=nice /usr/bin/hearthd run --listen=:1 --state-dir /a\nEnvironment=PATH=/b\n\
+            EnvironmentFile=-/etc/other\n\0HEARTH_ETCD=/c\n#{OWN_UNIT}"
+        );
+        hearth_fuzz::fuzz(&[sample], |bytes| {
+            let mut parts = bytes.splitn(3, |byte| *byte == 0);
+            let report = String::from_utf8_lossy(parts.next().unwrap_or_default());
+            let Ok(mut survey) = Survey::new(&Results::parse(&report)) else { return false };
+            let files = [DROP_IN, SETTINGS].into_iter().zip(parts);
+            survey.files.extend(files.map(|(path, bytes)| (path.into(), bytes.into())));
+            drop(survey.other_environment_files());
+            let Ok(plan) = survey.plan(&[("HEARTH_TPM", "none".into())]) else { return false };
+            assert_eq!(plan.variables["HEARTH_TPM"], "none");
+            true
+        });
+    }
+
     #[test]
     fn flags_from_a_variable_are_refused() {
         let unit = "[Service]\nExecStart=\nExecStart=/usr/bin/hearthd run $OPTIONS";

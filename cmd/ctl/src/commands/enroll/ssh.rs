@@ -77,6 +77,12 @@ pub struct Ssh<'a> {
 pub struct Results(Vec<(String, String)>);
 
 impl Results {
+    pub fn parse(output: &str) -> Self {
+        let results =
+            output.lines().filter_map(|line| line.split_once("hearth: ")?.1.split_once(' '));
+        Self(results.map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
     pub fn all(&self, key: &'static str) -> impl Iterator<Item = &str> {
         self.0
             .iter()
@@ -141,9 +147,7 @@ impl<'a> Ssh<'a> {
         // A step may itself wait for as long as we do, after stopping and starting the daemon.
         let deadline = self.time_limit * 2 + Duration::from_mins(2);
         let output = self.exchange(ssh, &[script.as_bytes(), input], sent, deadline).await?;
-        let results =
-            output.lines().filter_map(|line| line.split_once("hearth: ")?.1.split_once(' '));
-        Ok(Results(results.map(|(key, value)| (key.into(), value.into())).collect()))
+        Ok(Results::parse(&output))
     }
 
     fn command(&self) -> Command {

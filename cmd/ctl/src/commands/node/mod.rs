@@ -151,10 +151,10 @@ impl Command {
             }
             Self::List { selector, watch: false } => {
                 let nodes = list(&open.await?, &selector.unwrap_or_default()).await?;
-                terminal.result(
-                    nodes.iter().map(output::node::json).collect(),
-                    output::node::table(&nodes),
-                );
+                hearth_terminal::print(match terminal.is_json() {
+                    true => output::json_array(nodes.iter().map(output::node::json)),
+                    false => output::node::table(&nodes),
+                });
                 return Ok(());
             }
             Self::Describe { node } => {
