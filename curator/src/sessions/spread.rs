@@ -34,10 +34,14 @@ pub(super) fn directory(
         state.get::<ClusterRecord>(&Only).map_or(0, |cluster| cluster.config.endpoints.len());
     let (first, rest) = addresses.split_at_mut(configured);
     [first, rest].into_iter().for_each(|part| order(part, &key));
+    (addresses, Some(time_to_return(fleet, limits)))
+}
+
+fn time_to_return(fleet: usize, limits: &LinkLimits) -> Duration {
     // In steps, so that a new node seldom changes another's assignment.
     let for_fleet = Duration::from_secs((fleet / NODES_PER_SECOND).next_power_of_two() as u64);
     let for_link = limits.heartbeat.unwrap_or_default() * 4;
-    (addresses, Some(for_fleet.max(for_link).max(SHORTEST_RETURN)))
+    for_fleet.max(for_link).max(SHORTEST_RETURN)
 }
 
 /// Rendezvous hashing: a curator that comes or goes moves only its own share, and that evenly.
@@ -51,6 +55,12 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+
+    #[test]
+    fn a_larger_fleet_returns_to_a_curator_no_faster() {
+        let seconds = |fleet| time_to_return(fleet, &LinkLimits::default()).as_secs();
+        assert_eq!([32, 800, 10_000, 50_000].map(seconds), [8, 8, 128, 512]);
+    }
 
     #[test]
     fn shares_are_even_and_a_lost_curator_moves_only_its_own() {

@@ -5,11 +5,15 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
+use rustix::process::Pid;
 
 use crate::cgroups;
 use crate::process::{Service, Stop};
+
+const TIME_TO_START: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Debug)]
 pub struct Sandbox {
@@ -32,7 +36,7 @@ impl Sandbox {
         Service::new(&self.dir, "hearthd")
     }
 
-    /// Switches it on. It keeps `daemon` running, as an init system would.
+    /// Switches it on, and returns once it has started `daemon`. It keeps that running, as an init system would.
     pub fn start(&self, daemon: &Command) -> anyhow::Result<()> {
         let script = self.dir.join("sandbox.sh");
         hearth_files::create_dir(&self.dir)?;
@@ -51,12 +55,30 @@ impl Sandbox {
             };
         }
         command.env("HEARTH_SANDBOX", self.group()?);
-        self.service().start(command).map(drop)
+        drop(self.service().start(command)?);
+        let start = Instant::now();
+        while self.init().is_none() {
+            let service = self.service();
+            ensure!(
+                service.is_running() && start.elapsed() < TIME_TO_START,
+                "the machine does not start: {}",
+                service.last_line()
+            );
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
+    /// Until the script has made the machine, its child is some other program, outside the namespaces.
+    fn init(&self) -> Option<Pid> {
+        let has_started =
+            |pid: &Pid| Path::new(&format!("/proc/{pid}/root/run/command.pid")).exists();
+        self.service().child().filter(has_started)
     }
 
     /// A shell command that runs inside it.
     pub fn shell(&self, script: &str) -> anyhow::Result<Command> {
-        let init = self.service().child().context("the machine is off")?;
+        let init = self.init().context("the machine is off")?;
         let mut command = Command::new("nsenter");
         command.args(["--all", "--target", &init.to_string(), "sh", "-ec", script]);
         Ok(command)
