@@ -30,7 +30,7 @@ use tokio_rustls::rustls::ClientConfig;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::proxy::proxy_for;
-use crate::queue::{self, Timers};
+use crate::queue::{self, Timers, Waited};
 use crate::route::{Route, by_any, race, unavailable};
 use crate::silence::{Silence, Watched};
 use crate::target::Target;
@@ -337,14 +337,20 @@ async fn start_tls(
     // rustls takes no notice before the server's hello, so it gets the socket only then.
     let mut connecting = (connector.with_alpn(protocols))
         .connect_with(name, tcp, |session| drop(session.write_tls(&mut hello)));
-    let finish = async {
-        if let Some(tcp) = connecting.get_mut() {
-            tcp.write_all(&std::mem::take(&mut hello)).await?;
-            timers.wait_in_queue(tcp).await?;
-        }
-        (&mut connecting).await
+    let wait = async {
+        let Some(tcp) = connecting.get_mut() else { return Ok(Waited::ItsTurn) };
+        tcp.write_all(&std::mem::take(&mut hello)).await?;
+        timers.wait_in_queue(tcp).await
     };
-    Ok(finish.await)
+    match wait.await {
+        Ok(Waited::ItsTurn) => Ok(connecting.await),
+        // Until the dial's time is up, since a failure would have the next curator dialled at once.
+        Ok(Waited::Elsewhere) => {
+            drop(connecting);
+            std::future::pending().await
+        }
+        Err(error) => Ok(Err(error)),
+    }
 }
 
 /// It sends pings, unless it is given a `silence` to watch.

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
@@ -30,6 +31,16 @@ pub fn pauses() -> impl Iterator<Item = Duration> {
 #[derive(Default)]
 pub(crate) struct Timers {
     restart: watch::Sender<Option<Instant>>,
+    is_queued: AtomicBool,
+}
+
+/// How a wait in a curator's queue has ended.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Waited {
+    ItsTurn,
+    /// The call has a place at another curator. A busy one sends its first notice late, so a node may have dialled them
+    /// all by then. If each kept it, a fleet would need that many times the room.
+    Elsewhere,
 }
 
 impl Timers {
@@ -57,16 +68,19 @@ impl Timers {
     }
 
     /// Reads notices until the server sends something else. The hello must have been sent.
-    pub async fn wait_in_queue(&self, tcp: &mut TcpStream) -> io::Result<()> {
+    pub async fn wait_in_queue(&self, tcp: &mut TcpStream) -> io::Result<Waited> {
         let (mut record, mut queued) = ([0; NOTICE.len()], None);
         let mut pauses = pauses();
         while tcp.peek(&mut record[..1]).await? == 1 && record[0] == NOTICE[0] {
             let pause = pauses.next().ok_or_else(|| io::Error::other("it stays too busy"))?;
             tcp.read_exact(&mut record).await?;
+            if queued.is_none() && self.is_queued.swap(true, Ordering::Relaxed) {
+                return Ok(Waited::Elsewhere);
+            }
             queued.get_or_insert_with(|| Queued(self));
             self.restart.send_replace(Some(Instant::now() + pause + SLACK));
         }
-        Ok(())
+        Ok(Waited::ItsTurn)
     }
 }
 
@@ -75,6 +89,8 @@ struct Queued<'a>(&'a Timers);
 
 impl Drop for Queued<'_> {
     fn drop(&mut self) {
+        self.0.is_queued.store(false, Ordering::Relaxed);
+
         self.0.restart.send_replace(Some(Instant::now()));
     }
 }
@@ -116,6 +132,21 @@ mod tests {
         let start = Instant::now();
         timers.sleep(Duration::from_secs(3)).await;
         assert_eq!(start.elapsed().as_secs(), 3);
+    }
+
+    #[tokio::test]
+    async fn a_call_keeps_a_place_in_one_queue_at_a_time() {
+        let ((mut first, mut server), timers) = (sent(&NOTICE).await, Timers::default());
+        let (mut second, _server) = sent(&NOTICE).await;
+        let then = async {
+            let waited = timers.wait_in_queue(&mut second).await.unwrap();
+            server.write_all(&[22]).await.unwrap();
+            waited
+        };
+        let (first, second) = tokio::join!(biased; timers.wait_in_queue(&mut first), then);
+        assert_eq!((first.unwrap(), second), (Waited::ItsTurn, Waited::Elsewhere));
+        let (mut third, _server) = sent(&[&NOTICE[..], &[22]].concat()).await;
+        assert_eq!(timers.wait_in_queue(&mut third).await.unwrap(), Waited::ItsTurn);
     }
 
     #[tokio::test]
