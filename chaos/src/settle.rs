@@ -32,7 +32,6 @@ pub fn converge(world: &World, work: &Work) {
     }
     for host in &world.hosts {
         let log = std::fs::read_to_string(host.machine.daemon().log_file()).unwrap_or_default();
-
         if let Some(line) = log.lines().find(|line| line.contains("panicked")) {
             world.history.record(Event::Unwell { why: format!("{}: {line}", host.name()) });
         }

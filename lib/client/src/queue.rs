@@ -90,7 +90,6 @@ struct Queued<'a>(&'a Timers);
 impl Drop for Queued<'_> {
     fn drop(&mut self) {
         self.0.is_queued.store(false, Ordering::Relaxed);
-
         self.0.restart.send_replace(Some(Instant::now()));
     }
 }
