@@ -17,7 +17,9 @@ pub use restore::SoleMember;
 
 use crate::records::*;
 use crate::sessions::{AbsentNode, NodeSessions};
-use crate::store::{Etcd, State, Store, StoreKeys, check_level, damage, in_background};
+use crate::store::{
+    Etcd, State, Store, StoreKeys, check_level, damage, in_background, is_compacted,
+};
 
 /// Records that have been checked to make a cluster.
 pub struct Backup {
@@ -69,9 +71,7 @@ impl Backup {
     ) -> Result<Self, Refusal> {
         let mut contents = match read(etcd, keys).await {
             // A decommission, or upkeep, has dropped the revision between two pages.
-            Err(refusal) if refusal.message.contains("has been compacted") => {
-                read(etcd, keys).await
-            }
+            Err(refusal) if is_compacted(&refusal) => read(etcd, keys).await,
             outcome => outcome,
         }?;
         let check = move || {
@@ -106,6 +106,15 @@ impl Backup {
     /// The file, encrypted to the cluster's recovery key.
     pub fn to_file(&self) -> Result<Vec<u8>, Invalid> {
         self.summary.recovery_key.encrypt(&self.to_plain()?)
+    }
+
+    /// As [`Self::to_file`], with less memory: the records take twice the room of the file, and encrypting it needs
+    /// as much again.
+    fn into_file(self) -> Result<(Summary, Vec<u8>), Invalid> {
+        let (plain, summary) = (self.to_plain()?, self.summary.clone());
+        drop(self);
+        let file = summary.recovery_key.encrypt(&plain)?;
+        Ok((summary, file))
     }
 
     fn to_plain(&self) -> Result<zeroize::Zeroizing<Vec<u8>>, Invalid> {
@@ -190,20 +199,17 @@ impl Backup {
 }
 
 async fn read(etcd: &Etcd, keys: &StoreKeys) -> Result<Contents, Refusal> {
-    let (mut scan, mut contents, mut keys) = (etcd.scan(0), Contents::default(), keys.clone());
-    while let Some(page) = scan.next_page().await? {
-        page.iter().for_each(|entry| keys.learn(entry));
-        let keys = keys.clone();
-        contents = in_background(move || Ok(with_page(contents, &page, &keys))).await?;
-    }
+    let mut scan = etcd.scan(0);
+    let mut contents = scan.fold(keys, Contents::default(), with_entry).await?;
     contents.revision = scan.revision;
     Ok(contents)
 }
 
-fn with_page(mut contents: Contents, page: &[KeyValue], keys: &StoreKeys) -> Contents {
+fn with_entry(mut contents: Contents, entry: &KeyValue, keys: &StoreKeys) -> Contents {
     // What a lease holds is true only of this moment.
-    for entry in page.iter().filter(|entry| entry.lease() == 0) {
-        let Some(opened) = keys.open(entry) else { continue };
+    if entry.lease() == 0
+        && let Some(opened) = keys.open(entry)
+    {
         let record = opened
             .ok()
             .and_then(|(path, json)| Some((path.to_owned(), serde_json::from_slice(&json).ok()?)));
@@ -239,14 +245,7 @@ pub(crate) async fn finish(
             Err(refusal) => backup.summary.kubernetes_problem = Some(refusal.message),
         }
     }
-    let to_file = move || {
-        let (plain, summary) = (backup.to_plain()?, backup.summary.clone());
-        // The records take twice the room of the file, and encrypting it needs as much again.
-        drop(backup);
-        let file = summary.recovery_key.encrypt(&plain)?;
-        Ok((summary, file))
-    };
-    in_background(to_file).await
+    in_background(move || backup.into_file()).await
 }
 
 fn latest_time(state: &State) -> Option<Timestamp> {

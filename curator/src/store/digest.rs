@@ -7,7 +7,7 @@ use etcd_client::{Client, KeyValue};
 use hearth_model::{NodeId, Reason, Refusal, RosterVersion};
 use hearth_pki::sha256;
 
-use super::{Etcd, State, StoreKeys, in_background, take_in};
+use super::{Etcd, State, StoreKeys, take_in};
 use crate::records::{ClusterRecord, Only, Record};
 
 /// One copy of the store, at one revision.
@@ -32,16 +32,7 @@ impl Etcd {
     }
 
     pub async fn digest(&self, keys: &StoreKeys, revision: i64) -> Result<Digest, Refusal> {
-        let (mut scan, mut digest) = (self.scan(revision), Digest::default());
-        let mut keys = keys.clone();
-        while let Some(page) = scan.next_page().await? {
-            page.iter().for_each(|entry| keys.learn(entry));
-            let keys = keys.clone();
-            let add =
-                move || Ok(page.iter().fold(digest, |digest, entry| digest.with(entry, &keys)));
-            digest = in_background(add).await?;
-        }
-        Ok(digest)
+        self.scan(revision).fold(keys, Digest::default(), Digest::with).await
     }
 
     /// By a linearizable read. `None` if the record is not there yet, or is damaged.

@@ -266,6 +266,11 @@ pub(super) fn describe(error: etcd_client::Error) -> Refusal {
     Refusal::new(Reason::Unavailable, format!("etcd is not serving: {cause}"))
 }
 
+/// Whether etcd no longer has the revision that was asked for. It says so in words alone.
+pub(crate) fn is_compacted(refusal: &Refusal) -> bool {
+    refusal.message.contains("has been compacted")
+}
+
 pub(super) async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Refusal> {
     let message = "etcd did not answer in time: it has no quorum, or its disk is full or slow";
     tokio::time::timeout(CALL_DEADLINE, work)

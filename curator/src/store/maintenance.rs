@@ -6,7 +6,7 @@ use etcd_client::{AlarmAction, AlarmOptions, AlarmType, CompactionOptions, Membe
 use hearth_model::{NodeId, Reason, Refusal};
 
 use super::Etcd;
-use super::etcd::{call, describe};
+use super::etcd::{call, describe, is_compacted};
 
 /// etcd can drop a change of members without a word, so the wait is short, and the outcome looked up.
 const CHANGE_DEADLINE: Duration = Duration::from_secs(2);
@@ -73,7 +73,7 @@ impl Etcd {
     pub(crate) async fn compact(&self, revision: i64) -> Result<(), Refusal> {
         let physical = Some(CompactionOptions::new().with_physical());
         match within(SLOW_DEADLINE, self.client.kv_client().compact(revision, physical)).await {
-            Err(refusal) if refusal.message.contains("has been compacted") => Ok(()),
+            Err(refusal) if is_compacted(&refusal) => Ok(()),
             outcome => outcome,
         }
     }

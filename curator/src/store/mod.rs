@@ -25,6 +25,7 @@ pub(crate) use blocking::{in_background, lock};
 use changes::Changes;
 pub use cipher::StoreKeys;
 pub use digest::Digest;
+pub(crate) use etcd::is_compacted;
 pub use etcd::{Etcd, EtcdStatus};
 use etcd_client::{EventType, KeyValue, WatchStream};
 use hearth_backup::check_format_level;

@@ -3,8 +3,8 @@
 use etcd_client::{Client, GetOptions, KeyValue, Txn, TxnOp};
 use hearth_model::Refusal;
 
-use super::Etcd;
 use super::etcd::{MAX_MESSAGE_BYTES, revision_of};
+use super::{Etcd, StoreKeys, in_background};
 
 const SMALLEST_PAGE: i64 = 1000;
 /// etcd counts all that is left for each page, so pages of one size would take quadratic time.
@@ -58,6 +58,23 @@ impl Etcd {
 }
 
 impl Scan<'_> {
+    /// Takes in every entry, away from the tasks that serve calls. The store's later keys are learnt on the way.
+    pub async fn fold<T: Send + 'static>(
+        &mut self,
+        keys: &StoreKeys,
+        mut all: T,
+        add: fn(T, &KeyValue, &StoreKeys) -> T,
+    ) -> Result<T, Refusal> {
+        let mut keys = keys.clone();
+        while let Some(page) = self.next_page().await? {
+            page.iter().for_each(|entry| keys.learn(entry));
+            let keys = keys.clone();
+            let fold = move || Ok(page.iter().fold(all, |all, entry| add(all, entry, &keys)));
+            all = in_background(fold).await?;
+        }
+        Ok(all)
+    }
+
     pub async fn next_page(&mut self) -> Result<Option<Vec<KeyValue>>, Refusal> {
         let Some(from) = self.next_key.take() else { return Ok(None) };
         let mut options = GetOptions::new().with_from_key().with_limit(self.page_size);

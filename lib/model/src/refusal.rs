@@ -53,6 +53,11 @@ impl Refusal {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
+
+    /// Whether the other end has given no verdict, so that another try may work.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.reason, Reason::Unavailable | Reason::TimedOut)
+    }
 }
 
 impl From<Invalid> for Refusal {

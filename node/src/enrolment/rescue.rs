@@ -98,7 +98,7 @@ pub(crate) async fn report(rescue: Rescue, context: Context) -> anyhow::Result<(
             let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(4));
             loop {
                 let Err(refusal) = failure.report(&rescue).await;
-                let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
+                let is_silence = refusal.is_unanswered();
                 if is_silence {
                     tracing::debug!("cannot tell the cluster that this node is locked: {refusal}");
                 } else {

@@ -164,7 +164,7 @@ impl Enrolment {
                     None => {}
                 }
             }
-            let is_silence = matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut);
+            let is_silence = refusal.is_unanswered();
             let Some(roster) = self.node.cluster.roster().filter(|_| is_silence) else {
                 if is_silence {
                     refusal.message += ". If the cluster was restored from a backup older than this node, the \

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use hearth_client::Client;
-use hearth_model::{Reason, Refusal};
+use hearth_model::Refusal;
 use hearth_proto::v1::{self, ReplaceUnlockKeyRequest};
 use hearth_supervisor::{Backoff, Context};
 use tokio::sync::watch;
@@ -73,11 +73,8 @@ pub(super) async fn run(mut worker: Trust, context: Context) -> anyhow::Result<(
             _ => Ok(true),
         };
         // That there is no curator is for the session to say.
-        let is_silence = |error: &&anyhow::Error| {
-            error.downcast_ref().is_some_and(|refusal: &Refusal| {
-                matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut)
-            })
-        };
+        let is_silence =
+            |error: &&anyhow::Error| error.downcast_ref().is_some_and(Refusal::is_unanswered);
         let problem = outcome.as_ref().err().filter(|error| !is_silence(error));
         worker.status.note(
             Topic::Trust,

@@ -19,4 +19,4 @@ mod wait;
 pub use calls::pages;
 pub use globals::Globals;
 pub use session::Session;
-pub use wait::{Wait, retry};
+pub use wait::{Pace, Wait, retry};

@@ -10,6 +10,8 @@ use super::globals::Globals;
 
 /// A wait that is longer than this is explained.
 const QUIET: Duration = Duration::from_secs(2);
+/// A pause is at least this many times as long as a look at the fleet.
+const PAUSE_PER_LOOK: u32 = 4;
 
 /// Tries again for as long as the cluster is only unavailable, and there is time.
 pub async fn retry<T>(
@@ -29,6 +31,33 @@ pub async fn retry<T>(
     Err(wait.timed_out(&cause))
 }
 
+fn usual_pause(waited: Duration) -> Duration {
+    (waited / 20).clamp(Duration::from_millis(5), Duration::from_millis(500))
+}
+
+/// The pauses between looks at a whole fleet. Both a look and the work that is waited for grow with the fleet, so
+/// looks at a fixed rate would cost the curator quadratic time.
+pub struct Pace {
+    look_began: Instant,
+    last_look: Duration,
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Self {
+        Self { look_began: now, last_look: Duration::ZERO }
+    }
+
+    /// The pause after a look that has ended now.
+    pub fn next_pause(&mut self, waited: Duration, now: Instant) -> Duration {
+        let look = now - self.look_began;
+        // One slow look is more likely a curator's loss than a large fleet.
+        let cost = look.min(std::mem::replace(&mut self.last_look, look));
+        let pause = usual_pause(waited).max(cost * PAUSE_PER_LOOK);
+        self.look_began = now + pause;
+        pause
+    }
+}
+
 /// A wait that looks again and again: quickly at first, and less often as it goes on.
 pub struct Wait {
     start: Instant,
@@ -36,18 +65,24 @@ pub struct Wait {
     is_explained: bool,
     /// The least that has been left to wait for, if progress earns more time.
     least_left: Option<usize>,
+    pace: Option<Pace>,
 }
 
 impl Wait {
     pub fn new(timeout: Duration) -> Self {
-        Self { start: Instant::now(), timeout, is_explained: false, least_left: None }
+        Self { start: Instant::now(), timeout, is_explained: false, least_left: None, pace: None }
     }
 
     /// For work that grows with the cluster. Unless `--timeout` was given, the time starts again at each
     /// step of [progress](Self::note_left).
     pub fn for_progress(timeout: Duration, globals: &Globals) -> Self {
         let least_left = globals.given_timeout().is_none().then_some(usize::MAX);
-        Self { least_left, ..Self::new(timeout) }
+        Self { least_left, ..Self::new(timeout) }.paced()
+    }
+
+    /// For looks at a whole fleet.
+    pub fn paced(self) -> Self {
+        Self { pace: Some(Pace::new(Instant::now())), ..self }
     }
 
     /// For a caller that shows the progress itself.
@@ -73,7 +108,10 @@ impl Wait {
         if waited > QUIET && !std::mem::replace(&mut self.is_explained, true) {
             note(format_args!("Waiting up to {}: {cause}", format_duration(self.timeout)));
         }
-        let pause = (waited / 20).clamp(Duration::from_millis(5), Duration::from_millis(500));
+        let pause = match &mut self.pace {
+            Some(pace) => pace.next_pause(waited, Instant::now()),
+            None => usual_pause(waited),
+        };
         self.within(tokio::time::sleep(pause)).await;
     }
 
@@ -96,6 +134,19 @@ impl Wait {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn looks_that_stay_slow_lengthen_the_pause_and_a_single_one_does_not() {
+        let mut now = Instant::now();
+        let mut pace = Pace::new(now);
+        let pauses = [10, 9000, 10, 1000, 1000, 2000, 10].map(|look| {
+            now += Duration::from_millis(look);
+            let pause = pace.next_pause(Duration::from_mins(1), now);
+            now += pause;
+            pause.as_millis()
+        });
+        assert_eq!(pauses, [500, 500, 500, 500, 4000, 4000, 500]);
+    }
 
     #[test]
     fn only_a_new_low_earns_a_wait_more_time() {

@@ -197,7 +197,7 @@ async fn list(session: &Session) -> Result<Vec<Update>, Failure> {
 
 /// Says each change of a node's state as it comes.
 async fn wait(session: &Session, name: &str, globals: &Globals) -> Result<(), Failure> {
-    let mut wait = Wait::new(globals.given_timeout().unwrap_or(Duration::MAX)).quietly();
+    let mut wait = Wait::new(globals.given_timeout().unwrap_or(Duration::MAX)).quietly().paced();
     let (mut states, mut cause) = (BTreeMap::new(), String::from("no curator answers"));
     loop {
         let update = match wait.within(list(session)).await {

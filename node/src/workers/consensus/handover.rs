@@ -23,7 +23,7 @@ pub(super) async fn hand_over_nodes(
         }
     }
     match outcome {
-        Err(refusal) if !is_silence(&refusal) => {
+        Err(refusal) if !refusal.is_unanswered() => {
             // Such as a curator of an earlier release. The backup has them.
             tracing::warn!("cannot hand this member's nodes to the cluster: {refusal}");
             Ok(())
@@ -45,15 +45,11 @@ async fn send(client: &Client, backup: &Backup, key: &StoreKeys) -> Result<(), R
                     "{name} came up here while this member was stale, and is handed over"
                 );
             }),
-            Err(refusal) if is_silence(&refusal) || refusal.reason == Reason::NotAllowed => {
+            Err(refusal) if refusal.is_unanswered() || refusal.reason == Reason::NotAllowed => {
                 return Err(refusal);
             }
             Err(refusal) => outcome = Err(refusal),
         }
     }
     outcome
-}
-
-fn is_silence(refusal: &Refusal) -> bool {
-    matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut)
 }

@@ -87,11 +87,8 @@ pub(super) async fn run(worker: Consensus, context: Context) -> anyhow::Result<(
             None => Ok(()),
         };
         // That there is no curator is for the session to say.
-        let is_silence = |error: &anyhow::Error| {
-            error.downcast_ref().is_some_and(|refusal: &Refusal| {
-                matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut)
-            })
-        };
+        let is_silence =
+            |error: &anyhow::Error| error.downcast_ref().is_some_and(Refusal::is_unanswered);
         let problem = outcome.as_ref().err().filter(|error| !is_silence(error));
         status.note(Topic::Roster, problem.map(|error| format!("{error:#}")));
         if outcome.is_ok() {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use data_encoding::BASE64;
 use hearth_client::Client;
+use hearth_model::Refusal;
 use hearth_model::kubernetes::API_SERVER_NAME;
-use hearth_model::{Reason, Refusal};
 use hearth_pki::kubernetes::wireguard_public_key;
 use hearth_pki::{Certificate, P256Key, SecretKey};
 use hearth_proto::convert::duration_from_wire;
@@ -122,10 +122,7 @@ pub(super) async fn run(shared: Shared, context: Context) -> anyhow::Result<()> 
         let asked_for = parts(&orders.borrow_and_update());
         let reply = match certify(&connection.client, &request).await {
             // What the node has stays good for a while, and the session says why there is no curator.
-            Err(refusal)
-                if published.is_some()
-                    || matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut) =>
-            {
+            Err(refusal) if published.is_some() || refusal.is_unanswered() => {
                 tracing::debug!("cannot get the certificates: {refusal}");
                 sleep(backoff.next_delay()).await;
                 continue;

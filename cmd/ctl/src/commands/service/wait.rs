@@ -8,7 +8,7 @@ use hearth_proto::v1::{ApplyServiceResponse, Placement, Service};
 use hearth_terminal::{Failure, note};
 use tokio::time::{Instant, sleep};
 
-use crate::client::{Globals, Session, services};
+use crate::client::{Globals, Pace, Session, services};
 
 /// The least time between two notes of what is being waited for, and before the first.
 const NOTE_PAUSE: Duration = Duration::from_secs(2);
@@ -42,6 +42,7 @@ pub async fn for_rollout(
     let limit = globals.given_timeout().unwrap_or(usual);
     let mut progress = Progress::new(limit, globals.timeout, Instant::now());
     let (start, mut noted) = (Instant::now(), (String::new(), Instant::now()));
+    let mut pace = Pace::new(start);
     loop {
         let service = services::list(session, Some(name), false).await?.pop().unwrap_or_default();
         let Some(missing) = progress.judge(applied, &service, Instant::now())? else {
@@ -52,8 +53,7 @@ pub async fn for_rollout(
             note(format_args!("{name}: {missing}"));
             noted = (missing, Instant::now());
         }
-        sleep((start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(500)))
-            .await;
+        sleep(pace.next_pause(start.elapsed(), Instant::now())).await;
     }
 }
 

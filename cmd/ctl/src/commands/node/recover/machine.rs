@@ -92,7 +92,7 @@ impl<'a> Machine<'a> {
         match within(self.globals.timeout.saturating_add(upload), start).await {
             Ok(_) => note("The machine stops its node, and does the work."),
             // The order may have arrived all the same.
-            Err(refusal) if is_silence(&refusal) => {}
+            Err(refusal) if refusal.is_unanswered() => {}
             Err(refusal) => return Err(refusal.into()),
         }
         let outcome = self.await_outcome(&ticket).await.map_err(|refusal| {
@@ -117,7 +117,8 @@ impl<'a> Machine<'a> {
             match asked.await {
                 Ok(Some(outcome)) => return Ok(outcome),
                 Ok(None) => last_heard = Instant::now(),
-                Err(refusal) if is_silence(&refusal) && last_heard.elapsed() < LONGEST_SILENCE => {}
+                Err(refusal)
+                    if refusal.is_unanswered() && last_heard.elapsed() < LONGEST_SILENCE => {}
                 Err(refusal) => return Err(refusal),
             }
             if self.globals.given_timeout().is_some_and(|timeout| start.elapsed() > timeout) {
@@ -201,10 +202,6 @@ impl Connection {
         }
         Ok(reply.outcome)
     }
-}
-
-fn is_silence(refusal: &Refusal) -> bool {
-    matches!(refusal.reason, Reason::Unavailable | Reason::TimedOut)
 }
 
 async fn within<T>(
