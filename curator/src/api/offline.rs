@@ -10,7 +10,7 @@ use super::{Call, PAGE, Reply, StreamReply, serve};
 use crate::audit::Target;
 use crate::records::{ClusterRecord, NodeRecord, OfflineRecord, Record, StatusRecord};
 use crate::rules::offline;
-use crate::sessions::peers::{offline_sites, offline_version};
+use crate::sessions::peers::{offline_site, offline_sites, offline_version};
 use crate::store::{State, Txn, damage};
 
 /// Of a node's events in one report, and of the neighbours that it asks about.
@@ -88,9 +88,7 @@ async fn fetch_offline_grant(
         })
     };
     let own = offline::site(&state, node);
-    let site = offline_sites(&state, |site| site.is_some() && site == own)
-        .remove(&own)
-        .unwrap_or_default();
+    let site = offline_site(&state, own);
     let neighbours = offline::neighbours(&site, id);
     reply.version = offline_version(&state, id, &neighbours);
     (reply.limit, reply.own_key) =

@@ -69,6 +69,10 @@ pub(crate) async fn run(members: &Members) -> anyhow::Result<()> {
                     () = everyone.changed() => return,
                     id = nodes.recv() => id,
                 };
+                // The next step looks at all nodes, which makes up for the rest of the feed too.
+                if id.is_err() {
+                    nodes = nodes.resubscribe();
+                }
                 let state = members.store.cached();
                 let matters = |id| {
                     state.get::<MemberRecord>(&id).is_some()

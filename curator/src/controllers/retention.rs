@@ -110,8 +110,9 @@ fn all_but_latest(entries: impl ExactSizeIterator<Item = Entry>, keep: usize) ->
         return Vec::new();
     }
     let mut entries: Vec<_> = entries.collect();
-    entries.sort();
+    entries.select_nth_unstable(excess - 1);
     entries.truncate(excess);
+    entries.sort();
     entries
 }
 

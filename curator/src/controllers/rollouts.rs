@@ -47,6 +47,10 @@ async fn note_absences(store: &Store, absent: &Absent) -> Infallible {
             }
         }
         changed = feed.recv().await.ok();
+        // A look at all nodes makes up for the rest of the feed too.
+        if changed.is_none() {
+            feed = feed.resubscribe();
+        }
     }
 }
 

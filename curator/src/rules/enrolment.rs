@@ -146,10 +146,7 @@ pub(crate) fn register(
 
 /// Registrations that are in flight are not counted, so that they need not take turns.
 fn check_pending(state: &State) -> Result<(), Refusal> {
-    let nodes = state.all::<NodeRecord>();
-    if nodes.len() >= MAX_PENDING
-        && nodes.filter(|(_, node)| node.state == NodeState::New).count() >= MAX_PENDING
-    {
+    if state.waiting_nodes() >= MAX_PENDING {
         let message = format!(
             "the cluster is at its limit of {MAX_PENDING} nodes that wait for approval; approve or delete some"
         );

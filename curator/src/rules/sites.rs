@@ -39,9 +39,7 @@ pub(crate) fn neighbour(
     avoid: &BTreeSet<NodeId>,
     random: usize,
 ) -> Option<Neighbour> {
-    let (label, site) =
-        (&state.get::<ClusterRecord>(&Only)?.config.site_label, site_of(state, id)?);
-    let others = healthy_others(state, id, |node| node.labels.get(label) == Some(site));
+    let others = healthy_others(state, id, state.nodes_at(site_of(state, id)?));
     let (holders, mut fetching): (Vec<_>, Vec<_>) =
         others.partition(|other| holds(state, *other, digest));
     let holders: Vec<_> = holders.into_iter().filter(|other| !avoid.contains(other)).collect();
@@ -62,7 +60,7 @@ pub(crate) fn neighbour(
 
 /// Workers anywhere that have the artifact, from which members can get it back.
 pub(crate) fn holders(state: &State, id: NodeId, digest: &Digest, random: usize) -> Vec<NodeId> {
-    let others = healthy_others(state, id, |_| true).filter(|other| !is_member(state, *other));
+    let others = healthy_others(state, id, state.all()).filter(|other| !is_member(state, *other));
     let mut holders: Vec<_> = others.filter(|other| holds(state, *other, digest)).collect();
     let first = random % holders.len().max(1);
     holders.rotate_left(first);
@@ -79,15 +77,14 @@ fn choose(earlier: &[NodeId], later: &[NodeId], avoid: &BTreeSet<NodeId>) -> Opt
     Some(Neighbour { id: *other, is_upstream: false })
 }
 
-fn healthy_others(
+fn healthy_others<'a>(
     state: &State,
     id: NodeId,
-    is_wanted: impl Fn(&NodeRecord) -> bool,
+    nodes: impl Iterator<Item = (&'a NodeId, &'a NodeRecord)>,
 ) -> impl Iterator<Item = NodeId> {
-    let nodes = state.all::<NodeRecord>();
     nodes
         .filter(move |(other, node)| {
-            is_wanted(node) && **other != id && state.health(**other, node) == Health::Healthy
+            **other != id && state.health(**other, node) == Health::Healthy
         })
         .map(|(other, _)| *other)
 }

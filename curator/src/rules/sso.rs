@@ -330,5 +330,15 @@ mod tests {
         assert!(!left(3).unwrap().contains("job@sso"));
         assert_eq!(left(2), Ok("ann@example.com".into()));
         assert_eq!(left(1), Err(Reason::LimitReached));
+
+        let record = record.to_string();
+        for number in 1..MAX_PEOPLE {
+            let path = format!("/hearth/sso-users/{number}@example.com");
+            state.apply(&path, 1, Some(record.as_bytes())).unwrap();
+        }
+        for _ in 0..2 {
+            apply(&mut state, |txn| make_room(txn, MAX_PEOPLE)).unwrap();
+            assert_eq!(state.all::<SsoUserRecord>().len(), 9999);
+        }
     }
 }

@@ -11,7 +11,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::ages::Ages;
 use super::{enrolment, nodes, tokens};
-use crate::records::{NodeRecord, Record, TokenRecord};
+use crate::records::{Concern, NodeRecord, Record, TokenRecord, TrustId, TrustRecord, Trusted};
 use crate::store::{State, Txn};
 
 const USES: u32 = 3;
@@ -74,6 +74,24 @@ fn only_so_many_may_wait_for_approval() {
     assert_eq!(register(&mut state, 1), Ok(NodeState::New));
     apply(&mut state, |txn| nodes::approve(txn, id, START)).unwrap();
     assert_eq!(register(&mut state, 2), Ok(NodeState::New));
+    assert_eq!(register(&mut state, 3).unwrap_err().reason, Reason::LimitReached);
+    let second = applicant(2, &token).join_key.node_id();
+    state.apply(&NodeRecord::path(&second), 1, None).unwrap();
+    assert_eq!(register(&mut state, 3), Ok(NodeState::New));
+}
+
+#[test]
+fn a_listed_key_wakes_every_node_when_it_comes_or_goes_but_not_when_it_admits_one() {
+    let (mut state, hash) = (State::default(), "ab".repeat(32).parse().unwrap());
+    let path = TrustRecord::path(&TrustId::of_ek(hash));
+    let listed = |admitted| {
+        let subject = Trusted::Ek { hash, policy: None, admitted };
+        serde_json::to_vec(&TrustRecord { added: START, subject, made_by: None }).ok()
+    };
+    let changes = [listed(None), listed(Some(NodeId::from_bytes([1; 16]))), listed(None), None];
+    let wakes_all =
+        changes.map(|json| state.apply(&path, 1, json.as_deref()).unwrap() == Concern::Everyone);
+    assert_eq!(wakes_all, [true, false, true, true]);
 }
 
 proptest! {

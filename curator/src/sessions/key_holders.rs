@@ -2,7 +2,7 @@
 
 use hearth_model::NodeId;
 
-use super::peers::{offline_sites, offline_version};
+use super::peers::{offline_site, offline_version};
 use crate::records::{NodeRecord, StatusRecord};
 use crate::rules::{offline, unlock_keys};
 use crate::store::State;
@@ -16,8 +16,7 @@ pub(crate) fn behind(state: &State, id: NodeId) -> Vec<NodeId> {
         return behind;
     };
     let own = offline::site(state, node);
-    let site =
-        offline_sites(state, |site| site.is_some() && site == own).remove(&own).unwrap_or_default();
+    let site = offline_site(state, own);
     let is_behind = |holder: &NodeId| {
         let wanted = offline_version(state, *holder, &offline::neighbours(&site, *holder));
         state.get::<StatusRecord>(holder).is_none_or(|status| status.offline_version != wanted)

@@ -222,6 +222,15 @@ fn nearest<'a>(site: Option<&str>, all: impl Iterator<Item = &'a Listing>) -> Se
     ServicePeers { nodes: nodes.take(MAX_PEERS).take_while(fits).collect() }
 }
 
+/// The nodes of one site that have grants, in the order of their ids. A node with no site has no neighbours.
+pub(crate) fn offline_site(state: &State, site: Option<&str>) -> Vec<NodeId> {
+    let nodes = site.into_iter().flat_map(|site| state.nodes_at(site));
+    let has_grant = |(id, node): &(&NodeId, &NodeRecord)| {
+        offline::site(state, node).is_some() && offline::grant(state, **id, node).is_some()
+    };
+    nodes.filter(has_grant).map(|(id, _)| *id).collect()
+}
+
 /// The nodes that have grants, by site.
 pub(crate) fn offline_sites(
     state: &State,

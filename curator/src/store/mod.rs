@@ -11,6 +11,7 @@ pub(crate) mod damage;
 mod digest;
 mod etcd;
 mod maintenance;
+mod node_index;
 mod rekey;
 mod scan;
 mod state;

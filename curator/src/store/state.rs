@@ -10,6 +10,7 @@ use hearth_pki::PublicKey;
 
 use super::Txn;
 use super::damage::{self, Damaged, DamagedEntry};
+use super::node_index::NodeIndex;
 use crate::records::*;
 
 #[derive(Default)]
@@ -24,6 +25,7 @@ pub(crate) struct State {
     service_changes: BTreeSet<(i64, ServiceName)>,
     /// The nodes that report a failure, by the id of the revision or the update.
     failures: HashMap<u64, BTreeSet<NodeId>>,
+    node_index: NodeIndex,
     /// Made when it is first needed after a change of users.
     user_keys: OnceLock<HashMap<PublicKey, UserName>>,
 }
@@ -41,6 +43,9 @@ impl State {
         }
         match split_path(path) {
             (ServiceRecord::KIND, name) => self.apply_service(name.parse()?, path, revision, json),
+            (ClusterRecord::KIND, _) => self.apply_cluster(path, revision, json),
+            (TrustRecord::KIND, id) => self.apply_trust(id.parse()?, path, revision, json),
+            (NodeRecord::KIND, id) => self.apply_node(id.parse()?, path, revision, json),
             (StatusRecord::KIND, id) => self.apply_status(id.parse()?, path, revision, json),
             (RotationRecord::KIND, _) => self.apply_rotation(path, revision, json),
             _ => self.tables.apply(path, revision, json),
@@ -58,6 +63,7 @@ impl State {
             ]),
             service_changes: self.service_changes.clone(),
             failures: self.failures.clone(),
+            node_index: self.node_index.clone(),
             user_keys: OnceLock::new(),
             ..*self
         }
@@ -93,6 +99,69 @@ impl State {
             .get::<RotationRecord>(&Only)
             .filter(|new| Some(stage(new)) == before && new.reach != Reach::Everyone);
         Ok(same.map_or(concern, |new| Concern::Wave(new.wave.iter().copied().collect())))
+    }
+
+    fn apply_node(
+        &mut self,
+        id: NodeId,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        if let Some((_, old)) = NodeRecord::table(&self.tables).get(&id) {
+            self.node_index.remove(id, old);
+        }
+        // If this fails, the old record stays, and goes back into the index.
+        let outcome = self.tables.apply(path, revision, json);
+        if let Some((_, node)) = NodeRecord::table(&self.tables).get(&id) {
+            self.node_index.add(id, node);
+        }
+        outcome
+    }
+
+    fn apply_cluster(
+        &mut self,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        let concern = self.tables.apply(path, revision, json)?;
+        let label = self.get::<ClusterRecord>(&Only).map(|cluster| &cluster.config.site_label);
+        if let Some(label) = label.filter(|label| **label != self.node_index.site_label) {
+            self.node_index = NodeIndex::of(label, self.all());
+        }
+        Ok(concern)
+    }
+
+    /// That a listed EK has admitted its node changes no one's assignment.
+    fn apply_trust(
+        &mut self,
+        id: TrustId,
+        path: &str,
+        revision: i64,
+        json: Option<&[u8]>,
+    ) -> Result<Concern, Invalid> {
+        let ek = |state: &Self| match state.get::<TrustRecord>(&id)?.subject {
+            Trusted::Ek { hash, admitted, .. } => Some((hash, admitted.is_some())),
+            Trusted::Ca { .. } => None,
+        };
+        let before = ek(self);
+        let concern = self.tables.apply(path, revision, json)?;
+        Ok(match (before, ek(self)) {
+            (Some((old, false)), Some((new, true))) if old == new => Concern::NoOne,
+            _ => concern,
+        })
+    }
+
+    /// How many nodes wait for approval.
+    pub fn waiting_nodes(&self) -> usize {
+        self.node_index.waiting.len()
+    }
+
+    /// The nodes whose site label has this value, whoever has set it, in the order of their ids.
+    pub fn nodes_at(&self, site: &str) -> impl Iterator<Item = (&NodeId, &NodeRecord)> {
+        let ids = self.node_index.sites.get(site).into_iter().flatten();
+        ids.filter_map(|id| Some((id, self.get(id)?)))
     }
 
     fn apply_status(
@@ -234,14 +303,11 @@ impl State {
 
     /// A dead curator's records last as long as its lease, so the later word counts.
     fn is_locked(&self, node: NodeId) -> bool {
-        let came = self
-            .table::<MemberRecord>()
-            .keys()
-            .filter_map(|curator| {
-                Some(self.table::<PresenceRecord>().get(&PresenceId { node, curator: *curator })?.0)
-            })
-            .max();
-        self.table::<LockRecord>().get(&node).map(|(revision, _)| *revision) > came
+        let Some((locked, _)) = self.table::<LockRecord>().get(&node) else { return false };
+        let came = self.table::<MemberRecord>().keys().filter_map(|curator| {
+            Some(self.table::<PresenceRecord>().get(&PresenceId { node, curator: *curator })?.0)
+        });
+        Some(*locked) > came.max()
     }
 
     fn presences(&self, node: NodeId) -> impl Iterator<Item = &PresenceRecord> {

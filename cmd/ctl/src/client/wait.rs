@@ -12,6 +12,8 @@ use super::globals::Globals;
 const QUIET: Duration = Duration::from_secs(2);
 /// A pause is at least this many times as long as a look at the fleet.
 const PAUSE_PER_LOOK: u32 = 4;
+/// Looks that keep meeting outages must not hide the end for minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// Tries again for as long as the cluster is only unavailable, and there is time.
 pub async fn retry<T>(
@@ -47,12 +49,13 @@ impl Pace {
         Self { look_began: now, last_look: Duration::ZERO }
     }
 
-    /// The pause after a look that has ended now.
-    pub fn next_pause(&mut self, waited: Duration, now: Instant) -> Duration {
+    /// The pause after a look that has ended now. It leaves room for another look within the time that is `left`.
+    pub fn next_pause(&mut self, waited: Duration, left: Duration, now: Instant) -> Duration {
         let look = now - self.look_began;
         // One slow look is more likely a curator's loss than a large fleet.
         let cost = look.min(std::mem::replace(&mut self.last_look, look));
-        let pause = usual_pause(waited).max(cost * PAUSE_PER_LOOK);
+        let longest = LONGEST_PAUSE.min(left.saturating_sub(cost) / 2);
+        let pause = usual_pause(waited).max(longest.min(cost * PAUSE_PER_LOOK));
         self.look_began = now + pause;
         pause
     }
@@ -109,7 +112,9 @@ impl Wait {
             note(format_args!("Waiting up to {}: {cause}", format_duration(self.timeout)));
         }
         let pause = match &mut self.pace {
-            Some(pace) => pace.next_pause(waited, Instant::now()),
+            Some(pace) => {
+                pace.next_pause(waited, self.timeout.saturating_sub(waited), Instant::now())
+            }
             None => usual_pause(waited),
         };
         self.within(tokio::time::sleep(pause)).await;
@@ -137,15 +142,18 @@ mod tests {
 
     #[test]
     fn looks_that_stay_slow_lengthen_the_pause_and_a_single_one_does_not() {
-        let mut now = Instant::now();
-        let mut pace = Pace::new(now);
-        let pauses = [10, 9000, 10, 1000, 1000, 2000, 10].map(|look| {
-            now += Duration::from_millis(look);
-            let pause = pace.next_pause(Duration::from_mins(1), now);
-            now += pause;
-            pause.as_millis()
-        });
-        assert_eq!(pauses, [500, 500, 500, 500, 4000, 4000, 500]);
+        let pauses = |left| {
+            let mut now = Instant::now();
+            let mut pace = Pace::new(now);
+            [10, 9000, 10, 1000, 1000, 5000, 5000].map(|look| {
+                now += Duration::from_millis(look);
+                let pause = pace.next_pause(Duration::from_mins(1), left, now);
+                now += pause;
+                pause.as_millis()
+            })
+        };
+        assert_eq!(pauses(Duration::MAX), [500, 500, 500, 500, 4000, 4000, 10_000]);
+        assert_eq!(pauses(Duration::from_secs(5)), [500, 500, 500, 500, 2000, 2000, 500]);
     }
 
     #[test]

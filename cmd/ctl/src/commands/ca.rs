@@ -180,7 +180,7 @@ fn ask_about_members(before: &Rotation, globals: &Globals) -> Result<(), Failure
 
 async fn await_completion(session: &Session, globals: &Globals) -> Result<(), Failure> {
     let (mut wait, mut shown) =
-        (Wait::new(globals.given_timeout().unwrap_or(Duration::MAX)).quietly(), None);
+        (Wait::new(globals.given_timeout().unwrap_or(Duration::MAX)).quietly().paced(), None);
     let mut since = std::time::Instant::now();
     loop {
         let rotation = match get(session, true).await {

@@ -495,7 +495,8 @@ proptest! {
             prop_assert_eq!(&lists, &PeerLists::of(&fleet.state));
             prop_assert_eq!(is_change, lists != before);
             prop_assert!(!lists.refresh_all(&fleet.state, |_, _| false));
-            for nodes in peers::offline_sites(&fleet.state, |_| true).values() {
+            for (site, nodes) in &peers::offline_sites(&fleet.state, |_| true) {
+                prop_assert!(site.is_none() || *nodes == peers::offline_site(&fleet.state, *site));
                 let sent = peers::offline_version(&fleet.state, nodes[0], &offline::neighbours(nodes, nodes[0]));
                 prop_assert_eq!(lists.offline_version(nodes[0]), sent);
             }

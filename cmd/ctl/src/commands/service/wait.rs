@@ -53,7 +53,12 @@ pub async fn for_rollout(
             note(format_args!("{name}: {missing}"));
             noted = (missing, Instant::now());
         }
-        sleep(pace.next_pause(start.elapsed(), Instant::now())).await;
+        sleep(pace.next_pause(
+            start.elapsed(),
+            limit.saturating_sub(progress.last_advance.elapsed()),
+            Instant::now(),
+        ))
+        .await;
     }
 }
 
